@@ -1,0 +1,49 @@
+"""The errors that callgate raises. A refused call is not among them: it is a `Call`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class CallgateError(Exception):
+    """The base of every error that callgate raises."""
+
+
+class ConfigError(CallgateError):
+    """A definition or a setting is wrong."""
+
+
+class NotFound(CallgateError):
+    """No such run, call or conversation, or it is another tenant's."""
+
+
+class NotPermitted(CallgateError):
+    """This user may not do that."""
+
+
+class Conflict(CallgateError):
+    """It was answered already, or someone else is working on it."""
+
+
+class LedgerError(CallgateError):
+    """The ledger can't be read or written."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The nearest right spelling as a sentence to append, or nothing."""
+    from difflib import get_close_matches
+
+    by_lower = {name.lower(): name for name in known}
+    near = get_close_matches(word[:200].lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn the failed import of an optional dependency into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"This needs the {extra!r} extra ({error.name} is missing). "
+            f'In callgate\'s source folder, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,30 @@
+"""JSON and text in the one form that both databases store and every provider accepts."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def dumps(value: Any) -> str:
+    """Compact JSON with keys in their given order and non-English text unescaped."""
+    try:
+        return to_json(value, inf_nan_mode="null").decode()
+    except (PydanticSerializationError, UnicodeError):
+        # A provider's item goes back as it came, even with a lone surrogate, which only an escape can carry.
+        return json.dumps(value, separators=(",", ":"))
+
+
+def digest(value: Any) -> str:
+    """The same for equal JSON values, whatever their key order."""
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:32]
+
+
+def storable(text: str) -> str:
+    """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 can't hold, by U+FFFD."""
+    return _UNSTORABLE.sub("\ufffd", text)

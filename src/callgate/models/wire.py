@@ -1,0 +1,140 @@
+"""What the three wire formats have in common. Nothing here does I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from callgate.errors import CallgateError
+
+Api = Literal["responses", "chat", "anthropic"]
+Item = dict[str, Any]
+"""One element of a provider's history, as the provider spells it."""
+
+Stop = Literal[
+    "calls",  # whole, and its calls may run
+    "end",  # whole, and a final answer; calls in it must not run
+    "cut",  # ended early, or for a reason that we don't know
+    "refused",  # the model or a content filter declined
+    "pause",  # the provider wants the turn back as it is, to go on
+    "discard",  # the provider says that the reply is unusable
+    "overflow",  # the context filled up during the reply
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens. Cached ones are a part of the input, reasoning ones a part of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+
+class WireCall(NamedTuple):
+    id: str
+    """The provider's id: empty when it is missing or unusable, and maybe not unique."""
+    name: str
+    arguments: Any
+    """JSON text where the provider sent text, else the value that it sent."""
+
+
+class WireResult(NamedTuple):
+    id: str
+    text: str
+    error: bool
+
+
+class Definition(NamedTuple):
+    name: str
+    """Already a name that every provider accepts."""
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One assistant turn: the provider's own items, and our view of them."""
+
+    id: str
+    items: list[Item]
+    """Empty when nothing in the turn could be sent back."""
+    text: str
+    calls: list[WireCall]
+    stop: Stop
+    finish: str = ""
+    """The provider's own word for why it stopped."""
+    model: str = ""
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Tools and history come serialised, so that neither is encoded again at each step."""
+
+    instructions: str | None
+    tools: bytes
+    """A JSON array; empty bytes for no tools."""
+    history: Sequence[bytes]
+    """Each is one or more items as JSON, joined by commas."""
+    tool_choice: str | None = None
+    """`auto`, `none`, `required`, or the wire name of a tool."""
+
+
+class ModelError(CallgateError):
+    """A model request failed for good. The message never holds a key."""
+
+    def __init__(
+        self,
+        message: str,
+        kind: Literal[
+            "transient",  # worth another try
+            "rejected",  # the key, the quota or the request is wrong
+            "overflow",  # the history is too long
+            "stale",  # the provider no longer accepts something in the history
+            "halt",  # the provider ordered this conversation stopped
+        ] = "rejected",
+        *,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+
+
+class Codec(Protocol):
+    """One wire format."""
+
+    api: Api
+
+    def definitions(self, tools: Sequence[Definition]) -> list[Item]:
+        """The `tools` of a request, each strict where that keeps its meaning."""
+
+    def user(self, content: str | Sequence[Item]) -> list[Item]:
+        """A user's message, from text or the provider's own content parts."""
+
+    def assistant(self, text: str) -> list[Item]:
+        """An assistant turn of plain text."""
+
+    def results(self, results: Sequence[WireResult]) -> list[Item]:
+        """The answers to all calls of one reply."""
+
+    def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
+        """Read a whole response. Raises `ModelError` for an error inside it or a shape that isn't one."""
+
+    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+        """The reply's items as they go back, with `ids` as its calls' ids."""
+
+    def text(self, items: Sequence[Item]) -> str:
+        """What a person would read in stored items: a user's, an assistant's or results."""
+
+    def bound(self, items: Sequence[Item]) -> bool:
+        """Whether the provider refuses these items under other instructions or tools."""
