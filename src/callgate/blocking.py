@@ -1,0 +1,137 @@
+"""Crossing between blocking and async code, on daemon threads that can't keep the process alive."""
+
+import asyncio
+import atexit
+import contextvars
+import functools
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from callgate.errors import ConfigError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_IDLE_SECONDS = 20
+_CLEAN_UP_SECONDS = 10
+
+
+class _Threads:
+    """A pool with no upper size, so that a hung function holds up nothing but its own thread."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._idle: list[None] = []  # One token for each free thread; append and pop are atomic.
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if not self._take_idle():
+            threading.Thread(target=self._work, name="callgate-worker", daemon=True).start()
+        self._jobs.put((future, job))
+        return future
+
+    def _take_idle(self) -> bool:
+        with suppress(IndexError):
+            self._idle.pop()
+            return True
+        return False
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                if self._take_idle():
+                    return
+
+    def _run(self, future: Future[Any], job: Callable[[], Any]) -> None:
+        settle: Callable[[], object] = bool
+        if future.set_running_or_notify_cancel():
+            try:
+                settle = functools.partial(future.set_result, job())
+            except BaseException as error:
+                settle = functools.partial(future.set_exception, error)
+        self._idle.append(None)
+        settle()
+
+
+class _Background:
+    """What one process shares. A forked child starts with a new one, since threads don't survive a fork."""
+
+    def __init__(self) -> None:
+        self.threads = _Threads()
+        self.lock = threading.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+
+_background = _Background()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The event loop behind every `_sync` method, and behind work that outlives its caller's loop."""
+    with _background.lock:
+        if _background.loop is None:
+            _background.loop = asyncio.new_event_loop()
+            threading.Thread(target=_background.loop.run_forever, name="callgate-loop", daemon=True).start()
+        return _background.loop
+
+
+@atexit.register
+def _close_connections() -> None:
+    if loop := _background.loop:
+        wait([asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop)], timeout=2)
+
+
+def start_thread(function: Callable[..., T], *args: Any) -> Future[T]:
+    return _background.threads.submit(functools.partial(contextvars.copy_context().run, function, *args))
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> Awaitable[T]:
+    return asyncio.wrap_future(start_thread(function, *args))
+
+
+async def call_hook(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function, plain or async, without blocking the loop."""
+    result = function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the background loop. Ctrl-C cancels it and lets it record that."""
+    loop = background_loop()
+    if asyncio._get_running_loop() is loop:
+        coroutine.close()
+        raise ConfigError("A `_sync` method can't be called from an async tool. Await the async form.")
+    outcome: list[asyncio.Task[T]] = []
+    finished = threading.Lock()
+    finished.acquire()
+
+    def start() -> None:
+        outcome.append(loop.create_task(coroutine))
+        outcome[0].add_done_callback(lambda _: finished.release())
+
+    loop.call_soon_threadsafe(start)
+    try:
+        finished.acquire()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: outcome[0].cancel())
+        finished.acquire(timeout=_CLEAN_UP_SECONDS)
+        raise
+    return outcome[0].result()
+
+
+def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """The `_sync` form of an async method."""
+
+    @functools.wraps(method)
+    def blocking_method(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(method(*args, **kwargs))
+
+    return blocking_method

@@ -1,0 +1,36 @@
+"""Database URLs and placeholders, as the ledger and SQL tools both take them."""
+
+import os
+import re
+from pathlib import Path
+
+from callgate.errors import ConfigError
+
+_SCHEME = re.compile(r"([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
+# Literals, quoted names, comments and casts come first, so that a colon inside one isn't a placeholder.
+_PLACEHOLDER = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::|:([A-Za-z_]\w*)""", re.DOTALL)
+
+
+def locate(url: str | os.PathLike[str]) -> Path | str | None:
+    """A SQLite file's path, a PostgreSQL URL, or None for SQLite in memory."""
+    text = os.fspath(url)
+    if scheme := _SCHEME.match(text):
+        kind, text = scheme[1].lower(), text[scheme.end() :]
+        if kind in ("postgres", "postgresql"):
+            return f"postgresql://{text}"
+        if kind != "sqlite" or text[:1] not in ("", "/"):
+            raise ConfigError(
+                f"Can't use this {kind}:// database URL. Write sqlite:///relative.db, "
+                "sqlite:////absolute/path.db or postgresql://user@host/name."
+            )
+        text = text[1:] or ":memory:"
+    return None if text == ":memory:" else Path(text).expanduser().absolute()
+
+
+def placeholders(statement: str) -> set[str]:
+    return {match[1] for match in _PLACEHOLDER.finditer(statement) if match[1]}
+
+
+def for_psycopg(statement: str) -> str:
+    """Respell `:name` as `%(name)s`."""
+    return _PLACEHOLDER.sub(lambda m: f"%({m[1]})s" if m[1] else m[0], statement.replace("%", "%%"))

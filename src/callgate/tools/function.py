@@ -1,0 +1,174 @@
+"""`@tool`: a Python function as a tool."""
+
+import copy
+import functools
+import inspect
+import json
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, PydanticUserError, RootModel, ValidationError, create_model
+
+from callgate.errors import ConfigError
+from callgate.jsontext import dumps
+from callgate.tools import refusals, signature
+from callgate.tools.arguments import printable
+from callgate.tools.outline import Json
+from callgate.tools.schema import compile_schema
+from callgate.tools.tool import Arguments, Context, Options, Tool
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """A tool that can still be called as the function that it was made from."""
+
+    def __init__(self, function: Callable[P, R], name: str | None, scope: Json, options: Options) -> None:
+        inner = function.func if isinstance(function, functools.partial) else function
+        name = name or getattr(inner, "__name__", type(inner).__name__)
+        self.function: Callable[..., R] = function
+        try:
+            hints = self._read_signature(inner, scope)
+            description, described = _read_docstring(inspect.getdoc(inner))
+            parameters = signature.schema_of(self._model)
+        except (ConfigError, PydanticUserError, NameError, TypeError) as error:
+            raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[0]}") from None
+        model_description = parameters.pop("description", "")
+        for parameter, schema in parameters["properties"].items():
+            if described.get(parameter):
+                schema.setdefault("description", described[parameter])
+        super().__init__(name, description or model_description, parameters, self._invoke, **options)
+        self.is_async = inspect.iscoroutinefunction(function)
+        self._textless = _textless_validator(hints.get("return", Any))
+        functools.update_wrapper(self, inner, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+        if instance is None or not self.needs_instance:
+            return self
+        bound = copy.copy(self)
+        bound.function = functools.partial(self.function, instance)
+        bound.handler, bound.needs_instance = bound._invoke, False
+        return bound
+
+    def trusts(self, result: str | None) -> bool:
+        if self.trusted is not None or self._textless is None:
+            return bool(self.trusted)
+        # An annotation is a claim, so hold the result to it.
+        return result is None or bool(self._textless.is_valid(json.loads(result)))
+
+    def _read_signature(self, inner: Callable[..., Any], scope: Json) -> Json:
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError("it is a generator. Return a list instead.")
+        annotated = inner if inspect.isroutine(inner) else type(inner).__call__
+        hints = typing.get_type_hints(annotated, localns=scope, include_extras=True)
+        fixed = self.function.keywords if isinstance(self.function, functools.partial) else {}
+        found = [p for p in inspect.signature(self.function).parameters.values() if p.name not in fixed]
+        self.needs_instance = bool(found) and found[0].name == "self"
+        self._parameters = found[self.needs_instance :]
+        for parameter in self._parameters:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ConfigError(f"{parameter} has no schema. Name each parameter, or use Tool.from_schema.")
+            if parameter.name not in hints:
+                raise ConfigError(f"parameter {parameter.name!r} has no annotation. Give it a type.")
+        self._contexts = [p.name for p in self._parameters if hints[p.name] in (Context, Context | None)]
+        exposed = [p for p in self._parameters if p.name not in self._contexts]
+        flattened = _model_in(hints[exposed[0].name]) if len(exposed) == 1 else None
+        self._flattened = exposed[0].name if flattened else None
+        # Numbered fields, since a parameter may be called `schema`, `copy` or `_id`.
+        self._fields = {f"p{index}": p.name for index, p in enumerate(exposed)}
+        fields: Json = {
+            field: (hints[p.name], ... if p.default is p.empty else p.default)
+            for field, p in zip(self._fields, exposed, strict=True)
+        }
+        config = ConfigDict(alias_generator=self._fields.__getitem__)
+        self._model: type[BaseModel] = flattened or create_model("Arguments", __config__=config, **fields)
+        return hints
+
+    def _convert(self, values: Json) -> Arguments:
+        try:
+            model = self._model.model_validate_json(dumps(values))
+        except ValidationError as error:
+            raise refusals.refuse(self._faults(error, values)) from None
+        return Arguments(signature.plain(model), model)
+
+    def _faults(self, error: ValidationError, values: Json) -> Iterator[str]:
+        secrets = self.schema.secrets
+        for detail in error.errors(include_url=False, include_context=False):
+            rule = printable(secrets.scrub(detail["msg"].removeprefix("Value error, "), values), 240)
+            yield refusals.fault(detail["loc"], rule, signature.plain(detail["input"]), secrets)
+
+    def _invoke(self, model: BaseModel, ctx: Context) -> Any:
+        named: Json = dict.fromkeys(self._contexts, ctx)
+        if self._flattened:
+            named[self._flattened] = model
+        else:
+            named |= {name: getattr(model, field) for field, name in self._fields.items()}
+        positional = [named.pop(p.name) for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
+        return self.function(*positional, **named)
+
+
+@overload
+def tool(
+    function: Callable[P, R], /, *, name: str | None = None, **options: Unpack[Options]
+) -> FunctionTool[P, R]: ...
+@overload
+def tool(
+    *, name: str | None = None, **options: Unpack[Options]
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Any = None, /, *, name: str | None = None, **options: Unpack[Options]) -> Any:
+    """Make a tool of a function: the schema from its annotations, the descriptions from its docstring.
+
+    A tool is a write unless it says `effect="read"`.
+    """
+    # Postponed annotations may name a class that is local to the caller.
+    scope = dict(sys._getframe(1).f_locals)
+
+    def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
+        if not callable(function):
+            raise ConfigError('@tool takes its options by keyword, as in @tool(effect="read").')
+        return FunctionTool(function, name, scope, options)
+
+    return decorate if function is None else decorate(function)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if typing.get_origin(annotation) is Annotated:
+        return None
+    is_model = inspect.isclass(annotation) and typing.get_origin(annotation) is None
+    return (
+        annotation
+        if is_model and issubclass(annotation, BaseModel) and not issubclass(annotation, RootModel)
+        else None
+    )
+
+
+def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
+    """The description, and that of each parameter."""
+    if not text or "\n" not in text:
+        return text or "", {}
+    parsed = docstring_parser.parse(text)
+    # Sections such as "Note" or "Examples" are advice for the model too.
+    kept = [f"{m.args[0].capitalize()}: {m.description}" for m in parsed.meta if m.args[0] in _ADVICE]
+    description = "\n\n".join([(parsed.description or "").strip(), *kept]).strip()
+    return description, {p.arg_name: p.description for p in parsed.params}
+
+
+_ADVICE = ("examples", "example", "notes", "note", "warnings", "warning", "returns")
+
+
+def _textless_validator(annotation: Any) -> Any:
+    """A validator of results, where the return annotation admits no free text."""
+    if annotation in (Any, str, dict, list):
+        return None
+    try:
+        schema = signature.schema_of(annotation, "serialization")
+    except PydanticUserError:
+        return None
+    return None if signature.admits_text(schema) else compile_schema(schema)

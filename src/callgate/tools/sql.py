@@ -1,0 +1,101 @@
+"""`sql_tool`: one fixed statement, with bound parameters, on a connection that cannot write."""
+
+import os
+import re
+import sqlite3
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Unpack
+
+from callgate import databases
+from callgate.errors import ConfigError, needs_extra
+from callgate.tools import signature
+from callgate.tools.function import FunctionTool
+from callgate.tools.outline import Json
+from callgate.tools.results import MAX_STORED
+from callgate.tools.tool import Context, Options, Tool, ToolError
+
+_QUERY = re.compile(r"(\s|--[^\n]*\n|/\*.*?\*/|\()*+(select|with|values)\b", re.IGNORECASE | re.DOTALL)
+_TOO_SLOW = "The query took too long and was stopped. Ask for less."
+
+
+def sql_tool(
+    database: str | os.PathLike[str],
+    statement: str,
+    *,
+    name: str | None = None,
+    max_rows: int = 100,
+    **options: Unpack[Options],
+) -> Callable[[Callable[..., Any]], Tool]:
+    """Decorate a function with no body: its parameters are the statement's `:name` placeholders.
+
+    The result is `{"rows": [...], "truncated": bool}`. `database` is a SQLite file or a database URL.
+    """
+    location = databases.locate(database)
+    if location is None:
+        raise ConfigError("sql_tool needs a SQLite file or a PostgreSQL URL, not a database in memory.")
+    if options.get("effect", "read") != "read" or not _QUERY.match(statement):
+        raise ConfigError("sql_tool runs one SELECT statement. Write a function with @tool to change data.")
+    if max_rows < 1:
+        raise ConfigError(f"max_rows must be at least 1, not {max_rows}.")
+    seconds = options.get("timeout", 5.0)
+    scope = dict(sys._getframe(1).f_locals)
+
+    def query(model: Any, ctx: Context) -> Json:
+        values = signature.plain(model)
+        if isinstance(location, Path):
+            rows = _from_sqlite(location, statement, values, max_rows + 1, seconds)
+        else:
+            rows = _from_postgres(location, statement, values, max_rows + 1, seconds)
+        return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
+
+    def decorate(function: Callable[..., Any]) -> Tool:
+        # The database stops the query; the gate's own time-out comes later, for one that doesn't answer.
+        made = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
+        made.handler, made.is_async = query, False
+        if odd := databases.placeholders(statement) ^ made.schema.properties.keys():
+            raise ConfigError(
+                f"Tool {made.name!r}: its parameters and its statement's :placeholders differ in {sorted(odd)}."
+            )
+        return made
+
+    return decorate
+
+
+def _from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
+    deadline = time.monotonic() + seconds
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=seconds)) as connection:
+        connection.row_factory = sqlite3.Row
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_STORED)
+        connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
+        try:
+            return [dict(row) for row in connection.execute(statement, values).fetchmany(count)]
+        except OverflowError:
+            raise ToolError("A number is too large for the database.") from None
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
+                raise ToolError(_TOO_SLOW) from None
+            raise
+
+
+def _from_postgres(url: str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
+    with needs_extra("postgres"):
+        import psycopg
+        from psycopg.rows import dict_row
+
+    with closing(
+        psycopg.connect(url, connect_timeout=max(2, int(seconds)), row_factory=dict_row)
+    ) as connection:
+        connection.read_only = True
+        connection.execute(
+            "SELECT set_config('statement_timeout', %s, true)", [f"{max(1, int(seconds * 1000))}"]
+        )
+        # A named cursor takes nothing but one query, and leaves the rows past the cap on the server.
+        with connection.cursor("callgate") as cursor:
+            try:
+                return cursor.execute(databases.for_psycopg(statement), values).fetchmany(count)
+            except psycopg.errors.QueryCanceled:
+                raise ToolError(_TOO_SLOW) from None

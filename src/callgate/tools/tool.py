@@ -1,0 +1,193 @@
+"""A tool: a name, a description, a JSON Schema, an effect and a way to execute."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
+
+from callgate.errors import ConfigError, did_you_mean
+from callgate.jsontext import digest
+from callgate.tools import arguments as strict_json
+from callgate.tools import refusals
+from callgate.tools.outline import Json
+from callgate.tools.schema import Schema
+from callgate.user import User, check_name
+
+_FRESH_EACH_TIME = ("run_id", "call_id", "idempotency_key")
+_SOURCES = ("user", "deps", "conversation", *_FRESH_EACH_TIME)
+
+
+class ToolError(Exception):
+    """Raise it in a tool to say: nothing happened, tell the model this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a tool knows that the model never sees."""
+
+    user: User
+    conversation: str
+    run_id: str
+    call_id: str
+    idempotency_key: str
+    """The same on every attempt of one call, and for every call with one business key."""
+    deps: Any = field(default=None, repr=False)
+
+
+class Options(TypedDict, total=False):
+    effect: Literal["read", "write"]
+    timeout: float
+    key: Sequence[str]
+    idempotent: bool
+    repeatable: bool
+    trusted: bool
+    outbound: bool
+    bind: Mapping[str, str]
+    verify: Callable[[Json, Any, Context], Any]
+    max_result: int
+
+
+class Arguments(NamedTuple):
+    values: Json
+    """The one form that policy, approvals and repeats see."""
+    payload: Any
+    """What the handler gets."""
+
+
+class Tool:
+    """Made by `@tool`, `sql_tool` or `Tool.from_schema`."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        parameters: Json,
+        handler: Callable[[Any, Context], Any],
+        **options: Unpack[Options],
+    ) -> None:
+        self.name = check_name("A tool's name", name)
+        self.description = description
+        self.handler = handler
+        self.is_async = inspect.iscoroutinefunction(handler)
+        self.effect = options.get("effect", "write")
+        self.timeout = options.get("timeout", 30.0)
+        key = options.get("key") or ()
+        self.key = (key,) if isinstance(key, str) else tuple(key)
+        self.idempotent = options.get("idempotent", False)
+        self.repeatable = options.get("repeatable", False)
+        self.trusted = options.get("trusted")
+        self.outbound = options.get("outbound", False)
+        self.bind = dict(options.get("bind") or {})
+        self.verify = options.get("verify")
+        self.max_result = options.get("max_result", 32_000)
+        try:
+            self.schema = Schema(parameters)
+            self._check_options(options)
+            self._check_bind()
+        except ConfigError as error:
+            raise ConfigError(f"Tool {name!r}: {error}") from None
+
+    @staticmethod
+    def from_schema(
+        name: str,
+        description: str,
+        parameters: Json,
+        handler: Callable[[Json, Context], Any],
+        **options: Unpack[Options],
+    ) -> "Tool":
+        """A tool from any JSON Schema. `handler(arguments, ctx)` is plain or async."""
+        return Tool(name, description, parameters, handler, **options)
+
+    @cached_property
+    def parameters(self) -> Json:
+        """The schema that the model sees: the tool's own, less what is bound."""
+        shown = dict(self.schema.source)
+        if self.bind:
+            shown["properties"] = {k: v for k, v in shown["properties"].items() if k not in self.bind}
+            shown["required"] = [name for name in shown.get("required", ()) if name not in self.bind]
+        return shown
+
+    @cached_property
+    def digest(self) -> str:
+        """What an approval is bound to."""
+        flags = [self.effect, self.idempotent, self.repeatable, self.outbound]
+        return digest([self.name, self.description, self.schema.source, self.bind, self.key, flags])
+
+    def read(self, arguments: Any, ctx: Context) -> Arguments:
+        """Validate what the model sent, or raise `Invalid`."""
+        values = strict_json.parse(arguments)
+        if sent := [name for name in self.bind if name in values]:
+            raise refusals.refuse(f"{name}: is not a known field" for name in sent)
+        if self.bind:
+            values |= strict_json.parse({name: _look_up(ctx, source) for name, source in self.bind.items()})
+        self.schema.check(values)
+        return self._convert(values)
+
+    def fingerprint(self, values: Json) -> str:
+        """Equal for calls that repeat each other, even where a fresh id is bound into each."""
+        return digest(
+            [self.name, {k: v for k, v in values.items() if self.bind.get(k) not in _FRESH_EACH_TIME}]
+        )
+
+    def business_key(self, values: Json, tenant: str) -> str | None:
+        return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
+
+    def trusts(self, result: str | None) -> bool:
+        """Whether a result, given as JSON, can't carry an order. None stands for a `ToolError`'s text."""
+        return bool(self.trusted)
+
+    def _convert(self, values: Json) -> Arguments:
+        filled = self.schema.with_defaults(values)
+        return Arguments(filled, filled)
+
+    def _check_options(self, options: Options) -> None:
+        for option in options.keys() - Options.__annotations__.keys():
+            raise ConfigError(
+                f"there is no option {option!r}.{did_you_mean(option, Options.__annotations__)}"
+            )
+        if not isinstance(self.description, str):
+            raise ConfigError("its description must be a string")
+        if not callable(self.handler) or not (self.verify is None or callable(self.verify)):
+            raise ConfigError("its handler and `verify` must be functions")
+        if self.effect not in ("read", "write"):
+            raise ConfigError(f'effect must be "read" or "write", not {self.effect!r}')
+        for option in ("idempotent", "repeatable", "trusted", "outbound"):
+            if not isinstance(options.get(option, False), bool):
+                raise ConfigError(f"{option} must be True or False")
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < float("inf"):
+            raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
+        if not isinstance(self.max_result, int) or self.max_result < 1:
+            raise ConfigError(f"max_result must be a number of characters above 0, not {self.max_result!r}")
+        if self.effect == "read" and (self.key or self.verify):
+            raise ConfigError('`key` and `verify` are for writes. Remove them, or set effect="write"')
+        for name in self.key:
+            if name not in self.schema.properties:
+                raise ConfigError(
+                    f"key names no argument {name!r}.{did_you_mean(name, self.schema.properties)}"
+                )
+            if self.bind.get(name) in ("call_id", "idempotency_key"):
+                raise ConfigError(f"key can't use {name!r}, which is new for every call")
+
+    def _check_bind(self) -> None:
+        own = self.schema.source.get("properties", {})
+        for name, source in self.bind.items():
+            if name not in own:
+                raise ConfigError(f"bind names no argument {name!r}.{did_you_mean(name, own)}")
+            if not isinstance(source, str) or source == "user" or source.split(".")[0] not in _SOURCES:
+                raise ConfigError(
+                    f"can't bind {name!r} to {source!r}. Use user.NAME, deps.NAME, {', '.join(_SOURCES[2:])}"
+                )
+
+    def __repr__(self) -> str:
+        return f"<{self.effect} tool {self.name}>"
+
+
+def _look_up(ctx: Context, source: str) -> Any:
+    value: Any = ctx
+    for name in source.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+    if value is None:
+        # Not left to a default: a missing identity must not widen what the tool does.
+        raise strict_json.Invalid(f"the application gave no {source}, which this tool needs")
+    return value
