@@ -1,0 +1,46 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from callgate.sandbox import workspace_path
+from sandbox.app import PLAIN_USER, App
+
+
+@pytest.fixture(autouse=True)
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("bubblewrap is not installed")
+
+
+@pytest.fixture(scope="session", params=["root", "plain"])
+def process(request):
+    if request.param == "root" and os.geteuid() != 0:
+        pytest.skip("the tests aren't running as root")
+    app = App(0 if request.param == "root" else os.geteuid() or PLAIN_USER)
+    yield app
+    app.close()
+
+
+@pytest.fixture
+def outside(process):
+    """A folder that the application's user can change. `tmp_path` is closed to a plain user under root."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chown(name, process.uid, -1)
+        os.chmod(name, 0o755)
+        Path(name, "secret.txt").write_text("the host's secret")
+        os.chown(Path(name, "secret.txt"), process.uid, -1)
+        yield Path(name)
+
+
+@pytest.fixture
+def app(process, outside):
+    process.root = outside / "workspaces"
+    return process
+
+
+@pytest.fixture
+def folder(app):
+    return workspace_path(app.root, "c1")
