@@ -138,3 +138,6 @@ class Codec(Protocol):
 
     def bound(self, items: Sequence[Item]) -> bool:
         """Whether the provider refuses these items under other instructions or tools."""
+
+    def body(self, fields: bytes, request: Request) -> bytes:
+        """A whole request. `fields` is the model's name and settings, as JSON members joined by commas."""

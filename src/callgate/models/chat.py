@@ -1,0 +1,157 @@
+"""Chat Completions, as OpenAI and the many compatible servers speak it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from callgate.jsontext import dumps, storable
+from callgate.models.failures import raise_if_error
+from callgate.models.offers import openai_function
+from callgate.models.payload import (
+    as_count,
+    as_id,
+    as_object,
+    as_objects,
+    as_text,
+    as_word,
+    described_call,
+    member,
+    readable,
+    request_body,
+    text_arguments,
+    without_nulls,
+)
+from callgate.models.wire import (
+    Api,
+    Definition,
+    Item,
+    ModelError,
+    Reply,
+    Request,
+    Stop,
+    Usage,
+    WireCall,
+    WireResult,
+)
+
+_NEVER_NULL = {"annotations", "audio", "function_call", "parsed"}
+# `int` can't read NaN or Infinity, so they fail as they do in a server's parser.
+_parse = json.JSONDecoder(parse_constant=int).decode
+
+
+class ChatCodec:
+    api: Api = "chat"
+
+    def definitions(self, tools: Sequence[Definition]) -> list[Item]:
+        return [{"type": "function", "function": openai_function(tool)} for tool in tools]
+
+    def user(self, content: str | Sequence[Item]) -> list[Item]:
+        return [{"role": "user", "content": content if isinstance(content, str) else list(content)}]
+
+    def assistant(self, text: str) -> list[Item]:
+        return [{"role": "assistant", "content": text}]
+
+    def results(self, results: Sequence[WireResult]) -> list[Item]:
+        return [{"role": "tool", "tool_call_id": each.id, "content": each.text} for each in results]
+
+    def body(self, fields: bytes, request: Request) -> bytes:
+        members = [fields]
+        if request.tools not in (b"", b"[]"):
+            members.append(b'"tools":' + request.tools)
+            if choice := request.tool_choice:
+                named = {"type": "function", "function": {"name": choice}}
+                members.append(
+                    member("tool_choice", choice if choice in ("auto", "none", "required") else named)
+                )
+        history = request.history
+        if request.instructions:
+            history = [dumps({"role": "system", "content": request.instructions}).encode(), *history]
+        return request_body(members, b"messages", history)
+
+    def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
+        raise_if_error(body)
+        choice = next(iter(as_objects(body.get("choices"))), {})
+        raise_if_error(choice)
+        if not isinstance(choice.get("message"), dict):
+            raise ModelError(
+                "The server's answer has no message in `choices`. Does it speak Chat Completions?"
+            )
+        message = _sendable(choice["message"])
+        calls = [_call(entry) for entry in message.get("tool_calls", ())]
+        content = readable(message.get("content"))
+        usage = _usage(as_object(body.get("usage")))
+        finish = as_word(choice.get("finish_reason"))
+
+        stop: Stop = "calls" if calls else "end"
+        if message.get("refusal") or finish == "content_filter":
+            stop = "refused"
+        elif finish not in ("stop", "tool_calls") or (max_tokens and usage.output_tokens >= max_tokens):
+            stop = "cut"
+
+        items = [message] if calls or content else []
+        text = storable(content or as_text(message.get("refusal")))
+        return Reply(
+            as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage
+        )
+
+    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+        if not reply.calls:
+            return list(reply.items)
+        (message,) = reply.items
+        entries = [_replayed(*each) for each in zip(message["tool_calls"], reply.calls, ids, strict=True)]
+        return [{**message, "tool_calls": entries}]
+
+    def text(self, items: Sequence[Item]) -> str:
+        lines = []
+        for message in items:
+            lines.append(readable(message.get("content")))
+            functions = (as_object(entry.get("function")) for entry in as_objects(message.get("tool_calls")))
+            lines += [described_call(each.get("name"), each.get("arguments")) for each in functions]
+        return storable("\n".join(filter(None, lines)))
+
+    def bound(self, items: Sequence[Item]) -> bool:
+        return False
+
+
+def _sendable(message: Item) -> Item:
+    message = without_nulls(message, _NEVER_NULL)
+    message["role"] = "assistant"
+    message["tool_calls"] = as_objects(message.get("tool_calls"))
+    if not message["tool_calls"]:  # vLLM sends an empty list, and OpenAI refuses one
+        del message["tool_calls"]
+    return message
+
+
+def _call(entry: Item) -> WireCall:
+    function = as_object(entry.get("function"))
+    arguments = text_arguments(function.get("arguments"))
+    return WireCall(as_id(entry.get("id")), as_word(function.get("name")), arguments)
+
+
+def _replayed(entry: Item, call: WireCall, call_id: str) -> Item:
+    function = dict(as_object(entry.get("function")))
+    function.pop("parsed_arguments", None)  # the SDK's own addition
+    function["name"] = as_text(function.get("name")) or "unnamed"
+    function["arguments"] = _object_text(call.arguments)
+    return {**entry, "id": call_id, "type": "function", "function": function}
+
+
+def _object_text(arguments: Any) -> str:
+    """Some servers parse old arguments, and refuse the whole history over any that aren't an object."""
+    if not isinstance(arguments, str):
+        return dumps(arguments)
+    try:
+        return arguments if isinstance(_parse(arguments), dict) else "{}"
+    except (ValueError, RecursionError):
+        return "{}"
+
+
+def _usage(usage: Item) -> Usage:
+    details = as_object(usage.get("prompt_tokens_details"))
+    return Usage(
+        as_count(usage.get("prompt_tokens")),
+        as_count(usage.get("completion_tokens")),
+        as_count(details.get("cached_tokens")),
+        as_count(details.get("cache_write_tokens")),
+        as_count(as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")),
+    )

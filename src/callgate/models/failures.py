@@ -1,0 +1,138 @@
+"""What a provider's error means for us. Codes decide; words only where a provider has no code."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from callgate.models.payload import as_object, as_text, load
+from callgate.models.wire import Item, ModelError
+
+_Kind = Literal["transient", "rejected", "overflow", "stale", "halt"]
+
+_SPENT = {
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "enforced_spend_limit_reached",
+    "contract_spend_limit_reached",
+    "billing_error",
+}
+_PASSING = {
+    "rate_limit_exceeded",
+    "rate_limit_error",
+    "slow_down",
+    "ramp_limit_exceeded",
+    "schema_compilation_rate_limit_exceeded",
+    "server_error",
+    "server_is_overloaded",
+    "service_unavailable_error",
+    "overloaded_error",
+    "api_error",
+    "timeout_error",
+    "throttlingException",
+    "internalServerException",
+}
+_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
+_OVERFLOW_WORDS = re.compile(
+    r"maximum context length|maximum model length|context length is only|(prompt|input) is too long"
+    r"|exceeds? (the )?(available |model's )?context (size|window|limit|length)"
+    r"|context size has been exceeded",
+    re.IGNORECASE,
+)
+_STALE_CODES = {"invalid_encrypted_content", "prefix_mismatch", "prefix_binding_mismatch"}
+_STALE_WORDS = re.compile(
+    r"signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
+    r"|thought.signature|encrypted.content|parse tool call arguments|item with id .{1,100} not found"
+    r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back",
+    re.IGNORECASE,
+)
+_ADVICE = {
+    401: "Check the API key.",
+    402: "The account is out of credit.",
+    403: "Check that this key may use this model.",
+    404: "Check the model's name and the base URL.",
+}
+
+
+def raise_if_error(body: Any) -> None:
+    """Errors also come with HTTP 200, in a body or in a stream."""
+    if not isinstance(body, dict):
+        raise ModelError("The server's answer is not a model's response. Check the base URL.")
+    if body.get("error") or body.get("type") == "error" or body.get("object") == "error":
+        raise failure(body)
+
+
+def http_failure(status: int, headers: Mapping[str, str], data: bytes) -> ModelError:
+    try:
+        body = load(data)
+    except ValueError:
+        body = {"message": data.decode(errors="replace")}
+    if isinstance(body, list) and body:  # Gemini wraps its error in a list
+        body = body[0]
+    return failure(as_object(body), status, headers)
+
+
+def failure(body: Item, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
+    headers = headers or {}
+    error = as_object(body.get("error")) or body
+    words = as_text(error.get("message")) or as_text(body.get("error")) or as_text(body.get("detail"))
+    found = (as_object(error.get("details")).get("error_code"), error.get("code"), error.get("type"))
+    codes = [code for code in found if isinstance(code, str) and code not in ("", "error")]
+    if not status and type(error.get("code")) is int:
+        status = error["code"]
+
+    label = ", ".join(([f"HTTP {status}"] if status else []) + codes[:1]) or "no code"
+    message = f"The provider answered with an error ({label}). {_advice(status, codes)} {words}"
+    kind = _kind(status, set(codes), words[:4000], headers.get("x-should-retry"))
+    return ModelError(" ".join(message.split()), kind, retry_after=_retry_after(headers))
+
+
+def _advice(status: int, codes: list[str]) -> str:
+    if _SPENT.intersection(codes):
+        return "The account's quota or credit is spent."
+    if "misalignment_policy_violation" in codes:
+        return "It ordered this conversation stopped."
+    if 300 <= status < 400:
+        return "Redirects are not followed: set the base URL to the final address."
+    return _ADVICE.get(status, "")
+
+
+def _kind(status: int, codes: set[str], words: str, should_retry: str | None) -> _Kind:
+    if "misalignment_policy_violation" in codes:
+        return "halt"
+    if codes & _SPENT:
+        return "rejected"
+    if status not in (401, 403, 429):
+        if status == 413 or codes & _OVERFLOW_CODES or _OVERFLOW_WORDS.search(words):
+            return "overflow"
+        if codes & _STALE_CODES or _STALE_WORDS.search(words):
+            return "stale"
+    if should_retry in ("true", "false"):
+        passing = should_retry == "true"
+    elif status:
+        passing = status in (408, 409, 429) or status >= 500
+    else:
+        passing = bool(codes & _PASSING)
+    return "transient" if passing else "rejected"
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        try:
+            seconds = float(headers.get(name, "")) * unit
+        except ValueError:
+            continue
+        if math.isfinite(seconds):
+            return max(seconds, 0.0)
+    if date := headers.get("retry-after"):
+        from email.utils import parsedate_to_datetime
+
+        try:
+            return max(parsedate_to_datetime(date).timestamp() - time.time(), 0.0)
+        except (ValueError, OverflowError):
+            pass
+    return None

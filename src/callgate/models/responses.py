@@ -1,0 +1,170 @@
+"""OpenAI's Responses format."""
+
+from collections.abc import Sequence
+
+from callgate.jsontext import dumps, storable
+from callgate.models.failures import raise_if_error
+from callgate.models.offers import openai_function
+from callgate.models.payload import (
+    as_count,
+    as_id,
+    as_object,
+    as_objects,
+    as_text,
+    as_word,
+    described_call,
+    member,
+    readable,
+    request_body,
+    text_arguments,
+    without_nulls,
+)
+from callgate.models.wire import (
+    Api,
+    Definition,
+    Item,
+    ModelError,
+    Reply,
+    Request,
+    Stop,
+    Usage,
+    WireCall,
+    WireResult,
+)
+
+_NEVER_NULL = {"id", "status", "namespace", "async_", "content", "logprobs", "created_by", "parsed"}
+
+
+class ResponsesCodec:
+    api: Api = "responses"
+
+    def definitions(self, tools: Sequence[Definition]) -> list[Item]:
+        return [{"type": "function", **openai_function(tool)} for tool in tools]
+
+    def user(self, content: str | Sequence[Item]) -> list[Item]:
+        return [{"role": "user", "content": content if isinstance(content, str) else list(content)}]
+
+    def assistant(self, text: str) -> list[Item]:
+        return [{"role": "assistant", "content": text}]
+
+    def results(self, results: Sequence[WireResult]) -> list[Item]:
+        return [{"type": "function_call_output", "call_id": each.id, "output": each.text} for each in results]
+
+    def body(self, fields: bytes, request: Request) -> bytes:
+        members = [fields]
+        if request.instructions:
+            members.append(member("instructions", request.instructions))
+        if request.tools not in (b"", b"[]"):
+            members.append(b'"tools":' + request.tools)
+            if choice := request.tool_choice:
+                named = choice not in ("auto", "none", "required")
+                members.append(
+                    member("tool_choice", {"type": "function", "name": choice} if named else choice)
+                )
+        return request_body(members, b"input", request.history)
+
+    def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
+        raise_if_error(body)
+        if not isinstance(body.get("output"), list):
+            raise ModelError("The server's answer has no `output`. Does it speak OpenAI's Responses format?")
+        items = [_sendable(item) for item in as_objects(body["output"])]
+        calls = [_call(item) for item in items if item.get("type") == "function_call"]
+        messages = [item for item in items if item.get("type") == "message"]
+        text = _answer(messages)
+        usage = _usage(as_object(body.get("usage")))
+        finish = as_word(as_object(body.get("incomplete_details")).get("reason") or body.get("status"))
+
+        stop: Stop = "calls" if calls else "end"
+        if finish == "content_filter" or any(_refuses(message) for message in messages):
+            stop = "refused"
+        elif not _whole(body, items) or (max_tokens and usage.output_tokens >= max_tokens):
+            stop = "cut"
+
+        # A reasoning item is refused without the item that it led to.
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
+        if not calls and not text:
+            items = []
+        return Reply(
+            as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage
+        )
+
+    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+        calls = zip(reply.calls, ids, strict=True)
+        return [
+            _replayed(item, *next(calls)) if item.get("type") == "function_call" else item
+            for item in reply.items
+        ]
+
+    def text(self, items: Sequence[Item]) -> str:
+        return storable("\n".join(filter(None, map(_readable, items))))
+
+    def bound(self, items: Sequence[Item]) -> bool:
+        return False
+
+
+def _sendable(item: Item) -> Item:
+    item = without_nulls(item, _NEVER_NULL)
+    # These two are the SDK's own spellings, which the API doesn't know.
+    item.pop("parsed_arguments", None)
+    if "async_" in item:
+        item["async"] = item.pop("async_")
+    if item.get("type") == "message" and "content" in item and isinstance(item["content"], list):
+        item["content"] = [without_nulls(part, _NEVER_NULL) for part in as_objects(item["content"])]
+    return item
+
+
+def _call(item: Item) -> WireCall:
+    name = as_word(item.get("name"))
+    if item.get("namespace"):
+        name = f"{as_word(item['namespace'])}.{name}"
+    return WireCall(as_id(item.get("call_id")), name, text_arguments(item.get("arguments")))
+
+
+def _replayed(item: Item, call: WireCall, call_id: str) -> Item:
+    arguments = call.arguments if isinstance(call.arguments, str) else dumps(call.arguments)
+    return {
+        **item,
+        "call_id": call_id,
+        "name": as_text(item.get("name")) or "unnamed",
+        "arguments": arguments,
+    }
+
+
+def _answer(messages: list[Item]) -> str:
+    final = [message for message in messages if message.get("phase") == "final_answer"]
+    return storable("".join(_said(message) for message in final or messages))
+
+
+def _said(message: Item) -> str:
+    content = message.get("content")
+    parts = (as_text(part.get("text")) or as_text(part.get("refusal")) for part in as_objects(content))
+    return as_text(content) or "".join(parts)
+
+
+def _refuses(message: Item) -> bool:
+    return any(part.get("type") == "refusal" for part in as_objects(message.get("content")))
+
+
+def _whole(body: Item, items: list[Item]) -> bool:
+    statuses = (item.get("status", "completed") for item in items if item.get("type") == "function_call")
+    return body.get("status") == "completed" and all(status == "completed" for status in statuses)
+
+
+def _readable(item: Item) -> str:
+    if item.get("type") == "function_call":
+        return described_call(item.get("name"), item.get("arguments"))
+    if item.get("type") == "function_call_output":
+        return readable(item.get("output"))
+    return readable(item.get("content")) if "role" in item else ""
+
+
+def _usage(usage: Item) -> Usage:
+    details = as_object(usage.get("input_tokens_details"))
+    return Usage(
+        as_count(usage.get("input_tokens")),
+        as_count(usage.get("output_tokens")),
+        as_count(details.get("cached_tokens")),
+        as_count(details.get("cache_write_tokens")),
+        as_count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")),
+    )

@@ -1,0 +1,78 @@
+"""Sending a request through the user's own SDK client, which knows its cloud's addresses and signing."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Callable
+from operator import attrgetter
+from typing import Any
+
+from callgate.errors import ConfigError
+from callgate.models.failures import failure, http_failure
+from callgate.models.payload import load
+from callgate.models.transport import shown
+from callgate.models.wire import Api, ModelError
+
+_RESOURCES = {"responses": "responses", "chat": "chat.completions", "anthropic": "messages"}
+_NAMED = ("model", "stream", "max_tokens", "messages", "input")
+
+
+class SdkTransport:
+    def __init__(self, api: Api, client: Any, headers: dict[str, str], timeout: float) -> None:
+        try:
+            # Retries are ours: the SDKs' own also retry a spent quota.
+            resource = attrgetter(_RESOURCES[api])(client.with_options(max_retries=0))
+            self._create = resource.with_streaming_response.create
+        except AttributeError:
+            needed = "an Anthropic" if api == "anthropic" else "an OpenAI"
+            raise ConfigError(f"This model needs {needed} SDK client, not {type(client).__name__}.") from None
+        self._async = inspect.iscoroutinefunction(client.post)
+        self._options = {"extra_headers": headers, "timeout": timeout}
+        self._client = client
+        self.where = shown(str(client.base_url))
+
+    @property
+    def secrets(self) -> list[str]:
+        names = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
+        return [value for name in names if isinstance(value := getattr(self._client, name, None), str)]
+
+    async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
+        fields = load(body)
+        # Cloud clients move the model and `stream` into the URL, but only from their own arguments.
+        named = {key: fields.pop(key) for key in _NAMED if key in fields}
+        try:
+            manager = self._create(**named, extra_body=fields, **self._options)
+            response = await (manager.__aenter__() if self._async else self._run(manager.__enter__))
+            try:
+                framed = "amazon.eventstream" in response.headers.get("content-type", "")
+                pieces = await self._run(response.parse) if framed else response.iter_bytes()
+                while (piece := await self._next(pieces)) is not None:
+                    yield b"data: %b\n\n" % piece.to_json(indent=None).encode() if framed else piece
+            finally:
+                await self._run(response.close)
+        except Exception as error:
+            raise _translated(error) from None
+
+    async def _run(self, step: Callable[[], Any]) -> Any:
+        return await (step() if self._async else asyncio.to_thread(step))
+
+    async def _next(self, pieces: Any) -> Any:
+        return await self._run(lambda: anext(pieces, None) if self._async else next(pieces, None))
+
+
+def _translated(error: Exception) -> ModelError:
+    if isinstance(error, UnicodeError):
+        return ModelError("The SDK client can't encode a character in the history.", "stale")
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None)
+    if response is not None and status:
+        if status >= 300:
+            return http_failure(status, response.headers, response.content)
+        if isinstance(body := getattr(error, "body", None), dict):
+            return failure(body)
+    ancestors = {kind.__name__ for kind in type(error).__mro__}
+    if ancestors & {"APIConnectionError", "TransportError", "OSError"}:
+        message = (
+            f"The connection failed ({type(error).__name__}). Is the server running, and the base URL right?"
+        )
+        return ModelError(message, "transient")
+    return ModelError(f"The SDK client failed ({type(error).__name__}): {error}")

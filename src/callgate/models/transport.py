@@ -1,0 +1,134 @@
+"""Sending a request's bytes to a provider over HTTP."""
+
+import os
+from collections.abc import AsyncGenerator
+from io import BytesIO
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from callgate import http
+from callgate.errors import ConfigError
+from callgate.models.failures import http_failure
+from callgate.models.wire import Api, ModelError
+
+_PATHS = {"responses": "/responses", "chat": "/chat/completions", "anthropic": "/v1/messages"}
+_DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
+_ANTHROPIC_VERSION = "2026-10-21"
+_MAX_ERROR_BYTES = 2**16
+
+
+class Transport(Protocol):
+    where: str
+    """The address, fit to show."""
+
+    @property
+    def secrets(self) -> list[str]:
+        """What no error may quote."""
+
+    def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
+        """The response's bytes as they come. Raises `ModelError`."""
+
+
+def shown(url: str) -> str:
+    """A URL less its password and query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+class HttpTransport:
+    def __init__(
+        self,
+        api: Api,
+        base_url: str | None,
+        api_key: str | None,
+        headers: dict[str, str],
+        connect_timeout: float,
+    ) -> None:
+        vendor = "ANTHROPIC" if api == "anthropic" else "OPENAI"
+        base = (base_url or _variable(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]).strip().rstrip("/")
+        key = _key(vendor, api_key)
+        if not key and not headers and base == _DEFAULT_URLS[vendor]:
+            raise ConfigError(
+                f"{vendor}_API_KEY is not set. Set it to your key, or set {vendor}_BASE_URL to a server that "
+                "needs none."
+            )
+        self._url = _endpoint(base, api, vendor)
+        self._headers = {name.lower(): value for name, value in (_headers(vendor, key) | headers).items()}
+        if password := urlsplit(base).password:
+            self._headers.pop("authorization", None)
+        self._proxy = http.proxy_for(self._url)
+        self._connect_timeout = connect_timeout
+        self.where = shown(self._url)
+        self.secrets = [key, password or "", *(value.rpartition(" ")[2] for value in headers.values())]
+
+    async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
+        session = await http.session()
+        import aiohttp
+
+        try:
+            async with session.post(
+                self._url,
+                data=body if len(body) < 2**20 else BytesIO(body),  # aiohttp warns of large bytes
+                headers=self._headers,
+                proxy=self._proxy,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=None, connect=self._connect_timeout),
+            ) as response:
+                if response.status >= 300:
+                    data = b""
+                    while len(data) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                        data += chunk
+                    raise http_failure(response.status, response.headers, data)
+                while chunk := await response.content.readany():
+                    yield chunk
+        except (aiohttp.ClientSSLError, ValueError) as error:
+            raise ModelError(
+                f"Can't connect ({type(error).__name__}). Check the URL and its certificate."
+            ) from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            through = f" through the proxy {shown(self._proxy)}" if self._proxy else ""
+            cause = type(getattr(error, "os_error", error)).__name__
+            message = f"Can't connect{through} ({cause}). Is the server running, and the base URL right?"
+            raise ModelError(message, "transient") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # Only the type: the text of these can quote the request's headers.
+            raise ModelError(f"The connection broke ({type(error).__name__}).", "transient") from None
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _key(vendor: str, given: str | None) -> str:
+    key = _variable(f"{vendor}_API_KEY") if given is None else given.strip()
+    if not key and given is None and vendor == "ANTHROPIC":
+        key = _variable("ANTHROPIC_AUTH_TOKEN")
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(
+            f"The API key has a character that no key has. Copy it into {vendor}_API_KEY again."
+        )
+    return key
+
+
+def _endpoint(base: str, api: Api, vendor: str) -> str:
+    try:
+        parts = urlsplit(base)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ConfigError(f"{vendor}_BASE_URL (or base_url) must be a URL such as http://localhost:8080/v1.")
+    path = parts.path.rstrip("/")
+    if api == "anthropic":
+        path = path.removesuffix("/v1")
+    return parts._replace(path=path + _PATHS[api]).geturl()
+
+
+def _headers(vendor: str, key: str) -> dict[str, str]:
+    headers = {"content-type": "application/json", "authorization": key and f"Bearer {key}"}
+    if vendor == "ANTHROPIC":
+        headers["anthropic-version"] = _ANTHROPIC_VERSION
+    else:
+        headers["openai-organization"] = _variable("OPENAI_ORG_ID")
+        headers["openai-project"] = _variable("OPENAI_PROJECT_ID")
+    return {name: value for name, value in headers.items() if value}
