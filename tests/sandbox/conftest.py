@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from sandbox.app import PLAIN_USER, App
 
 from callgate.sandbox import workspace_path
-from sandbox.app import PLAIN_USER, App
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from sandbox.app import App, wait_until
 
 

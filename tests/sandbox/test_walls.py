@@ -7,7 +7,6 @@ import secrets
 import socket
 
 import pytest
-
 from sandbox.app import SECRET, App, processes_with, wait_until
 
 
@@ -34,7 +33,7 @@ def test_no_network(app):
         assert "refused" in result["stderr"]
         with pytest.raises(BlockingIOError):
             server.accept()
-    assert app.run("tail -n +3 /proc/net/dev | cut -d: -f1")["stdout"].split()[0] == "lo"
+    assert app.run("tail -n +3 /proc/net/dev | cut -d: -f1")["stdout"].split() == ["lo"]
 
 
 def test_clean_environment(app):
@@ -137,6 +136,17 @@ def test_processes(app):
     assert app.run(f"ulimit -u 1000; exec perl -e '{script}'", processes=8)["stdout"] == "8"
 
 
+def test_commands_do_not_use_up_each_others_processes(app, folder):
+    other = App(app.uid)
+    other.root = app.root
+    try:
+        other.send("run_command", {"command": "for i in $(seq 12); do sleep 20 & done; touch begun; wait"})
+        wait_until((folder / "begun").exists)
+        assert app.run("echo one | cat | cat", processes=4, seconds=5)["stdout"] == "one\n"
+    finally:
+        other.close()
+
+
 def test_output(app):
     result = app.run("seq 20000; seq 20000 >&2", output_bytes=100)
     for text in (result["stdout"], result["stderr"]):
@@ -158,7 +168,7 @@ def test_one_file_on_disk(app, folder):
 
 
 def test_a_full_workspace_can_only_shrink(app, folder):
-    fill = "mkdir d; exec 3>d/a 4>d/b; chmod 0 d; head -c 1500K /dev/zero | tee /dev/null >&3"
+    fill = "mkdir d; exec 3>d/a 4>d/b; chmod 0 d; head -c 1500K /dev/zero >&3"
     result = app.run(f"{fill}; head -c 1500K /dev/zero >&4; sleep 10", disk_mb=2)
     assert "2 MB of disk" in result["stopped"]
     assert "2 MB" in app.write("more", "text", disk_mb=2)["error"]

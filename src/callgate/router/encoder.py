@@ -15,7 +15,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 with needs_extra("router"):
     import numpy as np
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
     import tokenizers
 
 _MAX_TOKENS = 256

@@ -3,14 +3,11 @@
 import asyncio
 import logging
 import re
-from typing import TYPE_CHECKING
 
 from callgate.jsontext import dumps, storable
+from callgate.models import Model
 from callgate.models.wire import Request
 from callgate.tools import Tool
-
-if TYPE_CHECKING:
-    from callgate.models import Model
 
 _log = logging.getLogger("callgate.router")
 
@@ -25,7 +22,7 @@ _INSTRUCTIONS = (
 )
 
 
-async def choose(model: "Model", query: str, shortlist: list[Tool], k: int) -> list[Tool]:
+async def choose(model: Model, query: str, shortlist: list[Tool], k: int) -> list[Tool]:
     """Up to `k` tools of the shortlist; none when the model fails or names none of them."""
     tools = [{"name": tool.name, "description": tool.description[:_MAX_DESCRIPTION]} for tool in shortlist]
     question = dumps({"tools": tools, "request": storable(query)})

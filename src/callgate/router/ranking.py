@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from callgate.errors import ConfigError
+from callgate.models import Model
 from callgate.router.picker import choose
 from callgate.router.words import WordIndex
 from callgate.tools import Tool
 
 if TYPE_CHECKING:
-    from callgate.models import Model
     from callgate.router.meaning import MeaningIndex
 
 _log = logging.getLogger("callgate.router")
@@ -37,11 +37,13 @@ class Router:
         self,
         tools: Iterable[Tool],
         embeddings: str | os.PathLike[str] | Callable[[list[str]], Any] | None = None,
-        model: "str | Model | None" = None,
+        model: str | Model | None = None,
     ) -> None:
+        if not isinstance(model, str | Model | None):
+            raise ConfigError('model= takes a name such as "openai:NAME", or a Model.')
         self.tools = _catalogue(tools)
         self._positions = {tool.name: position for position, tool in enumerate(self.tools)}
-        self._model = None if model is None else _resolve(model)
+        self._model = Model(model) if isinstance(model, str) else model
         self._words = WordIndex(self.tools)
         self._meaning = None if embeddings is None else _meaning_index(self.tools, embeddings)
 
@@ -90,12 +92,6 @@ def _catalogue(tools: Iterable[Tool]) -> tuple[Tool, ...]:
         if count > 1:
             raise ConfigError(f"{count} tools are named {name!r}. Give each a name of its own.")
     return catalogue
-
-
-def _resolve(model: "str | Model") -> "Model":
-    from callgate.models import resolve
-
-    return resolve(model)
 
 
 def _meaning_index(tools: tuple[Tool, ...], embeddings: Any) -> "MeaningIndex":

@@ -104,7 +104,7 @@ def _windows(text: str, width: int) -> list[str]:
 
 @lru_cache(maxsize=50_000)
 def _stem(word: str) -> str:
-    from snowballstemmer import stemmer
+    from snowballstemmer import stemmer  # type: ignore[import-untyped, unused-ignore]
 
     # A stemmer holds state, so threads can't share one.
     return str(stemmer("english").stemWord(word))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from callgate.router.text import Terms, schema_text, terms
 from callgate.tools import Tool
 
-_SATURATION = 1.2  # BM25's usual k1
-_LENGTH_PENALTY = 0.75  # and its usual b
+_SATURATION = 0.9  # BM25's k1
+_LENGTH_PENALTY = 0.4  # BM25's b, at the low end of the usual: a long definition is thorough, not padded
 _FIELD_WEIGHTS = (2.0, 1.0, 0.5)  # name, description, parameters
 _FRAGMENT_WEIGHT = 0.1  # a word has about five fragments, which together count half as much as it does
 _COMMON_FRAGMENT = 100  # one that more tools have says little, and would take most of a search's time

@@ -1,0 +1,123 @@
+import math
+import os
+import threading
+import zlib
+from pathlib import Path
+
+import pytest
+from router.catalogue import CJK_QUERIES, TOOLS, make, names
+
+from callgate.errors import ConfigError
+from callgate.router import Router
+
+PETS = [make("first", "feline"), make("second", "canine"), make("third", "equine")]
+
+
+class Toy:
+    """Not a model: hashes words, with `kitten` standing for one of them."""
+
+    def __init__(self, kitten="feline", size=64):
+        self.kitten, self.size = kitten, size
+        self.seen, self.threads, self.down = [], set(), False
+
+    def __call__(self, texts):
+        if self.down:
+            raise ConnectionError("the embedding service is down")
+        self.seen += texts
+        self.threads.add(threading.current_thread())
+        for text in texts:
+            vector = [0.0] * self.size
+            for word in text.replace("kitten", self.kitten).split():
+                vector[zlib.crc32(word.encode()) % self.size] += 1
+            yield vector
+
+    def tools_seen(self):
+        return [text for text in self.seen if ":" in text]
+
+
+def test_only_new_and_changed_tools_are_embedded():
+    Router(PETS, embeddings=Toy())
+    again = Toy()
+    router = Router([PETS[2], make("second", "bovine"), PETS[0]], embeddings=again)
+    assert again.tools_seen() == ["second: bovine"]
+    assert router.search("kitten")[0].name == "first"
+
+
+def test_another_function_does_not_get_the_first_ones_vectors():
+    Router(PETS, embeddings=Toy(size=64))
+    assert Router(PETS, embeddings=Toy("equine", size=97)).search("kitten")[0].name == "third"
+
+
+def test_functions_that_cannot_be_told_apart_are_not_cached():
+    def spotter(word):
+        return lambda texts: [[float(word in text or text == "kitten"), 0.0] for text in texts]
+
+    assert Router(PETS, embeddings=spotter("canine")).search("kitten")[0].name == "second"
+    assert Router(PETS, embeddings=spotter("equine")).search("kitten")[0].name == "third"
+
+
+def test_a_damaged_cache_is_rebuilt(cache):
+    Router(PETS, embeddings=Toy())
+    whole = {path: path.read_bytes() for path in cache.rglob("*") if path.is_file()}
+    empty, flipped, swapped = whole
+    empty.write_bytes(b"")
+    flipped.write_bytes(whole[flipped][:-1] + b"\xff")
+    swapped.write_bytes(whole[empty])
+    Router(PETS, embeddings=Toy())
+    assert {path: path.read_bytes() for path in whole} == whole
+
+
+def test_an_unwritable_cache_is_only_a_warning(cache, caplog):
+    cache.touch()
+    assert Router(PETS, embeddings=Toy("canine")).search("kitten")[0].name == "second"
+    assert "CALLGATE_CACHE" in caplog.text
+
+
+async def test_pick_embeds_off_the_loop_and_outlives_an_outage():
+    toy = Toy("equine")
+    router = Router(PETS, embeddings=toy)
+    toy.threads.clear()
+    assert names(await router.pick("kitten", k=1)) == ["third"]
+    assert threading.current_thread() not in toy.threads
+    toy.down = True
+    assert names(await router.pick("canine", k=1)) == ["second"]
+
+
+@pytest.mark.parametrize("answer", [None, [], [[1.0]], [[], []], [[1], [1, 2]], [[math.nan], [1]], [1, 2]])
+def test_bad_vectors_are_refused(answer):
+    with pytest.raises(ConfigError, match="one vector"):
+        Router(PETS, embeddings=lambda texts: answer)
+
+
+def test_bad_models_are_explained(tmp_path):
+    for embeddings, message in [
+        (True, "takes a name"),
+        (tmp_path / "no", "exist"),
+        (tmp_path, "ONNX export"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            Router(PETS, embeddings=embeddings)
+    (tmp_path / "model.onnx").write_text("not a model")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(ConfigError, match="can't be loaded"):
+        Router(PETS, embeddings=tmp_path)
+
+
+def test_a_real_model_by_name_and_by_folder(minilm, cache):
+    from huggingface_hub import hf_hub_download
+
+    router = Router(TOOLS, embeddings=minilm)
+    assert router.search("reimburse the buyer")[0].name == "billing.refundOrder"
+    assert len(router.search("\ud800 odd " * 5000)) == len(router.search("")) == 10
+    assert Router([], embeddings=minilm).search("anything") == []
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+    stored = sorted(cache.rglob("*"))
+    folder = Path(hf_hub_download(minilm, "tokenizer.json", local_files_only=True)).parent
+    assert Router(TOOLS, embeddings=folder).search("lights") == router.search("lights")
+    assert sorted(cache.rglob("*")) == stored
+
+
+def test_an_english_model_does_not_bury_other_scripts(minilm):
+    router = Router(TOOLS, embeddings=minilm)
+    assert [(query, router.search(query)[0].name) for query, _ in CJK_QUERIES] == CJK_QUERIES

@@ -1,0 +1,31 @@
+"""Recall at 10 on public data, through the benchmark's own code."""
+
+import runpy
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from callgate.router import Router
+
+REPO = Path(__file__).parents[2]
+DATA = REPO.parent / "shared/data/routing"
+benchmark = SimpleNamespace(**runpy.run_path(str(REPO / "benchmarks/router.py")))
+load = cache(benchmark.load)
+
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason=f"the routing data is not in {DATA}")
+
+
+@pytest.mark.parametrize(("data", "bar"), [("bfcl", 0.92), ("metatool", 0.66)])
+def test_words(data, bar):
+    tools, queries = load(DATA / data)
+    assert float(benchmark.recall(benchmark.measure(Router(tools), queries))) >= bar
+
+
+@pytest.mark.parametrize(("data", "bar"), [("bfcl", 0.96), ("metatool", 0.82)])
+def test_with_embeddings(data, bar, minilm):
+    """To save time, only the half of the queries that no setting was chosen on."""
+    tools, queries = load(DATA / data)
+    unseen = [query for query in queries if benchmark.half(query) == "B"]
+    assert float(benchmark.recall(benchmark.measure(Router(tools, embeddings=minilm), unseen))) >= bar
