@@ -25,7 +25,7 @@ def test_words(data, bar):
 
 @pytest.mark.parametrize(("data", "bar"), [("bfcl", 0.96), ("metatool", 0.82)])
 def test_with_embeddings(data, bar, minilm):
-    """To save time, only the half of the queries that no setting was chosen on."""
+    """To save time, only the half of the queries on which no setting was chosen."""
     tools, queries = load(DATA / data)
     unseen = [query for query in queries if benchmark.half(query) == "B"]
     assert float(benchmark.recall(benchmark.measure(Router(tools, embeddings=minilm), unseen))) >= bar

@@ -17,7 +17,7 @@ def sleeper():
 
 
 def test_a_failing_command_is_a_result(app):
-    result = app.run("pwd; echo 안녕; echo oops >&2; exit 3")
+    result = app.run("pwd; echo 안녕; echo oops > /dev/stderr; exit 3")
     assert result == {"exit_code": 3, "stdout": "/workspace\n안녕\n", "stderr": "oops\n"}
     assert app.run("cat")["exit_code"] == 0
     assert app.run("--version")["exit_code"] == 127
@@ -86,6 +86,11 @@ def test_time(app, sleeper):
 
 def test_closing_its_output_does_not_stop_the_clock(app, sleeper):
     assert "timed out" in app.run(f"exec >&- 2>&-; {sleeper}", seconds=0.2)["stopped"]
+
+
+def test_reading_its_own_output_does_not_stop_the_clock(app):
+    command = "exec 3</proc/1/fd/1; timeout 10 cat <&3 >/dev/null & for i in $(seq 5000); do echo; done; wait"
+    assert "timed out" in app.run(command, seconds=0.3)["stopped"]
 
 
 def test_background_processes_end_with_the_command(app, sleeper):
@@ -176,6 +181,16 @@ def test_a_full_workspace_can_only_shrink(app, folder):
     assert (folder / "d/a").stat().st_size == 1500 << 10
     assert app.run("rm -r d", disk_mb=2)["exit_code"] == 0
     assert app.run("echo text > more", disk_mb=2) == {"exit_code": 0, "stdout": "", "stderr": ""}
+
+
+def test_deleted_files_count_while_they_are_open(app):
+    command = "exec 3>a 4>b; rm a b; for fd in 3 4; do head -c 1500K /dev/zero >&$fd; done; sleep 10"
+    assert "2 MB of disk" in app.run(command, disk_mb=2)["stopped"]
+
+
+def test_short_lived_processes_and_files_do_not_upset_the_count(app):
+    result = app.run("for i in $(seq 60); do mkdir -p a/b; touch a/b/c; rm -r a; done")
+    assert result == {"exit_code": 0, "stdout": "", "stderr": ""}
 
 
 def test_empty_files_and_deep_folders_count(app):

@@ -17,8 +17,8 @@ from typing import IO, Any
 from callgate.errors import ConfigError
 from callgate.sandbox import seccomp
 from callgate.sandbox.output import Output
-from callgate.sandbox.usage import disk_used, memory_used
-from callgate.sandbox.walls import MB, SCRATCH, Caps, command_line
+from callgate.sandbox.usage import deleted_but_open, disk_used, memory_used
+from callgate.sandbox.walls import MB, SCRATCH, Caps, command_line, hand_over
 from callgate.tools import ToolError
 
 _log = logging.getLogger("callgate.sandbox")
@@ -72,6 +72,9 @@ class _Sandbox:
         self._stdin = self._process.stdin
         self._stdout, self._stderr = self._process.stdout.fileno(), self._process.stderr.fileno()
         self._outputs = {pipe: Output(caps.output_bytes) for pipe in (self._stdout, self._stderr)}
+        for pipe in self._outputs:
+            hand_over(pipe)  # for `> /dev/stderr`
+            os.set_blocking(pipe, False)
         self._await_walls()
         pid = json.loads(info.read(_CHUNK))["child-pid"]
         self._init = self._owned(os.pidfd_open(pid))
@@ -141,7 +144,10 @@ class _Sandbox:
             for ready in _wait([self._init, *pipes], _TICK):
                 if ready == self._init:
                     return None
-                chunk = os.read(ready, _CHUNK)
+                try:
+                    chunk = os.read(ready, _CHUNK)
+                except BlockingIOError:
+                    continue  # the command read its own output first
                 self._outputs[ready].add(chunk)
                 if not chunk:
                     pipes.remove(ready)
@@ -160,7 +166,8 @@ class _Sandbox:
     def _over_cap(self) -> str | None:
         if memory_used(self._proc, self._scratch) > self._caps.memory_mb * MB:
             return f"It used more than {self._caps.memory_mb} MB of memory."
-        if disk_used(self._folder) > self._disk_cap:
+        unlisted = deleted_but_open(self._proc, self._folder.stat().st_dev)
+        if unlisted + disk_used(self._folder) > self._disk_cap:
             return f"The workspace grew past {self._caps.disk_mb} MB of disk, or its folders nest too deep."
         return None
 

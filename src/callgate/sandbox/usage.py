@@ -1,5 +1,6 @@
 """What a command uses in all. The kernel's limits count each process or file alone."""
 
+import glob
 import os
 import re
 import stat
@@ -34,6 +35,17 @@ def _process_memory(proc: int, pid: str) -> int:
             if held := _HELD.findall(status):
                 return 1024 * sum(map(int, held))
     return 0
+
+
+def deleted_but_open(proc: int, device: int) -> int:
+    """Bytes on a disk that the processes in an open /proc still hold, though no folder lists them."""
+    sizes = {}
+    for link in glob.glob(f"/proc/self/fd/{proc}/[0-9]*/fd/*"):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            status = os.stat(link)
+            if status.st_nlink == 0 and status.st_dev == device:
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def disk_used(folder: Path) -> int:

@@ -59,6 +59,12 @@ def check_out_of_sight(root: Path) -> None:
             )
 
 
+def hand_over(target: int | Path) -> None:
+    """Let commands use what root made for them."""
+    if os.geteuid() == 0:
+        os.chown(target, NOBODY, NOBODY)
+
+
 def command_line(command: str, folder: Path, caps: Caps, *, full: bool, info: int, seccomp: int) -> list[str]:
     """`full` keeps files from growing. Bubblewrap reports to descriptor `info`, and reads `seccomp`."""
     prefix, source = (_leave_root(folder), "/tmp") if os.geteuid() == 0 else ([], str(folder))

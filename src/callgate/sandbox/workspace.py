@@ -17,7 +17,7 @@ from typing import Any
 
 from callgate.jsontext import digest, storable
 from callgate.sandbox.usage import BLOCK, MAX_DEPTH, disk_used
-from callgate.sandbox.walls import MB, NOBODY, WORKSPACE
+from callgate.sandbox.walls import MB, WORKSPACE, hand_over
 from callgate.tools import ToolError
 
 _MAX_ENTRIES = 500
@@ -41,7 +41,7 @@ def prepare(folder: Path) -> Path:
     with _explained("The workspace"):
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        _hand_over(folder)
+        hand_over(folder)
     return folder
 
 
@@ -127,7 +127,7 @@ def _descend(folder: Path, parts: list[str], *, create: bool = False) -> Iterato
             here = os.open(part, flags, dir_fd=here)
             cleanup.callback(os.close, here)
             if create:
-                _hand_over(here)
+                hand_over(here)
         yield here
 
 
@@ -143,7 +143,7 @@ def _draft(parent: int, data: bytes, mode: int) -> Iterator[str]:
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            _hand_over(descriptor)
+            hand_over(descriptor)
             os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()
@@ -153,12 +153,6 @@ def _draft(parent: int, data: bytes, mode: int) -> Iterator[str]:
         with suppress(OSError):
             os.unlink(name, dir_fd=parent)
         raise
-
-
-def _hand_over(target: int | Path) -> None:
-    """Let commands change what root made for them."""
-    if os.geteuid() == 0:
-        os.chown(target, NOBODY, NOBODY)
 
 
 def _require_file(path: str, status: os.stat_result) -> None:
