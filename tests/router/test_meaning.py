@@ -119,5 +119,20 @@ def test_a_real_model_by_name_and_by_folder(minilm, cache):
 
 
 def test_an_english_model_does_not_bury_other_scripts(minilm):
+    topics = [
+        "주문 환불",
+        "배송 조회",
+        "비밀번호 변경",
+        "회의실 예약",
+        "휴가 신청",
+        "쿠폰 발급",
+        "계좌 이체",
+        "음악 재생",
+    ]
+    korean = Router(
+        [make(f"t{n}", f"{topic} 기능입니다.") for n, topic in enumerate(topics)], embeddings=minilm
+    )
+    found = [korean.search(f"오늘 오후까지 {topic.split()[0]} 좀 부탁드려요")[0] for topic in topics]
+    assert found == list(korean.tools)
     router = Router(TOOLS, embeddings=minilm)
     assert [(query, router.search(query)[0].name) for query, _ in CJK_QUERIES] == CJK_QUERIES

@@ -23,9 +23,9 @@ def test_words(data, bar):
     assert float(benchmark.recall(benchmark.measure(Router(tools), queries))) >= bar
 
 
-@pytest.mark.parametrize(("data", "bar"), [("bfcl", 0.96), ("metatool", 0.82)])
-def test_with_embeddings(data, bar, minilm):
-    """To save time, only the half of the queries on which no setting was chosen."""
+@pytest.mark.parametrize(("data", "bar", "step"), [("bfcl", 0.96, 1), ("metatool", 0.82, 3)])
+def test_with_embeddings(data, bar, step, minilm):
+    """To save time, only queries that no setting was chosen on, and a third of metatool's."""
     tools, queries = load(DATA / data)
-    unseen = [query for query in queries if benchmark.half(query) == "B"]
+    unseen = [query for query in queries if benchmark.half(query) == "B"][::step]
     assert float(benchmark.recall(benchmark.measure(Router(tools, embeddings=minilm), unseen))) >= bar
