@@ -48,7 +48,7 @@ def _loose_schema(schema: Item) -> Item:
     root = deepcopy(as_object(schema))
     top = dict(root)
     if "$ref" in root or "allOf" in root:
-        kept = {key: root[key] for key in ("$schema", "$defs", "definitions") if key in root}
+        kept: Item = {key: root[key] for key in ("$schema", "$defs", "definitions") if key in root}
         top = {**_flat_if_possible(root, root), **kept}
     moved = {key: top.pop(key) for key in _NOT_AT_THE_TOP if key in top}
 

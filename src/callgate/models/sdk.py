@@ -1,11 +1,11 @@
 """Sending a request through the user's own SDK client, which knows its cloud's addresses and signing."""
 
-import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Callable
 from operator import attrgetter
 from typing import Any
 
+from callgate.blocking import in_thread
 from callgate.errors import ConfigError
 from callgate.models.failures import failure, http_failure
 from callgate.models.payload import load
@@ -53,7 +53,7 @@ class SdkTransport:
             raise _translated(error) from None
 
     async def _run(self, step: Callable[[], Any]) -> Any:
-        return await (step() if self._async else asyncio.to_thread(step))
+        return await (step() if self._async else in_thread(step))
 
     async def _next(self, pieces: Any) -> Any:
         return await self._run(lambda: anext(pieces, None) if self._async else next(pieces, None))

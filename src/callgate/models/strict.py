@@ -104,7 +104,7 @@ class _Compiler:
         for keyword in _UNSUPPORTED:
             if keyword in schema:
                 raise NotStrict(f"{_named(path)} uses {keyword}")
-        notes = {key: schema[key] for key in ("default", "examples", "deprecated") if key in schema}
+        notes: Item = {key: schema[key] for key in ("default", "examples", "deprecated") if key in schema}
         if branches := _branches(schema, path):
             compiled: Item = {"anyOf": [self.node(branch, path, within, level) for branch in branches]}
         else:

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import AsyncGenerator
+from functools import cached_property
 from io import BytesIO
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
 from callgate import http
 from callgate.errors import ConfigError
 from callgate.models.failures import http_failure
 from callgate.models.wire import Api, ModelError
+
+if TYPE_CHECKING:
+    from aiohttp import ClientTimeout
 
 _PATHS = {"responses": "/responses", "chat": "/chat/completions", "anthropic": "/v1/messages"}
 _DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
@@ -61,6 +65,12 @@ class HttpTransport:
         self.where = shown(self._url)
         self.secrets = [key, password or "", *(value.rpartition(" ")[2] for value in headers.values())]
 
+    @cached_property
+    def _timeout(self) -> "ClientTimeout":
+        from aiohttp import ClientTimeout
+
+        return ClientTimeout(total=None, connect=self._connect_timeout)
+
     async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
         session = await http.session()
         import aiohttp
@@ -72,7 +82,7 @@ class HttpTransport:
                 headers=self._headers,
                 proxy=self._proxy,
                 allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=None, connect=self._connect_timeout),
+                timeout=self._timeout,
             ) as response:
                 if response.status >= 300:
                     data = b""

@@ -92,7 +92,7 @@ def _chat_deltas(message: Item) -> Iterator[Item]:
 
 def _anthropic(body: Item) -> Iterator[Item]:
     usage = body.get("usage") or {}
-    start = {**body, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
+    start: Item = {**body, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
     yield {"type": "message_start", "message": start}
     yield {"type": "ping"}
     for index, block in enumerate(body["content"]):

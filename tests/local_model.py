@@ -1,0 +1,51 @@
+"""A real llama.cpp server with a small model, as scripts/local_model/prepare.sh leaves it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+NAME = "smollm2"
+SCRIPTS = Path(__file__).parents[1] / "scripts" / "local_model"
+CACHE = Path(os.environ.get("CALLGATE_TEST_CACHE") or Path.home() / ".cache" / "callgate-test")
+
+
+@contextmanager
+def local_model():
+    """Yields the base URL, ending in /v1, which serves for all three formats."""
+    installed = shutil.which("llama-server") or (CACHE / "llama/bin/llama-server").exists()
+    if not (installed and (CACHE / "model.gguf").exists()):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("No local model: run scripts/local_model/prepare.sh")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        environment = {**os.environ, "CALLGATE_TEST_CACHE": str(CACHE)}
+        server = subprocess.Popen([SCRIPTS / "serve.sh", str(port)], stdout=log, stderr=log, env=environment)
+        try:
+            deadline = time.monotonic() + 90
+            while not _ready(port):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    pytest.fail(f"llama-server didn't start:\n{log.read()[-2000:].decode(errors='replace')}")
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _ready(port):
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=2)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except OSError:
+        return False
