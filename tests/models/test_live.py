@@ -56,5 +56,5 @@ async def test_a_write_waits_and_runs_once(model, gate, orders):
 async def test_a_stream(model, gate):
     stream = callgate.Agent(model, gate).stream("How many pens are in stock?", user="u1")
     events = [event async for event in stream]
-    run = getattr(events[-1], "run", events[-1])
+    run = events[-1]
     assert len(events) > 3 and run.status == "done" and "417" in run.text, run.reason
