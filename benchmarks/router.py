@@ -21,9 +21,7 @@ K = 10
 
 def load(folder):
     definitions = json.loads((folder / "tools.json").read_bytes())
-    tools = [
-        Tool.from_schema(**definition, handler=lambda arguments, ctx: None) for definition in definitions
-    ]
+    tools = [Tool.from_schema(**definition, handler=lambda arguments, ctx: None) for definition in definitions]
     return tools, [json.loads(line) for line in (folder / "queries.jsonl").read_bytes().splitlines()]
 
 

@@ -1,0 +1,53 @@
+"""callgate validates a model's tool call, applies policy, asks a person where needed, runs it at most once
+and records it."""
+
+from typing import TYPE_CHECKING, Any
+
+from callgate.agent import Agent, Budget
+from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
+from callgate.gate import Call, Gate, Run
+from callgate.markup import render_html
+from callgate.models import Model
+from callgate.policy import allow, ask, deny, limit, settings
+from callgate.tools import Context, Tool, ToolError, sql_tool, tool
+from callgate.user import User
+
+if TYPE_CHECKING:
+    from callgate.router import Router
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "Budget",
+    "Call",
+    "CallgateError",
+    "ConfigError",
+    "Conflict",
+    "Context",
+    "Gate",
+    "LedgerError",
+    "Model",
+    "NotFound",
+    "NotPermitted",
+    "Router",
+    "Run",
+    "Tool",
+    "ToolError",
+    "User",
+    "allow",
+    "ask",
+    "deny",
+    "limit",
+    "render_html",
+    "settings",
+    "sql_tool",
+    "tool",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Router":  # Most programs have none, and needn't pay for its import.
+        from callgate.router import Router
+
+        return Router
+    raise AttributeError(f"module 'callgate' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Database URLs and placeholders, as the ledger and SQL tools both take them."""
+"""Database URLs, as the ledger and SQL tools both take them, and the placeholders of SQL tools."""
 
 import os
 import re

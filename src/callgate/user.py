@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from callgate.errors import ConfigError
+from callgate.jsontext import dumps
 
 _NAME = re.compile("[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
@@ -28,9 +29,7 @@ class User:
 
     __slots__ = ("attributes", "id", "roles", "tenant")
 
-    def __init__(
-        self, id: str, roles: Iterable[str] = (), tenant: str | None = None, **attributes: Any
-    ) -> None:
+    def __init__(self, id: str, roles: Iterable[str] = (), tenant: str | None = None, **attributes: Any) -> None:
         self.id = check_name("A user's id", id)
         self.roles = tuple(check_name("A role", r) for r in ([roles] if isinstance(roles, str) else roles))
         self.tenant = None if tenant is None else check_name("A tenant", tenant)
@@ -40,6 +39,9 @@ class User:
             raise ConfigError(
                 f"A user's attributes must fit in JSON ({error}). Pass other objects to tools through `deps`."
             ) from None
+        if attributes and "\\u0000" in dumps(self.attributes).replace("\\\\", ""):
+            # The rule engine would compare such a string only up to the NUL.
+            raise ConfigError("A user's attributes can't hold the NUL character.")
 
     @classmethod
     def of(cls, user: "User | str") -> "User":

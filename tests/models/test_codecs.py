@@ -60,10 +60,7 @@ def test_a_real_error_decodes():
 REFUSAL = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
 STOPS = [
     ("responses", {}, "calls"),
-    *[
-        ("responses", {"status": each}, "cut")
-        for each in ("failed", "cancelled", "queued", "in_progress", None)
-    ],
+    *[("responses", {"status": each}, "cut") for each in ("failed", "cancelled", "queued", "in_progress", None)],
     *[
         ("responses", {"status": "incomplete", "incomplete_details": {"reason": reason}}, "cut")
         for reason in ("max_output_tokens", "max_messages", "steered", "reasoning_deadline_exceeded")
@@ -80,10 +77,7 @@ STOPS = [
     ("chat", {"usage": {"completion_tokens": 49}}, "calls"),
     ("anthropic", {}, "calls"),
     *[("anthropic", {"stop_reason": each}, "end") for each in ("end_turn", "stop_sequence")],
-    *[
-        ("anthropic", {"stop_reason": each}, "cut")
-        for each in ("max_tokens", "compaction", "server_timeout", None)
-    ],
+    *[("anthropic", {"stop_reason": each}, "cut") for each in ("max_tokens", "compaction", "server_timeout", None)],
     ("anthropic", {"stop_reason": "model_context_window_exceeded"}, "overflow"),
     ("anthropic", {"stop_reason": "refusal"}, "refused"),
     ("anthropic", {"stop_reason": "schema_enforcement_failed"}, "discard"),
@@ -194,9 +188,7 @@ async def test_the_sdks_dumps_decode_and_go_back(api, unset):
                 response = client.messages.create(**first, max_tokens=99)
         else:
             with openai.OpenAI(base_url=provider.url, api_key="k") as client:
-                response = (client.responses if api == "responses" else client.chat.completions).create(
-                    **first
-                )
+                response = (client.responses if api == "responses" else client.chat.completions).create(**first)
         body = response.model_dump(exclude_unset=unset)
         reply = CODECS[api_of(body)].decode(body)
         assert (reply.stop, reply.text) == ("calls", "Looking.")
@@ -224,10 +216,8 @@ def test_usage_means_the_same_in_each_format():
 @pytest.mark.parametrize("api", APIS)
 def test_stored_items_read_as_text(api):
     codec = CODECS[api]
-    items = (
-        codec.user("Hi") + answered(api, codec.decode(body_with(api, '{"a":1}'))) + codec.assistant("Four.")
-    )
-    assert codec.text(items) == 'Hi\n[called stock with {"a":1}]\n4\nFour.'
+    items = codec.user("Hi") + answered(api, codec.decode(body_with(api, '{"a":1}'))) + codec.assistant("Four.")
+    assert codec.text(items) == "Hi\n4\nFour."
 
 
 def test_names_are_legal_distinct_and_independent_of_each_other():
@@ -267,9 +257,7 @@ def test_no_shape_of_json_raises_anything_but_a_model_error(api):
     chance, codec, decoded = random.Random(4), CODECS[api], 0
     lines = capture(api, "call-stream.response.sse").splitlines()
     events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
-    rich = {"responses": {"output": [*REASONING, REFUSAL]}, "anthropic": {"content": THINKING}, "chat": {}}[
-        api
-    ]
+    rich = {"responses": {"output": [*REASONING, REFUSAL]}, "anthropic": {"content": THINKING}, "chat": {}}[api]
     bodies = [json.loads(capture(api, "answer.response.json")), body_with(api, **rich)]
     for _ in range(400):
         whole = mutated(mutated(chance.choice(bodies), chance), chance)
@@ -286,9 +274,7 @@ def test_no_shape_of_json_raises_anything_but_a_model_error(api):
     assert decoded > 400
 
 
-@pytest.mark.parametrize(
-    "data", [b"", b"<html>", b"[1]", b"null", b'{"a":' * 5000, b"{\xff}", b"data: \xff\n\n"]
-)
+@pytest.mark.parametrize("data", [b"", b"<html>", b"[1]", b"null", b'{"a":' * 5000, b"{\xff}", b"data: \xff\n\n"])
 def test_bytes_that_are_no_reply_are_a_model_error(data):
     with pytest.raises(ModelError):
         read("chat", data)

@@ -8,9 +8,7 @@ from pydantic import Field
 
 import callgate
 
-MODELS = (
-    os.environ.get("CALLGATE_LIVE_MODELS", os.environ.get("CALLGATE_MODEL", "")).replace(",", " ").split()
-)
+MODELS = os.environ.get("CALLGATE_LIVE_MODELS", os.environ.get("CALLGATE_MODEL", "")).replace(",", " ").split()
 pytestmark = [pytest.mark.live, pytest.mark.parametrize("model", MODELS)]
 
 

@@ -46,9 +46,7 @@ async def failure(model, on_text=None):
 async def test_a_tool_round_over_a_socket(api, streamed):
     shown = []
     on_text = shown.append if streamed else None
-    with FakeProvider(
-        [call("stock", item="a"), call("stock")], "잉크는 네 개 있습니다.", reasoning=True
-    ) as provider:
+    with FakeProvider([call("stock", item="a"), call("stock")], "잉크는 네 개 있습니다.", reasoning=True) as provider:
         model = provider.model(api, max_tokens=500)
         first = await model.request(request(api, tool_choice="stock"), on_text)
         last = await model.request(request(api, answered(api, first, "", True), tool_choice="none"), on_text)
@@ -79,9 +77,7 @@ async def test_a_tool_round_over_a_socket(api, streamed):
 )
 async def test_only_these_fields_are_sent(api, options, fields):
     with FakeProvider("Hi") as provider:
-        await provider.model(api, **options).request(
-            request(api, tools=[], instructions=None, tool_choice="none")
-        )
+        await provider.model(api, **options).request(request(api, tools=[], instructions=None, tool_choice="none"))
     body = provider.requests[0]
     body.popitem()
     assert body == {"model": "scripted", **fields}
@@ -191,9 +187,7 @@ async def test_no_retry_when_told_not_to_or_not_soon(headers):
 @pytest.mark.parametrize("api", APIS)
 async def test_a_broken_reply_is_retried_until_text_was_shown(api, waits):
     shown = []
-    with FakeProvider(
-        broken("Lost"), "Hi", broken(call("stock")), cut_off("So"), broken("Seen"), "No"
-    ) as provider:
+    with FakeProvider(broken("Lost"), "Hi", broken(call("stock")), cut_off("So"), broken("Seen"), "No") as provider:
         model = provider.model(api)
         assert (await model.request(request(api))).text == "Hi"
         assert (await model.request(request(api), shown.append)).stop == "cut"
@@ -246,9 +240,7 @@ async def test_an_oversized_reply_is_refused(monkeypatch):
 async def test_proxy_variables_are_honoured_except_for_this_machine(monkeypatch):
     with FakeProvider("Proxied") as proxy, FakeProvider("Direct") as local:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
-        assert (
-            await Model("chat:x", base_url="http://model.invalid").request(request("chat"))
-        ).text == "Proxied"
+        assert (await Model("chat:x", base_url="http://model.invalid").request(request("chat"))).text == "Proxied"
         assert (await local.model().request(request("chat"))).text == "Direct"
     assert proxy.paths == ["http://model.invalid/chat/completions"]
 
@@ -288,7 +280,5 @@ with asyncio.Runner() as runner:
 def test_sessions_close_quietly_and_survive_a_fork():
     with FakeProvider("Hi", repeat=True) as provider:
         command = [sys.executable, "-W", "always::ResourceWarning", "-c", PROGRAM]
-        done = subprocess.run(
-            command, env=os.environ | provider.env, capture_output=True, text=True, timeout=60
-        )
+        done = subprocess.run(command, env=os.environ | provider.env, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("Hi\n" * 4, "")

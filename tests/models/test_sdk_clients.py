@@ -71,9 +71,7 @@ async def test_a_broken_stream_through_a_client_is_a_model_error(api):
 def aws_frame(event):
     payload = json.dumps({"bytes": base64.b64encode(event.partition(b"data: ")[2]).decode()}).encode()
     pairs = [(b":event-type", b"chunk"), (b":message-type", b"event")]
-    headers = b"".join(
-        bytes([len(key)]) + key + struct.pack(">BH", 7, len(value)) + value for key, value in pairs
-    )
+    headers = b"".join(bytes([len(key)]) + key + struct.pack(">BH", 7, len(value)) + value for key, value in pairs)
     frame = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
     frame += struct.pack(">I", zlib.crc32(frame)) + headers + payload
     return frame + struct.pack(">I", zlib.crc32(frame))

@@ -14,9 +14,7 @@ from callgate.testing import FakeProvider, ScriptedModel, call
 @pytest.mark.parametrize("api", APIS)
 async def test_a_function_is_told_what_was_asked(api):
     seen = []
-    model = ScriptedModel(
-        lambda asked: seen.append(asked) or ["Hm.", call("a.b"), call("x")], api=api, repeat=True
-    )
+    model = ScriptedModel(lambda asked: seen.append(asked) or ["Hm.", call("a.b"), call("x")], api=api, repeat=True)
     tools = [STOCK._replace(name=wire_names(["a.b"])["a.b"])]
     reply = await model.request(request(api, tools=tools))
     await model.request(request(api, answered(api, reply), CODECS[api].user("Well?"), tools=tools))

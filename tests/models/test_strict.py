@@ -131,9 +131,7 @@ def test_a_union_at_the_top_keeps_its_properties_and_its_rule():
 
 
 def test_references_that_multiply_are_given_up_on():
-    parts = {
-        f"d{n}": object_of(**{name: {"$ref": f"#/$defs/d{n + 1}"} for name in "abcdefgh"}) for n in range(8)
-    }
+    parts = {f"d{n}": object_of(**{name: {"$ref": f"#/$defs/d{n + 1}"} for name in "abcdefgh"}) for n in range(8)}
     assert "5000" in why_not_strict({"$ref": "#/$defs/d0", "$defs": {**parts, "d8": TEXT}}, "chat")
 
 
@@ -166,9 +164,7 @@ def without_nulls(value):
 def holds(whole, part):
     if isinstance(part, dict):
         return all(holds(whole.get(key, ABSENT), each) for key, each in part.items())
-    return (
-        len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
-    )
+    return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
 
 
 @pytest.mark.parametrize("api", ["responses", "anthropic"])

@@ -129,9 +129,7 @@ def test_an_english_model_does_not_bury_other_scripts(minilm):
         "계좌 이체",
         "음악 재생",
     ]
-    korean = Router(
-        [make(f"t{n}", f"{topic} 기능입니다.") for n, topic in enumerate(topics)], embeddings=minilm
-    )
+    korean = Router([make(f"t{n}", f"{topic} 기능입니다.") for n, topic in enumerate(topics)], embeddings=minilm)
     found = [korean.search(f"오늘 오후까지 {topic.split()[0]} 좀 부탁드려요")[0] for topic in topics]
     assert found == list(korean.tools)
     router = Router(TOOLS, embeddings=minilm)

@@ -83,9 +83,7 @@ def test_a_long_file_comes_in_whole_characters(app):
     assert app.call("read_file", {"path": "long", "offset": 10**30})["text"] == ""
 
 
-@pytest.mark.parametrize(
-    "path", ["", "new/", "folder", "file/new/new", "new/" + "x" * 300, "new/" * 70 + "x"]
-)
+@pytest.mark.parametrize("path", ["", "new/", "folder", "file/new/new", "new/" + "x" * 300, "new/" * 70 + "x"])
 def test_a_refused_write_changes_nothing(app, folder, path):
     app.run("mkdir folder; echo old > file")
     error = app.write(path, "text")["error"]

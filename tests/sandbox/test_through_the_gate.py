@@ -16,9 +16,7 @@ def gate(tmp_path):
 
 async def test_states(gate, tmp_path):
     async def call(name, **arguments):
-        return await gate.call(
-            name, arguments, user=User("u1", tenant="acme"), conversation="c1", run_id="r1"
-        )
+        return await gate.call(name, arguments, user=User("u1", tenant="acme"), conversation="c1", run_id="r1")
 
     assert (await call("write_file", path="log", content="a")).state == "done"
     for _ in range(2):

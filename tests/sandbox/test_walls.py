@@ -50,13 +50,9 @@ def test_the_system_is_read_only(app):
 
 
 def test_no_home_and_no_other_files(app, outside):
-    paths = (
-        f"/home /root {os.path.expanduser('~')} /etc/passwd /var /run /sys {outside}/secret.txt {__file__}"
-    )
+    paths = f"/home /root {os.path.expanduser('~')} /etc/passwd /var /run /sys {outside}/secret.txt {__file__}"
     assert (
-        app.run(f"for p in {paths}; do test -e $p && echo $p; done; ls -A /usr/src ~ | grep -v :")[
-            "stdout"
-        ].split()
+        app.run(f"for p in {paths}; do test -e $p && echo $p; done; ls -A /usr/src ~ | grep -v :")["stdout"].split()
         == []
     )
 

@@ -72,9 +72,7 @@ class AnthropicCodec:
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         raise_if_error(body)
         if not isinstance(body.get("content"), list):
-            raise ModelError(
-                "The server's answer has no `content`. Does it speak Anthropic's Messages format?"
-            )
+            raise ModelError("The server's answer has no `content`. Does it speak Anthropic's Messages format?")
         given = as_objects(body["content"])
         text = storable("".join(as_text(block.get("text")) for block in given if block.get("type") == "text"))
         blocks = [without_nulls(block, _NEVER_NULL) for block in given if not _blank(block)]
@@ -91,9 +89,7 @@ class AnthropicCodec:
         items: list[Item] = [{"role": "assistant", "content": blocks}]
         if not _sendable(blocks, stop):
             items, calls = [], []
-        return Reply(
-            as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage
-        )
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
@@ -101,8 +97,7 @@ class AnthropicCodec:
         (message,) = reply.items
         left = iter(ids)
         blocks = [
-            {**block, "id": next(left)} if block.get("type") == "tool_use" else block
-            for block in message["content"]
+            {**block, "id": next(left)} if block.get("type") == "tool_use" else block for block in message["content"]
         ]
         return [{**message, "content": blocks}]
 

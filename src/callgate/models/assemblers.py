@@ -155,9 +155,7 @@ class ChatAssembler:
             return None
         message = {"role": "assistant", "content": None, **self._message.whole()}
         if self._calls:
-            message["tool_calls"] = [
-                {**call.entry.whole(), "function": call.function.whole()} for call in self._calls
-            ]
+            message["tool_calls"] = [{**call.entry.whole(), "function": call.function.whole()} for call in self._calls]
         choice = {"index": 0, "message": message, "finish_reason": self._finish}
         return {**self._top.whole(), "object": "chat.completion", "choices": [choice]}
 

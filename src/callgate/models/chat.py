@@ -14,7 +14,6 @@ from callgate.models.payload import (
     as_objects,
     as_text,
     as_word,
-    described_call,
     member,
     readable,
     request_body,
@@ -60,9 +59,7 @@ class ChatCodec:
             members.append(b'"tools":' + request.tools)
             if choice := request.tool_choice:
                 named = {"type": "function", "function": {"name": choice}}
-                members.append(
-                    member("tool_choice", choice if choice in ("auto", "none", "required") else named)
-                )
+                members.append(member("tool_choice", choice if choice in ("auto", "none", "required") else named))
         history = request.history
         if request.instructions:
             history = [dumps({"role": "system", "content": request.instructions}).encode(), *history]
@@ -73,9 +70,7 @@ class ChatCodec:
         choice = next(iter(as_objects(body.get("choices"))), {})
         raise_if_error(choice)
         if not isinstance(choice.get("message"), dict):
-            raise ModelError(
-                "The server's answer has no message in `choices`. Does it speak Chat Completions?"
-            )
+            raise ModelError("The server's answer has no message in `choices`. Does it speak Chat Completions?")
         message = _sendable(choice["message"])
         calls = [_call(entry) for entry in message.get("tool_calls", ())]
         content = readable(message.get("content"))
@@ -90,9 +85,7 @@ class ChatCodec:
 
         items = [message] if calls or content else []
         text = storable(content or as_text(message.get("refusal")))
-        return Reply(
-            as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage
-        )
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
@@ -102,12 +95,7 @@ class ChatCodec:
         return [{**message, "tool_calls": entries}]
 
     def text(self, items: Sequence[Item]) -> str:
-        lines = []
-        for message in items:
-            lines.append(readable(message.get("content")))
-            functions = (as_object(entry.get("function")) for entry in as_objects(message.get("tool_calls")))
-            lines += [described_call(each.get("name"), each.get("arguments")) for each in functions]
-        return storable("\n".join(filter(None, lines)))
+        return storable("\n".join(filter(None, (readable(message.get("content")) for message in items))))
 
     def bound(self, items: Sequence[Item]) -> bool:
         return False

@@ -130,9 +130,7 @@ class Model:
                     reader.feed(chunk)
             reply = self.codec.decode(reader.body(), self._cap)
         except TimeoutError:
-            failed = ModelError(
-                f"No whole reply within {self.timeout:g} s (the model's `timeout`).", "transient"
-            )
+            failed = ModelError(f"No whole reply within {self.timeout:g} s (the model's `timeout`).", "transient")
         except ModelError as error:
             failed = error
         else:
@@ -199,9 +197,7 @@ class Model:
 
 def _parsed(spec: str, source: str) -> tuple[Api, str]:
     if not isinstance(spec, str):
-        raise ConfigError(
-            f"{source} must be {_FORMS}, not a {type(spec).__name__}. An SDK client goes in `client=`."
-        )
+        raise ConfigError(f"{source} must be {_FORMS}, not a {type(spec).__name__}. An SDK client goes in `client=`.")
     prefix, _, name = (part.strip() for part in spec.partition(":"))
     if prefix.lower() not in _PREFIXES or not name:
         hint = did_you_mean(prefix, _PREFIXES) if name else ""

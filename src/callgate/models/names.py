@@ -15,9 +15,7 @@ def wire_names(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         owner = owners.setdefault(_wire_name(name), name)
         if owner != name:
-            raise ConfigError(
-                f"The tools {owner!r} and {name!r} would reach a model under one name. Rename one."
-            )
+            raise ConfigError(f"The tools {owner!r} and {name!r} would reach a model under one name. Rename one.")
     return {name: wire for wire, name in owners.items()}
 
 

@@ -123,15 +123,9 @@ def _readable_part(part: Item) -> str:
     kind = as_text(part.get("type"))
     if kind == "tool_result":
         return readable(part.get("content"))
-    if kind == "tool_use":
-        return described_call(part.get("name"), dumps(part.get("input")))
     if any(medium in kind for medium in ("image", "file", "audio", "document")):
         return f"[{kind}]"
     return as_text(part.get("text")) or as_text(part.get("refusal"))
-
-
-def described_call(name: Any, arguments: Any) -> str:
-    return f"[called {as_text(name)} with {as_text(arguments)}]"
 
 
 def member(key: str, value: Any) -> bytes:

@@ -12,7 +12,6 @@ from callgate.models.payload import (
     as_objects,
     as_text,
     as_word,
-    described_call,
     member,
     readable,
     request_body,
@@ -58,9 +57,7 @@ class ResponsesCodec:
             members.append(b'"tools":' + request.tools)
             if choice := request.tool_choice:
                 named = choice not in ("auto", "none", "required")
-                members.append(
-                    member("tool_choice", {"type": "function", "name": choice} if named else choice)
-                )
+                members.append(member("tool_choice", {"type": "function", "name": choice} if named else choice))
         return request_body(members, b"input", request.history)
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
@@ -85,16 +82,11 @@ class ResponsesCodec:
             items.pop()
         if not calls and not text:
             items = []
-        return Reply(
-            as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage
-        )
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         calls = zip(reply.calls, ids, strict=True)
-        return [
-            _replayed(item, *next(calls)) if item.get("type") == "function_call" else item
-            for item in reply.items
-        ]
+        return [_replayed(item, *next(calls)) if item.get("type") == "function_call" else item for item in reply.items]
 
     def text(self, items: Sequence[Item]) -> str:
         return storable("\n".join(filter(None, map(_readable, items))))
@@ -152,8 +144,6 @@ def _whole(body: Item, items: list[Item]) -> bool:
 
 
 def _readable(item: Item) -> str:
-    if item.get("type") == "function_call":
-        return described_call(item.get("name"), item.get("arguments"))
     if item.get("type") == "function_call_output":
         return readable(item.get("output"))
     return readable(item.get("content")) if "role" in item else ""

@@ -71,8 +71,6 @@ def _translated(error: Exception) -> ModelError:
             return failure(body)
     ancestors = {kind.__name__ for kind in type(error).__mro__}
     if ancestors & {"APIConnectionError", "TransportError", "OSError"}:
-        message = (
-            f"The connection failed ({type(error).__name__}). Is the server running, and the base URL right?"
-        )
+        message = f"The connection failed ({type(error).__name__}). Is the server running, and the base URL right?"
         return ModelError(message, "transient")
     return ModelError(f"The SDK client failed ({type(error).__name__}): {error}")

@@ -92,9 +92,7 @@ class HttpTransport:
                 while chunk := await response.content.readany():
                     yield chunk
         except (aiohttp.ClientSSLError, ValueError) as error:
-            raise ModelError(
-                f"Can't connect ({type(error).__name__}). Check the URL and its certificate."
-            ) from None
+            raise ModelError(f"Can't connect ({type(error).__name__}). Check the URL and its certificate.") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             through = f" through the proxy {shown(self._proxy)}" if self._proxy else ""
             cause = type(getattr(error, "os_error", error)).__name__
@@ -114,9 +112,7 @@ def _key(vendor: str, given: str | None) -> str:
     if not key and given is None and vendor == "ANTHROPIC":
         key = _variable("ANTHROPIC_AUTH_TOKEN")
     if not (key.isascii() and key.isprintable()):
-        raise ConfigError(
-            f"The API key has a character that no key has. Copy it into {vendor}_API_KEY again."
-        )
+        raise ConfigError(f"The API key has a character that no key has. Copy it into {vendor}_API_KEY again.")
     return key
 
 

@@ -1,0 +1,22 @@
+"""Whether a call may run: rules and limits, as pure functions."""
+
+from callgate.policy.entries import Limit, Rule, Settings, allow, ask, deny, limit, settings
+from callgate.policy.file import PolicySource, read_policy
+from callgate.policy.policy import Policy
+from callgate.policy.verdict import Ask, Verdict
+
+__all__ = [
+    "Ask",
+    "Limit",
+    "Policy",
+    "PolicySource",
+    "Rule",
+    "Settings",
+    "Verdict",
+    "allow",
+    "ask",
+    "deny",
+    "limit",
+    "read_policy",
+    "settings",
+]

@@ -70,9 +70,7 @@ class Router:
                 _log.warning("Embedding failed (%s), so tools are ranked by words.", type(error).__name__)
         return self._rank(query, k, positions, None)
 
-    def _rank(
-        self, query: str, k: int, positions: Iterable[int], meaning: "MeaningIndex | None"
-    ) -> list[Tool]:
+    def _rank(self, query: str, k: int, positions: Iterable[int], meaning: "MeaningIndex | None") -> list[Tool]:
         scores = self._words.scores(query)
         if meaning is not None and query and scores:
             scores = meaning.fuse(query, scores)
@@ -85,9 +83,7 @@ def _catalogue(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     catalogue = tuple(tools)
     for tool in catalogue:
         if not isinstance(tool, Tool):
-            raise ConfigError(
-                f"Router takes tools, not a {type(tool).__name__}. Use @tool or Tool.from_schema."
-            )
+            raise ConfigError(f"Router takes tools, not a {type(tool).__name__}. Use @tool or Tool.from_schema.")
     for name, count in Counter(tool.name for tool in catalogue).items():
         if count > 1:
             raise ConfigError(f"{count} tools are named {name!r}. Give each a name of its own.")
@@ -96,9 +92,7 @@ def _catalogue(tools: Iterable[Tool]) -> tuple[Tool, ...]:
 
 def _meaning_index(tools: tuple[Tool, ...], embeddings: Any) -> "MeaningIndex":
     if not (embeddings and (callable(embeddings) or isinstance(embeddings, str | os.PathLike))):
-        raise ConfigError(
-            'embeddings= takes a name such as "Xenova/all-MiniLM-L6-v2", a folder or a function.'
-        )
+        raise ConfigError('embeddings= takes a name such as "Xenova/all-MiniLM-L6-v2", a folder or a function.')
     from callgate.router.meaning import MeaningIndex
 
     return MeaningIndex(tools, embeddings)

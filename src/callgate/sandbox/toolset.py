@@ -50,9 +50,7 @@ def sandbox_tools(
         return workspace.prepare(workspace.workspace_path(base, ctx.conversation, ctx.user.tenant))
 
     # The gate's time-out makes a call unknown, so the command's own must come first.
-    @tool(
-        effect="write", repeatable=True, timeout=seconds + 3 * commands.START_SECONDS, max_result=max_result
-    )
+    @tool(effect="write", repeatable=True, timeout=seconds + 3 * commands.START_SECONDS, max_result=max_result)
     async def run_command(ctx: Context, command: _Command) -> dict[str, Any]:
         """Run a shell command in /workspace, and get its exit code and output.
 

@@ -54,9 +54,7 @@ def find_bubblewrap() -> str:
 def check_out_of_sight(root: Path) -> None:
     for shown in _SYSTEM:
         if root.is_relative_to(shown) and not root.is_relative_to(_HIDDEN):
-            raise ConfigError(
-                f"Every command can read {shown}, so keep the workspaces elsewhere than {root}."
-            )
+            raise ConfigError(f"Every command can read {shown}, so keep the workspaces elsewhere than {root}.")
 
 
 def hand_over(target: int | Path) -> None:

@@ -73,9 +73,7 @@ def _chat(choice: Item) -> Iterator[Item]:
 
 
 def _chat_deltas(message: Item) -> Iterator[Item]:
-    texts = {
-        key: message[key] for key in ("reasoning_content", "content") if isinstance(message.get(key), str)
-    }
+    texts = {key: message[key] for key in ("reasoning_content", "content") if isinstance(message.get(key), str)}
     yield {key: "" if key in texts else value for key, value in message.items() if key != "tool_calls"}
     for key, text in texts.items():
         for piece in _pieces(text):

@@ -133,9 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(length)
         if len(data) < length:
             raise ConnectionResetError
-        answer = self.server.answer(
-            self.path, {key.lower(): value for key, value in self.headers.items()}, data
-        )
+        answer = self.server.answer(self.path, {key.lower(): value for key, value in self.headers.items()}, data)
         if answer.seconds:
             self.server.stopping.wait(answer.seconds)
         self.send_response(answer.status)

@@ -126,9 +126,7 @@ def _chat(body: Item) -> list[Step]:
             require(calls != [], "tool_calls is an empty array.")
             require(calls or message.get("content") is not None, "An assistant message has no content.")
             for entry in calls or []:
-                require(
-                    entry["type"] == "function" and entry["function"]["name"], "A call names no function."
-                )
+                require(entry["type"] == "function" and entry["function"]["name"], "A call names no function.")
                 _require_object_text(entry["function"]["arguments"])
             steps.append(Step("assistant", ids=[entry["id"] for entry in calls or []]))
         else:
@@ -155,17 +153,13 @@ def _anthropic(body: Item) -> list[Step]:
         for block in blocks:
             _check_block(block, role)
         if role == "assistant":
-            steps.append(
-                Step("assistant", ids=[block["id"] for block in blocks if block["type"] == "tool_use"])
-            )
+            steps.append(Step("assistant", ids=[block["id"] for block in blocks if block["type"] == "tool_use"]))
             continue
         results = [block for block in blocks if block["type"] == "tool_result"]
         require(blocks[: len(results)] == results, "tool_result blocks must come first in their message.")
         if results:
             require(steps and steps[-1].role == "assistant", "All results must be in the very next message.")
-        steps += [
-            Step("result", _text(block.get("content", "")), [block["tool_use_id"]]) for block in results
-        ]
+        steps += [Step("result", _text(block.get("content", "")), [block["tool_use_id"]]) for block in results]
         if rest := blocks[len(results) :]:
             steps.append(Step("user" if role == "user" else "other", _text(rest)))
     return steps

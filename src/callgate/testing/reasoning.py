@@ -63,9 +63,7 @@ class Reasoning:
             if item.get("type") == "reasoning":
                 if item.get("encrypted_content") != _seal(item.get("id")) and item not in self._foreign:
                     raise Refusal("The encrypted content could not be verified.", "invalid_encrypted_content")
-                thoughts.append(
-                    {key: item.get(key) for key in ("type", "id", "summary", "encrypted_content")}
-                )
+                thoughts.append({key: item.get(key) for key in ("type", "id", "summary", "encrypted_content")})
             elif item.get("type") == "function_call":
                 kept = self._kept(item["call_id"], thoughts)
                 require(kept, "A function_call was provided without its required 'reasoning' item.")

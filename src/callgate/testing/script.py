@@ -94,9 +94,7 @@ class Script:
                 delivery = replace(delivery, reply=reply(asked))
             elif isinstance(reply, Delivery):
                 seconds = delivery.seconds + reply.seconds
-                delivery = Delivery(
-                    reply.reply, seconds, delivery.cut or reply.cut, delivery.breaks or reply.breaks
-                )
+                delivery = Delivery(reply.reply, seconds, delivery.cut or reply.cut, delivery.breaks or reply.breaks)
             elif isinstance(reply, dict | HttpError | ModelError):
                 return delivery
             else:
@@ -107,9 +105,7 @@ class Script:
             if self._replies:
                 self._last = self._replies.popleft()
             elif not (self._repeat and self._used):
-                return ModelError(
-                    f"The script ran out of replies after {self._used}. Add one, or pass repeat=True."
-                )
+                return ModelError(f"The script ran out of replies after {self._used}. Add one, or pass repeat=True.")
             self._used += 1
             return self._last
 

@@ -61,9 +61,7 @@ class StandIn:
             check_tools(api, body)
             if api == "anthropic":
                 require(body.get("max_tokens"), "max_tokens is required.")
-                require(
-                    steps[-1].role != "assistant" or self._paused, "The history must end with a user message."
-                )
+                require(steps[-1].role != "assistant" or self._paused, "The history must end with a user message.")
             if api == "chat":
                 require(body.get("stream") or not body.get("stream_options"), "stream_options needs stream.")
             if self._reasoning:
@@ -103,18 +101,14 @@ class StandIn:
 
 
 def failed(api: Api, error: HttpError) -> Answer:
-    headers = {"content-type": "application/json"} | {
-        key.lower(): value for key, value in error.headers.items()
-    }
+    headers = {"content-type": "application/json"} | {key.lower(): value for key, value in error.headers.items()}
     return Answer(error.status, [encode(error_body(api, error))], headers)
 
 
 def _overflow(api: Api, size: int, context: int) -> Refusal:
     if api == "anthropic":
         return Refusal(f"prompt is too long: {size // 4} tokens > {context // 4} maximum")
-    return Refusal(
-        f"This model's maximum context length is {context // 4} tokens.", "context_length_exceeded"
-    )
+    return Refusal(f"This model's maximum context length is {context // 4} tokens.", "context_length_exceeded")
 
 
 def _as_offered(part: str | ScriptedCall, offered: list[str]) -> str | ScriptedCall:

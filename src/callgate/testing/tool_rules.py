@@ -74,9 +74,7 @@ def _target(ref: str, root: Item, fault: str) -> Item:
 
 def _check_node(node: Item, keywords: set[str], formats: set[str], fault: str) -> None:
     require(node.keys() <= keywords, f"{fault}: {sorted(node.keys() - keywords)} not permitted.")
-    require(
-        node.keys() & {"type", "anyOf", "allOf", "$ref", "enum", "const"}, f"{fault}: a part has no type."
-    )
+    require(node.keys() & {"type", "anyOf", "allOf", "$ref", "enum", "const"}, f"{fault}: a part has no type.")
     require(node.get("format", "date") in formats, f"{fault}: unknown format {node.get('format')!r}.")
     require(not re.search(r"\(\?<?[=!]", node.get("pattern", "")), f"{fault}: a pattern looks around.")
     if "object" in _types(node):
@@ -104,13 +102,9 @@ def _check_anthropic(schema: Item, fault: str) -> None:
     for node, _ in _walk(schema):
         _check_node(node, _ANTHROPIC, _FORMATS | {"uri"}, fault)
         require(node.get("minItems", 0) in (0, 1), f"{fault}: minItems must be 0 or 1.")
-        require(
-            "anyOf" not in node or not node.keys() & {"type", "properties"}, f"{fault}: anyOf has siblings."
-        )
+        require("anyOf" not in node or not node.keys() & {"type", "properties"}, f"{fault}: anyOf has siblings.")
         require(not re.search(r"\\[1-9b]", node.get("pattern", "")), f"{fault}: a pattern is too complex.")
-        require(
-            not any(isinstance(each, list | dict) for each in node.get("enum", [])), f"{fault}: complex enum."
-        )
+        require(not any(isinstance(each, list | dict) for each in node.get("enum", [])), f"{fault}: complex enum.")
     _check_finite(schema, schema, [], fault)
 
 

@@ -115,13 +115,9 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 @overload
-def tool(
-    function: Callable[P, R], /, *, name: str | None = None, **options: Unpack[Options]
-) -> FunctionTool[P, R]: ...
+def tool(function: Callable[P, R], /, *, name: str | None = None, **options: Unpack[Options]) -> FunctionTool[P, R]: ...
 @overload
-def tool(
-    *, name: str | None = None, **options: Unpack[Options]
-) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(*, name: str | None = None, **options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, *, name: str | None = None, **options: Unpack[Options]) -> Any:
     """Make a tool of a function: the schema from its annotations, the descriptions from its docstring.
 
@@ -143,9 +139,7 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
         return None
     is_model = inspect.isclass(annotation) and typing.get_origin(annotation) is None
     return (
-        annotation
-        if is_model and issubclass(annotation, BaseModel) and not issubclass(annotation, RootModel)
-        else None
+        annotation if is_model and issubclass(annotation, BaseModel) and not issubclass(annotation, RootModel) else None
     )
 
 

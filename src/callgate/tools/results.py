@@ -36,9 +36,7 @@ def render(value: Any, limit: int) -> Rendered:
     try:
         text = _as_json(value)
     except Exception:  # A model's serialiser or a generator may raise anything.
-        return Rendered(
-            None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form."
-        )
+        return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
     return Rendered(text if len(text) <= MAX_STORED else None, cut(text, limit))
 
 
@@ -54,9 +52,7 @@ def _as_json(value: Any) -> str:
         text = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_row).decode()
     except (PydanticSerializationError, UnicodeError):
         plain = to_jsonable_python(_storable_keys(value), bytes_mode="base64", fallback=_row)
-        text = to_json(
-            json.loads(storable(json.dumps(plain, ensure_ascii=False))), inf_nan_mode="strings"
-        ).decode()
+        text = to_json(json.loads(storable(json.dumps(plain, ensure_ascii=False))), inf_nan_mode="strings").decode()
     if "\\u0000" in text:
         return _ESCAPE.sub(lambda match: "\ufffd" if len(match[0]) > 2 else match[0], text)
     return text

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import jsonschema_rs
@@ -112,9 +112,7 @@ class Schema:
         """A validator of top-level names, where the schema names some and is silent about the rest."""
         parts = list(outline.branches(self.source, self.source))
         rest = ("additionalProperties", "unevaluatedProperties")
-        if any(k in self.source for k in rest) or any(
-            p.get(k, False) is not False for p in parts for k in rest
-        ):
+        if any(k in self.source for k in rest) or any(p.get(k, False) is not False for p in parts for k in rest):
             return None
         patterns = {pattern: True for part in parts for pattern in outline.members(part, "patternProperties")}
         if not self.properties and not patterns:
@@ -132,7 +130,7 @@ def _misplaced_nulls(errors: Iterable[ValidationError]) -> Iterator[ValidationEr
     for error in errors:
         path, route = error.instance_path, error.evaluation_path
         if error.instance is None and path and isinstance(path[-1], str):
-            steps = [(a, str(b)) for a, b in zip(route, route[1:], strict=False)]
+            steps = [(a, str(b)) for a, b in pairwise(route)]
             if ("properties", path[-1]) in steps:
                 yield error
         elif options := refusals.alternatives(error):

@@ -61,7 +61,7 @@ def _is_text(node: Json) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """What the function will get, as JSON. No serialiser of the user's runs, so none hides a field from policy."""
+    """What the function will get, as JSON. No custom serialiser runs, so none hides a field from policy."""
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, float):

@@ -57,9 +57,7 @@ def sql_tool(
         made = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
         made.handler, made.is_async = query, False
         if odd := databases.placeholders(statement) ^ made.schema.properties.keys():
-            raise ConfigError(
-                f"Tool {made.name!r}: its parameters and its statement's :placeholders differ in {sorted(odd)}."
-            )
+            raise ConfigError(f"Tool {made.name!r}: its parameters and the :placeholders differ in {sorted(odd)}.")
         return made
 
     return decorate
@@ -86,13 +84,9 @@ def _from_postgres(url: str, statement: str, values: Json, count: int, seconds: 
         import psycopg
         from psycopg.rows import dict_row
 
-    with closing(
-        psycopg.connect(url, connect_timeout=max(2, int(seconds)), row_factory=dict_row)
-    ) as connection:
+    with closing(psycopg.connect(url, connect_timeout=max(2, int(seconds)), row_factory=dict_row)) as connection:
         connection.read_only = True
-        connection.execute(
-            "SELECT set_config('statement_timeout', %s, true)", [f"{max(1, int(seconds * 1000))}"]
-        )
+        connection.execute("SELECT set_config('statement_timeout', %s, true)", [f"{max(1, int(seconds * 1000))}"])
         # A named cursor takes nothing but one query, and leaves the rows past the cap on the server.
         with connection.cursor("callgate") as cursor:
             try:

@@ -126,9 +126,7 @@ class Tool:
 
     def fingerprint(self, values: Json) -> str:
         """Equal for calls that repeat each other, even where a fresh id is bound into each."""
-        return digest(
-            [self.name, {k: v for k, v in values.items() if self.bind.get(k) not in _FRESH_EACH_TIME}]
-        )
+        return digest([self.name, {k: v for k, v in values.items() if self.bind.get(k) not in _FRESH_EACH_TIME}])
 
     def business_key(self, values: Json, tenant: str) -> str | None:
         return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
@@ -143,9 +141,7 @@ class Tool:
 
     def _check_options(self, options: Options) -> None:
         for option in options.keys() - Options.__annotations__.keys():
-            raise ConfigError(
-                f"there is no option {option!r}.{did_you_mean(option, Options.__annotations__)}"
-            )
+            raise ConfigError(f"there is no option {option!r}.{did_you_mean(option, Options.__annotations__)}")
         if not isinstance(self.description, str):
             raise ConfigError("its description must be a string")
         if not callable(self.handler) or not (self.verify is None or callable(self.verify)):
@@ -163,9 +159,7 @@ class Tool:
             raise ConfigError('`key` and `verify` are for writes. Remove them, or set effect="write"')
         for name in self.key:
             if name not in self.schema.properties:
-                raise ConfigError(
-                    f"key names no argument {name!r}.{did_you_mean(name, self.schema.properties)}"
-                )
+                raise ConfigError(f"key names no argument {name!r}.{did_you_mean(name, self.schema.properties)}")
             if self.bind.get(name) in ("call_id", "idempotency_key"):
                 raise ConfigError(f"key can't use {name!r}, which is new for every call")
 

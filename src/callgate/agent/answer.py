@@ -1,0 +1,53 @@
+"""A final answer of a given type."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from callgate.errors import ConfigError
+from callgate.jsontext import dumps
+from callgate.tools import refusals
+from callgate.tools.arguments import place, printable
+from callgate.tools.schema import compile_schema
+from callgate.tools.secrets import Secrets
+
+_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+
+
+@lru_cache(maxsize=64)
+def _adapter(output: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+    try:
+        adapter = TypeAdapter(output)
+        return adapter, adapter.json_schema()
+    except PydanticUserError as error:
+        raise ConfigError(f"output must be a type that Pydantic can describe: {error.message}") from None
+
+
+def schema_of(output: Any) -> dict[str, Any]:
+    return _adapter(output)[1]
+
+
+def instruction(schema: dict[str, Any]) -> str:
+    return f"Give your final answer as one JSON value and nothing else. It must fit this JSON Schema: {dumps(schema)}"
+
+
+def read(text: str, output: Any) -> Any:
+    """The answer as an `output`. Raises Pydantic's `ValidationError`."""
+    fenced = _FENCED.fullmatch(text.strip())
+    return _adapter(output)[0].validate_json(fenced[1] if fenced else text)
+
+
+def fault(text: str, output: Any, schema: dict[str, Any]) -> str | None:
+    """What is wrong with an answer. A process that resumes without the type goes by the run's schema."""
+    known = output is not None and schema_of(output) == schema
+    try:
+        value = read(text, output if known else Any)
+    except ValidationError as error:
+        details = error.errors(include_url=False)
+        faults = [f"{place(d['loc']) if d['loc'] else 'it'}: {printable(d['msg'], 240)}" for d in details]
+    else:
+        errors = () if known else compile_schema(schema).iter_errors(value)
+        faults = list(refusals.schema_faults(errors, Secrets(), ()))
+    return str(refusals.refuse(faults)) if faults else None

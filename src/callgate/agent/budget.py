@@ -1,0 +1,43 @@
+"""What one run may spend."""
+
+from dataclasses import dataclass, fields
+
+from callgate.errors import ConfigError
+from callgate.gate.views import usage_of
+from callgate.ledger.rows import RunRow
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    steps: int = 12
+    """Replies of the model."""
+    calls: int = 40
+    seconds: float = 300
+    """Time at work. Waiting for a person doesn't count."""
+    tokens: int | None = None
+    failures: int = 4
+    """Steps in a row in which no call succeeded."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            allowed = (field.name, value) in (("tokens", None), ("calls", 0))
+            if not allowed and not (type(value) in (int, float) and value > 0):
+                raise ConfigError(f"A budget's {field.name} must be a number above 0, not {value!r}.")
+
+    def out_of_tokens(self, run: RunRow) -> bool:
+        return self.tokens is not None and usage_of(run.usage).total_tokens >= self.tokens
+
+    def spent(self, run: RunRow, failures: int, seconds: float) -> str | None:
+        """Why the run may not ask the model again, if it may not."""
+        if seconds >= self.seconds:
+            return f"The time budget of {self.seconds:g} seconds is spent."
+        if self.out_of_tokens(run):
+            return f"The budget of {self.tokens:,} tokens is spent."
+        if run.calls > self.calls:
+            return f"The budget of {self.calls} calls is spent."
+        if failures >= self.failures:
+            return f"The budget of failures is spent: {failures} steps in a row had no success."
+        if run.steps >= self.steps:
+            return f"The budget of {self.steps} steps is spent."
+        return None

@@ -1,0 +1,101 @@
+"""The tools that a gate has now, under their own names and the names that providers accept."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from callgate.errors import ConfigError
+from callgate.models import wire_names
+from callgate.models.wire import Definition
+from callgate.tools import Tool
+from callgate.tools.secrets import Secrets
+
+
+class Toolset(ABC):
+    """Tools that can change while the gate runs, such as those of MCP servers."""
+
+    @abstractmethod
+    def current(self) -> Sequence[Tool]:
+        """The same object for as long as nothing has changed. It is asked at every call, so it does no I/O."""
+
+    def may_offer(self, pattern: str) -> bool:
+        """Whether a tool that is absent now may come to match this name or glob of the policy's."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the gate closes."""
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self.current())
+
+
+class Snapshot:
+    """The catalogue at one moment."""
+
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self.tools: dict[str, Tool] = {}
+        for tool in tools:
+            if tool.name in self.tools:
+                raise ConfigError(f"Two tools are named {tool.name!r}. Give one another with name=.")
+            self.tools[tool.name] = tool
+        self.wire_names = wire_names(self.tools)
+        self._names = {wire: name for name, wire in self.wire_names.items()}
+
+    def plus(self, tool: Tool) -> "Snapshot":
+        """With one more tool, whose name every provider accepts as it is."""
+        extended = copy.copy(self)
+        extended.tools = self.tools | {tool.name: tool}
+        extended.wire_names = self.wire_names | {tool.name: tool.name}
+        return extended
+
+    def own_name(self, wire_name: str) -> str:
+        return self._names.get(wire_name, wire_name)
+
+    def definitions(self, names: Iterable[str]) -> list[Definition]:
+        return [Definition(self.wire_names[n], self.tools[n].description, self.tools[n].parameters) for n in names]
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """For a call whose tool's name is wrong: whatever any tool declares secret."""
+        return Secrets(frozenset(name for tool in self.tools.values() for name in tool.schema.secrets.declared))
+
+
+class Catalogue:
+    def __init__(self, tools: Iterable[Tool | Iterable[Tool]]) -> None:
+        found = list(_flatten(tools))
+        self._fixed = [item for item in found if isinstance(item, Tool)]
+        self.toolsets = [item for item in found if isinstance(item, Toolset)]
+        parts = [toolset.current() for toolset in self.toolsets]
+        self._latest = parts, Snapshot([*self._fixed, *(tool for part in parts for tool in part)])
+
+    def now(self) -> Snapshot:
+        seen, snapshot = self._latest
+        parts = [toolset.current() for toolset in self.toolsets]
+        if any(part is not old for part, old in zip(parts, seen, strict=True)):
+            # A name stays with its source: a tool that turns up later can't take over another's.
+            tools = {tool.name: tool for tool in self._fixed}
+            for part, old in zip(parts, seen, strict=True):
+                own = {tool.name for tool in old if snapshot.tools.get(tool.name) is tool}
+                taken = (snapshot.tools.keys() - own) | tools.keys()
+                tools |= {tool.name: tool for tool in part if tool.name not in taken}
+            snapshot = Snapshot(tools.values())
+            self._latest = parts, snapshot
+        return snapshot
+
+    def may_offer(self, pattern: str) -> bool:
+        return any(toolset.may_offer(pattern) for toolset in self.toolsets)
+
+
+def _flatten(item: Any) -> Iterator[Tool | Toolset]:
+    if getattr(item, "needs_instance", False):
+        raise ConfigError(f"Tool {item.name!r} is a method. Pass it from an instance, not from the class.")
+    if isinstance(item, Tool | Toolset):
+        yield item
+    elif isinstance(item, Iterable) and not isinstance(item, str | bytes | dict):
+        for inner in item:
+            yield from _flatten(inner)
+    else:
+        name = getattr(item, "__name__", None) or repr(item)[:60]
+        raise ConfigError(f"{name} is not a tool. Decorate it with @tool, or use Tool.from_schema.")

@@ -1,0 +1,53 @@
+"""Circuit breakers: one for each tenant and tool, shared by all processes. A healthy tool has no row."""
+
+from typing import NamedTuple
+
+from callgate.ledger.queries import where
+from callgate.ledger.transaction import Transaction
+
+_KEY = "WHERE tenant = ? AND tool = ?"
+
+
+class Breaker(NamedTuple):
+    tenant: str
+    tool: str
+    failures: int
+    """Outages in a row."""
+    open_until: float
+    """0 while it is closed."""
+
+
+def find(tx: Transaction, tenant: str, tool: str) -> Breaker | None:
+    found = tx.tuples(f"SELECT tenant, tool, failures, open_until FROM callgate_breakers {_KEY}", tenant, tool)
+    return Breaker(*found[0]) if found else None
+
+
+def opened(tx: Transaction, tenant: str | None = None) -> list[Breaker]:
+    sql, values = where({"tenant = ?": tenant, "open_until > ?": 0})
+    return [
+        Breaker(*r)
+        for r in tx.tuples(f"SELECT tenant, tool, failures, open_until FROM callgate_breakers {sql}", *values)
+    ]
+
+
+def claim_probe(tx: Transaction, breaker: Breaker, seconds: float) -> bool:
+    """Once the cool-down is over, let one call through, and hold the others back for `seconds` more."""
+    sql = f"UPDATE callgate_breakers SET open_until = ? {_KEY} AND open_until <= ?"
+    return breaker.open_until <= tx.now and bool(tx.execute(sql, tx.now + seconds, *breaker[:2], tx.now))
+
+
+def count_outage(tx: Transaction, tenant: str, tool: str, threshold: int, cooldown: float) -> bool:
+    """Whether this outage opened the breaker."""
+    ((failures, open_until),) = tx.tuples(
+        "INSERT INTO callgate_breakers VALUES (?, ?, 1, 0) ON CONFLICT (tenant, tool) "
+        "DO UPDATE SET failures = callgate_breakers.failures + 1 RETURNING failures, open_until",
+        *(tenant, tool),
+    )
+    if failures >= threshold:
+        tx.execute(f"UPDATE callgate_breakers SET open_until = ? {_KEY}", tx.now + cooldown, tenant, tool)
+    return bool(failures >= threshold and not open_until)
+
+
+def reset(tx: Transaction, tenant: str, tool: str) -> bool:
+    """Whether it had been open."""
+    return bool(tx.value(f"DELETE FROM callgate_breakers {_KEY} RETURNING open_until", tenant, tool))

@@ -1,0 +1,113 @@
+"""The ledger as the rest of callgate uses it: give it a function, and it runs that in a transaction."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from callgate import databases
+from callgate.errors import ConfigError
+from callgate.ledger.chain import Keys
+from callgate.ledger.leases import Leases
+from callgate.ledger.migrate import migrate, migrations, version_of
+from callgate.ledger.rows import EventRow
+from callgate.ledger.sqlite import SQLite
+from callgate.ledger.transaction import Transaction
+from callgate.ledger.workers import Database, Job
+
+T = TypeVar("T")
+log = logging.getLogger("callgate")
+_LOCK_SECONDS = 10.0
+
+
+def default_url() -> str:
+    return os.environ.get("CALLGATE_LEDGER") or "callgate.db"
+
+
+class Ledger:
+    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        self.url = os.fspath(url or default_url())
+        self.keys = Keys.from_environment()
+        self.leases = Leases(self.write_blocking, _lease_seconds())
+        self.listeners: list[Callable[[EventRow], object]] = []
+        """Told each audit event once it is committed. They must not block."""
+        self.database = self._open()
+        try:
+            if self.read_blocking(version_of) < len(migrations()):
+                self.write_blocking(migrate, durable=True)
+        except BaseException:
+            self.database.close()
+            raise
+
+    async def write(self, work: Callable[[Transaction], T], *, durable: bool = False) -> T:
+        """Commit `work`; with `durable`, to the disk itself. A cancel takes effect once the outcome is known."""
+        outcome = None if durable else self.database.try_now(work)
+        if outcome is None:
+            waiting = asyncio.wrap_future(self._submit(Job(work, durable)))
+            cancelled: asyncio.CancelledError | None = None
+            while not waiting.done():
+                try:
+                    await asyncio.wait([waiting])
+                except asyncio.CancelledError as error:
+                    cancelled = error
+            if cancelled:
+                if not waiting.exception():
+                    self._committed(*waiting.result())
+                raise cancelled
+            outcome = waiting.result()
+        result: T = self._committed(*outcome)
+        return result
+
+    async def read(self, work: Callable[[Transaction], T]) -> T:
+        """Run `work` on one snapshot, taking no lock."""
+        result: T = (await asyncio.wrap_future(self._submit(Job(work, writes=False))))[1]
+        return result
+
+    def write_blocking(self, work: Callable[[Transaction], T], *, durable: bool = False) -> T:
+        result: T = self._committed(*self._submit(Job(work, durable)).result())
+        return result
+
+    def read_blocking(self, work: Callable[[Transaction], T]) -> T:
+        result: T = self._submit(Job(work, writes=False)).result()[1]
+        return result
+
+    def close(self) -> None:
+        self.leases.stop()
+        self.database.close()
+
+    def _open(self) -> Database:
+        location = databases.locate(self.url)
+        if isinstance(location, str):
+            from callgate.ledger.postgres import Postgres
+
+            return Postgres(location, _LOCK_SECONDS, self.leases.seconds)
+        return SQLite(location, _LOCK_SECONDS)
+
+    def _submit(self, job: Job) -> Future[tuple[Transaction, Any]]:
+        job.future.set_running_or_notify_cancel()
+        self.database.submit(job)
+        return job.future
+
+    def _committed(self, tx: Transaction, result: Any) -> Any:
+        for action in tx.after_commit:
+            action()
+        for listener in self.listeners:
+            for event in tx.events:
+                try:
+                    listener(event)
+                except Exception:
+                    log.exception("A listener to the audit log failed.")
+        return result
+
+
+def _lease_seconds() -> float:
+    text = os.environ.get("CALLGATE_LEASE_SECONDS") or "30"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < 1e6:
+        raise ConfigError(f"CALLGATE_LEASE_SECONDS must be a number of seconds above 0, not {text!r}.")
+    return seconds

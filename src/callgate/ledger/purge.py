@@ -1,0 +1,83 @@
+"""Erasing text, arguments and results, while what was decided stays on record and still verifies."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+
+from callgate.errors import ConfigError
+from callgate.jsontext import dumps
+from callgate.ledger.book import Book
+from callgate.ledger.chain import Keys
+from callgate.ledger.ledger import Ledger
+from callgate.ledger.queries import where
+from callgate.ledger.rows import RunRow
+from callgate.ledger.transaction import Transaction
+
+_PAGE = 200
+_HERE = "WHERE tenant = ? AND conversation = ?"
+
+
+@dataclass(slots=True)
+class Purged:
+    runs: int = 0
+    kept: int = 0
+    """Runs that matched, but are still at work or have an open call."""
+
+
+def purge(
+    ledger: Ledger, *, older_than: float | None = None, user: str | None = None, tenant: str | None = None
+) -> Purged:
+    """Erase the runs last active more than `older_than` seconds ago, or those of one user, or both at once."""
+    if older_than is None and user is None:
+        raise ConfigError("Say what to purge: an age, a user, or both.")
+    cutoff = None if older_than is None else ledger.read_blocking(lambda tx: tx.now) - older_than
+    if user is not None:
+        tenant = tenant or ""  # The same id in another tenant is another person.
+    purged, after = Purged(), ""
+    while True:
+        sql, values = where({"id > ?": after, "updated_at < ?": cutoff, "user_id = ?": user, "tenant = ?": tenant})
+        sql += " AND (purged_at IS NULL OR purged_at < updated_at) ORDER BY id LIMIT ?"
+        runs = ledger.read_blocking(partial(_page, sql=sql, values=values))
+        if not runs:
+            ledger.database.forget()
+            return purged
+        for run in runs:
+            erased = ledger.write_blocking(partial(_erase, keys=ledger.keys, found=run))
+            purged.runs += erased
+            purged.kept += not erased
+        after = runs[-1].id
+
+
+def _page(tx: Transaction, sql: str, values: list[object]) -> list[RunRow]:
+    return tx.view(RunRow, sql, *values, _PAGE)
+
+
+def _erase(tx: Transaction, keys: Keys, found: RunRow) -> bool:
+    book = Book(tx, keys, found.tenant, found.user_id, found.conversation)
+    run, conversation = book.run(found.id), book.conversation
+    working = conversation.run_id and book.run(conversation.run_id).owner
+    if working or run.status == "waiting" or any(call.run_id == run.id for call in book.open_calls()):
+        return False
+    here = run.tenant, run.conversation
+    if tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND run_id = ?", *here, run.id):
+        # Retold turns and the summary quote this run. The next run retells what is left.
+        tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND role = 'prefix'", *here)
+        conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
+    erase_call = "given = NULL, arguments = NULL, masked = NULL, result = NULL, output = NULL, reason = NULL"
+    tx.execute(f"UPDATE callgate_calls SET {erase_call} WHERE run_id = ?", run.id)
+    # A repeat in another run quotes the first call's answer.
+    quoted = "repeats IS NOT NULL AND repeats IN (SELECT id FROM callgate_calls WHERE run_id = ?)"
+    tx.execute(f"UPDATE callgate_calls SET result = NULL, output = NULL WHERE {quoted}", run.id)
+    tx.execute(
+        "UPDATE callgate_events SET salt = NULL, ip = NULL, arguments = NULL, reason = NULL WHERE run_id = ?",
+        run.id,
+    )
+    actor = json.loads(run.actor)
+    run.actor = dumps({name: actor[name] for name in ("id", "roles", "tenant")})
+    run.text = run.message_digest = None
+    if run.status == "failed":
+        run.status, run.reason = "stopped", "Its text was purged."
+    book.record(run, "purge", "purged")
+    run.purged_at = run.updated_at
+    book.close()
+    return True

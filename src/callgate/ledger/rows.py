@@ -1,0 +1,195 @@
+"""The ledger's rows. Each field is a column of the same name; JSON stays text until someone reads it."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+def new_id(kind: str) -> str:
+    """Time comes first, so that new rows sit together in an index."""
+    return f"{kind}_{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    table: ClassVar[str]
+    key: ClassVar[tuple[str, ...]] = ("id",)
+
+
+@dataclass(slots=True, eq=False)
+class UserRow(Row):
+    table = "callgate_users"
+    key = ("tenant", "id")
+
+    tenant: str
+    id: str
+    started: int
+    """How many of the user's calls have ever started."""
+    recent: str
+    """The last 100 outcomes, oldest first: `x` for failed or refused, `.` for any other."""
+    alerted: int
+    blocked_until: float | None
+
+
+@dataclass(slots=True, eq=False)
+class ConversationRow(Row):
+    table = "callgate_conversations"
+    key = ("tenant", "id")
+
+    tenant: str
+    id: str
+    user_id: str
+    created_at: float
+    run_id: str | None = None
+    """The run that worked on it last."""
+    untrusted: str | None = None
+    """Where its earliest untrusted text came from."""
+    untrusted_call: str | None = None
+    halted: str | None = None
+    """Why the provider ordered it stopped."""
+    start: int = 0
+    """The position of the oldest message that the model is still sent."""
+    prefix: str | None = None
+    """The model, instructions and tools under which the messages from `start` were made."""
+    summary: str | None = None
+    summarised: int = 0
+    """The messages before this position are in the summary."""
+    owed: str | None = None
+    """Calls whose outcome the model hasn't heard, with the state that it last heard."""
+    offered: str | None = None
+    """The tools that a router has offered."""
+
+
+@dataclass(slots=True, eq=False)
+class RunRow(Row):
+    table = "callgate_runs"
+
+    id: str
+    tenant: str
+    conversation: str
+    user_id: str
+    actor: str
+    """The whole user, for whichever process resumes."""
+    door: str
+    """`agent`, `loop` (`Gate.handle`) or `call` (`Gate.call`)."""
+    created_at: float
+    updated_at: float
+    status: str = "running"
+    reason: str | None = None
+    text: str | None = None
+    agent: str | None = None
+    message_digest: str | None = None
+    options: str | None = None
+    """Its own `tool_choice` and the schema of its `output`."""
+    steps: int = 0
+    calls: int = 0
+    failures: int = 0
+    seconds: float = 0.0
+    usage: str | None = None
+    owner: str | None = None
+    due_at: float | None = None
+    """When anyone may take it on: its owner's lease ends, or a call of it was answered."""
+    events: int = 0
+    head: str = ""
+    """The hash of its last audit event."""
+    trace: str | None = None
+    """The W3C trace context that it began in."""
+    purged_at: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class MessageRow(Row):
+    table = "callgate_messages"
+    key = ("tenant", "conversation", "position")
+
+    tenant: str
+    conversation: str
+    position: int
+    run_id: str
+    created_at: float
+    role: str
+    """`user`, `assistant`, `tool` (results), `note` (from callgate) or `prefix` (older turns, retold)."""
+    api: str
+    items: str | None
+    """The provider's items as JSON, joined by commas. None once purged."""
+    step: int | None = None
+    calls: int = 0
+    seconds: float | None = None
+    usage: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class CallRow(Row):
+    table = "callgate_calls"
+
+    id: str
+    run_id: str
+    position: int
+    step: int
+    tenant: str
+    conversation: str
+    user_id: str
+    tool: str
+    created_at: float
+    state: str = "proposed"
+    effect: str | None = None
+    provider_id: str | None = None
+    definition: str | None = None
+    fingerprint: str | None = None
+    business_key: str | None = None
+    amounts: str | None = None
+    """What it adds to `sum` limits. Apart from the arguments, so that a purge frees no quota."""
+    untrusted: str | None = None
+    """The conversation's mark at the moment when the model proposed it."""
+    rule: str | None = None
+    asks: str | None = None
+    expires_at: float | None = None
+    approver: str | None = None
+    approver_roles: str | None = None
+    repeats: str | None = None
+    owner: str | None = None
+    lease_until: float | None = None
+    attempts: int = 0
+    """How often it was claimed."""
+    started_at: float | None = None
+    seconds: float | None = None
+    taints: int = 0
+    """Whether its output is untrusted."""
+    reason: str | None = None
+    given: str | None = None
+    """The arguments as they came: a JSON string holding the model's text, or the caller's value."""
+    arguments: str | None = None
+    masked: str | None = None
+    result: str | None = None
+    output: str | None = None
+    """None where it is the same text as the result."""
+
+
+@dataclass(slots=True, eq=False)
+class EventRow(Row):
+    table = "callgate_events"
+
+    id: int | None
+    run_id: str
+    position: int
+    time: float
+    kind: str
+    """`call`, `run`, `late`, `alert`, `breaker`, `untrusted` or `purge`."""
+    outcome: str
+    request_id: str
+    tenant: str
+    conversation: str
+    user_id: str
+    call_id: str | None = None
+    tool: str | None = None
+    rule: str | None = None
+    approver: str | None = None
+    seconds: float | None = None
+    ip: str | None = None
+    arguments: str | None = None
+    reason: str | None = None
+    salt: str | None = None
+    digest: str = ""
+    """Stands in the chain for the four fields above, which a purge erases."""
+    hash: str = ""

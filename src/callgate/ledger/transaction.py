@@ -1,0 +1,142 @@
+"""One database transaction: SQL with `?` placeholders, and rows in and out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+from callgate.errors import Conflict
+from callgate.ledger.rows import EventRow, Row
+
+R = TypeVar("R", bound=Row)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """All that differs in the SQL of the two databases."""
+
+    serial: str
+    compact: str
+    has_table: str
+    lock: str | None
+    """None where a writing transaction excludes all others anyway."""
+    for_update: str
+    skip_locked: str
+    settle_events: str | None
+
+
+class Connection(Protocol):
+    dialect: Dialect
+
+    def execute(self, sql: str, values: Sequence[Any], /) -> Any:
+        """A DB-API cursor."""
+
+    def now(self) -> float: ...
+
+
+def _once_a_kind(function: F) -> F:
+    return cast(F, cache(function))  # `cache` itself loses the signature.
+
+
+class _Shape(NamedTuple):
+    names: tuple[str, ...]
+    values: Callable[[Any], tuple[Any, ...]]
+    select: str
+
+
+@_once_a_kind
+def shape(kind: type[Row]) -> _Shape:
+    names = tuple(field.name for field in fields(kind))
+    return _Shape(names, attrgetter(*names), f"SELECT {', '.join(names)} FROM {kind.table} ")
+
+
+@_once_a_kind
+def _insert(kind: type[Row], skip: int) -> str:
+    names = shape(kind).names[skip:]
+    return f"INSERT INTO {kind.table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+
+
+@_once_a_kind
+def _update(kind: type[Row], changed: tuple[int, ...], guard: tuple[str, ...]) -> str:
+    names = shape(kind).names
+    sets = ", ".join(f"{names[index]} = ?" for index in changed)
+    return f"UPDATE {kind.table} SET {sets} WHERE " + " AND ".join(f"{name} = ?" for name in kind.key + guard)
+
+
+class Transaction:
+    """Rows that it loads are changed in place; `save` then writes the columns that differ."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.dialect = connection.dialect
+        self._now: float | None = None
+        self._stored: dict[int, tuple[Row, tuple[Any, ...]]] = {}
+        self.events: list[EventRow] = []
+        self.after_commit: list[Callable[[], object]] = []
+
+    @property
+    def now(self) -> float:
+        """The database's clock, read once, when first needed."""
+        if self._now is None:
+            self._now = self._connection.now()
+        return self._now
+
+    def execute(self, sql: str, *values: Any) -> int:
+        count: int = self._connection.execute(sql, values).rowcount
+        return count
+
+    def tuples(self, sql: str, *values: Any) -> list[Any]:
+        found: list[Any] = self._connection.execute(sql, values).fetchall()
+        return found
+
+    def value(self, sql: str, *values: Any) -> Any:
+        found = self.tuples(sql, *values)
+        return found[0][0] if found else None
+
+    def rows(self, kind: type[R], where: str, *values: Any) -> list[R]:
+        loaded = []
+        for stored in self._connection.execute(shape(kind).select + where, values).fetchall():
+            row = kind(*stored)
+            self._stored[id(row)] = row, stored
+            loaded.append(row)
+        return loaded
+
+    def view(self, kind: type[R], where: str, *values: Any) -> list[R]:
+        """Rows that won't be saved, and so aren't kept in memory."""
+        return [kind(*stored) for stored in self.tuples(shape(kind).select + where, *values)]
+
+    def row(self, kind: type[R], where: str, *values: Any) -> R | None:
+        found = self.rows(kind, where, *values)
+        return found[0] if found else None
+
+    def insert(self, row: Row, unless_taken: bool = False) -> bool:
+        kind, skip = type(row), isinstance(row, EventRow)  # The database numbers events.
+        values = shape(kind).values(row)
+        sql = _insert(kind, skip) + " ON CONFLICT DO NOTHING" * unless_taken
+        self._stored[id(row)] = row, values
+        return bool(self._connection.execute(sql, values[skip:]).rowcount)
+
+    def save(self, row: Row, *guard: str) -> None:
+        """Insert or update. The update holds only if the `guard` columns are still as they were read."""
+        if id(row) not in self._stored:
+            self.insert(row)
+            return
+        kind, before = type(row), self._stored[id(row)][1]
+        names, get, _ = shape(kind)
+        after = get(row)
+        if after == before:
+            return
+        changed = tuple(index for index, value in enumerate(after) if value != before[index])
+        values = [after[index] for index in changed] + [before[names.index(name)] for name in kind.key + guard]
+        if self._connection.execute(_update(kind, changed, guard), values).rowcount != 1:
+            raise Conflict(f"Someone else changed this row of {kind.table} at the same time. Try again.")
+        self._stored[id(row)] = row, after
+
+    def lock(self, names: Iterable[str]) -> None:
+        """Hold named locks until the transaction ends. Sorted, so that two holders can't deadlock."""
+        if self.dialect.lock:
+            for name in sorted(set(names)):
+                self.execute(self.dialect.lock, f"callgate:{name}")
+                self._now = None  # The wait may have been long.

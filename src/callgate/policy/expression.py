@@ -1,0 +1,122 @@
+"""Conditions and amounts: CEL, or a Python function. No other module knows the CEL engine."""
+
+import copy
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from cel_expr_python import cel
+from cel_expr_python.ext import ext_strings
+
+from callgate.errors import ConfigError, did_you_mean
+from callgate.tools import Tool, outline
+from callgate.user import User
+
+_STRING = r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_ARGUMENT = re.compile(rf"""(?<![\w.])args\s*(?:\.\s*(\w++)(?!\s*\()|\[\s*({_STRING})\s*\])|{_STRING}|//.*""")
+
+
+class Undecided(Exception):
+    """An expression failed, or gave the wrong kind of value."""
+
+
+class Facts:
+    """What an expression sees of one call."""
+
+    def __init__(self, tool: Tool, arguments: dict[str, Any], user: User) -> None:
+        self.tool, self.arguments, self.user = tool, arguments, user
+        self._variables: dict[str, Any] | None = None
+
+    def variables(self) -> dict[str, Any]:
+        if self._variables is None:
+            self._variables = {
+                "args": {name: self._typed(name, value) for name, value in self.arguments.items()},
+                "user": self.user.as_dict(),
+                "tool": self.tool.name,
+                "tool.name": self.tool.name,
+                "tool.effect": self.tool.effect,
+            }
+        return self._variables
+
+    def _typed(self, name: str, value: Any) -> Any:
+        # CEL has no arithmetic between int and double, so a `number` must be a double even when it is whole.
+        if type(value) is int and abs(value) < 2**53:
+            schema = self.tool.schema
+            if "number" in outline.types(schema.properties.get(name), schema.source):
+                return float(value)
+        return value
+
+
+class Expression:
+    def __init__(self, key: str, source: Any) -> None:
+        self._function = source if callable(source) else None
+        self.is_cel = self._function is None
+        if self._function:
+            if inspect.iscoroutinefunction(source):
+                raise ConfigError(f"{key} must be a plain function, not an async one.")
+            self.text: str = getattr(source, "__name__", "a function")
+            return
+        if not isinstance(source, str):
+            raise ConfigError(f"{key} must be a CEL expression in a string, not {source!r}.")
+        self.text = source.strip()
+        try:
+            self._program = _environment().compile(self.text)
+        except RuntimeError as error:
+            raise ConfigError(f"{key} is not a valid expression: {_explain(error)}") from None
+        wanted = ("BOOL", "DYN") if key == "when" else ("INT", "UINT", "DOUBLE", "DYN")
+        if (given := self._program.return_type().name()) not in wanted:
+            needed = "true or false" if key == "when" else "a number"
+            raise ConfigError(f"{key} must give {needed}, but `{self.text}` gives {given.lower()}.")
+
+    def arguments(self) -> set[str]:
+        """The top-level arguments that it names."""
+        found = _ARGUMENT.finditer(self.text) if self.is_cel else ()
+        return {match[1] or match[2][1:-1] for match in found if match[1] or match[2]}
+
+    def type_error(self, types: Mapping[str, str]) -> str | None:
+        """Why it is ill-typed when the named arguments have these CEL types (`STRING`, `INT`, …)."""
+        declared = {f"args.{name}": getattr(cel.Type, kind) for name, kind in types.items()}
+        try:
+            _new_environment(declared).compile(self.text)
+        except RuntimeError as error:
+            return _explain(error)
+        return None
+
+    def evaluate(self, facts: Facts) -> Any:
+        if self._function:
+            try:
+                # A copy, so that a rule can't change what was validated.
+                return self._function(copy.deepcopy(facts.arguments), facts.user)
+            except Exception as error:
+                raise Undecided(f"it raised {type(error).__name__}") from None
+        try:
+            value = self._program.eval(data=facts.variables())
+        except RuntimeError as error:
+            raise Undecided(_explain(error)) from None
+        if value.type() == cel.Type.ERROR:  # The engine returns its errors as values, and they are truthy.
+            message = facts.tool.schema.secrets.scrub(str(value.plain_value()), facts.arguments)
+            raise Undecided(message.partition(": ")[2][:160])
+        return value.plain_value()
+
+
+@cache
+def _environment() -> cel.Env:
+    return _new_environment({})
+
+
+def _new_environment(extra: Mapping[str, cel.Type]) -> cel.Env:
+    text, record = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
+    variables = {"args": record, "user": record, "tool": text, "tool.name": text, "tool.effect": text}
+    return cel.NewEnv(variables={**variables, **extra}, extensions=[ext_strings.ExtStrings()])
+
+
+def _explain(error: RuntimeError) -> str:
+    line = str(error).splitlines()[0]
+    found = re.search(r"<input>:\d+:(\d+): (.*?)( \(in container ''\))?( \[\w+\])?$", line)
+    if not found:
+        return line
+    name = re.search("undeclared reference to '([^.']+)", line)
+    hint = did_you_mean(name[1], ("args", "user", "tool", "true", "false")) if name else ""
+    return f"{found[2]}, at column {found[1]}.{hint}"

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import settings
+from servers import Postgres
+
+from callgate import Gate
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(request, monkeypatch):
+    """No test but the live ones sees the developer's keys, model or ledger."""
+    if not request.node.get_closest_marker("live"):
+        for name in list(os.environ):
+            if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "CALLGATE_")) and name != "CALLGATE_TEST_CACHE":
+                monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def ledger(request, tmp_path):
+    """The URL of an empty ledger, once on each database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/ledger.db"
+    return request.getfixturevalue("postgres").new_ledger()
+
+
+def _gates(url):
+    made = []
+
+    def make(tools, policy=None, **options):
+        made.append(Gate(tools, policy, url, **options))
+        return made[-1]
+
+    yield make
+    for gate in made:
+        gate.close()
+
+
+@pytest.fixture
+def gates(ledger):
+    """Makes gates that share one ledger, once on each database."""
+    yield from _gates(ledger)
+
+
+@pytest.fixture
+def sqlite_gates(tmp_path):
+    """The same, for tests in which the database plays no part."""
+    yield from _gates(f"sqlite:///{tmp_path}/ledger.db")

@@ -1,0 +1,72 @@
+"""Real servers for the tests. A missing one skips a test for users, and fails it in CI."""
+
+import getpass
+import glob
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
+
+
+def shared(path):
+    """A file of the public test data, which lies beside the checkout and is no part of it."""
+    if not (SHARED / path).exists():
+        pytest.skip(f"the public test data {path} is not beside this checkout")
+    return SHARED / path
+
+
+class Postgres:
+    """A server of our own on a Unix socket."""
+
+    def __init__(self):
+        found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+        if not found:
+            missing("PostgreSQL")
+        self.bin = Path(found).resolve().parent
+        self.folder = Path(tempfile.mkdtemp(prefix="callgate-pg-"))
+        self.as_root = getpass.getuser() == "root"  # PostgreSQL refuses to run as root.
+        if self.as_root:
+            shutil.chown(self.folder, "nobody")
+
+    def __enter__(self):
+        self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        options = f"-k {self.folder} -c listen_addresses= -c max_connections=300"
+        self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", options, "start")
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def url(self, database="postgres"):
+        return f"postgresql://postgres@/{database}?host={self.folder}"
+
+    def new_ledger(self):
+        """The URL of an empty schema."""
+        import psycopg
+
+        name = f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url()}&options=-csearch_path%3D{name}"
+
+    def _run(self, program, *arguments):
+        user = {"user": "nobody"} if self.as_root else {}
+        command = [self.bin / program, "-D", self.folder / "data", *arguments]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **user)
