@@ -160,3 +160,26 @@ CREATE TABLE callgate_breakers (
     open_until DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (tenant, tool)
 );
+
+-- Who may use the HTTP service. Scopes and roles are words joined by line feeds.
+CREATE TABLE callgate_keys (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    scope_lines TEXT NOT NULL,
+    role_lines TEXT NOT NULL,
+    tenant TEXT,
+    created_at DOUBLE PRECISION NOT NULL,
+    expires_at DOUBLE PRECISION,
+    revoked_at DOUBLE PRECISION,
+    secret_hash TEXT,
+    signing_secret TEXT
+);
+
+-- Nonces and idempotency keys. The primary key lets one request through, whichever instance it reaches.
+CREATE TABLE callgate_requests (
+    id TEXT PRIMARY KEY,
+    fingerprint TEXT NOT NULL,
+    ref TEXT NOT NULL,
+    expires_at DOUBLE PRECISION NOT NULL
+) {compact};
+CREATE INDEX callgate_requests_by_expiry ON callgate_requests (expires_at);
