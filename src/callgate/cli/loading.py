@@ -1,0 +1,177 @@
+"""From the APP of a command line to its agent or gate, and from `--ledger` to a ledger that exists."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module, util
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from callgate import databases
+from callgate.agent import Agent
+from callgate.cli import exits
+from callgate.errors import ConfigError, LedgerError, NotFound, did_you_mean
+from callgate.gate import Gate
+from callgate.gate.gate import core_of
+from callgate.ledger import Ledger
+from callgate.models import Model
+from callgate.user import User
+
+EXAMPLES = ("support", "shop", "blog", "handbook")
+_NAMED = re.compile(r"(.+):([^\W\d]\w*)(?:\(\))?")
+
+
+class Loaded(NamedTuple):
+    app: Agent | Gate
+    user: User | None
+    """The module's `user`: who acts when the command line names nobody."""
+
+
+def load(spec: str, ledger: str | None = None) -> Loaded:
+    """Import APP. `ledger` is the value of `--ledger`."""
+    named = _NAMED.fullmatch(spec)
+    place, name = (named[1], named[2]) if named else (spec, None)
+    if ledger:
+        databases.locate(ledger)  # A bad URL is the command line's fault, not the app's.
+        os.environ["CALLGATE_LEDGER"] = ledger
+    with _running_users_code():
+        source = _source(place)
+        app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
+    if ledger and databases.locate(core_of(gate_of(app)).ledger.url) != databases.locate(ledger):
+        gate_of(app).close()
+        raise ConfigError(
+            f"--ledger can't apply: {place} names its own ledger. Drop the flag, or take `ledger` out of the app."
+        )
+    user = getattr(source, "user", None)
+    return Loaded(app, user if isinstance(user, User) else None)
+
+
+def load_app(spec: str, ledger: str | None = None) -> Agent | Gate:
+    return load(spec, ledger).app
+
+
+def load_agent(spec: str, ledger: str | None = None, model: str | None = None) -> Agent:
+    return agent_of(load_app(spec, ledger), model)
+
+
+def agent_of(app: Agent | Gate, model: str | None = None) -> Agent:
+    """`model` is the value of `--model`."""
+    if not isinstance(app, Agent):
+        app.close()
+        raise ConfigError('This command needs an Agent, and the app has only a Gate. Add: agent = Agent("…", gate)')
+    if model:
+        app.model = Model(model)
+    return app
+
+
+def gate_of(app: Agent | Gate) -> Gate:
+    return app.gate if isinstance(app, Agent) else app
+
+
+def open_gate(ledger: str | None = None, app: str | None = None) -> Gate:
+    """A gate for listing, answering and auditing: the app's, or one with no tools on a ledger that exists."""
+    if app:
+        return gate_of(load_app(app, ledger))
+    try:
+        Ledger(ledger, create=False).close()
+    except NotFound as error:
+        raise LedgerError(f"{error} Name one with --ledger, --app or CALLGATE_LEDGER.") from None
+    return Gate([], ledger=ledger)
+
+
+class _NoApp(ConfigError):
+    """APP names nothing, which is no fault of the user's code."""
+
+
+@contextmanager
+def _running_users_code() -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):  # Stdout is for the command's result.
+            yield
+    except (_NoApp, LedgerError) as error:
+        raise (ConfigError(str(error)) if isinstance(error, _NoApp) else error) from None
+    except (Exception, SystemExit) as error:
+        raise ConfigError(exits.describe(error)) from error
+
+
+def _source(place: str) -> Any:
+    _make_importable(Path.cwd())
+    path = Path(place).expanduser()
+    if (path / "app.py").is_file():
+        return _import_file(path / "app.py")
+    if path.is_file() and path.suffix.lower() == ".toml":
+        return import_module("callgate.service.config").load(path)
+    if path.is_file() and path.suffix.lower() == ".py":
+        return _import_file(path)
+    if place in EXAMPLES and not Path(f"{place}.py").is_file():
+        return import_module(f"callgate.examples.{place}.app")
+    if path.suffix.lower() in (".py", ".toml") or not all(part.isidentifier() for part in place.split(".")):
+        raise _not_found(place)
+    try:
+        return import_module(place)
+    except ModuleNotFoundError as error:
+        if f"{place}.".startswith(f"{error.name}."):
+            raise _not_found(place) from None
+        raise
+
+
+def _not_found(place: str) -> _NoApp:
+    hint = did_you_mean(place, [*EXAMPLES, *(path.name for path in Path().glob("*.py"))])
+    return _NoApp(
+        f"There is no app at {place!r:.200}.{hint} APP is a .py or .toml file, a module, "
+        f"a folder with app.py, or an example ({', '.join(EXAMPLES)})."
+    )
+
+
+def _import_file(path: Path) -> Any:
+    """As Python would run it, its neighbours being importable; and inside its package, if it has one."""
+    path = path.resolve()
+    root, name = path.parent, path.stem
+    _make_importable(root)
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, name = root.parent, f"{root.name}.{name}"
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name += "_as_app"
+    spec = util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise _not_found(str(path))
+    sys.modules[name] = module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _app_in(source: Any, place: str, name: str | None) -> Agent | Gate:
+    name = name or _usual_name(source, place)
+    if not hasattr(source, name):
+        raise _NoApp(f"{place} has no {name!r}.{did_you_mean(name, dir(source))}")
+    found = getattr(source, name)
+    if callable(found):
+        found = found()
+    if not isinstance(found, Agent | Gate):
+        raise _NoApp(f"{place}:{name} gives a {type(found).__name__}, not an Agent or a Gate.")
+    return found
+
+
+def _usual_name(source: Any, place: str) -> str:
+    members = {name: getattr(source, name, None) for name in dir(source) if not name.startswith("__")}
+    for name in ("agent", "gate"):
+        if isinstance(member := members.get(name), Agent | Gate) or callable(member):
+            # An agent under another name still comes before its own gate.
+            agents = [key for key, value in members.items() if isinstance(value, Agent) and value.gate is member]
+            return agents[0] if len(agents) == 1 else name
+    for kind in (Agent, Gate):
+        found = list({id(value): key for key, value in members.items() if isinstance(value, kind)}.values())
+        if len(found) > 1:
+            raise _NoApp(f"{place} has several apps ({', '.join(found)}). Name one, as in {place}:{found[0]}")
+        if found:
+            return found[0]
+    raise _NoApp(f"{place} has no Agent or Gate. Define `agent` or `gate`, or name a function: {place}:NAME")

@@ -1,0 +1,101 @@
+"""Arguments and options that several commands share. Use one as an annotation: `as_json: options.Json = False`."""
+
+import getpass
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from callgate.cli import terminal
+from callgate.errors import ConfigError
+from callgate.user import User
+
+_DEFAULT_USER = "cli-user"
+_APP = "A Python file, a module, either with :NAME, a folder with app.py, a .toml file, or an example's name."
+_WHO = "Acting user"
+
+
+def _use_json(wanted: bool) -> bool:
+    if wanted:
+        terminal.use_json()
+    return wanted
+
+
+def _text(flag: str, metavar: str, help: str, panel: str | None = None) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+App = Annotated[str, typer.Argument(metavar="APP", help=_APP, show_default=False)]
+Json = Annotated[bool, typer.Option("--json", callback=_use_json, is_eager=True, help="Print only JSON on stdout.")]
+Ledger = Annotated[str | None, _text("--ledger", "URL", "A file or database URL. Else CALLGATE_LEDGER or callgate.db.")]
+LedgerApp = Annotated[str | None, _text("--app", "APP", "Use this application's ledger.")]
+Model = Annotated[str | None, _text("--model", "SPEC", "Use this model: openai:NAME, chat:NAME or anthropic:NAME.")]
+Conversation = Annotated[str | None, _text("--conversation", "ID", "Go on with this conversation, or start it.")]
+
+UserId = Annotated[str | None, _text("--user", "ID", f"Their id. Else the app's `user`, or {_DEFAULT_USER}.", _WHO)]
+Roles = Annotated[list[str] | None, _text("--role", "ROLE", "A role that they have. Repeat it for more.", _WHO)]
+Tenant = Annotated[str | None, _text("--tenant", "NAME", "Their tenant.", _WHO)]
+Email = Annotated[str | None, _text("--email", "ADDRESS", "Their email address.", _WHO)]
+Attributes = Annotated[list[str] | None, _text("--attr", "K=V", "Another attribute. V is JSON, or else text.", _WHO)]
+
+By = Annotated[str | None, _text("--by", "NAME", "Who answers. Else your login name.")]
+ApproverRoles = Annotated[list[str] | None, _text("--role", "ROLE", "A role that you have. Repeat it for more.")]
+ApproverTenant = Annotated[str | None, _text("--tenant", "NAME", "Your tenant. Else the call's.")]
+Reason = Annotated[str | None, _text("--reason", "TEXT", "Why. It goes on record.")]
+
+OnlyUser = Annotated[str | None, _text("--user", "ID", "Only this user's.")]
+OnlyTenant = Annotated[str | None, _text("--tenant", "NAME", "Only this tenant's.")]
+
+
+def acting_user(
+    default: User | None = None,
+    user: str | None = None,
+    roles: list[str] | None = None,
+    tenant: str | None = None,
+    email: str | None = None,
+    attributes: list[str] | None = None,
+) -> User:
+    """The user that the options describe. They amend the app's `default`, unless `--user` names someone else."""
+    default = default or User(_DEFAULT_USER)
+    if user is None:
+        # Whoever is at the terminal answers for the user's calls, so by default they are two people.
+        user = f"{default.id}-user" if default.id == _login() else default.id
+    elif user != default.id:
+        default = User(user)
+    given = dict(map(_attribute, attributes or ())) | ({} if email is None else {"email": email})
+    return User(
+        user,
+        default.roles if roles is None else split_roles(roles),
+        default.tenant if tenant is None else tenant,
+        **(default.attributes | given),
+    )
+
+
+def approver(by: str | None, roles: list[str] | None, tenant: str | None) -> User:
+    """The person at the terminal."""
+    return User(_login() if by is None else by, split_roles(roles), tenant)
+
+
+def split_roles(roles: Iterable[str] | None) -> list[str]:
+    return [role.strip() for given in roles or () for role in given.split(",") if role.strip()]
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return "operator"
+
+
+def _attribute(pair: str) -> tuple[str, Any]:
+    name, equals, value = pair.partition("=")
+    if not (name and equals):
+        raise ConfigError(f"--attr takes NAME=VALUE, not {pair!r}.")
+    if name in ("id", "roles", "tenant", "self"):
+        raise ConfigError(f"--attr can't set {name!r}. Use --user, --role and --tenant.")
+    try:
+        # NaN and Infinity aren't JSON, so they stay text.
+        return name, json.loads(value, parse_constant=str)
+    except ValueError:
+        return name, value

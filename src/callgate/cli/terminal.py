@@ -1,0 +1,212 @@
+"""All printing. Text that comes here stays text: it is never read as markup, and its control codes are spelt out.
+
+`say`, `write` and `print_json` are a command's result, on stdout. `note`, `error` and `spinner` go to stderr.
+Each part of a line is a string or a pair `(string, style)`.
+"""
+
+import io
+import json
+import logging
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+Part = str | tuple[str, str]
+
+# Each is replaced on its own, so a sequence that is split between two chunks is just as harmless.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NOT_PLAIN = re.compile("[^ -~]")
+# Letters, marks and symbols by category, which are drawn as nothing or as a space.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U0001d159\U000e0100-\U000e01ef]"
+)
+_ASCII = {"✓": "+", "✗": "x", "●": "*", "○": "o", "→": "->", "·": "-", "…": "...", "›": ">"}
+
+
+class ClosedPipe(Exception):
+    """Whoever read our output has gone, as `head` does."""
+
+
+@dataclass
+class _State:
+    result: TextIO | None = None
+    """The real stdout, while `--json` keeps everything else off it."""
+    consoles: "dict[TextIO, Console]" = field(default_factory=dict)
+
+
+_state = _State()
+
+
+def safe(text: str) -> str:
+    """Text to read: lines and tabs stay, and whatever a terminal would obey is spelt out."""
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else _spelt(match[0]), text)
+
+
+def visible(text: str) -> str:
+    """Text to decide on: one line, in which every invisible or direction-changing character is spelt out."""
+    return _NOT_PLAIN.sub(lambda match: _spelt(match[0]) if _hides(match[0]) else match[0], text)
+
+
+def _hides(character: str) -> bool:
+    return unicodedata.category(character)[0] in "CZ" or bool(_BLANK.match(character))
+
+
+def _spelt(character: str) -> str:
+    return json.dumps(character)[1:-1] if character != "\x7f" else "\\u007f"
+
+
+def sign(glyph: str) -> str:
+    """One of our few symbols, or its stand-in where the terminal isn't UTF-8."""
+    return glyph if _is_unicode(_result()) and _is_unicode(sys.stderr) else _ASCII[glyph]
+
+
+def text(*parts: Part) -> "Text":
+    """A styled line or cell."""
+    from rich.text import Text
+
+    return Text.assemble(*(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts))
+
+
+def say(*parts: Part, end: str = "\n") -> None:
+    """Print a line of the result. It is never wrapped, so a command in it can be copied."""
+    with _writing(sys.stdout):
+        console().print(text(*parts), soft_wrap=True, end=end)
+
+
+def note(*parts: Part, end: str = "\n") -> None:
+    with _writing(sys.stderr):
+        console(stderr=True).print(text(*parts), soft_wrap=True, end=end)
+
+
+def error(message: str) -> None:
+    note(("error: ", "bold red"), message)
+
+
+def show(renderable: "RenderableType") -> None:
+    """Print a table or a tree, whose cells come from `text`."""
+    with _writing(sys.stdout):
+        console().print(renderable)
+
+
+def write(data: str) -> None:
+    """Put text that is safe already on the real stdout, as it is."""
+    with _writing(_result()):
+        _result().write(data)
+        _result().flush()
+
+
+def print_json(value: Any) -> None:
+    """One JSON value on one line."""
+    line = json.dumps(value, ensure_ascii=not _is_unicode(_result()))
+    write(_CONTROLS.sub(lambda match: _spelt(match[0]), line) + "\n")
+
+
+def use_json() -> None:
+    """From here on stdout holds only what `print_json` and `write` put there, whatever an application prints."""
+    if _state.result is None:
+        _state.result, sys.stdout = sys.stdout, sys.stderr
+
+
+def wants_json() -> bool:
+    return _state.result is not None
+
+
+def debugging() -> bool:
+    return os.environ.get("CALLGATE_DEBUG", "") not in ("", "0")
+
+
+@contextmanager
+def spinner(label: str) -> Iterator[None]:
+    """Show that we are at work, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    wheel = Spinner("dots" if _is_unicode(sys.stderr) else "line", text((label, "dim")), style="cyan")
+    # Redirecting stdout would send a piped result to the terminal.
+    with Live(wheel, console=console(stderr=True), transient=True, refresh_per_second=10, redirect_stdout=False):
+        yield
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    class Plain(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError
+
+    stream = sys.stderr if stderr else sys.stdout
+    stream = getattr(stream, "rich_proxied_file", stream)  # A spinner stands in for stderr while it turns.
+    if stream not in _state.consoles:
+        _state.consoles[stream] = Plain(
+            file=stream,
+            markup=False,
+            emoji=False,
+            highlight=False,
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+            width=None if stream.isatty() else 10_000,  # For `grep`, a row is a line.
+        )
+    return _state.consoles[stream]
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """Set the streams and logging up for one command, and put them back after it."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    log, last_resort = logging.getLogger("callgate"), logging.lastResort
+    log.addFilter(_clean_record)  # For an application that has log handlers of its own.
+    logging.lastResort = _LogLines(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.removeFilter(_clean_record)
+        logging.lastResort, sys.stdout = last_resort, _result()
+        _state.result = None
+        _state.consoles.clear()
+
+
+def _clean_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = safe(record.getMessage()), None
+    return True
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = self.format(record)
+        head, has_trace, trace = message.partition("\nTraceback (most recent call last):")
+        if has_trace and not debugging():
+            places = re.findall(r'^  File "(.*)", (line \d+).*\n(?:    .*\n)*(?=\S)(.*)', trace, re.MULTILINE)
+            message = head + "".join(f" {os.path.basename(file)}, {line}: {what}" for file, line, what in places[-1:])
+        with suppress(ClosedPipe):
+            note((f"{record.levelname.lower()}: ", "yellow"), message)
+
+
+@contextmanager
+def _writing(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        # Or Python would complain as it flushes the stream at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise ClosedPipe from None
+
+
+def _result() -> TextIO:
+    return _state.result or sys.stdout
+
+
+def _is_unicode(stream: TextIO) -> bool:
+    return (getattr(stream, "encoding", None) or "utf").lower().startswith("utf")
