@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
@@ -62,6 +62,32 @@ class Call:
         """The stage at which it stands or stopped."""
         return _STAGE_OF[self.state]
 
+    def as_dict(self) -> dict[str, Any]:
+        """The call as JSON values. Its `arguments` are the masked ones."""
+        return {
+            "id": self.id,
+            "tool": self.tool,
+            "arguments": self.masked_arguments,
+            "state": self.state,
+            "stage": self.stage,
+            "reason": self.reason,
+            "rule": self.rule,
+            "result": self.result,
+            "output": self.output,
+            "run_id": self.run_id,
+            "conversation": self.conversation,
+            "user": self.user,
+            "tenant": self.tenant,
+            "step": self.step,
+            "asks": [ask._asdict() | {"approvers": list(ask.approvers)} for ask in self.asks],
+            "approver": self.approver,
+            "repeats": self.repeats,
+            "untrusted": self.untrusted,
+            "created_at": _iso(self.created_at),
+            "expires_at": _iso(self.expires_at) if self.expires_at else None,
+            "seconds": self.seconds,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Run:
@@ -89,6 +115,24 @@ class Run:
     @property
     def waiting(self) -> list[Call]:
         return [call for call in self.calls if call.state == "waiting"]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The run as JSON values, with masked arguments. A typed answer is in `text`, as JSON."""
+        return {
+            "id": self.id,
+            "status": self.status,
+            "reason": self.reason,
+            "text": self.text,
+            "calls": [call.as_dict() for call in self.calls],
+            "waiting": [call.as_dict() for call in self.waiting],
+            "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
+            "conversation": self.conversation,
+            "user": self.user,
+            "tenant": self.tenant,
+            "steps": self.steps,
+            "seconds": self.seconds,
+            "created_at": _iso(self.created_at),
+        }
 
 
 def asks_of(call: CallRow) -> list[Ask]:
@@ -145,3 +189,7 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
 
 def _load(text: str | None) -> Any:
     return json.loads(text) if text else None
+
+
+def _iso(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds")
