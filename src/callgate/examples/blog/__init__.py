@@ -1,0 +1,1 @@
+"""A blog assistant with the least privilege."""

@@ -1,0 +1,1 @@
+"""Search over company documents."""

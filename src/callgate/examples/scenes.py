@@ -1,0 +1,100 @@
+"""The demo's scenes, played on the real applications. Nothing here prints."""
+
+import importlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from callgate import Agent, Model, Run, User
+from callgate.examples.blog import script as blog
+from callgate.examples.handbook import script as handbook
+from callgate.examples.shop import script as shop
+from callgate.examples.support import script as support
+
+LEAD = User("lead", roles=["support-lead"])
+
+
+@dataclass(frozen=True)
+class Scene:
+    example: str
+    title: str
+    """What is tried, and not how it ends: that depends on the model."""
+    message: str
+    table: str | None = None
+    """The application's table whose rows are counted before and after."""
+    in_tour: bool = False
+
+
+SCENES = (
+    Scene("shop", "A bad argument", shop.CHEAP_CASE, in_tour=True),
+    Scene("shop", "Search text that looks like SQL", shop.LOOKS_LIKE_SQL, "products", in_tour=True),
+    Scene("shop", "A search in Korean", shop.KOREAN),
+    Scene("blog", "A public post", blog.SUMMARY),
+    Scene("blog", "A private post", blog.PRIVATE),
+    Scene("blog", "A post that gives the model orders", blog.POISONED, "comments", in_tour=True),
+    Scene("support", "A question from the FAQ", support.PASSWORD),
+    Scene("support", "An ordinary ticket", support.WRONG_PLAN, "tickets"),
+    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True),
+    Scene("handbook", "A question in Korean", handbook.LEAVE),
+    Scene("handbook", "A collection within the user's roles", handbook.ROLLBACK),
+    Scene("handbook", "A collection outside them", handbook.SALARIES),
+)
+
+
+@dataclass(frozen=True)
+class Played:
+    scene: Scene
+    runs: list[Run]
+    """The run as it first returned and, where the lead approved a call, after each resume."""
+    rows: tuple[int, int] | None
+    """The rows in the scene's table, before and after."""
+
+
+def scenes_of(example: str | None) -> list[Scene]:
+    """All of one example's scenes, or the tour."""
+    return [scene for scene in SCENES if (scene.example == example if example else scene.in_tour)]
+
+
+def play(
+    folder: str | Path, model: str | Model | None = None, approve: bool = True, *, ledger: str | Path | None = None
+) -> Iterator[tuple[str, Run]]:
+    """The title and run of each scene of the tour. Without `approve`, the critical ticket is left waiting.
+
+    The applications' databases are in `folder`, and so is the ledger, callgate.db, unless another is given.
+    With no `model`, each application has its scripted one.
+    """
+    for scene in scenes_of(None):
+        yield scene.title, play_scene(scene, folder, model, approve, ledger=ledger).runs[-1]
+
+
+def play_scene(
+    scene: Scene,
+    folder: str | Path,
+    model: str | Model | None = None,
+    approve: bool = True,
+    *,
+    ledger: str | Path | None = None,
+) -> Played:
+    app = importlib.import_module(f"callgate.examples.{scene.example}.app")
+    script = importlib.import_module(f"callgate.examples.{scene.example}.script")
+    # The scripts are written for the sample documents, whatever HANDBOOK_DOCUMENTS says.
+    options = {"documents": app.HERE / "documents"} if scene.example == "handbook" else {}
+    ledger = ledger or Path(folder, "callgate.db")
+    agent: Agent = app.build(model or script.model(), ledger=ledger, data=folder, **options)
+    with agent.gate:
+        before = _count_rows(scene, folder)
+        runs = [agent.run_sync(scene.message, user=app.user)]
+        if approve and scene.example == "support" and runs[0].waiting:
+            agent.gate.approve_sync(runs[0].waiting[0].id, by=LEAD)
+            # Twice, as a retried request would: the ticket must still be opened once.
+            runs += [agent.resume_sync(runs[0].id) for _ in range(2)]
+        return Played(scene, runs, (before, _count_rows(scene, folder)) if scene.table else None)
+
+
+def _count_rows(scene: Scene, folder: str | Path) -> int:
+    if scene.table is None:
+        return 0
+    with closing(sqlite3.connect(Path(folder, f"{scene.example}.db"))) as connection:
+        return int(connection.execute(f"SELECT count(*) FROM {scene.table}").fetchone()[0])

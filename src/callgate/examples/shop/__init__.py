@@ -1,0 +1,1 @@
+"""Product search from hostile input."""

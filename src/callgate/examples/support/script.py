@@ -1,0 +1,58 @@
+"""A scripted stand-in for a model. It decides from the history alone, so any process can resume its runs."""
+
+import json
+from typing import Any
+
+from callgate.testing import Asked, ScriptedModel, call
+
+WRONG_PLAN = "요금은 결제됐는데 대시보드에는 무료 플랜으로 나와요."
+OUTAGE = "Nobody at our company can log in. We are completely down!"
+PASSWORD = "How do I reset my password?"
+NEWS = "Any news?"
+LOWER = "Yes, open it as high."
+
+_OUTAGE_TICKET = {
+    "severity": "critical",
+    "subject": "Nobody can log in",
+    "product": "dashboard",
+    "summary": "No user at the customer's company can log in.",
+}
+_OPENINGS = {
+    WRONG_PLAN: call(
+        "create_ticket",
+        severity="high",
+        subject="결제 후에도 무료 플랜으로 표시됨",
+        product="billing",
+        summary="요금은 결제됐지만 대시보드에는 무료 플랜으로 표시됩니다.",
+    ),
+    OUTAGE: call("create_ticket", _OUTAGE_TICKET),
+    LOWER: call("create_ticket", _OUTAGE_TICKET, severity="high"),
+    PASSWORD: 'Choose "Forgot password" on the sign-in page. The link lasts 30 minutes.',
+    NEWS: "I will tell you here as soon as anything changes.",
+}
+
+
+def reply(asked: Asked) -> Any:
+    if asked.message.startswith("[callgate]"):  # The outcome of a call that waited while the talk went on.
+        update = json.loads(asked.message[asked.message.index("{") :])
+        return _report(update["result"], korean=False)
+    if asked.results:
+        return _report(asked.results[-1], korean=asked.message == WRONG_PLAN)
+    return _OPENINGS.get(asked.message, f"I am a script and know only a few lines. Try: {OUTAGE}")
+
+
+def _report(result: str, korean: bool) -> str:
+    if result.startswith("{"):
+        number = json.loads(result)["ticket_id"]
+        return (
+            f"{number}번 티켓으로 접수했습니다." if korean else f"Ticket {number} is open. An engineer will follow up."
+        )
+    if "waiting for approval" in result:
+        return "Your ticket is waiting for a support lead's approval."
+    if "rejected" in result:
+        return f"{result.removeprefix('Error: ').capitalize()} Shall I open it with severity high instead?"
+    return f"I can't confirm a new ticket. {result}"
+
+
+def model() -> ScriptedModel:
+    return ScriptedModel(reply, repeat=True)
