@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pydantic import ValidationError
 
+from callgate import telemetry
 from callgate.agent import answer, ownership
 from callgate.agent.budget import Budget
-from callgate.agent.drive import Drive, Setup
+from callgate.agent.drive import Drive, Order, Setup
 from callgate.agent.stream import Watcher, blocking_stream, stream
 from callgate.blocking import blocking
-from callgate.errors import ConfigError, Conflict, did_you_mean
+from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
 from callgate.gate import Gate, Run
 from callgate.gate.answers import sweep
-from callgate.gate.core import Place
+from callgate.gate.clerk import Clerk
+from callgate.gate.core import Core, Place
 from callgate.gate.gate import core_of
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import Transaction, queries
+from callgate.ledger.leases import Lease
 from callgate.ledger.rows import RunRow, new_id
 from callgate.models import Model
 from callgate.models.wire import Item
@@ -148,49 +151,50 @@ class Agent:
             # Derived, so that a retried request finds the conversation that the first one made.
             conversation = new_id("conv") if run_id is None else f"conv_{digest(run_id)}"
         run_id = new_id("run") if run_id is None else check_name("run_id", run_id)
-        return await self._drive(Place.of(user, conversation), run_id, user, None, ask, output, watcher)
+        return await self._drive(Order(Place.of(user, conversation), run_id, user, None, ask, output, watcher))
 
     async def _resume(self, run_id: str, output: Any, watcher: Watcher | None) -> Run:
         core = core_of(self.gate)
         found = await core.ledger.read(lambda tx: queries.run(tx, run_id))
         user, veto = await core.present_user(found)
-        return await self._drive(Place.holding(found), run_id, user, veto, None, output or self.output, watcher)
+        return await self._drive(Order(Place.holding(found), run_id, user, veto, None, output or self.output, watcher))
 
-    async def _drive(
-        self,
-        place: Place,
-        run_id: str,
-        user: User,
-        veto: str | None,
-        ask: ownership.Asking | None,
-        output: Any,
-        watcher: Watcher | None,
-    ) -> Run:
-        core, model = core_of(self.gate), self.model
-        model.check()
+    async def _drive(self, order: Order) -> Run:
+        core, place = core_of(self.gate), order.place
+        self.model.check()
         await self._let_abandoned_stream_end(place)
-        with core.ledger.leases.hold(place.tenant, place.conversation, run_id) as lease:
+        with (
+            telemetry.run_span(self.name, place.conversation, order.run_id, self.model.name) as span,
+            core.ledger.leases.hold(place.tenant, place.conversation, order.run_id) as lease,
+        ):
             try:
-                taken = await core.write(
-                    place, lambda clerk: ownership.take(clerk, lease, self.name, model.codec, user, ask)
-                )
+                run = await self._work(core, order, lease, span)
             except asyncio.CancelledError:
-                await core.write(place, lambda clerk: ownership.give_back(clerk, lease))
-                raise
-            if isinstance(taken, Run):
-                return _typed(taken, output)
-            setup = Setup(core, model, self.instructions, self.budget, self.router)
-            drive = Drive(setup, taken, lease, user, veto, output, watcher)
-            # A task of its own, so that `cancel` can stop the run without cancelling our caller.
-            self._at_work[run_id] = _, task = drive, asyncio.create_task(drive.run())
-            try:
-                return _typed(await task, output)
-            except asyncio.CancelledError:
-                if not drive.started:
+                # A cancel can land between taking the run and starting on it.
+                with suppress(LedgerError):
                     await core.write(place, lambda clerk: ownership.give_back(clerk, lease))
                 raise
-            finally:
-                self._at_work.pop(run_id, None)
+            telemetry.describe_run(span, run, order.ask and order.ask.content)
+            return _typed(run, order.output)
+
+    async def _work(self, core: Core, order: Order, lease: Lease, span: telemetry.Span) -> Run:
+        def take(clerk: Clerk) -> ownership.Taken | Run:
+            taken = ownership.take(clerk, lease, self.name, self.model.codec, order.user, order.ask)
+            if isinstance(taken, ownership.Taken) and taken.is_new:
+                taken.run.trace = telemetry.traceparent(span)
+            return taken
+
+        taken = await core.write(order.place, take)
+        if isinstance(taken, Run):
+            return taken
+        telemetry.link(span, taken.run.trace)
+        drive = Drive(Setup(core, self.model, self.instructions, self.budget, self.router), order, taken, lease)
+        # A task of its own, so that `cancel` can stop the run without cancelling our caller.
+        self._at_work[order.run_id] = _, task = drive, asyncio.create_task(drive.run())
+        try:
+            return await task
+        finally:
+            self._at_work.pop(order.run_id, None)
 
     async def _let_abandoned_stream_end(self, place: Place) -> None:
         """After `break`, Python closes a stream only a moment later, and its run would still seem busy."""

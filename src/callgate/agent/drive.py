@@ -48,34 +48,38 @@ class Setup:
     router: "Router | None"
 
 
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What one caller wants of one run."""
+
+    place: Place
+    run_id: str
+    user: User
+    veto: str | None
+    """Why nothing may run for this user."""
+    ask: ownership.Asking | None
+    """None for a resume."""
+    output: Any
+    watcher: Watcher | None
+
+
 class Drive:
-    def __init__(
-        self,
-        setup: Setup,
-        taken: ownership.Taken,
-        lease: Lease,
-        user: User,
-        veto: str | None,
-        output: Any,
-        watcher: Watcher | None,
-    ) -> None:
-        self.setup, self.lease, self.user, self.veto = setup, lease, user, veto
-        self.output, self.watcher, self.taken = output, watcher, taken
+    def __init__(self, setup: Setup, order: Order, taken: ownership.Taken, lease: Lease) -> None:
+        self.setup, self.taken, self.lease = setup, taken, lease
+        self.place, self.user, self.veto = order.place, order.user, order.veto
+        self.output, self.watcher = order.output, order.watcher
         self.core, self.budget, self.codec = setup.core, setup.budget, setup.model.codec
         self.row = taken.run
         """The run as our last transaction left it."""
-        self.place = Place.holding(taken.run)
         self.options = json.loads(taken.run.options or "{}")
         self.failures = taken.run.failures
         self.owes = taken.conversation.owed is not None
         self.began = time.monotonic() - taken.run.seconds
         self.deadline = self.began + setup.budget.seconds
-        self.started = False
         self.cancelled = False
         """Set before `Agent.cancel` cancels our task, to tell that from the caller's own cancel."""
 
     async def run(self) -> Run:
-        self.started = True
         try:
             try:
                 return await self._loop()

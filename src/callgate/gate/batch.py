@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from callgate import telemetry
 from callgate.errors import Conflict, LedgerError
 from callgate.gate import limits
 from callgate.gate.admit import Admission
@@ -17,6 +18,7 @@ from callgate.gate.core import Core, Place
 from callgate.gate.execute import Execution
 from callgate.gate.screen import Screened, Valid, screen
 from callgate.gate.settle import await_stragglers, settle, settle_when_possible
+from callgate.gate.spans import CallSpans
 from callgate.gate.states import MOVES
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
@@ -75,6 +77,7 @@ class Batch:
     _unrecorded: dict[str, Execution] = field(default_factory=dict)
     _checking: set[str] = field(default_factory=set)
     _tried: set[str] = field(default_factory=set)
+    _spans: CallSpans | None = None
 
     def screen(self, call_id: str, run_id: str, name: Any, arguments: Any) -> Screened:
         ctx = Context(self.user, self.place.conversation, run_id, call_id, call_id, self.core.deps)
@@ -86,6 +89,7 @@ class Batch:
 
     async def run(self, opening: Opening) -> list[CallRow]:
         """Take each call as far as it can go without a person."""
+        self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         try:
             turn = await self._take_turn(opening)
             while True:
@@ -110,6 +114,12 @@ class Batch:
         except (asyncio.CancelledError, KeyboardInterrupt):
             await self._interrupt()
             raise
+        finally:
+            self._trace(last=True)
+
+    def _trace(self, last: bool = False) -> None:
+        if self._spans:
+            self._spans.follow((call for call in self.calls if call.id in self.screened), last=last)
 
     async def _take_turn(self, opening: Opening | None) -> _Turn:
         at_work = set(self._tasks.values())
@@ -130,6 +140,7 @@ class Batch:
         turn = await self.core.write(self.place, work, durable=self._needs_sync(ended))
         self._forget(ended)
         self.calls = turn.calls
+        self._trace()
         for call in turn.claimed + turn.to_check:
             valid = self.screened[call.id]
             assert isinstance(valid, Valid)
@@ -137,7 +148,8 @@ class Batch:
             checks = call.state == "unknown"
             (self._checking if checks else self._tried).add(call.id)
             self._unrecorded[call.id] = execution
-            self._tasks[asyncio.create_task(execution.check() if checks else execution.run())] = execution
+            job = execution.check() if checks else execution.run()
+            self._tasks[asyncio.create_task(self._spans.within(call.id, job) if self._spans else job)] = execution
         if self.watch:
             for call in self.calls:
                 self.watch(call)

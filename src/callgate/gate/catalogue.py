@@ -84,6 +84,9 @@ class Catalogue:
             self._latest = parts, snapshot
         return snapshot
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.now().tools
+
     def may_offer(self, pattern: str) -> bool:
         return any(toolset.may_offer(pattern) for toolset in self.toolsets)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from callgate import telemetry
 from callgate.blocking import call_hook
 from callgate.errors import NotPermitted
 from callgate.gate.catalogue import Catalogue
@@ -61,6 +62,7 @@ class Core:
             return result, tx.events
 
         result, events = await self.ledger.write(in_book, durable=durable)
+        telemetry.count(events, self.catalogue)
         for event in events:
             if event.kind == "alert":
                 await self._alert(event)

@@ -9,6 +9,7 @@ from contextlib import aclosing
 from functools import cached_property
 from typing import Any
 
+from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import dumps, storable
 from callgate.models.formats import CODECS
@@ -108,6 +109,13 @@ class Model:
 
     async def request(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         """One reply, streamed to `on_text` if that is given. Raises `ModelError`."""
+        with telemetry.request_span(self.api, self.name, self._transport.where, self._cap, bool(on_text)) as describe:
+            reply = await self._request(request, on_text)
+            if describe:
+                describe(reply)
+            return reply
+
+    async def _request(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
         body = self.codec.body(self._members[on_text is not None], request)
         reader = Reader(self.api, on_text)
         try:

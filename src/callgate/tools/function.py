@@ -165,4 +165,4 @@ def _textless_validator(annotation: Any) -> Any:
         schema = signature.schema_of(annotation, "serialization")
     except PydanticUserError:
         return None
-    return None if signature.admits_text(schema) else compile_schema(schema)
+    return None if signature.admits_text(schema) else compile_schema(signature.loosen_formats(schema))

@@ -42,6 +42,15 @@ def schema_of(annotation: Any, mode: JsonSchemaMode = "validation") -> Json:
     return schema
 
 
+def loosen_formats(schema: Json) -> Json:
+    """Hold dates and the like to their characters alone: a datetime with no zone is no RFC 3339, and no text."""
+    for node in outline.descendants(schema, schema):
+        if node.get("format") in _TEXTLESS_FORMATS:
+            del node["format"]
+            node["pattern"] = "^[-+:.0-9a-fTZPYMWDHS]{1,40}$"
+    return schema
+
+
 def admits_text(schema: Json) -> bool:
     return any(_is_text(node) for node in outline.descendants(schema, schema))
 

@@ -1,0 +1,238 @@
+"""OpenTelemetry spans and metrics, by the GenAI conventions. Their attribute names are spelt here alone.
+
+Until the application sets up a provider, nothing is imported and each function here returns at once.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
+
+from callgate.jsontext import dumps
+
+if TYPE_CHECKING:
+    from callgate.gate.views import Call, Run
+    from callgate.ledger.rows import EventRow
+    from callgate.models.wire import Reply
+
+Span = Any
+"""None while tracing is off."""
+_OFF: AbstractContextManager[Any] = nullcontext()
+_SECONDS = [0.01 * 2**n for n in range(14)]
+_TOKENS = [4**n for n in range(14)]
+
+
+def _provider(kind: str, getter: str) -> Any:
+    # Whoever sets a provider has imported the API, so we needn't pay for that import.
+    get = getattr(sys.modules.get(f"opentelemetry.{kind}"), getter, None)
+    provider = get and get()
+    return None if type(provider).__module__.startswith(("builtins", f"opentelemetry.{kind}")) else provider
+
+
+def tracing() -> bool:
+    return _provider("trace", "get_tracer_provider") is not None
+
+
+def _start(name: str, kind: str, attributes: dict[str, Any], start_time: int | None = None) -> Span:
+    from opentelemetry import trace
+
+    tracer = trace.get_tracer("callgate")
+    return tracer.start_span(name, kind=trace.SpanKind[kind], attributes=_given(attributes), start_time=start_time)
+
+
+@contextmanager
+def within(span: Span, *, end: bool = True) -> Iterator[Span]:
+    from opentelemetry import trace
+
+    # An exception's text may quote a message or an argument, so only its type is recorded.
+    with trace.use_span(span, end_on_exit=end, record_exception=False, set_status_on_exception=False):
+        try:
+            yield span
+        except Exception as error:
+            _fail(span, getattr(error, "kind", type(error).__name__))
+            raise
+
+
+def run_span(agent: str, conversation: str, run_id: str, model: str) -> AbstractContextManager[Span]:
+    if not tracing():
+        return _OFF
+    attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": agent,
+        "gen_ai.conversation.id": conversation,
+        "gen_ai.request.model": model,
+        "callgate.run.id": run_id,
+    }
+    return within(_start(f"invoke_agent {agent}", "INTERNAL", attributes))
+
+
+def traceparent(span: Span) -> str | None:
+    """What a later process needs to link its span to this one."""
+    context = span and span.get_span_context()
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}" if context else None
+
+
+def link(span: Span, parent: str | None) -> None:
+    if span and parent and parent != traceparent(span):
+        from opentelemetry.trace import SpanContext, TraceFlags
+
+        _, trace_id, span_id, flags = (int(part, 16) for part in parent.split("-"))
+        span.add_link(SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags)))
+
+
+def describe_run(span: Span, run: "Run", message: object) -> None:
+    if span is None:
+        return
+    span.set_attributes({"callgate.run.status": run.status, "callgate.run.steps": run.steps})
+    if run.status == "failed":
+        _fail(span, "failed")
+    if _with_content():
+        for key, role, text in (("input", "user", message), ("output", "assistant", run.text)):
+            if text and isinstance(text, str):
+                span.set_attribute(
+                    f"gen_ai.{key}.messages", dumps([{"role": role, "parts": [{"type": "text", "content": text}]}])
+                )
+
+
+def tool_span(tool: str | None, call_id: str, start_time: int) -> Span:
+    """`tool` is None for a name outside the catalogue, which is the model's text and no name for a span."""
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": tool or "unknown",
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call_id,
+    }
+    return _start(f"execute_tool {tool or 'unknown'}", "INTERNAL", attributes, start_time)
+
+
+def end_tool_span(span: Span, call: "Call", is_error: bool) -> None:
+    attributes = {
+        "gen_ai.conversation.id": call.conversation,
+        "callgate.run.id": call.run_id,
+        "callgate.call.state": call.state,
+        "callgate.call.stage": call.stage,
+        "callgate.call.rule": call.rule,
+    }
+    if _with_content():
+        attributes |= {
+            "gen_ai.tool.call.arguments": dumps(call.masked_arguments),
+            "gen_ai.tool.call.result": call.output,
+        }
+    span.set_attributes(_given(attributes))
+    if is_error:
+        _fail(span, call.state)
+    span.end()
+
+
+def request_span(api: str, model: str, url: str, max_tokens: int | None, stream: bool) -> AbstractContextManager[Any]:
+    """Gives a function to call with the reply, or None while both tracing and metrics are off."""
+    return _request(api, model, url, max_tokens, stream) if tracing() or _meters() else _OFF
+
+
+@contextmanager
+def _request(api: str, model: str, url: str, max_tokens: int | None, stream: bool) -> Iterator[Any]:
+    server, began, meters = urlsplit(url), time.monotonic(), _meters()
+    labels = _given({
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "anthropic" if api == "anthropic" else "openai",
+        "gen_ai.request.model": model,
+        "server.address": server.hostname,
+        "server.port": server.port or {"http": 80, "https": 443}.get(server.scheme),
+    })  # fmt: skip
+    attributes = {
+        "gen_ai.request.max_tokens": max_tokens,
+        "gen_ai.request.stream": stream,
+        "openai.api.type": {"responses": "responses", "chat": "chat_completions"}.get(api),
+    }
+
+    def describe(reply: "Reply") -> None:
+        span.set_attributes(_given(_reply_attributes(reply)))
+        if meters:
+            meters.tokens.record(reply.usage.input_tokens, {**labels, "gen_ai.token.type": "input"})
+            meters.tokens.record(reply.usage.output_tokens, {**labels, "gen_ai.token.type": "output"})
+
+    with within(_start(f"chat {model}", "CLIENT", labels | attributes)) as span:
+        try:
+            yield describe
+        except Exception as error:
+            labels["error.type"] = getattr(error, "kind", type(error).__name__)
+            raise
+        finally:
+            if meters:
+                meters.request_seconds.record(time.monotonic() - began, labels)
+
+
+def _reply_attributes(reply: "Reply") -> dict[str, Any]:
+    return {
+        "gen_ai.response.id": reply.id or None,
+        "gen_ai.response.model": reply.model or None,
+        "gen_ai.response.finish_reasons": [reply.finish],
+        "gen_ai.usage.input_tokens": reply.usage.input_tokens,
+        "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+        "gen_ai.usage.cache_write.input_tokens": reply.usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": reply.usage.reasoning_tokens,
+    }
+
+
+def count(events: Sequence["EventRow"], tools: Container[str]) -> None:
+    """Metrics come from committed audit events, so they agree with the ledger."""
+    if not (meters := _meters()):
+        return
+    for event in events:
+        labels = {"callgate.outcome": event.outcome}
+        if event.kind == "call":
+            labels["gen_ai.tool.name"] = event.tool if event.tool and event.tool in tools else "unknown"
+            if event.seconds is not None and event.rule != "resolved":
+                meters.tool_seconds.record(event.seconds, labels)
+        if counter := meters.counters.get(event.kind):
+            counter.add(1, labels)
+
+
+class _Meters(NamedTuple):
+    counters: dict[str, Any]
+    tool_seconds: Any
+    request_seconds: Any
+    tokens: Any
+
+
+def _meters() -> _Meters | None:
+    provider = _provider("metrics", "get_meter_provider")
+    return None if provider is None else _meters_of(provider)
+
+
+@lru_cache(maxsize=1)
+def _meters_of(provider: Any) -> _Meters:
+    meter = provider.get_meter("callgate")
+
+    def histogram(name: str, unit: str, buckets: Sequence[float]) -> Any:
+        return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=buckets)
+
+    return _Meters(
+        {
+            kind: meter.create_counter(f"callgate.{kind}s", f"{{{kind}}}")
+            for kind in ("call", "run", "alert", "breaker")
+        },
+        histogram("callgate.tool.duration", "s", _SECONDS),
+        histogram("gen_ai.client.operation.duration", "s", _SECONDS),
+        histogram("gen_ai.client.token.usage", "{token}", _TOKENS),
+    )
+
+
+def _fail(span: Span, error_type: str) -> None:
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("error.type", error_type)
+    span.set_status(StatusCode.ERROR)
+
+
+def _with_content() -> bool:
+    return os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").lower() in ("true", "span_only")
+
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}

@@ -1,0 +1,44 @@
+"""Each page's Python blocks run in order, as one script, in an empty folder and against a fake provider."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from callgate.testing import FakeProvider
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"^```(\w+)[^\n]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# ([\w.-]+\.(?:toml|py))\n")
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "python" in dict(blocks(p))], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    for _, text in blocks(page):
+        if named := FILE_NAME.match(text):  # A block that opens with a file's name is that file.
+            (tmp_path / named[1]).write_text(text, encoding="utf-8")
+    script = "\n".join(text for language, text in blocks(page) if language == "python")
+    (tmp_path / "page.py").write_text(script, encoding="utf-8")
+    with FakeProvider("A scripted answer.", repeat=True) as fake:
+        environment = os.environ | fake.env | {"CALLGATE_MODEL": "openai:scripted", "DO_NOT_TRACK": "1"}
+        environment |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+        environment |= {"PYDANTIC_AI_NO_VERSION_CHECK": "1"}
+        done = subprocess.run(
+            [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub("`[^`\n]*`", "", prose))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
