@@ -183,3 +183,10 @@ CREATE TABLE callgate_requests (
     expires_at DOUBLE PRECISION NOT NULL
 ) {compact};
 CREATE INDEX callgate_requests_by_expiry ON callgate_requests (expires_at);
+
+-- Who is signed in to the console. The id is a digest of the browser's secret.
+CREATE TABLE callgate_sessions (
+    id TEXT PRIMARY KEY,
+    key_id TEXT NOT NULL,
+    expires_at DOUBLE PRECISION NOT NULL
+);

@@ -1,0 +1,109 @@
+"""Who is looking: the host application's word, a trusted proxy's headers, or a session begun with a key."""
+
+import hmac
+import re
+import secrets
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+
+from callgate.blocking import call_hook
+from callgate.errors import ConfigError, NotPermitted
+from callgate.ledger import Transaction, keys, sessions
+from callgate.user import User
+
+if TYPE_CHECKING:
+    from callgate.service.state import Service
+
+COOKIE = "callgate_console"
+AUDITOR = "auditor"
+"""The role that stands for the `audit` scope, for people who sign in without a key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Viewer:
+    user: User
+    scopes: frozenset[str]
+    has_session: bool = False
+
+    @property
+    def tenant(self) -> str:
+        return self.user.tenant or ""
+
+
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+def secret_of(request: Request) -> str | None:
+    """The browser's secret. It always backs the CSRF token, and after signing in with a key it names the session."""
+    secret = request.cookies.get(COOKIE, "")
+    return secret if re.fullmatch("[0-9a-f]{64}", secret) else None
+
+
+def csrf_token(secret: str) -> str:
+    return hmac.digest(secret.encode(), b"callgate csrf", "sha256").hex()
+
+
+def check_csrf(service: "Service", request: Request, token: str) -> None:
+    secret = secret_of(request)
+    if not (secret and token.isascii() and hmac.compare_digest(token, csrf_token(secret))):
+        raise NotPermitted("This form is out of date, or the browser blocks cookies. Reload the page and try again.")
+    # A sibling subdomain can plant a cookie of its own, and so know the token. It can't forge these headers.
+    if not _same_origin(service, request):
+        raise NotPermitted("This form was sent from another site, so nothing was done.")
+
+
+def _same_origin(service: "Service", request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):
+        return site in ("same-origin", "none")
+    if (origin := request.headers.get("origin")) is None:
+        return True
+    hosts = [request.headers.get("host")]
+    if service.from_trusted_proxy(request):
+        hosts.append(request.headers.get("x-forwarded-host"))
+    return origin.partition("://")[2] in filter(None, hosts)
+
+
+async def viewer_of(service: "Service", request: Request) -> Viewer | None:
+    if user := await _named_by_host(service, request) or _named_by_proxy(service, request):
+        return Viewer(user, frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"]))
+    if secret := secret_of(request):
+        return await service.ledger.read(lambda tx: _in_session(tx, secret))
+    return None
+
+
+def _in_session(tx: Transaction, secret: str) -> Viewer | None:
+    # The key is looked up every time, so revoking it ends its sessions on every instance.
+    key_id = sessions.key_of(tx, secret)
+    key = keys.active(tx, key_id) if key_id else None
+    return Viewer(key.user, frozenset(key.scopes), has_session=True) if key else None
+
+
+async def _named_by_host(service: "Service", request: Request) -> User | None:
+    if service.identify is None:
+        return None
+    user = await call_hook(service.identify, request)
+    if user is not None and not isinstance(user, User | str):
+        raise TypeError(f"identify must give a User or None, not a {type(user).__name__}.")
+    return User.of(user) if user else None
+
+
+def _named_by_proxy(service: "Service", request: Request) -> User | None:
+    if not (service.user_header and service.from_trusted_proxy(request)):
+        return None
+    if not (name := _header(request, service.user_header)):
+        return None
+    roles = filter(None, map(str.strip, _header(request, service.roles_header).split(",")))
+    return User(name, roles, _header(request, service.tenant_header) or None)
+
+
+def _header(request: Request, name: str | None) -> str:
+    values = request.headers.getlist(name) if name else []
+    if len(values) > 1:
+        raise NotPermitted(f"The header {name} came more than once. The proxy must replace it, not add to it.")
+    try:
+        return "".join(values).encode("latin-1").decode().strip()
+    except UnicodeError:
+        raise ConfigError(f"The proxy must send the header {name} in UTF-8.") from None

@@ -1,0 +1,58 @@
+"""Signing in with one's own key, and signing out."""
+
+import re
+
+from starlette.responses import RedirectResponse, Response
+
+from callgate.jsontext import storable
+from callgate.ledger import Transaction, keys, sessions
+from callgate.service.console import identity
+from callgate.service.console.site import Visit
+
+
+async def form(visit: Visit) -> Response:
+    wanted = visit.request.query_params.get("next", "")
+    if await identity.viewer_of(visit.service, visit.request):
+        return _go_to(visit, wanted)
+    return _form(visit, 200, wanted, None)
+
+
+async def sign_in(visit: Visit) -> Response:
+    ledger, wanted = visit.service.ledger, visit.form.get("next", "")
+    given = storable(visit.form.get("key", "")).strip()
+    key = await ledger.read(lambda tx: keys.authenticate(tx, given))
+    if key is None:
+        return _form(visit, 401, wanted, "That key is unknown, expired or revoked.")
+    if not {"approve", "audit"} & set(key.scopes):
+        return _form(visit, 403, wanted, "That key only starts runs. Use one with the scope approve or audit.")
+    # A new secret, since someone else may have planted the old one.
+    old, new = visit.secret, identity.new_secret()
+
+    def start(tx: Transaction) -> None:
+        sessions.end(tx, old)
+        sessions.start(tx, new, key.id)
+
+    await ledger.write(start)
+    visit.secret = new
+    return _go_to(visit, wanted)
+
+
+async def sign_out(visit: Visit) -> Response:
+    old = visit.secret
+    await visit.service.ledger.write(lambda tx: sessions.end(tx, old), durable=True)
+    visit.secret = identity.new_secret()
+    return RedirectResponse(visit.url("/sign-in"), 303)
+
+
+def _form(visit: Visit, status: int, wanted: str, problem: str | None) -> Response:
+    elsewhere = bool(visit.service.identify or visit.service.user_header)
+    return visit.render("signin.html", status, next=_ours(wanted), problem=problem, elsewhere=elsewhere)
+
+
+def _go_to(visit: Visit, wanted: str) -> Response:
+    return RedirectResponse(visit.url(_ours(wanted)), 303)
+
+
+def _ours(wanted: str) -> str:
+    """`wanted` if it is one of our pages, else the inbox."""
+    return wanted if re.fullmatch(r"/(runs|audit|overview)(/[\w%:@~-][\w%:@~.-]*)?(\?[!-~]*)?", wanted, re.A) else ""

@@ -1,0 +1,105 @@
+"""How values read on a page. Every text from outside goes through `show`."""
+
+import json
+import re
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any
+
+from markupsafe import Markup
+
+_BEYOND_ASCII = re.compile("[^\t\n -~]+")
+# Python calls these printable, yet they draw nothing: fillers, joiners, variation selectors, the blank Braille cell.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
+)
+_TAGS = range(0xE0020, 0xE007F)
+"""Invisible twins of ASCII, which a model can read."""
+
+OUTCOMES = {
+    "done": ("done",),
+    "open": ("proposed", "waiting", "approved", "running"),
+    "refused": ("invalid", "denied", "rejected", "expired"),
+    "not run": ("repeat", "skipped"),
+    "failed": ("failed", "no_effect"),
+    "unknown": ("unknown",),
+}
+"""The groups of states that share a colour."""
+_TONES = {state: group.replace(" ", "-") for group, states in OUTCOMES.items() for state in states}
+_TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": "failed"}
+
+
+def show(value: object) -> Markup:
+    """Text as HTML, with each invisible or direction-changing character spelt out, and set apart from its neighbours."""
+    escaped = str(Markup.escape("" if value is None else str(value)))
+    return Markup(f"<bdi>{_BEYOND_ASCII.sub(_reveal, escaped)}</bdi>")
+
+
+def hides(value: Any) -> bool:
+    """Whether a JSON value holds a character that `show` has to spell out."""
+    if isinstance(value, dict):
+        return any(map(hides, [*value, *value.values()]))
+    if isinstance(value, list):
+        return any(map(hides, value))
+    return isinstance(value, str) and any(map(_is_hidden, set("".join(_BEYOND_ASCII.findall(value)))))
+
+
+def _is_hidden(character: str) -> bool:
+    return not character.isprintable() or bool(_BLANK.match(character))
+
+
+def _reveal(match: re.Match[str]) -> str:
+    runs = groupby(match[0], _is_hidden)
+    return "".join(_mark("".join(run)) if hidden else "".join(run) for hidden, run in runs)
+
+
+def _mark(hidden: str) -> str:
+    codes = " ".join(f"U+{ord(character):04X}" for character in hidden)
+    spelt = "".join(chr(ord(character) - 0xE0000) for character in hidden if ord(character) in _TAGS)
+    return str(Markup("<mark>{}</mark>").format(f"{codes} spells “{spelt}”" if spelt else codes))
+
+
+def pretty(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def laid_out(text: str) -> str:
+    """A result, indented where it is JSON."""
+    try:
+        return pretty(json.loads(text)) if text.startswith(("{", "[")) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return datetime.fromtimestamp(time, UTC).strftime(form)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    return f"{seconds:.1f} s" if seconds < 60 else span(seconds)
+
+
+def span(seconds: float) -> str:
+    """As the script counts down."""
+    minutes, rest = divmod(max(0, int(seconds)), 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days > 1:
+        return f"{days} d {hours % 24} h"
+    if hours:
+        return f"{hours} h {minutes % 60} min"
+    return f"{minutes} min" if minutes else f"{rest} s"
+
+
+def count(number: int, noun: str = "") -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}" if noun else f"{number:,}"
+
+
+def tone(state: str) -> str:
+    return _TONES.get(state, "not-run")
+
+
+FILTERS = {f.__name__: f for f in (show, hides, pretty, laid_out, moment, duration, span, count, tone)}
