@@ -1,0 +1,193 @@
+"""`callgate serve` and `callgate keys`."""
+
+import base64
+import os
+import secrets
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from callgate.agent import Agent
+from callgate.cli import loading, options, terminal
+from callgate.errors import ConfigError
+from callgate.gate import Gate
+from callgate.gate.gate import core_of
+from callgate.ledger import Transaction, keys
+from callgate.policy.entries import duration
+
+T = TypeVar("T")
+_WEBHOOK_SECRET = "CALLGATE_WEBHOOK_SECRET"
+_PROXY = "Behind a proxy"
+Key = Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its name.", show_default=False)]
+
+
+def _option(flag: str, metavar: str, help: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, **more)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(serve)
+    group = typer.Typer(help="Create, list, rotate and revoke the service's keys.", no_args_is_help=True)
+    for name, command in (("create", create), ("list", listing), ("rotate", rotate), ("revoke", revoke)):
+        group.command(name)(command)
+    group.command("secret")(signing_secret)
+    app.add_typer(group, name="keys")
+
+
+def serve(
+    app: options.App,
+    host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
+    ledger: options.Ledger = None,
+    model: options.Model = None,
+    webhook: Annotated[
+        str | None,
+        _option("--webhook", "URL", f"Post waiting and unknown calls and alerts here, signed with {_WEBHOOK_SECRET}."),
+    ] = None,
+    max_body: Annotated[int, _option("--max-body", "BYTES", "The largest request body.", min=1)] = 2_000_000,
+    rate_limit: Annotated[int, _option("--rate-limit", "N", "Requests a minute for each key.", min=1)] = 6000,
+    proxies: Annotated[
+        list[str] | None, _option("--trusted-proxy", "NETWORK", "Believe its headers. Repeat it for more.", _PROXY)
+    ] = None,
+    user_header: Annotated[str | None, _option("--user-header", "NAME", "Who signed in there.", _PROXY)] = None,
+    roles_header: Annotated[str | None, _option("--roles-header", "NAME", "Their roles.", _PROXY)] = None,
+    tenant_header: Annotated[str | None, _option("--tenant-header", "NAME", "Their tenant.", _PROXY)] = None,
+    root_path: Annotated[str, _option("--root-path", "/PATH", "A prefix that the proxy strips.", _PROXY)] = "",
+) -> None:
+    """Serve the HTTP API and the approvers' console."""
+    from callgate.service import Webhook, create_app, server
+
+    if webhook and not os.environ.get(_WEBHOOK_SECRET):
+        raise ConfigError(f"--webhook needs a secret in {_WEBHOOK_SECRET}. `callgate keys secret` makes one.")
+    loaded = loading.load_agent(app, ledger, model) if model else loading.load_app(app, ledger)
+    with loading.gate_of(loaded) as gate:
+        api = create_app(
+            loaded,
+            user_header=user_header,
+            roles_header=roles_header,
+            tenant_header=tenant_header,
+            trusted_proxies=options.split_roles(proxies),
+            webhook=Webhook(webhook, os.environ[_WEBHOOK_SECRET]) if webhook else None,
+            max_body=max_body,
+            rate_limit=rate_limit,
+        )
+        with server.listen(host, port) as listener:
+            _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))
+            server.run(api, listener, root_path)
+
+
+def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:
+    ledger = core_of(gate).ledger
+    terminal.say("Serving on ", (url, "bold"), f" (console at /console, ledger {ledger.database.name})")
+    warnings = [] if is_loopback else ["This is plain HTTP on an address that others can reach. Put TLS in front."]
+    if not ledger.read_blocking(keys.listing):
+        warnings.append("The ledger has no keys yet. Make one: callgate keys create NAME --scope run")
+    try:
+        if isinstance(app, Agent):
+            app.model.check()
+    except ConfigError as error:
+        warnings.append(f"No run can start. {error}")
+    for warning in warnings:
+        terminal.note(("warning: ", "yellow"), warning)
+
+
+def create(
+    name: Annotated[str, typer.Argument(help="The application, or the person who answers with it.")],
+    scopes: Annotated[
+        list[str], _option("--scope", "SCOPE", f"One of {', '.join(keys.SCOPES)}. Repeat it for more.")
+    ] = ["run"],  # noqa: B006
+    roles: Annotated[list[str] | None, _option("--role", "ROLE", "An approver's role. Repeat it for more.")] = None,
+    tenant: Annotated[str | None, _option("--tenant", "NAME", "Bind the key to one tenant.")] = None,
+    expires: Annotated[str | None, _option("--expires", "TIME", "How long it lasts, such as 90d.")] = None,
+    signing: Annotated[bool, typer.Option("--signing", help="A key that signs requests, not a bearer key.")] = False,
+    ledger: options.Ledger = None,
+    app: options.LedgerApp = None,
+    as_json: options.Json = False,
+) -> None:
+    """Create a key and print its secret, this once."""
+    work = partial(
+        keys.create,
+        name=name,
+        scopes=[scope.lower() for scope in options.split_roles(scopes)],
+        roles=options.split_roles(roles),
+        tenant=tenant,
+        seconds=None if expires is None else duration("--expires", expires),
+        signing=signing,
+    )
+    # Unlike the other commands, this one may come before the ledger exists.
+    _print_new(*_commit(loading.open_gate(ledger, app) if app else Gate([], ledger=ledger), work), as_json)
+
+
+def listing(ledger: options.Ledger = None, app: options.LedgerApp = None, as_json: options.Json = False) -> None:
+    """List the keys, without their secrets."""
+    from rich.table import Table
+
+    rows = _commit(loading.open_gate(ledger, app), lambda tx: [_describe(key, tx.now) for key in keys.listing(tx)])
+    if as_json:
+        terminal.print_json(rows)
+        return
+    columns = ("id", "name", "kind", "scopes", "roles", "tenant", "state", "expires_at")
+    table = Table(*columns, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for row in rows:
+        cells = (", ".join(row[name]) if isinstance(row[name], list) else row[name] or "" for name in columns)
+        table.add_row(*(terminal.text(terminal.visible(cell)) for cell in cells))
+    terminal.show(table)
+
+
+def rotate(
+    key: Key,
+    grace: Annotated[str, _option("--grace", "TIME", "How long the old key goes on working.")] = "24h",
+    ledger: options.Ledger = None,
+    app: options.LedgerApp = None,
+    as_json: options.Json = False,
+) -> None:
+    """Create a key's successor, and let the old one expire."""
+    work = partial(keys.rotate, id_or_name=key, grace=duration("--grace", grace))
+    _print_new(*_commit(loading.open_gate(ledger, app), work), as_json)
+
+
+def revoke(
+    key: Key, ledger: options.Ledger = None, app: options.LedgerApp = None, as_json: options.Json = False
+) -> None:
+    """End a key now, on every instance."""
+    revoked = _commit(loading.open_gate(ledger, app), lambda tx: _describe(keys.revoke(tx, key), tx.now))
+    if as_json:
+        terminal.print_json(revoked)
+    else:
+        terminal.say(f"Revoked {revoked['id']} ({revoked['name']}).")
+
+
+def signing_secret() -> None:
+    """Print a new secret for HTTP tools or the webhook. It is stored nowhere."""
+    terminal.write(f"whsec_{base64.b64encode(secrets.token_bytes(33)).decode()}\n")
+
+
+def _commit(gate: Gate, work: Callable[[Transaction], T]) -> T:
+    with gate:
+        return core_of(gate).ledger.write_blocking(work, durable=True)
+
+
+def _print_new(key: keys.KeyRow, secret: str, as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(_describe(key, key.created_at) | {"secret": secret})
+        return
+    terminal.note(f"Created {key.id} for {key.name} ({', '.join(key.scopes)}). Its secret is shown this once:")
+    terminal.write(f"{secret}\n")
+
+
+def _describe(key: keys.KeyRow, now: float) -> dict[str, Any]:
+    times = {name: getattr(key, name) for name in ("created_at", "expires_at", "revoked_at")}
+    return {
+        "id": key.id,
+        "name": key.name,
+        "kind": "bearer" if key.secret_hash else "signing",
+        "scopes": list(key.scopes),
+        "roles": list(key.roles),
+        "tenant": key.tenant,
+        "state": key.state(now),
+        **{name: at and datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds") for name, at in times.items()},
+    }

@@ -1,0 +1,79 @@
+"""Putting the ASGI app together."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import RedirectResponse
+
+from callgate import __version__
+from callgate.agent import Agent
+from callgate.gate import Gate
+from callgate.ledger.migrate import version_of
+from callgate.service import approvals, calls, console, problems, runs
+from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
+from callgate.service.state import Service
+from callgate.service.webhook import Webhook
+
+
+def create_app(
+    app: Agent | Gate,
+    *,
+    identify: Callable[[Request], Any] | None = None,
+    user_header: str | None = None,
+    roles_header: str | None = None,
+    tenant_header: str | None = None,
+    trusted_proxies: Iterable[str] = (),
+    webhook: Webhook | None = None,
+    max_body: int = MAX_BODY,
+    rate_limit: int = RATE_LIMIT,
+) -> FastAPI:
+    """The API and the console, to serve or to mount under a prefix.
+
+    Args:
+        identify: Your own sign-in for the console: gives the request's `User`, or None. Plain or async.
+        user_header: The header in which a trusted proxy names whoever signed in to the console there.
+        roles_header: The same for their roles.
+        tenant_header: The same for their tenant.
+        trusted_proxies: The addresses or networks whose forwarded headers are believed.
+        webhook: Where to tell of waiting calls, unknown calls and alerts.
+        max_body: Bytes in one request's body.
+        rate_limit: Requests a minute for each key, and for each address without one.
+    """
+    service = Service(
+        app,
+        identify=identify,
+        user_header=user_header,
+        roles_header=roles_header,
+        tenant_header=tenant_header,
+        trusted_proxies=trusted_proxies,
+        webhook=webhook,
+        max_body=max_body,
+        rate_limit=rate_limit,
+    )
+    api = FastAPI(
+        title="callgate",
+        version=__version__,
+        summary="Validate, authorise, approve, run at most once and audit the tool calls of an LLM.",
+        docs_url=None,  # Those pages load scripts from elsewhere.
+        redoc_url=None,
+        lifespan=lambda _: service.running(),
+        exception_handlers=problems.HANDLERS,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    api.state.service = service
+    api.add_middleware(Limits, service=service)
+
+    @api.get("/healthz", responses=problems.DOCUMENTED, tags=["health"])
+    async def health() -> dict[str, str]:
+        """200 while the ledger can be read, else 503."""
+        await service.ledger.read(version_of)
+        return {"status": "ok"}
+
+    @api.get("/", include_in_schema=False)
+    async def home(request: Request) -> RedirectResponse:
+        return RedirectResponse(f"{request.scope.get('root_path', '').rstrip('/')}/console")
+
+    for router in (runs.router, calls.router, approvals.router, console.routes(service)):
+        api.include_router(router)
+    return api

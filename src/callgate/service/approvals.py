@@ -1,0 +1,125 @@
+"""Routes for what a person has to look at, their answers, and the audit log."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import Query, Request
+
+from callgate.errors import Conflict
+from callgate.gate import Call
+from callgate.ledger import audit
+from callgate.ledger.keys import KeyRow
+from callgate.service import caller, shapes
+from callgate.service.auth import AnyKey, Approver, Auditor, Runner, api_router
+from callgate.service.caller import IdempotencyKey
+from callgate.service.shapes import Json
+from callgate.service.state import service_of
+from callgate.user import User
+
+router = api_router("approvals")
+
+
+@router.get("/pending", response_model=shapes.Calls)
+async def list_pending(request: Request, key: AnyKey) -> Json:
+    """Waiting and unknown calls, oldest first. A person's key gets those that they may answer."""
+    is_personal = "approve" in key.scopes and "delegate" not in key.scopes
+    calls = await service_of(request).gate.pending(key.user if is_personal else None)
+    return Json({"calls": [call.as_dict() for call in calls if caller.sees(key, call.tenant)]})
+
+
+@router.post("/calls/{call_id}/approve", response_model=shapes.Call)
+async def approve(
+    request: Request, key: Approver, call_id: str, body: shapes.Answer | None = None, retry: IdempotencyKey = None
+) -> Json:
+    """Let a waiting call run once. An agent's run then goes on by itself."""
+    body = body or shapes.Answer()
+    by = caller.approver(key, body.by)
+
+    def is_given(call: Call) -> bool:
+        return call.approver == by.id and call.state != "rejected"
+
+    give = partial(service_of(request).gate.approve, call_id, by, body.reason)
+    return await _answer(request, key, call_id, retry, body, give, is_given)
+
+
+@router.post("/calls/{call_id}/reject", response_model=shapes.Call)
+async def reject(
+    request: Request, key: Approver, call_id: str, body: shapes.Answer | None = None, retry: IdempotencyKey = None
+) -> Json:
+    """Refuse a waiting call. The model is told `reason`."""
+    body = body or shapes.Answer()
+    return await _reject(request, key, call_id, retry, body, caller.approver(key, body.by))
+
+
+@router.post("/calls/{call_id}/withdraw", response_model=shapes.Call)
+async def withdraw(
+    request: Request, key: Runner, call_id: str, body: shapes.Withdrawal | None = None, retry: IdempotencyKey = None
+) -> Json:
+    """Take a waiting call back, in the name of the user who caused it."""
+    found = await caller.visible_call(request, key, call_id)
+    by = User(found.user_id, tenant=found.tenant or None)
+    return await _reject(request, key, call_id, retry, body or shapes.Withdrawal(), by)
+
+
+@router.post("/calls/{call_id}/resolve", response_model=shapes.Call)
+async def resolve(
+    request: Request, key: Approver, call_id: str, body: shapes.Finding, retry: IdempotencyKey = None
+) -> Json:
+    """Say what became of an unknown call, after looking at the real system."""
+    by = caller.approver(key, body.by)
+
+    def is_given(call: Call) -> bool:
+        return call.rule == "resolved" and call.state == ("done" if body.happened else "failed")
+
+    give = partial(service_of(request).gate.resolve, call_id, by, body.happened, body.reason)
+    return await _answer(request, key, call_id, retry, body, give, is_given)
+
+
+@router.get("/audit", response_model=shapes.Events)
+async def list_events(
+    request: Request,
+    key: Auditor,
+    after: Annotated[int, Query(ge=0, le=2**53, description="The id of the last event that you have.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    tenant: str | None = None,
+    user: str | None = None,
+    tool: str | None = None,
+    state: str | None = None,
+    run_id: str | None = None,
+) -> Json:
+    """A page of the audit log, oldest first."""
+    matching = audit.Filter(tenant=caller.tenant_for(key, tenant), user=user, tool=tool, state=state, run_id=run_id)
+    events = await service_of(request).ledger.read(partial(matching.page, limit=limit, after=after))
+    return Json({"events": [audit.as_dict(event) for event in events]})
+
+
+async def _reject(
+    request: Request, key: KeyRow, call_id: str, retry: str | None, body: shapes.Withdrawal, by: User
+) -> Json:
+    def is_given(call: Call) -> bool:
+        return call.approver == by.id and call.state == "rejected"
+
+    give = partial(service_of(request).gate.reject, call_id, by, body.reason)
+    return await _answer(request, key, call_id, retry, body, give, is_given)
+
+
+async def _answer(
+    request: Request,
+    key: KeyRow,
+    call_id: str,
+    retry: str | None,
+    body: shapes.Withdrawal,
+    give: Callable[[], Awaitable[Call]],
+    is_given: Callable[[Call], bool],
+) -> Json:
+    """A second answer is a conflict, unless it is a retry of the request that gave the first."""
+    service = service_of(request)
+    attempt = await caller.attempt(request, key, retry, body.model_dump())
+    try:
+        call = await give()
+    except Conflict:
+        if not (attempt.is_retry and is_given(call := await service.gate.get_call(call_id))):
+            raise
+    service.go_on(call.run_id)
+    return Json(call.as_dict())

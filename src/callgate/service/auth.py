@@ -1,0 +1,162 @@
+"""Who is calling the API, and what their key lets them do."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import jiter
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import APIKeyHeader, HTTPBearer
+
+from callgate.errors import NotPermitted
+from callgate.jsontext import digest
+from callgate.ledger import Transaction, keys, requests
+from callgate.ledger.keys import KeyRow
+from callgate.service import problems
+from callgate.service.state import service_of
+from callgate.tools.arguments import printable
+
+WINDOW = 300
+_SIGNED_HEADERS = {
+    "Callgate-Key": ("key_[0-9a-f]{16}", "the key's id"),
+    "Callgate-Timestamp": ("[0-9]{1,12}", "whole seconds since 1970"),
+    "Callgate-Nonce": ("[!-~]{8,200}", "8 to 200 visible ASCII characters, new for each request"),
+    "Callgate-Signature": ("[0-9a-fA-F]{64}", "the HMAC-SHA256 in hexadecimal"),
+}
+_SCHEMES = (
+    HTTPBearer(scheme_name="bearer", description="A secret from `callgate keys create`.", auto_error=False),
+    APIKeyHeader(
+        name="Callgate-Signature",
+        scheme_name="signature",
+        description="With Callgate-Key, Callgate-Timestamp and Callgate-Nonce: the hexadecimal HMAC-SHA256 of method, "
+        "path and query, timestamp, nonce, Idempotency-Key and body, joined by line feeds.",
+        auto_error=False,
+    ),
+)
+
+
+def api_router(tag: str) -> APIRouter:
+    """A router none of whose routes can be reached without a key."""
+    schemes = [Depends(scheme) for scheme in _SCHEMES]
+    return APIRouter(
+        prefix="/v1", tags=[tag], route_class=_Guarded, dependencies=schemes, responses=problems.DOCUMENTED
+    )
+
+
+def needs(*scopes: str) -> Any:
+    """A route's parameter: the caller's key, which must have one of these scopes."""
+
+    async def key_with_scope(request: Request) -> KeyRow:
+        key: KeyRow = request.state.callgate_key
+        if not set(scopes) & set(key.scopes):
+            wanted = " or ".join(map(repr, scopes))
+            raise NotPermitted(f"This needs a key with the scope {wanted}. This key has {', '.join(key.scopes)}.")
+        return key
+
+    return Depends(key_with_scope)
+
+
+Runner = Annotated[KeyRow, needs("run")]
+Approver = Annotated[KeyRow, needs("approve")]
+Auditor = Annotated[KeyRow, needs("audit")]
+Reader = Annotated[KeyRow, needs("run", "audit")]
+AnyKey = Annotated[KeyRow, needs(*keys.SCOPES)]
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return jiter.from_json(await self.body(), allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {printable(str(error), 160)}.") from None
+
+
+class _Guarded(APIRoute):
+    """Authenticates before anything looks into the body."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(original: Request) -> Response:
+            request = _StrictRequest(original.scope, original.receive)
+            request.state.callgate_key = await _admit(request)
+            if await request.body() and "json" not in request.headers.get("content-type", "").lower():
+                raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
+            response = await handle(request)
+            response.headers["Cache-Control"] = "no-store"
+            response.headers["X-Content-Type-Options"] = "nosniff"
+            return response
+
+        return guarded
+
+
+async def _admit(request: Request) -> KeyRow:
+    service = service_of(request)
+    try:
+        key = await (_by_signature if "callgate-signature" in request.headers else _by_bearer)(request)
+    except HTTPException:
+        service.limiter.check(f"address {service.client_ip(request)}")
+        raise
+    service.limiter.check(key.id)
+    return key
+
+
+async def _by_bearer(request: Request) -> KeyRow:
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise _refusal("Send a key as `Authorization: Bearer SECRET`, or sign the request. See `callgate keys`.")
+    if key := await service_of(request).ledger.read(partial(keys.authenticate, secret=secret)):
+        return key
+    raise _refusal("The key is wrong, expired or revoked.")
+
+
+@dataclass(frozen=True, slots=True)
+class _Signed:
+    key_id: str
+    timestamp: str
+    nonce: str
+    signature: str
+
+
+async def _by_signature(request: Request) -> KeyRow:
+    for name, (form, meaning) in _SIGNED_HEADERS.items():
+        if not re.fullmatch(form, request.headers.get(name, "")):
+            raise _refusal(f"A signed request needs the header {name}: {meaning}.")
+    signed, ledger = _Signed(*(request.headers[name] for name in _SIGNED_HEADERS)), service_of(request).ledger
+    key = await ledger.read(partial(keys.active, key_id=signed.key_id))
+    secret = key.signing_secret if key else None
+    expected = hmac.new((secret or "").encode(), await _signed_bytes(request, signed), hashlib.sha256).hexdigest()
+    if not (hmac.compare_digest(expected, signed.signature.lower()) and key and secret):
+        raise _refusal("The signature doesn't match, or its key is unknown, expired or revoked.")
+    if objection := await ledger.write(partial(_use_once, signed=signed)):
+        raise _refusal(objection)
+    return key
+
+
+async def _signed_bytes(request: Request, signed: _Signed) -> bytes:
+    scope = request.scope
+    # Less the prefix that we are mounted under, which a proxy may add or strip.
+    path = scope.get("raw_path") or quote(scope["path"]).encode()
+    path = path.partition(b"?")[0].removeprefix(quote(scope.get("root_path", "")).encode())
+    target = path + b"?" + scope["query_string"] if scope["query_string"] else path
+    headers = [signed.timestamp, signed.nonce, request.headers.get("idempotency-key", "")]
+    lines = [request.method.encode(), target, *(value.encode("latin-1") for value in headers)]
+    return b"\n".join([*lines, await request.body()])
+
+
+def _use_once(tx: Transaction, signed: _Signed) -> str | None:
+    """By the ledger's clock, so that no instance accepts a request whose nonce another has forgotten."""
+    if abs(tx.now - int(signed.timestamp)) > WINDOW:
+        return f"The timestamp is more than {WINDOW} s from the service's time. Sign again, and check your clock."
+    nonce = requests.RequestRow(digest(["nonce", signed.key_id, signed.nonce]), "", "", tx.now + 3 * WINDOW)
+    return "This nonce was used before. Sign each request, a retry too, anew." if requests.remember(tx, nonce) else None
+
+
+def _refusal(detail: str) -> HTTPException:
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})

@@ -1,0 +1,101 @@
+"""From a key and what its request says, to the users and rows that it may touch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NamedTuple, TypeVar
+
+from fastapi import Header, HTTPException, Request
+
+from callgate.errors import NotFound, NotPermitted
+from callgate.jsontext import digest
+from callgate.ledger import Transaction, queries, requests
+from callgate.ledger.keys import KeyRow
+from callgate.ledger.rows import CallRow, RunRow, new_id
+from callgate.service.shapes import Person, UserIn
+from callgate.service.state import service_of
+from callgate.user import User
+
+R = TypeVar("R", RunRow, CallRow)
+_REMEMBERED = 30 * 24 * 3600
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=255,
+        description="Makes a retry safe: the same request with the same key starts nothing new.",
+    ),
+]
+
+
+def tenant_for(key: KeyRow, claimed: str | None) -> str | None:
+    if key.tenant and claimed not in (None, key.tenant):
+        raise NotPermitted(f"This key is for the tenant {key.tenant!r} alone.")
+    return key.tenant or claimed
+
+
+def acting_user(request: Request, key: KeyRow, given: UserIn | str) -> User:
+    """The application vouches for its user, within its key's tenant."""
+    user = UserIn(id=given) if isinstance(given, str) else given
+    origin = {"ip": service_of(request).client_ip(request), "request_id": request.headers.get("x-request-id")}
+    attributes = {name: value for name, value in origin.items() if value} | (user.model_extra or {})
+    return User(user.id, user.roles, tenant_for(key, user.tenant), **attributes)
+
+
+def approver(key: KeyRow, given: Person | str | None) -> User:
+    """The key's own holder; or, with the scope `delegate`, someone who has no more than the key's roles."""
+    if given is None:
+        return key.user
+    person = Person(id=given) if isinstance(given, str) else given
+    if "delegate" not in key.scopes and (person.id != key.name or person.tenant not in (None, key.tenant)):
+        raise NotPermitted(f"This key answers as {key.name!r}. To name others, a key needs the scope 'delegate'.")
+    for role in person.roles or ():
+        if role not in key.roles:
+            raise NotPermitted(f"This key doesn't grant the role {role!r}.")
+    unsaid = key.roles if person.id == key.name else ()
+    return User(person.id, unsaid if person.roles is None else person.roles, tenant_for(key, person.tenant))
+
+
+def sees(key: KeyRow, tenant: str | None) -> bool:
+    """A key with no tenant spans them all, unless it is only one person's, who then has none."""
+    return (tenant or None) == key.tenant or (key.tenant is None and key.scopes != ("approve",))
+
+
+async def visible_run(request: Request, key: KeyRow, run_id: str) -> RunRow:
+    return await _visible(request, key, queries.run, "run", run_id)
+
+
+async def visible_call(request: Request, key: KeyRow, call_id: str) -> CallRow:
+    return await _visible(request, key, queries.call, "call", call_id)
+
+
+async def _visible(request: Request, key: KeyRow, find: Callable[[Transaction, str], R], what: str, name: str) -> R:
+    found = await service_of(request).ledger.read(lambda tx: find(tx, name))
+    if not sees(key, found.tenant):
+        raise NotFound(f"There is no {what} {name!r:.80}.")
+    return found
+
+
+class Attempt(NamedTuple):
+    ref: str
+    """The same for each retry of a request."""
+    is_retry: bool
+
+
+async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, asked: object) -> Attempt:
+    """Tie an idempotency key to what was `asked`. Keys of one name share them, so they outlast a rotation."""
+    ref = new_id("run")
+    if idempotency_key is None:
+        return Attempt(ref, False)
+    name = digest(["idempotency", key.tenant, key.name, idempotency_key])
+    fingerprint = digest([name, request.scope["endpoint"].__name__, request.path_params, asked])
+    remember = partial(_remember, name=name, fingerprint=fingerprint, ref=ref)
+    # It needs no sync of its own: that of a write's claim comes later, and covers it.
+    earlier = await service_of(request).ledger.write(remember)
+    if earlier and earlier.fingerprint != fingerprint:
+        raise HTTPException(422, "This Idempotency-Key was used for another request. Use a new one.")
+    return Attempt(earlier.ref if earlier else ref, earlier is not None)
+
+
+def _remember(tx: Transaction, name: str, fingerprint: str, ref: str) -> requests.RequestRow | None:
+    return requests.remember(tx, requests.RequestRow(name, fingerprint, ref, tx.now + _REMEMBERED))

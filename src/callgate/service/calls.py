@@ -1,0 +1,63 @@
+"""Routes for a caller with a loop of its own."""
+
+from fastapi import HTTPException, Request
+
+from callgate.models import ModelError
+from callgate.models.wire import Api
+from callgate.service import caller, shapes
+from callgate.service.auth import AnyKey, Runner, api_router
+from callgate.service.caller import IdempotencyKey
+from callgate.service.shapes import Json
+from callgate.service.state import service_of
+
+router = api_router("calls")
+
+
+@router.get("/tools", response_model=shapes.Tools)
+async def list_tools(request: Request, key: AnyKey, api: Api | None = None) -> Json:
+    """The catalogue; with `api`, as the `tools` of a request in that format."""
+    gate = service_of(request).gate
+    if api:
+        return Json({"tools": gate.definitions(api)})
+    shown = ("name", "description", "effect", "parameters")
+    return Json({"tools": [{name: getattr(tool, name) for name in shown} for tool in gate.tools.values()]})
+
+
+@router.post("/calls", response_model=shapes.Call)
+async def gate_call(request: Request, key: Runner, body: shapes.CallIn, retry: IdempotencyKey = None) -> Json:
+    """Take one call through every stage. A refusal is a 200 whose `state` says so.
+
+    After an approval, send the same request again to run the approved call.
+    """
+    service, user = service_of(request), caller.acting_user(request, key, body.user)
+    if body.run_id:  # We name the runs, so that one tenant can't take or probe another's ids.
+        await caller.visible_run(request, key, body.run_id)
+    ref = (await caller.attempt(request, key, retry, body.model_dump())).ref if retry else None
+    work = service.gate.call(
+        body.tool, body.arguments, user=user, conversation=body.conversation, run_id=body.run_id, ref=ref
+    )
+    return Json((await service.worker.finish(work)).as_dict())
+
+
+@router.get("/calls/{call_id}", response_model=shapes.Call)
+async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
+    await caller.visible_call(request, key, call_id)
+    return Json((await service_of(request).gate.get_call(call_id)).as_dict())
+
+
+@router.post("/replies", response_model=shapes.Handled)
+async def gate_reply(request: Request, key: Runner, body: shapes.ReplyIn, retry: IdempotencyKey = None) -> Json:
+    """Gate the calls in a provider's response. Sending it again is safe, and goes on after an approval."""
+    service, user = service_of(request), caller.acting_user(request, key, body.user)
+    if body.run_id:
+        await caller.visible_run(request, key, body.run_id)
+    await caller.attempt(request, key, retry, body.model_dump())
+    work = service.gate.handle(body.response, user=user, conversation=body.conversation, run_id=body.run_id)
+    try:
+        handled = await service.worker.finish(work)
+    except ModelError as error:
+        raise HTTPException(422, f"response: {error}") from None
+    calls, waiting = ([call.as_dict() for call in listed] for listed in (handled.calls, handled.waiting))
+    return Json(
+        {"items": handled.items, "calls": calls, "waiting": waiting, "text": handled.text, "run_id": handled.run_id}
+    )

@@ -1,0 +1,90 @@
+"""How large a request may be, and how many may come."""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from callgate.service import problems
+
+if TYPE_CHECKING:
+    from callgate.service.state import Service
+
+MAX_BODY = 2_000_000
+RATE_LIMIT = 6000
+_BODY_SECONDS = 30
+_MOST_CALLERS = 50_000
+
+
+class RateLimiter:
+    """A token bucket for each caller, in this process: a minute's worth at once, refilled evenly."""
+
+    def __init__(self, per_minute: int) -> None:
+        self.per_minute = per_minute
+        self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()
+
+    def wait(self, caller: str) -> int:
+        """Count one request. Gives 0, or the seconds until there is room for it."""
+        now, per_second = time.monotonic(), self.per_minute / 60
+        tokens, then = self._buckets.pop(caller, (self.per_minute, now))
+        tokens = min(self.per_minute, tokens + (now - then) * per_second)
+        self._buckets[caller] = (tokens - 1 if tokens >= 1 else tokens), now
+        if len(self._buckets) > _MOST_CALLERS:
+            self._buckets.popitem(last=False)
+        return 0 if tokens >= 1 else math.ceil((1 - tokens) / per_second)
+
+    def check(self, caller: str) -> None:
+        """Count one request, or raise a 429."""
+        if seconds := self.wait(caller):
+            detail = f"The limit is {self.per_minute:,} requests a minute. Try again in {seconds} s."
+            raise HTTPException(429, detail, {"Retry-After": str(seconds)})
+
+
+class Limits:
+    """The middleware in front of every route."""
+
+    def __init__(self, app: ASGIApp, service: "Service") -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        self._service.worker.start()  # A mounted app has no lifespan.
+        request = Request(scope, receive)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if path != "/healthz" and not path.startswith("/v1/"):  # The API counts for each key.
+                self._service.limiter.check(f"address {self._service.client_ip(request)}")
+            unread: list[Message] = [{"type": "http.request", "body": await self._read(request)}]
+        except HTTPException as error:
+            await problems.respond(request, error)(scope, receive, send)
+            return
+        except ClientDisconnect:
+            return
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, replay, send)
+
+    async def _read(self, request: Request) -> bytes:
+        most, body = self._service.max_body, bytearray()
+        too_large = HTTPException(413, f"The request's body is larger than {most:,} bytes.")
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and float(declared) > most:
+            raise too_large
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > most:
+                        raise too_large
+        except TimeoutError:
+            raise HTTPException(408, f"The request's body took more than {_BODY_SECONDS} s to arrive.") from None
+        return bytes(body)

@@ -1,0 +1,94 @@
+"""Routes for the agent's runs."""
+
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+
+from callgate.agent import Agent, ownership
+from callgate.agent.agent import RunOptions
+from callgate.errors import ConfigError, NotFound
+from callgate.gate import Run
+from callgate.gate.core import Place
+from callgate.gate.gate import core_of
+from callgate.service import caller, shapes, sse
+from callgate.service.auth import Reader, Runner, api_router
+from callgate.service.caller import IdempotencyKey
+from callgate.service.shapes import Json
+from callgate.service.state import Service, service_of
+from callgate.user import User
+
+router = api_router("runs")
+_WHOLE_OR_STREAMED: dict[int | str, dict[str, Any]] = {
+    200: {"content": {sse.MEDIA_TYPE: {}}},
+    202: {"model": shapes.Run, "description": "The run is still at work. Read it later."},
+}
+
+
+@router.post("/runs", response_model=shapes.Run, responses=_WHOLE_OR_STREAMED)
+async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: IdempotencyKey = None) -> Response:
+    """Answer a user's message. The run goes on even if the connection drops."""
+    service = service_of(request)
+    agent, user = _agent(service), caller.acting_user(request, key, body.user)
+    run_id, _ = await caller.attempt(request, key, retry, body.model_dump(exclude={"stream", "wait"}))
+    options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
+    if body.stream or _wants_events(request):
+        return await sse.respond(service.worker, agent.stream(body.message, user=user, **options), run_id)
+    work = agent.run(body.message, user=user, **options)
+    if body.wait:
+        return _answer(await service.worker.finish(work, run_id))
+    await service.worker.launch(work, run_id)
+    return _answer(await service.gate.get_run(run_id))
+
+
+@router.get("/runs/{run_id}", response_model=shapes.Run)
+async def get_run(request: Request, key: Reader, run_id: str) -> Response:
+    await caller.visible_run(request, key, run_id)
+    return Json((await service_of(request).gate.get_run(run_id)).as_dict())
+
+
+@router.post("/runs/{run_id}/resume", response_model=shapes.Run, responses=_WHOLE_OR_STREAMED)
+async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
+    """Go on after a provider's failure. After an answer or a crash, a run goes on without this."""
+    service = service_of(request)
+    await caller.visible_run(request, key, run_id)
+    if _wants_events(request):
+        return await sse.respond(service.worker, _agent(service).resume_stream(run_id), run_id)
+    return _answer(await service.worker.finish(_agent(service).resume(run_id), run_id))
+
+
+@router.post("/runs/{run_id}/cancel", response_model=shapes.Run)
+async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
+    """Stop a run for good, on whichever instance it works. Its waiting calls are skipped."""
+    service, found = service_of(request), await caller.visible_run(request, key, run_id)
+    if service.agent:
+        return Json((await service.agent.cancel(run_id)).as_dict())
+    core = core_of(service.gate)
+    run = await core.write(Place.holding(found), lambda clerk: ownership.cancel(clerk, run_id), durable=True)
+    return Json(run.as_dict())
+
+
+@router.get("/conversations/{conversation:path}", response_model=shapes.Messages)
+async def get_history(request: Request, key: Runner, conversation: str, user: str, tenant: str | None = None) -> Json:
+    """The messages of a user's conversation with the agent, oldest first."""
+    owner = User(user, tenant=caller.tenant_for(key, tenant))
+    messages = await service_of(request).gate.history(conversation, owner)
+    # The provider's own items stay here: they hold secret arguments.
+    return Json({"messages": [{k: v for k, v in message.items() if k != "items"} for message in messages]})
+
+
+def _agent(service: Service) -> Agent:
+    if service.agent is None:
+        raise NotFound("This service has a gate and no model, so it starts no runs. Use /v1/calls or /v1/replies.")
+    try:
+        service.agent.model.check()
+    except ConfigError as error:
+        raise HTTPException(503, f"The service's model is not set up. {error}") from None
+    return service.agent
+
+
+def _wants_events(request: Request) -> bool:
+    return request.headers.get("accept", "").lower().startswith(sse.MEDIA_TYPE)
+
+
+def _answer(run: Run) -> Json:
+    return Json(run.as_dict(), 202 if run.status == "running" else 200)

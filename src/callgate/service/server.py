@@ -1,0 +1,51 @@
+"""The app on a socket, under Uvicorn."""
+
+import socket
+from ipaddress import ip_address
+from typing import Any
+
+from callgate.errors import ConfigError, needs_extra
+from callgate.service.worker import DRAIN_SECONDS
+
+_BACKLOG = 2048
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Bound before the server starts, so that its address is known and a taken port is one clear line."""
+    try:
+        # An empty host would mean every address, which nobody should get from an unset variable.
+        family, *_, address = socket.getaddrinfo(host or "127.0.0.1", port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise ConfigError(f"Can't listen on {host}:{port}: {cause}. Choose another with --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own.
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
+
+
+def run(app: Any, listener: socket.socket, root_path: str = "") -> None:
+    """Serve until a signal comes."""
+    with needs_extra("serve"):
+        import uvicorn
+
+    config = uvicorn.Config(
+        app,
+        root_path=root_path.rstrip("/"),
+        proxy_headers=False,  # The service decides whom to believe.
+        server_header=False,
+        access_log=False,
+        log_config=None,
+        ws="none",
+        timeout_keep_alive=75,  # Longer than a proxy's own, or it would send into a closing connection.
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    uvicorn.Server(config).run([listener])
