@@ -5,10 +5,11 @@ import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 from callgate import databases
-from callgate.errors import ConfigError
+from callgate.errors import ConfigError, NotFound
 from callgate.ledger.chain import Keys
 from callgate.ledger.leases import Leases
 from callgate.ledger.migrate import migrate, migrations, version_of
@@ -27,15 +28,21 @@ def default_url() -> str:
 
 
 class Ledger:
-    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, url: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
+        """Without `create`, a file or a database that holds no ledger is refused and left as it is."""
         self.url = os.fspath(url or default_url())
+        if not create and isinstance(path := databases.locate(self.url), Path) and not path.exists():
+            raise NotFound(f"There is no ledger at {path}.")
         self.keys = Keys.from_environment()
         self.leases = Leases(self.write_blocking, _lease_seconds())
         self.listeners: list[Callable[[EventRow], object]] = []
         """Told each audit event once it is committed. They must not block."""
         self.database = self._open()
         try:
-            if self.read_blocking(version_of) < len(migrations()):
+            version = self.read_blocking(version_of)
+            if not (version or create):
+                raise NotFound(f"The database {self.database.name} holds no ledger.")
+            if version < len(migrations()):
                 self.write_blocking(migrate, durable=True)
         except BaseException:
             self.database.close()
