@@ -14,7 +14,15 @@ from callgate.cli import exits, terminal
 from callgate.errors import ConfigError
 
 # Modules of this package with a `register(app)`, in the order of `--help`.
-_FAMILIES: list[str] = []
+_FAMILIES = [
+    "demo",
+    "running",
+    "chat",
+    "answering",
+    "records",
+    "auditing",
+    "serve",
+]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

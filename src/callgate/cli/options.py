@@ -27,6 +27,9 @@ def _text(flag: str, metavar: str, help: str, panel: str | None = None) -> Any:
 
 
 App = Annotated[str, typer.Argument(metavar="APP", help=_APP, show_default=False)]
+OptionalApp = Annotated[str | None, typer.Argument(metavar="[APP]", help="The same as --app.", show_default=False)]
+AppAndRun = Annotated[list[str], typer.Argument(metavar="[APP] RUN", help="The run's id, after an APP if you like.")]
+AppAndCall = Annotated[list[str], typer.Argument(metavar="[APP] CALL", help="The call's id, after an APP if you like.")]
 Json = Annotated[bool, typer.Option("--json", callback=_use_json, is_eager=True, help="Print only JSON on stdout.")]
 Ledger = Annotated[str | None, _text("--ledger", "URL", "A file or database URL. Else CALLGATE_LEDGER or callgate.db.")]
 LedgerApp = Annotated[str | None, _text("--app", "APP", "Use this application's ledger.")]
@@ -46,6 +49,18 @@ Reason = Annotated[str | None, _text("--reason", "TEXT", "Why. It goes on record
 
 OnlyUser = Annotated[str | None, _text("--user", "ID", "Only this user's.")]
 OnlyTenant = Annotated[str | None, _text("--tenant", "NAME", "Only this tenant's.")]
+
+
+def one_app(argument: str | None, option: str | None) -> str | None:
+    if argument and option and argument != option:
+        raise ConfigError(f"Name one app, not both {argument!r} and {option!r}.")
+    return argument or option
+
+
+def app_and_id(words: list[str], app: str | None) -> tuple[str | None, str]:
+    if len(words) > 2:
+        raise ConfigError(f"Give one id, after an APP if you like, not {len(words)} arguments.")
+    return one_app(words[0] if len(words) == 2 else None, app), words[-1]
 
 
 def acting_user(

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
@@ -104,6 +104,25 @@ def write(data: str) -> None:
         _result().flush()
 
 
+def write_file(lines: Iterable[str]) -> None:
+    """Stream an export to the real stdout: as UTF-8 whatever the locale, unless a terminal is to show it."""
+    stream = _result()
+    if stream.isatty():
+        lines = map(safe, lines)
+    elif isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    with _writing(stream):
+        stream.writelines(lines)
+        stream.flush()
+
+
+def stdin() -> TextIO:
+    """Piped text is UTF-8. Call this once, before reading."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="replace", newline=None)
+    return sys.stdin or io.StringIO()
+
+
 def print_json(value: Any) -> None:
     """One JSON value on one line."""
     line = json.dumps(value, ensure_ascii=not _is_unicode(_result()))
@@ -135,7 +154,14 @@ def spinner(label: str) -> Iterator[None]:
 
     wheel = Spinner("dots" if _is_unicode(sys.stderr) else "line", text((label, "dim")), style="cyan")
     # Redirecting stdout would send a piped result to the terminal.
-    with Live(wheel, console=console(stderr=True), transient=True, refresh_per_second=10, redirect_stdout=False):
+    with Live(
+        wheel,
+        console=console(stderr=True),
+        transient=True,
+        refresh_per_second=10,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ):
         yield
 
 
@@ -147,7 +173,6 @@ def console(*, stderr: bool = False) -> "Console":
             raise BrokenPipeError
 
     stream = sys.stderr if stderr else sys.stdout
-    stream = getattr(stream, "rich_proxied_file", stream)  # A spinner stands in for stderr while it turns.
     if stream not in _state.consoles:
         _state.consoles[stream] = Plain(
             file=stream,

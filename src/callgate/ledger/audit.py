@@ -20,6 +20,7 @@ from callgate.ledger.transaction import Transaction
 
 _PAGE = 1000
 _MAX_PROBLEMS = 100
+SEAL = re.compile(r"\d{1,18}:[0-9a-f]{64}")
 COLUMNS = (
     *("id", "time", "kind", "outcome", "request_id", "tenant", "user", "ip", "conversation", "run_id"),
     *("call_id", "tool", "arguments", "rule", "reason", "approver", "duration_ms", "hash"),
@@ -140,7 +141,7 @@ def verify(ledger: Ledger, sealed: str | None = None) -> Report:
     report, covered = Report(), 0
     if sealed is not None:
         sealed = sealed.strip().lower()
-        if not re.fullmatch(r"\d{1,18}:[0-9a-f]{64}", sealed):
+        if not SEAL.fullmatch(sealed):
             raise ConfigError("That is not a seal. Give the whole line that `callgate audit seal` printed.")
         covered = int(sealed.partition(":")[0])
         if _seal_up_to(ledger, covered) != sealed:

@@ -1,0 +1,158 @@
+"""`audit seal`, `audit verify`, `audit export` and `purge`."""
+
+import sys
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from callgate.cli import display, exits, loading, options, terminal
+from callgate.errors import ConfigError
+from callgate.gate.gate import core_of
+from callgate.ledger import audit
+from callgate.ledger import purge as erasing
+from callgate.policy.entries import duration, one_of
+
+_TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="Seal, verify or export the audit log.", no_args_is_help=True)
+    for command in (seal, verify, export):
+        group.command()(command)
+    app.add_typer(group, name="audit", rich_help_panel="Look back")
+    app.command(rich_help_panel="Look back")(purge)
+
+
+def seal(
+    named: options.OptionalApp = None,
+    app: options.LedgerApp = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a digest of the log so far, to keep somewhere else."""
+    with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Sealing"):
+        sealed = audit.seal(core_of(gate).ledger)
+    if as_json:
+        terminal.print_json({"seal": sealed})
+    else:
+        terminal.say(sealed)
+
+
+def verify(
+    named: options.OptionalApp = None,
+    sealed: Annotated[
+        str | None, typer.Option("--seal", metavar="SEAL", help="What `audit seal` printed. It shows removed runs too.")
+    ] = None,
+    app: options.LedgerApp = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that no event was edited, removed or reordered."""
+    if named and not sealed and audit.SEAL.fullmatch(named.strip().lower()):
+        named, sealed = None, named
+    with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Verifying"):
+        report = audit.verify(core_of(gate).ledger, sealed)
+    if as_json:
+        terminal.print_json({"ok": not report.problems, **asdict(report)})
+    elif report.problems:
+        for problem in report.problems:
+            terminal.say(display.mark("failed"), terminal.visible(problem))
+    else:
+        checked = f"{display.count(report.events, 'event')} of {display.count(report.runs, 'run')}"
+        caveat = " The seal matches." if sealed else " Only a --seal can show a removed run."
+        terminal.say(display.mark("done"), f"Verified {checked}.", (caveat, "dim"))
+    raise typer.Exit(exits.UNVERIFIED if report.problems else exits.OK)
+
+
+def export(
+    named: options.OptionalApp = None,
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="jsonl or csv.")] = "jsonl",
+    user: options.OnlyUser = None,
+    tenant: options.OnlyTenant = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool's.")] = None,
+    state: Annotated[str | None, typer.Option(metavar="STATE", help="Only this outcome, such as denied.")] = None,
+    kind: Annotated[str | None, typer.Option(metavar="KIND", help="Only this kind: call, run, alert...")] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Only this run's.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=f"From then on. {_TIME}")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Before then.")] = None,
+    app: options.LedgerApp = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Stream the audit log to stdout, oldest event first."""
+    as_csv = one_of("--format", form, ["jsonl", "json", "csv"]) == "csv"
+    if as_csv and as_json:
+        raise ConfigError("Choose one of --json and --format csv.")
+    matching = audit.Filter(
+        tenant=tenant,
+        user=user,
+        tool=tool,
+        state=state and state.lower(),
+        kind=kind and kind.lower(),
+        run_id=run,
+        since=_moment("--since", since),
+        until=_moment("--until", until),
+    )
+    terminal.use_json()  # Keeps whatever else is printed out of the export.
+    with loading.open_gate(ledger, options.one_app(named, app)) as gate:
+        found = audit.events(core_of(gate).ledger, matching)
+        terminal.write_file(audit.csv_lines(found) if as_csv else audit.json_lines(found))
+
+
+def purge(
+    named: options.OptionalApp = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Runs that were last active longer ago, such as 90d.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="This user's runs.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="In this tenant. A tenant's user needs it.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    app: options.LedgerApp = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Erase message text, arguments and results, for good. Open calls keep theirs."""
+    if older_than is None and user is None:
+        raise ConfigError("Say what to purge: --older-than AGE, --user ID, or both.")
+    age = None if older_than is None else duration("--older-than", older_than)
+    scope = [user and f"of user {user}", tenant and f"in tenant {tenant}", older_than and f"older than {older_than}"]
+    with loading.open_gate(ledger, options.one_app(named, app)) as gate:
+        book = core_of(gate).ledger
+        if not yes and sys.stdin and sys.stdin.isatty():
+            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {book.database.name}?")
+        with terminal.spinner("Purging"):
+            purged = erasing.purge(book, older_than=age, user=user, tenant=tenant)
+    if as_json:
+        terminal.print_json(asdict(purged))
+        return
+    terminal.say(f"Purged {display.count(purged.runs, 'run')}.")
+    if purged.kept:
+        terminal.say(f"Kept {display.count(purged.kept, 'run')} still at work or with an open call.")
+    elif user is not None and tenant is None and not purged.runs:
+        terminal.say(("If the user belongs to a tenant, add --tenant.", "dim"))
+
+
+def _confirm(question: str) -> None:
+    terminal.note(f"{question} It can't be undone. [y/N] ", end="")
+    if terminal.stdin().readline().strip().lower() not in ("y", "yes"):
+        terminal.note("Nothing was erased.")
+        raise typer.Exit(exits.STOPPED)
+
+
+def _moment(flag: str, given: str | None) -> float | None:
+    if given is None:
+        return None
+    try:
+        return time.time() - duration(flag, given)
+    except ConfigError:
+        pass
+    try:
+        moment = datetime.fromisoformat(given.strip())
+    except ValueError:
+        raise ConfigError(f"{flag} takes 2026-03-01, 2026-03-01T09:30+09:00 or 24h, not {given!r}.") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

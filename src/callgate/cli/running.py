@@ -1,0 +1,134 @@
+"""`run`, `resume`, `cancel` and `recover`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from callgate.agent import Agent
+from callgate.cli import display, loading, options, outcome, terminal
+from callgate.cli.hints import Hints
+from callgate.errors import Conflict, LedgerError
+from callgate.gate import Call, Gate, Run
+from callgate.ledger.rows import new_id
+from callgate.policy.entries import duration
+
+
+def register(app: typer.Typer) -> None:
+    for command in (run, resume, cancel, recover):
+        app.command(rich_help_panel="Run")(command)
+
+
+def run(
+    app: options.App,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The user's message, or - to read it from stdin.")],
+    conversation: options.Conversation = None,
+    run_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Name the run. The same id again starts nothing new.")
+    ] = None,
+    model: options.Model = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+    user: options.UserId = None,
+    role: options.Roles = None,
+    tenant: options.Tenant = None,
+    email: options.Email = None,
+    attr: options.Attributes = None,
+) -> None:
+    """Give an agent one message, and print its answer."""
+    loaded = loading.load(app, ledger)
+    agent = loading.agent_of(loaded.app, model)
+    with agent.gate as gate:
+        acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
+        if message == "-":
+            message = terminal.stdin().read()
+        if run_id is None:  # Drawn here, so that after Ctrl-C we know which run to name.
+            run_id, conversation = new_id("run"), new_id("conv") if conversation is None else conversation
+        hints = Hints(gate, app, ledger, model)
+        with outcome.resumable(run_id, hints), outcome.telling_calls(gate), terminal.spinner("Working"):
+            ended = agent.run_sync(message, user=acting, conversation=conversation, run_id=run_id)
+        raise typer.Exit(outcome.conclude(ended, hints))
+
+
+def resume(
+    app: options.App,
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    model: options.Model = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Go on with a run after an answer, a failure or a crash."""
+    agent = loading.load_agent(app, ledger, model)
+    with agent.gate as gate:
+        hints = Hints(gate, app, ledger, model)
+        with outcome.resumable(run_id, hints), outcome.telling_calls(gate), terminal.spinner("Working"):
+            ended = agent.resume_sync(run_id)
+        raise typer.Exit(outcome.conclude(ended, hints))
+
+
+def cancel(
+    words: options.AppAndRun,
+    app: options.LedgerApp = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Stop a run for good. Its waiting calls are skipped."""
+    app, run_id = options.app_and_id(words, app)
+    with loading.open_gate(ledger, app) as gate:
+        ended = Agent(None, gate).cancel_sync(run_id)  # Cancelling asks no model.
+    if ended.status != "stopped":
+        raise Conflict(f"Run {ended.id} is {ended.status}, so there is nothing to cancel.")
+    if as_json:
+        terminal.print_json(ended.as_dict())
+    else:
+        _say_run(ended)
+
+
+def recover(
+    app: options.App,
+    every: Annotated[str | None, typer.Option(metavar="SECONDS", help="Keep doing it, at this interval.")] = None,
+    model: options.Model = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Continue runs whose owner died or whose wait is over, and expire old approvals."""
+    pause = every and duration("--every", f"{every}s" if every[-1:].isdigit() else every)
+    loaded = loading.load_app(app, ledger)
+    if model:
+        loaded = loading.agent_of(loaded, model)
+    with loading.gate_of(loaded) as gate, outcome.telling_calls(gate):
+        if not pause:
+            with terminal.spinner("Recovering"):
+                runs, calls = _recover_once(loaded)
+            _report(runs, calls)
+            return
+        terminal.note((f"Recovering every {display.span(pause)}. Ctrl-C stops.", "dim"))
+        while True:
+            try:
+                runs, calls = _recover_once(loaded)
+                if runs or calls:
+                    _report(runs, calls)
+            except LedgerError as error:  # The database may be back by the next round.
+                terminal.error(str(error))
+            time.sleep(pause)
+
+
+def _recover_once(app: Agent | Gate) -> tuple[list[Run], list[Call]]:
+    return (app.recover_sync(), []) if isinstance(app, Agent) else ([], app.recover_sync())
+
+
+def _report(runs: list[Run], calls: list[Call]) -> None:
+    if terminal.wants_json():
+        terminal.print_json({"runs": [run.as_dict() for run in runs], "calls": [call.as_dict() for call in calls]})
+        return
+    for ended in runs:
+        _say_run(ended)
+    if calls:
+        terminal.say(f"Settled {display.count(len(calls), 'call')}.")
+    if not (runs or calls):
+        terminal.say("No run needs to be continued.")
+
+
+def _say_run(run: Run) -> None:
+    name, reason = terminal.visible(run.id), terminal.visible(run.reason or "")
+    terminal.say(display.mark(run.status), f"{name} ", display.word(run.status), (f"  {reason}".rstrip(), "dim"))
