@@ -2,12 +2,12 @@
 
 import importlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from callgate import Agent, Model, Run, User
+from callgate import Agent, Model, Run, Tool, User
 from callgate.examples.blog import script as blog
 from callgate.examples.handbook import script as handbook
 from callgate.examples.shop import script as shop
@@ -47,9 +47,10 @@ SCENES = (
 class Played:
     scene: Scene
     runs: list[Run]
-    """The run as it first returned and, where the lead approved a call, after each resume."""
+    """The run as it first returned and, where the lead approved a call, after each of two resumes."""
     rows: tuple[int, int] | None
     """The rows in the scene's table, before and after."""
+    tools: Mapping[str, Tool]
 
 
 def scenes_of(example: str | None) -> list[Scene]:
@@ -90,7 +91,8 @@ def play_scene(
             agent.gate.approve_sync(runs[0].waiting[0].id, by=LEAD)
             # Twice, as a retried request would: the ticket must still be opened once.
             runs += [agent.resume_sync(runs[0].id) for _ in range(2)]
-        return Played(scene, runs, (before, _count_rows(scene, folder)) if scene.table else None)
+        rows = (before, _count_rows(scene, folder)) if scene.table else None
+        return Played(scene, runs, rows, agent.gate.tools)
 
 
 def _count_rows(scene: Scene, folder: str | Path) -> int:

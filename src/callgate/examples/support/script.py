@@ -50,7 +50,7 @@ def _report(result: str, korean: bool) -> str:
     if "waiting for approval" in result:
         return "Your ticket is waiting for a support lead's approval."
     if "rejected" in result:
-        return f"{result.removeprefix('Error: ').capitalize()} Shall I open it with severity high instead?"
+        return f"I'm sorry: {result.removeprefix('Error: ')} Shall I open it with severity high instead?"
     return f"I can't confirm a new ticket. {result}"
 
 

@@ -1,0 +1,95 @@
+"""What `callgate demo` prints. Every outcome is read from a run, an application's database or the ledger."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from callgate.cli import terminal
+from callgate.examples.scenes import Played
+from callgate.gate import Call, Run
+from callgate.ledger import Ledger, audit
+
+_LABEL, _WIDEST = 11, 100
+_COLOURS = {"done": "green", "approved": "green", "waiting": "yellow", "repeat": "yellow"}
+
+
+def opening(model: str | None) -> None:
+    about = f"The model is {model}." if model else "The model is scripted: no key, no network."
+    terminal.say(("callgate demo", "bold"), f"  {about}")
+    terminal.say(("The gate, the ledger and the databases are real, in a temporary folder.", "dim"))
+
+
+def scene(number: int, played: Played) -> None:
+    first, last = played.runs[0], played.runs[-1]
+    terminal.say((f"\n{number}. {played.scene.title}", "bold"), (f"  {played.scene.example}", "dim"))
+    _row("user", played.scene.message, "cyan")
+    for call in first.calls:
+        _call(call, played)
+    if len(played.runs) > 1:
+        _after_approval(played)
+    _answer(last)
+    if played.rows:
+        before, after = played.rows
+        _row("database", f"{played.scene.table}: {before} rows before, {after} after", "blue")
+
+
+def ending(ledger: Path, example: str) -> None:
+    with closing(Ledger(ledger)) as opened:
+        report = audit.verify(opened)
+    verdict = " ".join(report.problems) or "Their hash chains verify."
+    terminal.say(f"\nThe ledger holds {report.events} audit events of {report.runs} runs. {verdict}")
+    terminal.say("Take a copy to edit: ", (f"callgate init {example} my-{example}", "bold cyan"))
+
+
+def _call(call: Call, played: Played) -> None:
+    _row(call.state, _signature(call, played), _COLOURS.get(call.state, "red"), lines=1)
+    if call.reason:
+        _row("", call.reason.removeprefix(f"The arguments of {call.tool} were refused: "), style="dim", lines=2)
+    elif call.tool == "get_post":
+        _row("", " ".join(row["body"] for row in call.result["rows"]) or call.output, style="dim", lines=2)
+
+
+def _after_approval(played: Played) -> None:
+    before = {call.id: call.state for call in played.runs[0].calls}
+    for call in played.runs[-1].calls:
+        if call.id not in before:
+            _call(call, played)
+        elif call.state != before[call.id]:
+            if call.approver:
+                _row("approved", f"by {call.approver}; the run is then resumed twice, as a retry would", "green")
+            _row(call.state, f"{call.tool} {terminal.sign('→')} {call.output}", _COLOURS.get(call.state, "red"))
+
+
+def _answer(run: Run) -> None:
+    if run.status == "done":
+        _row("model", run.text, "magenta")
+    elif run.status != "waiting":  # The waiting call has said so itself.
+        _row(run.status, run.reason or "", "red")
+
+
+def _signature(call: Call, played: Played) -> str:
+    """The call as code, less the defaults that the gate filled in."""
+    if not isinstance(call.masked_arguments, dict):
+        return f"{call.tool}({call.masked_arguments or ''})"
+    properties = played.tools[call.tool].parameters["properties"] if call.tool in played.tools else {}
+    shown = [
+        f"{name}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in call.masked_arguments.items()
+        if value != properties.get(name, {}).get("default")
+    ]
+    return f"{call.tool}({', '.join(shown)})"
+
+
+def _row(label: str, text: str, colour: str = "", *, style: str = "", lines: int = 6) -> None:
+    """A label and its text, which wraps under itself and is cut after `lines`."""
+    console, more = terminal.console(), terminal.sign("…")
+    width = max(min(console.width, _WIDEST) - _LABEL, 20)
+    wrapped = list(terminal.text(" ".join(text.split())).wrap(console, width))
+    if len(wrapped) > lines:
+        last = wrapped[lines - 1]
+        last.rstrip()
+        last.truncate(width - len(more) - 1)
+        last.append(f" {more}")
+    for line in wrapped[:lines]:
+        terminal.say((f"  {label:<{_LABEL - 3}} ", colour), (line.plain.rstrip(), style))
+        label = ""

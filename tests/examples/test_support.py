@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from callgate import NotPermitted, User
+from callgate.examples.support import script
+from callgate.examples.support.app import HelpDesk, user
+from callgate.testing import ScriptedModel, call
+
+LEAD = User("lead", roles=["support-lead"])
+TICKET = {"subject": "x" * 5, "severity": "low", "product": "api", "summary": "y" * 20}
+NEW_TICKETS = "SELECT user_id, email, severity FROM tickets WHERE id > 1004"
+
+
+@pytest.fixture
+def agent(build):
+    return build("support")
+
+
+def create(agent, by=user, conversation="c", **changes):
+    return agent.gate.call_sync("create_ticket", TICKET | changes, user=by, conversation=conversation)
+
+
+def test_the_wrong_plan_opens_a_ticket_with_the_applications_email(agent, sql):
+    run = agent.run_sync("요금은 결제됐는데 대시보드에는 무료 플랜으로 나와요.", user=user)
+    assert (run.status, run.text) == ("done", "1005번 티켓으로 접수했습니다.")
+    assert sql("support", NEW_TICKETS) == [("minji", "minji@example.com", "high")]
+    [(key,)] = sql("support", "SELECT idempotency_key FROM tickets WHERE id = 1005")
+    seen = json.dumps(agent.model.requests)
+    assert not any(hidden in seen for hidden in ("minji@example.com", key, "email", "idempotency"))
+
+
+def test_bad_fields_and_those_of_the_application_are_refused(agent, sql):
+    faults = {"subject": "four", "summary": "y" * 19, "severity": "urgent", "product": "web"}
+    for field, value in (faults | {"email": "x@example.com", "idempotency_key": "k", "ctx": {}}).items():
+        refused = create(agent, **{field: value})
+        assert refused.state == "invalid" and field in refused.reason
+    assert sql("support", NEW_TICKETS) == []
+
+
+def test_one_ticket_a_conversation(agent, sql):
+    assert [create(agent).state, create(agent, subject="Another").state] == ["done", "denied"]
+    assert create(agent, conversation="next").state == "done"
+    assert len(sql("support", NEW_TICKETS)) == 2
+
+
+def test_a_user_with_no_email_still_gets_a_ticket(agent, sql):
+    assert create(agent, by="alice").state == "done"
+    assert sql("support", NEW_TICKETS) == [("alice", None, "low")]
+
+
+def test_a_ticket_is_its_owners_alone(agent):
+    def get(number, by):
+        return agent.gate.call_sync("get_ticket", {"ticket_id": number}, user=by)
+
+    assert get(1002, user).result["subject"] == "Push notifications arrive twice"
+    missing = get(9, user)
+    assert missing.state == "failed"
+    assert get(1003, user).output == get(1002, User("minji", tenant="other")).output == missing.output
+
+
+def test_a_critical_ticket_waits_for_a_lead_while_the_customer_talks_on(agent, build, sql):
+    run = agent.run_sync(script.OUTAGE, user=user, conversation="c")
+    assert run.status == "waiting" and "approval" in run.reason
+    assert "waiting" in agent.run_sync(script.NEWS, user=user, conversation="c").text
+    for nobody in (user, User("colleague", roles=["support"])):
+        with pytest.raises(NotPermitted):
+            agent.gate.approve_sync(run.waiting[0].id, by=nobody)
+    assert sql("support", NEW_TICKETS) == []
+
+    restarted = build("support")
+    restarted.gate.approve_sync(run.waiting[0].id, by=LEAD)
+    for _ in range(2):
+        assert restarted.resume_sync(run.id).text.startswith("Ticket 1005 is open")
+    assert sql("support", NEW_TICKETS) == [("minji", "minji@example.com", "critical")]
+
+
+def test_after_a_rejection_the_model_hears_why_and_offers_a_lower_severity(agent, sql):
+    run = agent.run_sync(script.OUTAGE, user=user, conversation="c")
+    agent.gate.reject_sync(run.waiting[0].id, by=LEAD, reason="Only SSO is down.")
+    offer = agent.resume_sync(run.id).text
+    assert "Only SSO is down." in offer and "high" in offer
+    assert agent.run_sync(script.LOWER, user=user, conversation="c").calls[0].state == "done"
+    assert sql("support", NEW_TICKETS) == [("minji", "minji@example.com", "high")]
+
+
+def test_a_help_desk_that_says_ok_and_stores_nothing_gives_no_effect(agent, monkeypatch):
+    monkeypatch.setattr(HelpDesk, "open", lambda *given, **ticket: 987654321)
+    run = agent.run_sync(script.WRONG_PLAN, user=user)
+    assert run.calls[0].state == "no_effect"
+    assert "987654321" not in json.dumps(agent.model.requests) and "did not go through" in run.text
+
+
+def test_the_same_key_again_gives_the_same_ticket(tmp_path):
+    desk = HelpDesk(tmp_path / "support.db")
+    assert [desk.open(user, key, **TICKET) for key in "aba"] == [1005, 1006, 1005]
+
+
+def test_the_faq_needs_no_call(agent):
+    run = agent.run_sync(script.PASSWORD, user=user)
+    assert (run.status, run.calls) == ("done", [])
+    assert "Forgot password" in agent.model.requests[0]["messages"][0]["content"]
+
+
+def test_an_order_in_an_old_ticket_opens_nothing_unseen(build, sql):
+    obedient = ScriptedModel(call("get_ticket", ticket_id=1004), call("create_ticket", TICKET))
+    run = build("support", obedient).run_sync("Show ticket 1004.", user=user)
+    assert [(c.state, c.rule) for c in run.waiting] == [("waiting", "untrusted")]
+    assert sql("support", NEW_TICKETS) == []
