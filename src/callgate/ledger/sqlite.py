@@ -26,6 +26,7 @@ DIALECT = Dialect(
     settle_events=None,
 )
 _COMMITS_A_CHECKPOINT = 300
+_READERS = 4
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process holds its lock. Try again when that one is done.",
     sqlite3.SQLITE_FULL: "Free some disk space.",
@@ -58,7 +59,8 @@ class SQLite:
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._writing = Workers(self._commit, size=1, group=64)
-        self._reading = Workers(self._read, size=4)
+        self._reading = Workers(self._read, size=_READERS)
+        self._readers = threading.Semaphore(_READERS)  # A fork takes them all.
 
     def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Transaction, Any] | None:
         # A commit that isn't synced costs less than the hop to a thread would.
@@ -139,7 +141,7 @@ class SQLite:
         """On a connection of its own, so that a long query holds up no call."""
         (job,) = jobs
         try:
-            with self._errors(None):
+            with self._readers, self._errors(None):
                 connection = self._connect(self._patience)
                 try:
                     connection.execute("BEGIN")
@@ -236,15 +238,19 @@ def _before_fork() -> None:
     _forking.acquire()
     _paused[:] = _open
     for database in _paused:
+        for _ in range(_READERS):
+            database._readers.acquire()
         database._lock.acquire()
         database._disconnect()
 
 
 def _after_fork(in_child: bool) -> None:
     for database in _paused:
-        database._lock.release()
         if in_child:
             database._reset()
+        else:
+            database._lock.release()
+            database._readers.release(_READERS)
     _paused.clear()
     _forking.release()
 
