@@ -1,0 +1,68 @@
+"""The crash check that users get: it catches planted faults, and is silent otherwise."""
+
+import pytest
+from faults.shop import append, lines
+
+from callgate import Agent, CallgateError, ConfigError, Context, Gate, allow, tool
+from callgate.agent import history
+from callgate.testing import ScriptedModel, call, check_crashes
+
+
+def application(honours_key=False, ledger=None, policy=None, **options):
+    def make_agent(folder):
+        @tool(**options)
+        def refund(ctx: Context, order: int) -> int:
+            """Refund an order."""
+            if not (honours_key and ctx.idempotency_key in lines(folder / "keys")):
+                append(folder / "keys", ctx.idempotency_key)
+                append(folder / "refunds", f"refund {order}")
+            return order
+
+        model = ScriptedModel(call("refund", order=7), "Refunded.")
+        return Agent(model, Gate([refund], [allow("refund")] if policy is None else policy, ledger))
+
+    return make_agent
+
+
+def check(make_agent, **options):
+    return check_crashes(make_agent, "Refund order 7", effects=lambda folder: lines(folder / "refunds"), **options)
+
+
+@pytest.fixture(autouse=True)
+def _warm(tmp_path):
+    agent = application(ledger=tmp_path / "used.db")(tmp_path)
+    with agent.gate:
+        agent.run_sync("Refund order 7", user="u")
+
+
+def test_it_is_silent_about_a_sound_application():
+    report = check(application(idempotent=True, honours_key=True))
+    assert (report.kills, report.problems) == (8, [])
+
+
+def test_it_catches_an_idempotent_tool_that_ignores_its_key():
+    problems = check(application(idempotent=True)).problems
+    assert problems == ["Killed before commit 3: repeated effect: 'refund 7' happened 2 times."]
+
+
+def test_it_catches_a_write_declared_as_a_read():
+    problems = "\n".join(check(application(effect="read")).problems)
+    assert "repeated effect: 'refund 7'" in problems
+    assert "effect without a record" in problems
+
+
+def test_it_catches_a_broken_history(monkeypatch):
+    """The planted fault: a call whose outcome is unknown gets no result."""
+    monkeypatch.setattr(history, "close_turn", lambda clerk, last: [])
+    assert any("broken history: No result" in problem for problem in check(application()).problems)
+
+
+def test_it_refuses_a_check_that_would_prove_nothing(tmp_path):
+    with pytest.raises(ConfigError, match="no effect"):
+        check(application(policy=[]))
+    with pytest.raises(ConfigError, match="new ledger for each folder"):
+        check(application(ledger=tmp_path / "used.db"))
+    with pytest.raises(ConfigError, match="must give an Agent"):
+        check(lambda folder: None)
+    with pytest.raises(CallgateError, match="ZeroDivisionError"):
+        check(lambda folder: 1 / 0)
