@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -96,11 +97,8 @@ class Batch:
                 if turn.to_screen:
                     for call in turn.to_screen:
                         self.screen(call.id, call.run_id, call.tool, json.loads(call.given or "null"))
-                elif self._tasks:
-                    done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
-                    for task in done:
-                        del self._tasks[task]
-                        task.result()
+                elif self._unrecorded:
+                    await self._work_until_one_ends(turn.claimed + turn.to_check)
                 elif turn.lost:
                     raise LeaseLost(f"Run {self.lease.run_id} is no longer this process's.")
                 elif self.patient and any(call.state == "running" for call in self.calls):
@@ -116,6 +114,22 @@ class Batch:
             raise
         finally:
             self._trace(last=True)
+
+    async def _work_until_one_ends(self, new: list[CallRow]) -> None:
+        if len(new) == 1 and not self._tasks:  # The usual case needs no task.
+            return await self._work(new[0])
+        for call in new:
+            self._tasks[asyncio.create_task(self._work(call))] = self._unrecorded[call.id]
+        done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            del self._tasks[task]
+            task.result()
+        return None
+
+    async def _work(self, call: CallRow) -> None:
+        execution = self._unrecorded[call.id]
+        with self._spans.within(call.id) if self._spans else nullcontext():
+            await (execution.check() if call.state == "unknown" else execution.run())
 
     def _trace(self, last: bool = False) -> None:
         if self._spans:
@@ -144,12 +158,8 @@ class Batch:
         for call in turn.claimed + turn.to_check:
             valid = self.screened[call.id]
             assert isinstance(valid, Valid)
-            execution = Execution(valid, deadline=self.deadline, in_doubt=call.attempts > 1)
-            checks = call.state == "unknown"
-            (self._checking if checks else self._tried).add(call.id)
-            self._unrecorded[call.id] = execution
-            job = execution.check() if checks else execution.run()
-            self._tasks[asyncio.create_task(self._spans.within(call.id, job) if self._spans else job)] = execution
+            (self._checking if call.state == "unknown" else self._tried).add(call.id)
+            self._unrecorded[call.id] = Execution(valid, deadline=self.deadline, in_doubt=call.attempts > 1)
         if self.watch:
             for call in self.calls:
                 self.watch(call)

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -92,9 +93,11 @@ class Execution:
         return Outcome("done", rendered=rendered, taints=taints, healthy=True)
 
     async def _attempt(self) -> Attempt:
-        payload = self.valid.read.payload
-        if self._may_retry or payload is self.valid.read.values:
-            payload = copy.deepcopy(payload)  # A handler may change it; a retry or `verify` must not see that.
+        payload, values = self.valid.read.payload, self.valid.read.values
+        if payload is values or self._may_retry:
+            # A handler may change what it gets; a retry or `verify` must not see that.
+            is_nested = any(type(value) in (dict, list) for value in values.values())
+            payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
         seconds = min(self.tool.timeout, self._deadline - time.monotonic())
         attempt = await _invoke(
             self.tool.handler, (payload, self.valid.ctx), self.tool.is_async, seconds, self.stragglers
@@ -146,49 +149,55 @@ class Execution:
 
 
 async def _invoke(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    is_async: bool,
-    seconds: float,
-    stragglers: list[Work],
+    function: Callable[..., Any], args: tuple[Any, ...], is_async: bool, seconds: float, stragglers: list[Work]
 ) -> Attempt:
-    deadline = time.monotonic() + seconds
+    """Stop waiting on time, also for a task that ignores its cancel and a thread that can't have one."""
+    loop = asyncio.get_running_loop()
+    deadline, ended = loop.time() + seconds, loop.create_future()
+
+    def end(attempt: Attempt | None) -> None:
+        if not ended.done():
+            ended.set_result(attempt)
+
+    def end_from_thread(attempt: Attempt) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(end, attempt)
+
+    work: Work
     if is_async:
-        return await _wait(asyncio.create_task(_awaiting(lambda: function(*args))), seconds, stragglers)
-    attempt = await _wait(start_thread(_calling, function, args), seconds, stragglers)
-    if inspect.isawaitable(attempt.value):  # A plain function that wraps an async one.
-        task = asyncio.create_task(_awaiting(lambda: attempt.value))
-        return await _wait(task, deadline - time.monotonic(), stragglers)
+        work = loop.create_task(_awaiting(function, args, end))
+    else:
+        work = start_thread(_calling, function, args, end_from_thread)
+    timer = loop.call_at(deadline, end, None)
+    attempt: Attempt | None = None
+    try:
+        attempt = await ended
+    finally:
+        timer.cancel()
+        if attempt is None:
+            work.cancel()
+            stragglers.append(work)
+    if attempt and not is_async and inspect.isawaitable(value := attempt.value):
+        # A plain function that wraps an async one.
+        return await _invoke(lambda: value, (), True, deadline - loop.time(), stragglers)
+    return attempt or Attempt()
+
+
+def _calling(function: Callable[..., Any], args: tuple[Any, ...], end: Callable[[Attempt], None]) -> Attempt:
+    try:
+        attempt = Attempt(True, function(*args))
+    except BaseException as error:
+        attempt = Attempt(error=error)
+    end(attempt)
     return attempt
 
 
-def _calling(function: Callable[..., Any], args: tuple[Any, ...]) -> Attempt:
+async def _awaiting(function: Callable[..., Any], args: tuple[Any, ...], end: Callable[[Attempt], None]) -> Attempt:
     try:
-        return Attempt(True, function(*args))
-    except BaseException as error:
-        return Attempt(error=error)
-
-
-async def _awaiting(start: Callable[[], Any]) -> Attempt:
-    try:
-        return Attempt(True, await start())
+        attempt = Attempt(True, await function(*args))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # A tool's own CancelledError or SystemExit must not end the run.
-        return Attempt(error=error)
-
-
-async def _wait(work: Work, seconds: float, stragglers: list[Work]) -> Attempt:
-    """Stop waiting on time, also for a task that ignores its cancel and a thread that can't have one."""
-    waiter = work if isinstance(work, asyncio.Task) else asyncio.wrap_future(work)
-    try:
-        await asyncio.wait([waiter], timeout=seconds)
-    except asyncio.CancelledError:
-        waiter.cancel()
-        stragglers.append(work)
-        raise
-    if waiter.done():
-        return Attempt(error=asyncio.CancelledError()) if waiter.cancelled() else waiter.result()
-    waiter.cancel()
-    stragglers.append(work)
-    return Attempt()
+        attempt = Attempt(error=error)
+    end(attempt)
+    return attempt

@@ -1,8 +1,8 @@
 """A span for each call of a batch, from its validation until it ends or waits."""
 
 import time
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from callgate import telemetry
 from callgate.gate.catalogue import Snapshot
@@ -26,10 +26,7 @@ class CallSpans:
                 telemetry.end_tool_span(span, call_view(call), call.state in ERRORS)
                 self._spans[call.id] = None
 
-    async def within(self, call_id: str, work: Coroutine[Any, Any, None]) -> None:
+    def within(self, call_id: str) -> AbstractContextManager[object]:
         """Make the call's span the parent of whatever its tool traces."""
-        if span := self._spans.get(call_id):
-            with telemetry.within(span, end=False):
-                await work
-        else:
-            await work
+        span = self._spans.get(call_id)
+        return telemetry.within(span, end=False) if span else nullcontext()

@@ -50,4 +50,5 @@ def count_outage(tx: Transaction, tenant: str, tool: str, threshold: int, cooldo
 
 def reset(tx: Transaction, tenant: str, tool: str) -> bool:
     """Whether it had been open."""
-    return bool(tx.value(f"DELETE FROM callgate_breakers {_KEY} RETURNING open_until", tenant, tool))
+    breaker = find(tx, tenant, tool)
+    return bool(breaker and tx.execute(f"DELETE FROM callgate_breakers {_KEY}", tenant, tool) and breaker.open_until)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not, ne
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from callgate.errors import Conflict
@@ -53,16 +54,19 @@ def shape(kind: type[Row]) -> _Shape:
 
 
 @_once_a_kind
-def _insert(kind: type[Row], skip: int) -> str:
-    names = shape(kind).names[skip:]
+def _insert(kind: type[Row], given: bytes) -> str:
+    names = list(compress(shape(kind).names, given))
     return f"INSERT INTO {kind.table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
 
 
 @_once_a_kind
-def _update(kind: type[Row], changed: tuple[int, ...], guard: tuple[str, ...]) -> str:
+def _update(kind: type[Row], changed: bytes, guard: tuple[str, ...]) -> tuple[str, bytes]:
+    """The statement, and which columns it finds the row by."""
     names = shape(kind).names
-    sets = ", ".join(f"{names[index]} = ?" for index in changed)
-    return f"UPDATE {kind.table} SET {sets} WHERE " + " AND ".join(f"{name} = ?" for name in kind.key + guard)
+    matched = bytes(name in kind.key + guard for name in names)
+    sets = ", ".join(f"{name} = ?" for name in compress(names, changed))
+    where = " AND ".join(f"{name} = ?" for name in compress(names, matched))
+    return f"UPDATE {kind.table} SET {sets} WHERE {where}", matched
 
 
 class Transaction:
@@ -112,11 +116,12 @@ class Transaction:
         return found[0] if found else None
 
     def insert(self, row: Row, unless_taken: bool = False) -> bool:
-        kind, skip = type(row), isinstance(row, EventRow)  # The database numbers events.
-        values = shape(kind).values(row)
-        sql = _insert(kind, skip) + " ON CONFLICT DO NOTHING" * unless_taken
+        values = shape(type(row)).values(row)
+        # Empty columns are left out: the database then numbers an event, and None is slow to bind.
+        given = bytes(map(is_not, values, repeat(None)))
+        sql = _insert(type(row), given) + " ON CONFLICT DO NOTHING" * unless_taken
         self._stored[id(row)] = row, values
-        return bool(self._connection.execute(sql, values[skip:]).rowcount)
+        return bool(self._connection.execute(sql, [*compress(values, given)]).rowcount)
 
     def save(self, row: Row, *guard: str) -> None:
         """Insert or update. The update holds only if the `guard` columns are still as they were read."""
@@ -124,13 +129,12 @@ class Transaction:
             self.insert(row)
             return
         kind, before = type(row), self._stored[id(row)][1]
-        names, get, _ = shape(kind)
-        after = get(row)
+        after = shape(kind).values(row)
         if after == before:
             return
-        changed = tuple(index for index, value in enumerate(after) if value != before[index])
-        values = [after[index] for index in changed] + [before[names.index(name)] for name in kind.key + guard]
-        if self._connection.execute(_update(kind, changed, guard), values).rowcount != 1:
+        changed = bytes(map(ne, after, before))
+        sql, matched = _update(kind, changed, guard)
+        if self._connection.execute(sql, [*compress(after, changed), *compress(before, matched)]).rowcount != 1:
             raise Conflict(f"Someone else changed this row of {kind.table} at the same time. Try again.")
         self._stored[id(row)] = row, after
 

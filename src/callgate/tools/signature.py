@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import to_jsonable_python
@@ -77,15 +78,14 @@ def plain(value: Any) -> Any:
         return whole(value)
     if isinstance(value, Decimal):
         return whole(float(value)) if Decimal(repr(float(value))) == value else _digits(value)
-    if isinstance(value, RootModel):
-        return plain(value.root)
     if isinstance(value, BaseModel):
+        if value.__pydantic_root_model__:
+            return plain(vars(value)["root"])
+        given, extra = value.model_fields_set, value.model_extra
         named = {
-            field.alias or name: getattr(value, name)
-            for name, field in type(value).model_fields.items()
-            if name in value.model_fields_set or _has_fixed_default(field)
+            key: plain(getattr(value, name)) for name, key, fixed in _fields(type(value)) if fixed or name in given
         }
-        return plain({**(value.model_extra or {}), **named})
+        return plain(extra) | named if extra else named
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -102,6 +102,11 @@ def plain(value: Any) -> Any:
 def _digits(number: Decimal) -> str:
     digits = str(number)
     return digits.rstrip("0").rstrip(".") if "." in digits and "E" not in digits else digits
+
+
+@lru_cache(maxsize=4096)
+def _fields(model: Any) -> list[tuple[str, str, bool]]:
+    return [(name, field.alias or name, _has_fixed_default(field)) for name, field in model.model_fields.items()]
 
 
 def _has_fixed_default(field: FieldInfo) -> bool:
