@@ -24,7 +24,7 @@ _BATCH = 500
 async def show(visit: Visit) -> Response:
     found = await page_of(visit, _search(visit).stretch)
     filters, paged = {name: visit.query(name) for name in _FIELDS}, visit.query("before") is not None
-    return visit.render("audit.html", found=found, filters=filters, paged=paged, states=STATES[1:], kinds=_KINDS)
+    return await visit.render("audit.html", found=found, filters=filters, paged=paged, states=STATES[1:], kinds=_KINDS)
 
 
 async def export(visit: Visit) -> Response:

@@ -50,7 +50,7 @@ async def show(visit: Visit) -> Response:
     def load(tx: Transaction) -> dict[str, Any] | None:
         listed = _listed(tx, viewer)
         shown = listed[(page - 1) * _PAGE : page * _PAGE]
-        version = digest([len(listed), *map(_key, shown)])
+        version = digest([visit.secret, len(listed), *map(_key, shown)])
         if visit.is_current(version):
             return None
         cards = [_card(tx, viewer, call) for call in shown]
@@ -58,7 +58,7 @@ async def show(visit: Visit) -> Response:
 
     if (found := await visit.service.ledger.read(load)) is None:
         return Response(status_code=204)
-    return visit.render("inbox.html", **found, page=page, more=found["total"] > page * _PAGE)
+    return await visit.render("inbox.html", **found, page=page, more=found["total"] > page * _PAGE)
 
 
 async def answer(visit: Visit) -> Response:

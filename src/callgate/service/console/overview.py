@@ -71,7 +71,7 @@ async def show(visit: Visit) -> Response:
     if name not in _PERIODS:
         raise ConfigError(f"period must be one of {', '.join(_PERIODS)}.")
     found = await visit.service.ledger.read(lambda tx: _gather(tx, tenant, _PERIODS[name]))
-    return visit.render("overview.html", **found, period=name, periods=_PERIODS, groups=OUTCOMES, place=_place)
+    return await visit.render("overview.html", **found, period=name, periods=_PERIODS, groups=OUTCOMES, place=_place)
 
 
 def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:

@@ -64,7 +64,7 @@ async def show_all(visit: Visit) -> Response:
         lambda tx: [(run, usage_of(run.usage), reports.tools_of(tx, run.id, _TOOLS_IN_LIST)) for run in found.rows]
     )
     paged = visit.query("before") is not None
-    return visit.render("runs.html", found=found, rows=rows, filters=filters, statuses=_STATUSES, paged=paged)
+    return await visit.render("runs.html", found=found, rows=rows, filters=filters, statuses=_STATUSES, paged=paged)
 
 
 async def show(visit: Visit) -> Response:
@@ -86,7 +86,7 @@ async def show(visit: Visit) -> Response:
     if (found := await visit.service.ledger.read(load)) is None:
         return Response(status_code=204)
     run = found["run"]
-    return visit.render("run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor))
+    return await visit.render("run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor))
 
 
 def _may_see(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> bool:

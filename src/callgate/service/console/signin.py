@@ -14,7 +14,7 @@ async def form(visit: Visit) -> Response:
     wanted = visit.request.query_params.get("next", "")
     if await identity.viewer_of(visit.service, visit.request):
         return _go_to(visit, wanted)
-    return _form(visit, 200, wanted, None)
+    return await _form(visit, 200, wanted, None)
 
 
 async def sign_in(visit: Visit) -> Response:
@@ -22,9 +22,9 @@ async def sign_in(visit: Visit) -> Response:
     given = storable(visit.form.get("key", "")).strip()
     key = await ledger.read(lambda tx: keys.authenticate(tx, given))
     if key is None:
-        return _form(visit, 401, wanted, "That key is unknown, expired or revoked.")
+        return await _form(visit, 401, wanted, "That key is unknown, expired or revoked.")
     if not {"approve", "audit"} & set(key.scopes):
-        return _form(visit, 403, wanted, "That key only starts runs. Use one with the scope approve or audit.")
+        return await _form(visit, 403, wanted, "That key only starts runs. Use one with the scope approve or audit.")
     # A new secret, since someone else may have planted the old one.
     old, new = visit.secret, identity.new_secret()
 
@@ -44,9 +44,9 @@ async def sign_out(visit: Visit) -> Response:
     return RedirectResponse(visit.url("/sign-in"), 303)
 
 
-def _form(visit: Visit, status: int, wanted: str, problem: str | None) -> Response:
+async def _form(visit: Visit, status: int, wanted: str, problem: str | None) -> Response:
     elsewhere = bool(visit.service.identify or visit.service.user_header)
-    return visit.render("signin.html", status, next=_ours(wanted), problem=problem, elsewhere=elsewhere)
+    return await visit.render("signin.html", status, next=_ours(wanted), problem=problem, elsewhere=elsewhere)
 
 
 def _go_to(visit: Visit, wanted: str) -> Response:

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
+from callgate.blocking import in_thread
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
 from callgate.service.console import identity, wording
 from callgate.service.console.identity import Viewer
@@ -85,10 +86,11 @@ class Visit:
         """Whether the page's script asks for what it shows already."""
         return self.request.headers.get("x-console-version") == version
 
-    def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
+    async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
         shared = {"url": self.url, "run_url": self.run_url, "viewer": self.signed_in, "assets": _asset_version()}
-        page = _templates().get_template(template).render(shared, csrf=identity.csrf_token(self.secret), **values)
-        return HTMLResponse(page, status)
+        shared["csrf"] = identity.csrf_token(self.secret)
+        # In a thread: arguments of a megabyte would hold up the runs on this loop.
+        return HTMLResponse(await in_thread(_templates().get_template(template).render, shared | values), status)
 
 
 Page = Callable[[Visit], Awaitable[Response]]
@@ -101,7 +103,7 @@ def endpoint(service: "Service", page: Page, needs: str | None) -> Callable[[Req
         try:
             response = await _admit(visit, needs) or await page(visit)
         except Exception as error:
-            response = _failure(visit, error)
+            response = await _failure(visit, error)
         # A refused POST may be another site's, which comes without our cookie and must not replace it.
         is_page = request.method == "GET" and isinstance(response, HTMLResponse)
         if visit.secret != brought and (is_page or (brought and response.status_code == 303)):
@@ -146,7 +148,7 @@ def _set_cookie(visit: Visit, response: Response) -> None:
     response.set_cookie(identity.COOKIE, visit.secret, path=visit.url(), secure=secure, httponly=True, samesite="lax")
 
 
-def _failure(visit: Visit, error: Exception) -> Response:
+async def _failure(visit: Visit, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):  # Also how `identify` sends someone to the host's own sign-in.
         status, message, headers = error.status_code, str(error.detail), error.headers
@@ -161,7 +163,7 @@ def _failure(visit: Visit, error: Exception) -> Response:
     if visit.from_script:
         return JSONResponse({"message": message}, status)
     title, typed = HTTPStatus(status).phrase, visit.form.get("reason")
-    response = visit.render("error.html", status, title=title, message=message, typed=typed)
+    response = await visit.render("error.html", status, title=title, message=message, typed=typed)
     response.headers.update(headers or {})
     return response
 

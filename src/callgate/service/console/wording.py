@@ -30,7 +30,7 @@ _TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": 
 
 
 def show(value: object) -> Markup:
-    """Text as HTML, with each invisible or direction-changing character spelt out, and set apart from its neighbours."""
+    """Text as HTML, with each invisible or direction-changing character spelt out, in an isolate of its own."""
     escaped = str(Markup.escape("" if value is None else str(value)))
     return Markup(f"<bdi>{_BEYOND_ASCII.sub(_reveal, escaped)}</bdi>")
 

@@ -51,16 +51,21 @@ function updateInbox(page) {
     byId(card.id)?.removeAttribute("id");
     inbox.lastElementChild.before(card);
     // It may appear where a click was already on its way.
-    card.dataset.sending = "not yet";
-    setTimeout(() => delete card.dataset.sending, 700);
+    setDisabled(card, true);
+    setTimeout(() => setDisabled(card, card.matches(".settled")), 700);
     card.classList.add("fresh");
   }
-  // Signing in again, in another tab, changes the token.
+  // Signing in again, in another tab, changes the token and maybe the name.
   const token = page.querySelector("[name=csrf]")?.value;
   if (token) for (const input of document.querySelectorAll("[name=csrf]")) input.value = token;
+  byId("me").replaceWith(page.getElementById("me"));
   byId("total").textContent = page.getElementById("total").textContent;
   byId("pages").replaceWith(page.getElementById("pages"));
   return true;
+}
+
+function setDisabled(card, disabled) {
+  for (const button of card.querySelectorAll("button")) button.disabled = disabled;
 }
 
 function say(card, message, tone) {
@@ -72,12 +77,10 @@ function say(card, message, tone) {
 function settle(card, message, state = "closed") {
   const tone = { approved: "done", done: "done", rejected: "refused", failed: "failed" }[state] ?? "not-run";
   const hadFocus = document.activeElement.matches("button") && card.contains(document.activeElement);
-  // A badge of another width could wrap the header differently.
-  card.style.height = `${card.getBoundingClientRect().height}px`;
   card.classList.add("settled");
   card.querySelector(".badge").className = `badge ${tone}`;
   card.querySelector(".badge").textContent = state;
-  for (const button of card.querySelectorAll("button")) button.disabled = true;
+  setDisabled(card, true);
   say(card, message, tone);
   if (hadFocus) card.querySelector(".outcome").focus({ preventScroll: true });
   byId("clear").hidden = false;

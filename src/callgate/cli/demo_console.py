@@ -1,0 +1,71 @@
+"""`demo --console`: the console on the demo's runs, with their approvals left to you."""
+
+import importlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from callgate.agent import Agent
+from callgate.cli import terminal
+from callgate.errors import ConfigError, needs_extra
+from callgate.examples import scenes
+from callgate.gate.gate import core_of
+from callgate.ledger import keys
+
+with needs_extra("serve"):
+    from starlette.applications import Starlette
+    from starlette.routing import Mount
+
+    from callgate.service import create_app, server
+
+_WRITERS = ("support", "blog")
+"""The examples that have a write, and so may wait."""
+
+
+def serve(example: str | None, folder: str, model: str | None, port: int) -> None:
+    with server.listen("127.0.0.1", port) as listener, ExitStack() as stack:
+        # A real model is paid for, so it plays only the tour.
+        chosen = scenes.scenes_of(example) if example or model else scenes.SCENES
+        for scene in sorted(chosen, key=lambda scene: scene.example != "support"):
+            with terminal.spinner(scene.title):
+                run = scenes.play_scene(scene, folder, model, approve=False).runs[-1]
+            if run.status == "failed":
+                raise ConfigError(f"The scene {scene.title!r} failed. {run.reason}")
+        agents = [_build(name, folder, model) for name in _WRITERS]
+        for agent in agents:
+            stack.enter_context(agent.gate)
+        _greet(agents[0], server.url_of(listener), len(chosen), model)
+        server.run(_one_console_for(agents), listener)
+
+
+def _build(example: str, folder: str, model: str | None) -> Agent:
+    app, script = (importlib.import_module(f"callgate.examples.{example}.{name}") for name in ("app", "script"))
+    agent: Agent = app.build(model or script.model(), ledger=Path(folder, "callgate.db"), data=folder)
+    return agent
+
+
+def _one_console_for(agents: Sequence[Agent]) -> Starlette:
+    """They share a ledger, so one console shows them all. Each continues its own runs after an answer."""
+    apps = [create_app(agent) for agent in agents]
+
+    @asynccontextmanager
+    async def lifespan(_: Any) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for app in apps:
+                await stack.enter_async_context(app.state.service.running())
+            yield
+
+    return Starlette(routes=[Mount("", apps[0])], lifespan=lifespan)
+
+
+def _greet(agent: Agent, url: str, runs: int, model: str | None) -> None:
+    waiting = agent.gate.pending_sync()
+    roles = sorted({*scenes.LEAD.roles, *(role for call in waiting for ask in call.asks for role in ask.approvers)})
+    ledger = core_of(agent.gate).ledger
+    _, secret = ledger.write_blocking(lambda tx: keys.create(tx, scenes.LEAD.id, ["approve", "audit"], roles))
+    terminal.say(f"Played {runs} runs with {model or 'a scripted model'}. The gate, the tools and the ledger are real.")
+    for call in waiting:
+        terminal.say("Waiting for you: ", (call.tool, "bold"), f" for {call.user}")
+    terminal.write(f"\nOpen {url}/console and sign in with this key:\n\n  {secret}\n\n")
+    terminal.say(("Ctrl-C stops it and deletes the demo's data.", "dim"))

@@ -1,0 +1,160 @@
+"""The console in real Chromium."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from console.desk import agent_of, new_key, waiting
+from playwright.sync_api import expect, sync_playwright
+from servers import missing
+
+from callgate import Tool, User, ask
+from callgate.testing import call
+
+QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or missing("Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET.split())
+
+
+@pytest.fixture
+def sign_in(browser):
+    """Gives a signed-in page, and fails the test on a CSP violation, a script error or a request to elsewhere."""
+    faults = []
+
+    def open_page(base, key, **options):
+        page = stack.enter_context(browser.new_context(**options)).new_page()
+        page.set_default_timeout(60_000)
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: request.url.startswith(base) or faults.append(request.url))
+        page.goto(base)
+        page.get_by_label("Key").fill(key)
+        page.keyboard.press("Enter")
+        page.wait_for_url(base)
+        return page
+
+    with ExitStack() as stack:
+        yield open_page
+    assert faults == []
+
+
+def test_the_demo_lets_you_approve_a_critical_ticket_and_see_the_run_finish(sign_in, tmp_path):
+    command = [sys.executable, "-c", "from callgate.cli import main; main()", "demo", "--console"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            said = ""
+            for line in demo.stdout:
+                said += line
+                if "cg_" in line:
+                    break
+            assert "scripted" in said
+            base = re.search(r"http://127\.0\.0\.1:\d+/console", said)[0]
+            page = sign_in(base, re.search(r"cg_\w+", said)[0])
+            for tool, answer in (("create_ticket", "Approve"), ("post_comment", "Reject")):
+                page.goto(base)
+                card = page.locator(".card", has=page.get_by_role("heading", name=tool))
+                with page.context.expect_page() as opened:
+                    card.get_by_role("link", name="View the run").click(modifiers=["ControlOrMeta"])
+                expect(opened.value.locator("#status")).to_have_text("waiting")
+                card.get_by_label("Reason").fill("I looked into it")
+                card.get_by_role("button", name=answer).click()
+                expect(card.locator(".outcome")).to_contain_text(answer.lower())
+                expect(opened.value.locator("#status")).to_have_text("done")
+                expect(opened.value.locator(".timeline")).to_contain_text(re.compile(r"by lead\s+I looked into it"))
+                if tool == "create_ticket":
+                    expect(card).to_contain_text("critical")
+                    expect(opened.value.locator(".said").last).to_contain_text(re.compile(r"Ticket \d+ is open"))
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_inbox_updates_without_moving_anything_or_losing_a_word(sqlite_gate, sites, sign_in):
+    first, second = waiting(sqlite_gate, 501), waiting(sqlite_gate, 502)
+    page = sign_in(sites.serve(sqlite_gate), new_key(sqlite_gate), viewport={"width": 375, "height": 1400})
+    card = page.locator(f"#{second.id}")
+    card.get_by_label("Reason").press_sequentially("Half a")
+    approve = card.get_by_role("button", name="Approve")
+    place = approve.bounding_box()
+
+    sqlite_gate.reject_sync(first.id, by=User("other", ["lead"]))
+    third = waiting(sqlite_gate, 503)
+    expect(page.locator(f"#{first.id} .outcome")).to_contain_text("no longer waiting")
+    expect(page.locator(f"#{third.id}").get_by_role("button", name="Approve")).to_be_enabled()
+    assert approve.bounding_box() == place
+
+    # By keyboard alone, from where the focus was. Enter in the reason must not answer.
+    page.keyboard.type(" thought\n")
+    below = page.locator(f"#{third.id}").bounding_box()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(card.locator(".outcome")).to_have_text("You rejected this call.")
+    expect(card.locator(".outcome")).to_be_focused()
+    assert sqlite_gate.get_call_sync(second.id).reason == "Half a thought"
+    assert page.locator(f"#{third.id}").bounding_box() == below
+
+    page.get_by_role("button", name="Clear answered").click()
+    expect(page.locator(".card")).to_have_count(1)
+    page.context.clear_cookies()
+    page.get_by_label("Reason").fill("Kept")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".outcome")).to_contain_text("signed out")
+    expect(page.get_by_label("Reason")).to_have_value("Kept")
+
+
+def test_it_works_without_javascript(sqlite_gate, sites, sign_in):
+    made = waiting(sqlite_gate)
+    page = sign_in(sites.serve(sqlite_gate), new_key(sqlite_gate), java_script_enabled=False)
+    page.get_by_role("button", name="Approve").click()
+    page.wait_for_url(f"**/runs/{made.run_id}")
+    assert sqlite_gate.get_call_sync(made.id).state == "approved"
+    page.get_by_role("button", name="Sign out").click()
+    page.wait_for_url("**/sign-in")
+
+
+def markup(label):
+    return f"""{label}"'></pre></bdi></textarea><img src=x data-planted><script data-planted>1</script>{"w" * 60}"""
+
+
+def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites, sign_in):
+    schema = {"type": "object", "additionalProperties": True}
+    read = Tool.from_schema("read", "Read.", schema, lambda arguments, ctx: markup("result"), effect="read")
+    write = Tool.from_schema("write", "Write.", schema, lambda arguments, ctx: 1)
+    gate = sqlite_gates([read, write], [ask("write", reason=markup("why"), name=markup("rule"))])
+    user = User(markup("user"), [markup("role")], markup("tenant"), email=markup("email"))
+    given = {markup("key"): markup("argument"), "nested": [markup("inner")]}
+    replies = [call("read"), call(markup("tool"))], [markup("said"), call("write", given), call("write")]
+    run = agent_of(gate, *replies).run_sync(markup("message"), user=user, run_id=markup("run"))
+    gate.reject_sync(run.calls[-1].id, by=User(markup("approver"), tenant=user.tenant), reason=markup("reason"))
+    for _ in range(11):
+        gate.call_sync(markup("tool"), {}, user=user)
+    base = sites.serve(gate)
+    key = new_key(gate, markup("viewer"), tenant=user.tenant)
+    page = sign_in(base, key, viewport={"width": 360, "height": 700}, color_scheme="dark")
+    expected = {
+        base: "user role email key argument why rule result",
+        page.get_by_role("link", name="View the run").evaluate("link => link.href"): (
+            "run user message said tool key argument result why approver reason"
+        ),
+        f"{base}/runs": "user tool",
+        f"{base}/audit": "user tool run rule why approver reason",
+        f"{base}/overview": "user tool",
+        f"{base}/audit?q={markup('q')}&user={markup('u')}&state={markup('state')}": "state",
+        f"{base}/runs/{markup('x')}": "",
+    }
+    for url, labels in expected.items():
+        page.goto(url)
+        text = page.locator("body").text_content()
+        assert [label for label in ["viewer", "tenant", *labels.split()] if markup(label) not in text] == [], url
+        assert page.locator("[data-planted], img").count() == 0, url
+        assert page.evaluate("() => document.documentElement.scrollWidth <= innerWidth"), url

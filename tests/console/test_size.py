@@ -1,0 +1,63 @@
+"""The console's queries do the same work on a ledger ten times the size. Work is SQLite's own count of steps."""
+
+import sqlite3
+import time
+from contextlib import closing
+
+from console.desk import waiting
+
+from callgate.ledger import Transaction, audit, queries, reports
+from callgate.ledger.sqlite import DIALECT
+
+_NUMBERED = {
+    "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
+    "callgate_calls": {"id": "'c' || n", "run_id": "'r' || n"},
+    "callgate_events": {"id": "NULL", "run_id": "'r' || n", "call_id": "'c' || n"},
+}
+
+
+class Counting(sqlite3.Connection):
+    dialect = DIALECT
+
+    def now(self):
+        return time.time()
+
+
+def multiply(connection, run_id, numbers):
+    for table, changed in _NUMBERED.items():
+        columns = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
+        values, key = ", ".join(changed.get(c, c) for c in columns), "id" if table == "callgate_runs" else "run_id"
+        sql = f"INSERT INTO {table} SELECT {values} FROM {table}, (SELECT ? AS n) WHERE {key} = ?"
+        connection.executemany(sql, [(number, run_id) for number in numbers])
+
+
+def steps(connection, query):
+    counted = []
+    connection.set_progress_handler(lambda: counted.append(1), 1)
+    query(Transaction(connection))
+    return len(counted)
+
+
+def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(reports, "STRETCH", 50)
+    monkeypatch.setattr(reports, "_CONVERSATION_STRETCH", 50)
+    read = sqlite_gate.call_sync("read_mail", {"text": "a"}, user="minji")
+    asked = waiting(sqlite_gate)
+    work = {
+        "inbox": lambda tx: reports.pending(tx, ""),
+        "untrusted": lambda tx: reports.untrusted_before(tx, queries.call(tx, asked.id), 5),
+        "run": lambda tx: (reports.last_calls(tx, read.run_id, 9), reports.last_events(tx, read.run_id, 9)),
+        "runs": lambda tx: reports.RunSearch("").stretch(tx, None, 20),
+        "no such runs": lambda tx: reports.RunSearch("other", "nobody", "failed").stretch(tx, None, 20),
+        "no such events": lambda tx: reports.EventSearch("", "nothing", since=1).stretch(tx, None, 20),
+        "a run's events": lambda tx: reports.EventSearch("", run=read.run_id).stretch(tx, None, 20),
+        "overview": lambda tx: reports.moves_since(tx, "other", 0),
+        "alerts": lambda tx: audit.Filter(tenant="", kind="alert").page(tx, 10, newest=True),
+    }
+    with closing(sqlite3.connect(tmp_path / "ledger.db", factory=Counting)) as connection:
+        multiply(connection, read.run_id, range(1, 300))
+        small = {name: steps(connection, query) for name, query in work.items()}
+        connection.set_progress_handler(None, 1)
+        multiply(connection, read.run_id, range(300, 3000))
+        grown = {name for name, query in work.items() if steps(connection, query) > 1.3 * small[name]}
+    assert grown == set()
