@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from callgate.gate.states import MOVES
 from callgate.testing import FakeProvider
 
 ROOT = Path(__file__).parents[1]
@@ -42,3 +43,9 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub("`[^`\n]*`", "", prose))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_state_table_is_the_codes():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \| (`.*`) \|$", text, re.MULTILINE)
+    assert {state: tuple(re.findall(r"\w+", moves)) for state, moves in rows} == MOVES
