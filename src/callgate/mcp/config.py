@@ -1,0 +1,212 @@
+"""The `mcpServers` file that desktop assistants and IDEs share, with callgate's settings in it."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from dotenv import dotenv_values
+
+from callgate.errors import ConfigError, did_you_mean
+from callgate.mcp.entry import Command, Endpoint, Entry
+from callgate.mcp.files import read_json
+from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
+from callgate.tools import Tool
+from callgate.tools.secrets import Secrets
+from callgate.user import check_name
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+log = logging.getLogger("callgate.mcp")
+
+_SECTIONS = ("mcpServers", "servers", "mcp_servers")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
+_KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
+_LONGEST_SECONDS = 3600
+
+
+def read_config(source: Source) -> list[Entry]:
+    """The entries that are switched on."""
+    path = None if isinstance(source, Mapping) else Path(source).expanduser()
+    document = source if path is None else read_json(path, "MCP configuration")
+    where = str(path or "The MCP configuration")
+    entries = []
+    for name, given in _section(document, where).items():
+        try:
+            entries.append(_Reader(name, given, path).entry())
+        except ConfigError as error:
+            raise ConfigError(f"{where}, server {name!r}: {error}") from None
+    return [entry for entry in entries if entry]
+
+
+def _section(document: Any, where: str) -> Mapping[str, Any]:
+    keys = document if isinstance(document, Mapping) else {}
+    found = [keys[name] for name in _SECTIONS if name in keys]
+    if not found and isinstance(keys.get("mcp"), Mapping):  # An editor's whole settings file.
+        return _section(keys["mcp"], where)
+    if len(found) != 1 or not isinstance(found[0], Mapping):
+        hints = (f" It has {key!r}.{hint}" for key in keys if (hint := did_you_mean(str(key), _SECTIONS)))
+        hint = "" if found else next(hints, "")
+        raise ConfigError(f'{where} must hold one object of servers: {{"mcpServers": {{"NAME": {{...}}}}}}.{hint}')
+    for key in keys.keys() & {*TOOL_OPTIONS, "allow", "exclude"}:
+        raise ConfigError(f"{where}: {key!r} has no effect at the top. Move it into a server's entry.")
+    return found[0]
+
+
+class _Reader:
+    """Reads one entry. Its messages never quote a value, which may be a secret."""
+
+    def __init__(self, name: str, given: Any, path: Path | None) -> None:
+        self.name, self.path = check_name("its name", name), path
+        self.folder = path.absolute().parent if path else Path.cwd()
+        self.given = _typed("its entry", given, dict)
+        self.secrets: set[str] = set()
+
+    def entry(self) -> Entry | None:
+        if self.given.get("disabled") is True:
+            return None
+        self.given = entry_keys(self.name, self.given)
+        if self._get("disabled", False) or not self._get("enabled", True):
+            return None
+        address = self._address()
+        if isinstance(address, Command) and self._is_this_proxy(address):
+            log.warning("MCP server %r is the proxy for this very file, so it is left out.", self.name)
+            return None
+        prefix = self._get("prefix", re.sub(r"[^\w-]", "_", self.name) + "__")
+        return Entry(
+            name=self.name,
+            address=address,
+            prefix=prefix and check_name("'prefix'", prefix),
+            allow=self._names("allow") if "allow" in self.given else None,
+            exclude=self._names("exclude"),
+            trust_annotations=self._get("trust_annotations", False),
+            required=self._get("required", False),
+            start_timeout=_seconds("start_timeout", self.given.get("start_timeout", 30)),
+            defaults=_options({key: self.given[key] for key in TOOL_OPTIONS if key in self.given}),
+            settings={
+                name: _options(_typed(f"tools.{name}", own, dict)) for name, own in self._get("tools", {}).items()
+            },
+            secrets=frozenset(self.secrets),
+        )
+
+    def _address(self) -> Command | Endpoint:
+        kind = re.sub("[-_]", "", self._get("type", "")).lower()
+        if kind not in ("", "stdio", "local", "http", "streamablehttp", "remote"):
+            raise ConfigError(
+                f"the type {kind!r} is not supported. Use stdio or http (Streamable HTTP), or disable it."
+            )
+        command, url = self._get("command", ""), self._get("url", "")
+        if bool(command) == bool(url):
+            raise ConfigError("it needs either a 'command' or a 'url'.")
+        return self._command(command) if command else self._endpoint(url)
+
+    def _command(self, command: str) -> Command:
+        argv = [os.path.expanduser(self._text("'command'", command))]
+        argv += [self._text("each of 'args'", argument) for argument in self._get("args", [])]
+        env = self._env_file() | self._table("env")
+        self.secrets.update(env.values())
+        return Command(argv, env, str(self._path("cwd")) if self._get("cwd", "") else None)
+
+    def _env_file(self) -> dict[str, str]:
+        if not self._get("env_file", ""):
+            return {}
+        try:
+            with self._path("env_file").open(encoding="utf-8-sig") as file:
+                return {name: value or "" for name, value in dotenv_values(stream=file).items()}
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"can't read its envFile: {error}") from None
+
+    def _endpoint(self, url: str) -> Endpoint:
+        url, headers = self._text("'url'", url).strip(), self._table("headers")
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ConfigError("'url' must be an http:// or https:// address.")
+        self.secrets.update([parts.password or "", *(value for _, value in parse_qsl(parts.query))])
+        for name, value in headers.items():
+            headers[name] = value.strip()
+            if not _HEADER.fullmatch(f"{name}:{headers[name]}"):
+                raise ConfigError(f"the header {name!r} must be one line of ASCII text.")
+            self.secrets.add(value.strip().split(" ", 1)[-1])  # Less a scheme such as "Bearer".
+        return Endpoint(url, headers)
+
+    def _is_this_proxy(self, command: Command) -> bool:
+        """A client's own file names the proxy too, which would start itself without end."""
+        if self.path is None or "mcp" not in command.argv or not any("callgate" in word for word in command.argv):
+            return False
+        files = (os.path.join(command.cwd or "", word.removeprefix("--config=")) for word in command.argv)
+        return os.path.realpath(self.path) in map(os.path.realpath, files)
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self.given.get(key)
+        return default if value is None else _typed(repr(key), value, type(default))
+
+    def _names(self, key: str) -> list[str]:
+        names = self.given.get(key, [])
+        names = [names] if isinstance(names, str) else _typed(repr(key), names, list)
+        return [_typed(f"each of {key!r}", name, str) for name in names]
+
+    def _table(self, key: str) -> dict[str, str]:
+        return {name: self._text(f"{key}.{name}", value) for name, value in self._get(key, {}).items()}
+
+    def _path(self, key: str) -> Path:
+        return self.folder / os.path.expanduser(self._text(repr(key), self.given[key]))
+
+    def _text(self, what: str, value: Any) -> str:
+        if isinstance(value, int | float):
+            return str(value).lower()
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if "\0" in _typed(what, value, str):
+            raise ConfigError(f"{what} can't hold the NUL character.")
+        return _VARIABLE.sub(self._variable, value)
+
+    def _variable(self, found: re.Match[str]) -> str:
+        name, default = found.groups()
+        if name == "workspaceFolder":
+            return str(self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder)
+        if name == "userHome":
+            return str(Path.home())
+        if name.startswith("input:"):
+            raise ConfigError(f"callgate can't prompt for {found[0]}. Use an environment variable, as ${{NAME}}.")
+        if name not in os.environ and default is None:
+            raise ConfigError(f"the environment variable {name!r} is not set. Set it, or disable this server.")
+        value = os.environ.get(name) or default or ""
+        if Secrets().covers(name) or name.upper().endswith("KEY"):
+            self.secrets.add(value)
+        return value
+
+
+def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Tool options, checked as far as they can be while the server's tools are not known."""
+    options = option_keys(given)
+    if "timeout" in options:
+        options["timeout"] = _seconds("timeout", options["timeout"])
+    key, bind = options.get("key", []), _typed("'bind'", options.get("bind", {}), dict)
+    named = [*bind, *([key] if isinstance(key, str) else _typed("'key'", key, list))]
+    schema: dict[str, Any] = {"properties": {_typed("each of 'key'", name, str): {} for name in named}}
+    try:
+        Tool("any", "", schema, print, **options)
+    except ConfigError as error:
+        raise ConfigError(str(error).removeprefix("Tool 'any': ")) from None
+    return options
+
+
+def _seconds(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
+        raise ConfigError(f"{key!r} must be a number of seconds above 0.")
+    if value > _LONGEST_SECONDS:
+        log.warning("The MCP setting %s = %s is read as milliseconds, as some clients write it.", key, value)
+        return value / 1000
+    return value
+
+
+def _typed(what: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{what} must be {_KINDS[kind]}.")
+    return value

@@ -1,0 +1,100 @@
+"""What one server lists, sorted into the tools that are offered and those that are held back. No I/O."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jiter
+
+from callgate.errors import ConfigError, did_you_mean
+from callgate.mcp.entry import Entry, matches
+from callgate.mcp.pins import PINNED, Definition, difference
+from callgate.mcp.remote import RemoteTool, Send
+from callgate.tools.schema import Schema, compile_schema
+from callgate.user import check_name
+
+MAX_DEFINITION, _MAX_DEPTH = 200_000, 64
+
+
+@dataclass(slots=True)
+class Listing:
+    """Everything is by the server's own name for a tool."""
+
+    names: list[str] = field(default_factory=list)
+    """All that it lists, also outside the allow-list."""
+    sound: dict[str, Definition] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Offer:
+    tools: dict[str, RemoteTool] = field(default_factory=dict)
+    held: dict[str, str] = field(default_factory=dict)
+    mistakes: list[str] = field(default_factory=list)
+    """Where the entry's settings don't fit what the server lists."""
+
+
+def read_listing(entry: Entry, listed: list[Any]) -> Listing:
+    listing = Listing()
+    for raw in listed:
+        given = raw.get("name") if isinstance(raw, dict) else None
+        name = given if isinstance(given, str) else "(no name)"
+        listing.names.append(name)
+        if not entry.admits(name):
+            continue
+        try:
+            check_name("its name", given)
+            check_name("its name with the prefix", entry.prefix + name)
+            definition = _definition(raw)
+            if name in listing.broken or listing.sound.setdefault(name, definition) != definition:
+                raise ConfigError("it is listed twice, in two ways")
+        except Exception as error:  # Whatever a schema makes the compiler raise costs only this tool.
+            listing.sound.pop(name, None)
+            listing.broken[name] = entry.quote(getattr(error, "message", None) or str(error), 300)
+    return listing
+
+
+def make_offer(entry: Entry, listing: Listing, pins: Mapping[str, Definition] | None, send: Send) -> Offer:
+    offer = Offer(held=dict(listing.broken))
+    for name, definition in listing.sound.items():
+        if pins is not None and (diff := difference(pins.get(name), definition, annotations=entry.trust_annotations)):
+            what = "it has changed since it was pinned" if name in pins else "it is not pinned"
+            offer.held[name] = f"{what}. To accept it, run `callgate pin`.\n{diff}"
+            continue
+        try:
+            offer.tools[name] = RemoteTool(entry, name, definition, send)
+        except ConfigError as error:
+            offer.held[name] = entry.quote(str(error))
+            offer.mistakes.append(offer.held[name])
+    return offer
+
+
+def unmatched(patterns: Mapping[str, Any] | list[str], names: list[str]) -> list[str]:
+    """A sentence for each name or glob that matches no tool."""
+    return [
+        f"no tool matches {pattern!r}.{did_you_mean(pattern, names)}"
+        for pattern in patterns
+        if pattern != "*" and not any(matches(name, pattern) for name in names)
+    ]
+
+
+def _definition(raw: dict[str, Any]) -> Definition:
+    definition = {key: raw[key] for key in PINNED if raw.get(key) is not None}
+    text = json.dumps(definition)
+    if len(text) > MAX_DEFINITION or _is_deeper(definition, _MAX_DEPTH):
+        raise ConfigError(f"its definition is over {MAX_DEFINITION:,} bytes or {_MAX_DEPTH} levels")
+    jiter.from_json(text.encode(), allow_inf_nan=False)  # A lone surrogate would break every request to a model.
+    if not all(isinstance(definition.get(key, ""), str) for key in ("title", "description")):
+        raise ConfigError("its title and description must be text")
+    Schema(definition.get("inputSchema"))
+    if "outputSchema" in definition:
+        compile_schema(definition["outputSchema"])
+    return definition
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

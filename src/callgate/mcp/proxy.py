@@ -1,0 +1,173 @@
+"""A gate as an MCP server. It has no checks of its own: every call goes through `Gate.call`."""
+
+import asyncio
+import logging
+import os
+import sys
+from contextlib import suppress
+from typing import Any, TextIO
+
+import anyio
+from mcp import MCPError, types
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from callgate import __version__
+from callgate.errors import CallgateError, Conflict
+from callgate.gate import Call, Gate
+from callgate.gate.core import Place
+from callgate.gate.gate import core_of
+from callgate.jsontext import digest
+from callgate.ledger.rows import new_id
+from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
+from callgate.mcp.replies import definition_of, error_result, result_of
+from callgate.mcp.session import fits_protocol
+from callgate.user import User
+
+log = logging.getLogger("callgate.mcp")
+Reply = types.CallToolResult | types.InputRequiredResult
+_CHANGE_POLL_SECONDS = 0.2
+_RETRY_SECONDS = 600
+_WAIT_SECONDS = 24 * 3600
+_STALE_ANSWER = "That confirmation is used up or is not for this call, so nothing ran. Call again to be asked anew."
+
+
+def claim_stdout() -> TextIO:
+    """Keep the real stdout for the protocol. From now on, whatever else is printed goes to stderr."""
+    wire = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n")
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return wire
+
+
+class Proxy:
+    """Serves one client as one user in one conversation. With no `approver`, the client is never asked."""
+
+    def __init__(self, gate: Gate, user: User, conversation: str, approver: str | None) -> None:
+        self._gate, self._core, self._user = gate, core_of(gate), user
+        self._conversation = Place.of(user, conversation).conversation
+        self._approver = None if approver is None else User(approver, tenant=user.tenant)
+        self._questions = Questions()
+        self._unfinished = Tickets[str]()
+        """The `ref` of each request whose outcome the client has yet to hear."""
+        self._running: set[asyncio.Task[Call]] = set()
+        self._bus = InMemorySubscriptionBus()
+        self._old_session: Any = None
+        self.server: Server[Any] = Server(
+            "callgate",
+            version=__version__,
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+            on_subscriptions_listen=ListenHandler(self._bus),
+        )
+
+    async def serve(self, stdout: TextIO) -> None:
+        """Until the client closes stdin."""
+        options = self.server.create_initialization_options(NotificationOptions(tools_changed=True))
+        telling = asyncio.create_task(self._tell_changes())
+        try:
+            async with stdio_server(stdout=anyio.wrap_file(stdout)) as (incoming, outgoing):
+                await self.server.run(incoming, outgoing, options)
+        finally:
+            telling.cancel()
+            await asyncio.wait([telling, *self._running])  # An interrupted write has yet to record that.
+
+    async def _list_tools(self, ctx: Any, params: Any) -> types.ListToolsResult:
+        if not _is_modern(ctx):
+            self._old_session = ctx.session
+        catalogue, listed = self._core.catalogue.now(), []
+        for name, tool in catalogue.tools.items():
+            if self._core.policy.always_denies(tool, self._user):
+                continue
+            definition = definition_of(tool, catalogue.wire_names[name])
+            if fits_protocol(definition, ctx.protocol_version):
+                listed.append(types.Tool.model_validate(definition))
+            else:
+                log.warning("%r is not listed: revision %s can't carry its schema.", name, ctx.protocol_version)
+        return types.ListToolsResult(tools=listed)
+
+    async def _tell_changes(self) -> None:
+        seen = self._core.catalogue.now()
+        while True:
+            await asyncio.sleep(_CHANGE_POLL_SECONDS)
+            if (present := self._core.catalogue.now()) is not seen:
+                seen = present
+                await self._bus.publish(ToolsListChanged())
+                if self._old_session:
+                    await self._old_session.send_tool_list_changed()
+
+    async def _call_tool(self, ctx: Any, params: types.CallToolRequestParams) -> Reply:
+        catalogue = self._core.catalogue.now()
+        name, arguments = catalogue.own_name(params.name), params.arguments or {}
+        try:
+            reply = await self._reply(ctx, params, name, arguments)
+        except CallgateError as error:
+            log.error("%s", error)
+            return error_result(f"Error: callgate could not see this call through. {error}")
+        if not isinstance(reply, Call):
+            return reply
+        if reply.state == "invalid" and name not in catalogue.tools:
+            raise MCPError(types.INVALID_PARAMS, reply.reason or "Unknown tool.")
+        return result_of(reply, catalogue.tools.get(name), modern=_is_modern(ctx))
+
+    async def _reply(self, ctx: Any, params: Any, name: str, arguments: dict[str, Any]) -> Call | Reply:
+        request = digest([name, arguments])
+        if params.request_state is not None:
+            answer = self._questions.answer(params, request)
+            return await self._act_on(*answer, name, arguments) if answer else error_result(_STALE_ANSWER)
+        call = await self._call(name, arguments)
+        question = self._approver and question_for(call, ctx.session.client_capabilities)
+        if not question:
+            return call
+        if _is_modern(ctx):
+            return self._questions.put(question, request, call.id)
+        try:
+            action = (await ctx.session.elicit_form(question, NO_FIELDS, ctx.request_id)).action
+        except (MCPError, ValidationError):
+            return call
+        return await self._act_on(call.id, action, name, arguments)
+
+    async def _act_on(self, call_id: str, action: str, name: str, arguments: dict[str, Any]) -> Call:
+        assert self._approver
+        with suppress(Conflict):  # It was answered elsewhere, or has expired.
+            if action == "accept":
+                await self._gate.approve(call_id, self._approver, "Confirmed in the MCP client.")
+            elif action == "decline":
+                await self._gate.reject(call_id, self._approver, "Declined in the MCP client.")
+        call = await self._gate.get_call(call_id)
+        if call.state == "approved" and action == "accept":
+            return await self._call(name, arguments)
+        if call.state not in ("waiting", "approved"):
+            self._unfinished.take(digest([name, arguments]))  # The client hears the outcome now.
+        return call
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Call:
+        """A request that was cancelled or left waiting goes on with its own call when it is made again."""
+        request = digest([name, arguments])
+        ref = self._unfinished.take(request) or new_id("mcp")
+        # In a task of its own, since the SDK's cancel would also hit each step that records the interruption.
+        work = self._gate.call(name, arguments, user=self._user, conversation=self._conversation, ref=ref)
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            call = await asyncio.shield(task)
+        except (asyncio.CancelledError, CallgateError):
+            task.cancel()
+            if (tool := self._gate.tools.get(name)) and tool.effect == "write":
+                self._unfinished.keep(request, ref, _RETRY_SECONDS)
+            raise
+        if call.state == "waiting":
+            self._unfinished.keep(request, ref, _WAIT_SECONDS)
+        elif call.state == "repeat" and call.repeats:  # Such as of a call from before a restart.
+            first = await self._gate.get_call(call.repeats)
+            if first.state == "waiting" and first.arguments == call.arguments:
+                return first
+        return call
+
+
+def _is_modern(ctx: Any) -> bool:
+    return ctx.protocol_version in MODERN_PROTOCOL_VERSIONS

@@ -1,0 +1,89 @@
+"""A server's tool as one of ours, and its results as the model reads them."""
+
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any
+
+from mcp import types
+
+from callgate.jsontext import digest, dumps
+from callgate.mcp.entry import Entry
+from callgate.mcp.pins import Definition
+from callgate.mcp.session import NotRun, ServerFailure
+from callgate.tools import Context, Tool, ToolError
+from callgate.tools.results import Shown
+from callgate.tools.schema import compile_schema
+
+Send = Callable[["RemoteTool", dict[str, Any]], Awaitable[types.CallToolResult]]
+
+
+class InvalidResult(ValueError):
+    """The tool ran, and its result breaks its own `outputSchema`."""
+
+
+class RemoteTool(Tool):
+    def __init__(self, entry: Entry, own_name: str, definition: Definition, send: Send) -> None:
+        self.entry, self.own_name, self.definition, self._send = entry, own_name, definition, send
+        options = _believed(definition) if entry.trust_annotations else {}
+        options |= entry.options(own_name)
+        description = definition.get("description") or definition.get("title") or ""
+        super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
+        self._output = compile_schema(definition["outputSchema"]) if "outputSchema" in definition else None
+
+    @cached_property
+    def digest(self) -> str:
+        """An approval is for this server's tool, not for another that comes to have its name."""
+        return digest([super().digest, self.entry.name, self.definition.get("outputSchema")])
+
+    async def _run(self, arguments: dict[str, Any], ctx: Context) -> Shown:
+        server = f"MCP server {self.entry.name!r}"
+        try:
+            result = await self._send(self, arguments)
+        except NotRun as error:
+            raise ToolError(f"The call did not run on the {server}: {error}") from None
+        except ServerFailure as error:
+            raise ServerFailure(f"{server}: {error}") from None
+        value = result.model_dump(by_alias=True, exclude_none=True, include={"content", "structured_content"})
+        if result.is_error:
+            raise ToolError(self.entry.scrub(text_of(value)) or "The server gave no reason.")
+        if fault := self._fault_in(result):
+            message = f"The {server} gave a result that {fault}."
+            raise InvalidResult(message) if self.effect == "write" else ToolError(message)
+        return Shown(value, text_of(value))
+
+    def _fault_in(self, result: types.CallToolResult) -> str | None:
+        if self._output is None:
+            return None
+        if "structured_content" not in result.model_fields_set:
+            return "lacks the structured content that its outputSchema promises"
+        try:
+            error = next(self._output.iter_errors(result.structured_content), None)
+        except ValueError:
+            return "can't be checked against its outputSchema"
+        # The place in the schema, not in the result: this goes to the log.
+        return error and f"breaks its outputSchema at {self.entry.quote('/'.join(map(str, error.schema_path)), 200)}"
+
+
+def _believed(definition: Definition) -> dict[str, Any]:
+    """`idempotentHint` is left out on purpose: sending a write twice takes the user's own word."""
+    hints = definition.get("annotations")
+    if not isinstance(hints, dict) or hints.get("readOnlyHint") is not True:
+        return {}
+    return {"effect": "read", "outbound": hints.get("openWorldHint") is True}
+
+
+def text_of(value: dict[str, Any]) -> str:
+    blocks = value["content"]
+    parts = [_block_text(block) for block in blocks]
+    if "structuredContent" in value and not any(block["type"] == "text" for block in blocks):
+        parts.append(dumps(value["structuredContent"]))
+    return "\n".join(parts)
+
+
+def _block_text(block: dict[str, Any]) -> str:
+    body = block.get("resource", block)
+    if "text" in body:
+        return str(body["text"])
+    facts = [body[key] for key in ("name", "uri", "mimeType", "description") if key in body]
+    shown = "" if block["type"] == "resource_link" else ", not shown"
+    return f"[{block['type']}: {', '.join(facts)}{shown}]"

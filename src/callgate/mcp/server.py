@@ -1,0 +1,98 @@
+"""One configured server: the tools that it offers now, and the way of a call to it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mcp import types
+
+from callgate.blocking import background_loop
+from callgate.jsontext import digest
+from callgate.mcp.entry import Entry, matches
+from callgate.mcp.link import Link
+from callgate.mcp.listing import Listing, Offer, make_offer, read_listing, unmatched
+from callgate.mcp.pins import Definition
+from callgate.mcp.remote import RemoteTool
+from callgate.mcp.session import NotRun, SessionExpired
+
+log = logging.getLogger("callgate.mcp")
+
+
+class Server:
+    def __init__(self, entry: Entry, pins: Mapping[str, Definition] | None, on_change: Callable[[], None]) -> None:
+        self.entry, self._pins, self._on_change = entry, pins, on_change
+        self.listing: Listing | None = None
+        self.offer = Offer()
+        self._digest = ""
+        self._settings_fit = False
+        # One for each process. A forked worker must neither use nor finalise those of its parent.
+        self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+
+    def link(self) -> Link:
+        loop = asyncio.get_running_loop()
+        if loop not in self._links:
+            self._links[loop] = Link(self.entry, self._take_list, listed=self.listing is not None)
+        return self._links[loop]
+
+    @property
+    def fault(self) -> str | None:
+        link = self._links.get(background_loop())
+        return (link and link.fault) or (None if self.listing else "it has not answered yet")
+
+    def pin(self, pins: Mapping[str, Definition]) -> None:
+        self._pins = pins
+        self._sort()
+
+    def may_offer(self, pattern: str) -> bool:
+        if self.listing is None:
+            return self.entry.could_name(pattern)
+        known = {*self.listing.names, *(self._pins or ()), *(self.entry.allow or ())} - self.offer.tools.keys()
+        return any(matches(self.entry.prefix + name, pattern) for name in known if "*" not in name)
+
+    async def send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+        """From any loop. Cancelling it tells the server so."""
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._send(tool, arguments), background_loop())
+        )
+
+    async def _send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+        try:
+            return await self._send_once(tool, arguments)
+        except SessionExpired:
+            return await self._send_once(tool, arguments)
+
+    async def _send_once(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+        # Half of the tool's time at most, so that a call which was never sent doesn't time out as unknown.
+        session = await self.link().ready(tool.timeout / 2)
+        present = self.offer.tools.get(tool.own_name)
+        if present is None or present.digest != tool.digest:
+            raise NotRun("the server has just changed or removed this tool")
+        try:
+            return await session.call(tool.own_name, arguments)
+        except asyncio.CancelledError:
+            self.link().doubt()
+            raise
+
+    def _take_list(self, listed: list[Any]) -> None:
+        if (seen := digest(listed)) == self._digest:
+            return
+        is_first = self.listing is None
+        self._digest, self.listing = seen, read_listing(self.entry, listed)
+        if is_first:
+            for sentence in unmatched([*(self.entry.allow or ()), *self.entry.exclude], self.listing.names):
+                log.warning("MCP server %r: %s", self.entry.name, self.entry.quote(sentence))
+        self._sort()
+
+    def _sort(self) -> None:
+        if self.listing is None:
+            return
+        offer = make_offer(self.entry, self.listing, self._pins, self.send)
+        # A misspelt name would leave the real tool without its settings. Once all have matched, tools may go.
+        if not self._settings_fit:
+            if faults := unmatched(self.entry.settings, [*self.listing.names, *(self._pins or ())]):
+                fault = self.entry.quote(f'under "tools", {faults[0]}')
+                offer = Offer(held=dict.fromkeys(self.listing.sound, fault), mistakes=[fault])
+            self._settings_fit = not faults
+        self.offer = offer
+        self._on_change()

@@ -1,0 +1,180 @@
+"""The tools of all configured servers, as one set that a gate takes."""
+
+import asyncio
+import atexit
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from callgate.blocking import background_loop, run_blocking
+from callgate.errors import ConfigError
+from callgate.gate.catalogue import Toolset, wire_name
+from callgate.mcp.config import Source, read_config
+from callgate.mcp.entry import Entry
+from callgate.mcp.pins import lock_path, read_pins
+from callgate.mcp.remote import RemoteTool
+from callgate.mcp.server import Server
+from callgate.mcp.session import NotRun
+from callgate.tools import Tool
+from callgate.tools.arguments import printable
+
+log = logging.getLogger("callgate.mcp")
+_LOCK_POLL_SECONDS = 1
+
+
+def connect(config: Source, *, lock: str | os.PathLike[str] | None = None, wait: float | None = None) -> "Servers":
+    """Start the servers of an `mcpServers` file or dict, for `Gate([my_tool, connect("mcp.json")])`.
+
+    `lock` names a lock file that must exist; without it, the one beside the file is used if it is there.
+    It returns when each server has listed its tools or failed, or after `wait` seconds. The others join later.
+    """
+    entries, path = read_config(config), lock_path(config, lock)
+    if path and lock is not None and not path.exists():
+        raise ConfigError(f"The lock file {path} does not exist. Write it with `callgate pin`.")
+    servers = Servers(entries, path)
+    try:
+        servers.start(wait)
+        servers.check()
+    except BaseException:
+        servers.close()
+        raise
+    return servers
+
+
+class Servers(Toolset):
+    """Made by `connect`. Closing it, or the gate that has it, stops the servers."""
+
+    def __init__(self, entries: Sequence[Entry], lock: Path | None) -> None:
+        self._lock, self._lock_stamp = lock, _stamp(lock)
+        pins = read_pins(lock) if lock and self._lock_stamp else None
+        self.members = [Server(e, None if pins is None else pins.get(e.name, {}), self._gather) for e in entries]
+        self._tools: Sequence[RemoteTool] = ()
+        self._held: dict[str, str] = {}
+        self._clashes: list[str] = []
+        self._pid, self._closed = os.getpid(), False
+        atexit.register(self.close)
+
+    @property
+    def held(self) -> dict[str, str]:
+        """The tools that are listed but not offered, each with the reason."""
+        return dict(self._held)
+
+    @property
+    def unavailable(self) -> dict[str, str]:
+        """The servers that could not be reached when last tried, each with the reason."""
+        return {server.entry.name: fault for server in self.members if (fault := server.fault)}
+
+    def current(self) -> Sequence[Tool]:
+        if self._pid != os.getpid() and not self._closed:  # A forked worker.
+            self._pid = os.getpid()
+            background_loop().call_soon_threadsafe(self._keep_watch)
+        return self._tools
+
+    def may_offer(self, pattern: str) -> bool:
+        return any(server.may_offer(pattern) for server in self.members)
+
+    def start(self, wait: float | None) -> None:
+        run_blocking(self._start(wait))
+
+    def check(self) -> None:
+        """Raise for what the user must put right. What a server does wrong costs only its own tools."""
+        for server in self.members:
+            if server.offer.mistakes:
+                raise ConfigError(f"MCP server {server.entry.name!r}: {server.offer.mistakes[0]}")
+            if server.entry.required and server.fault:
+                raise ConfigError(f"MCP server {server.entry.name!r} is required, but unavailable: {server.fault}")
+        if self._clashes:
+            raise ConfigError(self._clashes[0])
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        was_closed, self._closed = self._closed, True
+        if not was_closed and self._pid == os.getpid():
+            stopping = asyncio.run_coroutine_threadsafe(self._stop(), background_loop())
+            if asyncio._get_running_loop() is not background_loop():
+                stopping.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def _start(self, wait: float | None) -> None:
+        async def first_attempt(server: Server) -> None:
+            with suppress(NotRun):
+                await server.link().ready(None if server.entry.required else wait)
+
+        self._keep_watch()
+        await asyncio.gather(*map(first_attempt, self.members))
+
+    async def _stop(self) -> None:
+        await asyncio.gather(*(server.link().close() for server in self.members))
+
+    def _keep_watch(self) -> None:
+        for server in self.members:
+            server.link()
+        if self._lock:
+            self._follow_lock(self._lock)
+
+    def _follow_lock(self, lock: Path) -> None:
+        """New pins count at once. A lock that vanishes or is spoilt leaves the last ones in force."""
+        if self._closed:
+            return
+        asyncio.get_running_loop().call_later(_LOCK_POLL_SECONDS, self._follow_lock, lock)
+        if (stamp := _stamp(lock)) in (None, self._lock_stamp):
+            return
+        self._lock_stamp = stamp
+        try:
+            pins = read_pins(lock)
+        except ConfigError as error:
+            log.error("%s The earlier pins stay in force.", error)
+        else:
+            for server in self.members:
+                server.pin(pins.get(server.entry.name, {}))
+
+    def _gather(self) -> None:
+        """Join the servers' offers. A name stays with the server that had it first."""
+        offered = [tool for server in self.members for tool in server.offer.tools.values()]
+        before = {(tool.entry.name, tool.own_name) for tool in self._tools}
+        owners = {wire_name(t.name): source for t in offered if (source := (t.entry.name, t.own_name)) in before}
+        held = {s.entry.prefix + name: why for s in self.members for name, why in s.offer.held.items()}
+        tools, self._clashes = [], []
+        for tool in offered:
+            server, own_name = owners.setdefault(wire_name(tool.name), (tool.entry.name, tool.own_name))
+            if other := self._trespassed_by(tool):
+                held[tool.name] = f"its name has the prefix of the server {other!r}"
+            elif (server, own_name) == (tool.entry.name, tool.own_name):
+                tools.append(tool)
+            elif server == tool.entry.name:
+                held[tool.name] = f"it would reach a model under the same name as {own_name!r}"
+            else:
+                clash = f"The MCP servers {server!r} and {tool.entry.name!r} both offer {tool.name!r}."
+                self._clashes.append(f"{clash} Give one of them another prefix.")
+                held[tool.name] = clash
+        for name, why in held.items():
+            if self._held.get(name) != why:
+                log.warning("The MCP tool %s is held back: %s", printable(name, 200), why)
+        self._tools, self._held = tuple(tools), held
+
+    def _trespassed_by(self, tool: RemoteTool) -> str | None:
+        """The other server whose rules in the policy this tool would come under."""
+        for server in self.members:
+            if len(server.entry.prefix) > len(tool.entry.prefix) and tool.name.startswith(server.entry.prefix):
+                return server.entry.name
+        return None
+
+
+def _stamp(path: Path | None) -> tuple[int, ...] | None:
+    if path is None:
+        return None
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    except OSError:
+        return (0,)  # It may be there, so reading it must be tried, and fail.
+    return found.st_mtime_ns, found.st_size, found.st_ino
