@@ -16,6 +16,9 @@ from callgate.user import User
 
 _STRING = r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ARGUMENT = re.compile(rf"""(?<![\w.])args\s*(?:\.\s*(\w++)(?!\s*\()|\[\s*({_STRING})\s*\])|{_STRING}|//.*""")
+_NUMBER = "(u?int|double)"
+# The checker objects to comparing an int with a double, or anything with null. The engine does both.
+_FINE_AT_RUN_TIME = re.compile(rf"'(_[<>=!]=?_|@in)' applied to '\(({_NUMBER}, (list\()?{_NUMBER}\)|.*null)")
 
 
 class Undecided(Exception):
@@ -81,7 +84,9 @@ class Expression:
         try:
             _new_environment(declared).compile(self.text)
         except RuntimeError as error:
-            return _explain(error)
+            for line in str(error).splitlines():
+                if "<input>:" in line and not _FINE_AT_RUN_TIME.search(line):
+                    return _explain(RuntimeError(line))
         return None
 
     def evaluate(self, facts: Facts) -> Any:

@@ -1,11 +1,11 @@
 """A policy, checked against a catalogue: which rules and limits a tool has, and their verdict on a call."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
@@ -17,6 +17,22 @@ from callgate.user import User
 
 Named = TypeVar("Named", Rule, Limit)
 _DEFAULT_LIMITS = (Limit(("*",), Decimal(60), "user", 60.0, name="default limit"),)
+
+
+class Fault(NamedTuple):
+    """A name in an entry that matches nothing in the catalogue."""
+
+    entry: Rule | Limit
+    kind: Literal["tool", "argument"]
+    message: str
+
+
+class Mismatch(ConfigError):
+    """A policy doesn't fit its tools. It carries both, so that `callgate check` can still review them."""
+
+    policy: "Policy"
+    tools: Mapping[str, Tool]
+    absent: Callable[[str], bool]
 
 
 class Policy:
@@ -32,16 +48,21 @@ class Policy:
 
     def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool] = lambda _: False) -> None:
         """Refuse a name or an argument that matches nothing. `absent` excuses names that may come later."""
+        for fault in self.faults(tools, absent):
+            error = Mismatch(f"{fault.entry.source or fault.entry.name}: {fault.message}")
+            error.policy, error.tools, error.absent = self, tools, absent
+            raise error
+
+    def faults(self, tools: Mapping[str, Tool], absent: Callable[[str], bool]) -> Iterator[Fault]:
         entries: list[Rule | Limit] = [*self.rules, *self.limits]
         for entry in entries:
-            where = entry.source or entry.name
             for pattern in entry.tools:
                 known = pattern in tools or any(fnmatchcase(name, pattern) for name in tools)
                 if not known and pattern != "*" and not absent(pattern):
-                    raise ConfigError(f"{where}: no tool matches {pattern!r}.{did_you_mean(pattern, tools)}")
+                    yield Fault(entry, "tool", f"no tool matches {pattern!r}.{did_you_mean(pattern, tools)}")
             expression = entry.when if isinstance(entry, Rule) else entry.sum
             if expression and not any(map(absent, entry.tools)):
-                _check_arguments(where, expression, [t for t in tools.values() if _covers(entry, t.name)])
+                yield from _unknown_arguments(entry, expression, [t for t in tools.values() if _covers(entry, t.name)])
 
     def rules_for(self, tool: str) -> Sequence[Rule]:
         return self._entries_for(tool)[0]
@@ -54,7 +75,7 @@ class Policy:
         matched: list[Rule] = []
         for rule in self.rules_for(facts.tool.name):
             try:
-                if _matches(rule, facts):
+                if matches(rule, facts):
                     matched.append(rule)
             except Undecided as error:
                 return Verdict("deny", rule.name, f"{rule.name} could not be decided: {error}", (), (*matched, rule))
@@ -95,7 +116,7 @@ class Policy:
         for rule in self.rules_for(tool.name):
             if rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text)):
                 try:
-                    if _matches(rule, Facts(tool, {}, user)):
+                    if matches(rule, Facts(tool, {}, user)):
                         return True
                 except Undecided:
                     return True
@@ -131,7 +152,7 @@ def amount(expression: Expression, facts: Facts) -> Decimal:
     return number
 
 
-def _matches(rule: Rule, facts: Facts) -> bool:
+def matches(rule: Rule, facts: Facts) -> bool:
     answer = True if rule.when is None else rule.when.evaluate(facts)
     if not isinstance(answer, bool):
         raise Undecided(f"it gave a {type(answer).__name__}, not true or false")
@@ -151,9 +172,9 @@ def _numbered(entries: list[Named], kind: str) -> list[Named]:
     return [replace(entry, name=entry.name or f"{kind} {number}") for number, entry in enumerate(entries, 1)]
 
 
-def _check_arguments(where: str, expression: Expression, tools: Sequence[Tool]) -> None:
+def _unknown_arguments(entry: Rule | Limit, expression: Expression, tools: Sequence[Tool]) -> Iterator[Fault]:
     known = {name for tool in tools for name in tool.schema.properties}
-    missing = sorted(expression.arguments() - known)
-    if missing and tools and not any(tool.schema.is_open for tool in tools):
+    if tools and not any(tool.schema.is_open for tool in tools):
         owner = f"{tools[0].name} has no" if len(tools) == 1 else "none of its tools has an"
-        raise ConfigError(f"{where}: {owner} argument {missing[0]!r}.{did_you_mean(missing[0], known)}")
+        for name in sorted(expression.arguments() - known):
+            yield Fault(entry, "argument", f"{owner} argument {name!r}.{did_you_mean(name, known)}")

@@ -1,0 +1,197 @@
+"""`check`, `explain` and `replay`: looking at an application without running a tool."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from callgate.cli import exits, loading, options, terminal
+from callgate.cli.terminal import visible
+from callgate.errors import ConfigError
+from callgate.policy.policy import Mismatch
+from callgate.tomlfile import read_toml
+
+if TYPE_CHECKING:
+    from callgate.review import Change, Finding
+    from callgate.review.explaining import Line
+
+_PLACES_SHOWN = 3
+_STYLES = {
+    **dict.fromkeys(("error", "deny", "invalid", "exceeded", "failed", "expired"), "bold red"),
+    **dict.fromkeys(("warning", "ask", "waiting", "repeat", "skipped"), "yellow"),
+    **dict.fromkeys(("allow", "valid", "approved", "would run"), "green"),
+    **dict.fromkeys(("not reached", "not matched", "not needed", "not set"), "dim"),
+}
+
+OtherPolicy = Annotated[str | None, typer.Option("--policy", metavar="FILE", help="Use this policy, not the app's.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (check, explain, replay):
+        app.command(rich_help_panel="Test and debug")(command)
+
+
+def check(
+    app: options.App,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="CODE[:PLACE]", help="Silence these findings. Globs work.")
+    ] = None,
+    fail_on: Annotated[
+        Literal["error", "warning", "note"], typer.Option(help="The mildest finding that gives exit code 1.")
+    ] = "error",
+    every: Annotated[bool, typer.Option("--all", help="List every place of a finding that repeats.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Review the tools as contracts for a model, and the policy against them."""
+    from callgate import review
+    from callgate.review.checking import Subject
+    from callgate.review.contracts import tokens
+    from callgate.review.findings import SEVERITIES
+
+    loaded: Any
+    try:
+        with loading.no_ledger():
+            loaded = loading.load_app(app)
+    except ConfigError as error:
+        if not isinstance(error.__cause__, Mismatch):
+            raise
+        loaded = error.__cause__
+    try:
+        findings = review.check(loaded, ignore=[*_ignored_by_project(), *(ignore or ())])
+        tools = list(Subject.of(loaded).tools.values())
+    finally:
+        if not isinstance(loaded, Mismatch):
+            loading.gate_of(loaded).close()
+    counts = {severity: sum(found.severity == severity for found in findings) for severity in SEVERITIES}
+    if as_json:
+        listed = [{**asdict(found), "severity": found.severity, "fix": found.fix} for found in findings]
+        terminal.print_json({"tools": len(tools), "tokens": tokens(tools), "findings": listed})
+    else:
+        for _, alike in groupby(findings, lambda found: found.code):
+            _show_findings(list(alike), every)
+        found = ", ".join(_counted(count, severity) for severity, count in counts.items() if count) or "No findings"
+        terminal.say(f"{found} in {_counted(len(tools), 'tool')}, of about {tokens(tools):,} tokens.")
+    if any(counts[severity] for severity in SEVERITIES[: SEVERITIES.index(fail_on) + 1]):
+        raise typer.Exit(exits.FAILED)
+
+
+def _ignored_by_project() -> list[str]:
+    found: Any = read_toml("pyproject.toml", "file") if Path("pyproject.toml").is_file() else {}
+    for key in ("tool", "callgate", "check", "ignore"):
+        found = found.get(key, []) if isinstance(found, dict) else []
+    if not isinstance(found, list) or not all(isinstance(entry, str) for entry in found):
+        raise ConfigError("In pyproject.toml, tool.callgate.check.ignore must be a list of strings.")
+    return found
+
+
+def _show_findings(alike: "Sequence[Finding]", every: bool) -> None:
+    first = alike[0]
+    terminal.say((first.severity, _STYLES.get(first.severity, "cyan")), " ", (first.code, "bold"))
+    shown = alike if every or first.severity == "error" or len(alike) <= _PLACES_SHOWN + 1 else alike[:_PLACES_SHOWN]
+    for found in shown:
+        terminal.say(f"  {visible(found.place)}: {visible(found.message)}")
+    if len(shown) < len(alike):
+        terminal.say((f"  and {len(alike) - len(shown)} more (--all lists them)", "dim"))
+    terminal.say(("  fix: ", "green"), first.fix)
+
+
+def explain(
+    app: options.App,
+    tool: Annotated[str, typer.Argument(metavar="TOOL")],
+    arguments: Annotated[str, typer.Argument(metavar="ARGS", help="A JSON object.")] = "{}",
+    user: options.UserId = None,
+    role: options.Roles = None,
+    tenant: options.Tenant = None,
+    email: options.Email = None,
+    attr: options.Attributes = None,
+    conversation: Annotated[str | None, typer.Option(metavar="ID", help="As in this conversation.")] = None,
+    untrusted: Annotated[bool, typer.Option("--untrusted", help="As if the model had read untrusted text.")] = False,
+    policy: OtherPolicy = None,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each stage's verdict on a call, and each rule's. Nothing runs, and nothing is recorded."""
+    from callgate import review
+
+    loaded = loading.load(app, ledger)
+    with loading.gate_of(loaded.app) as gate:
+        acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
+        found = review.explain(
+            gate, tool, arguments, user=acting, conversation=conversation, untrusted=untrusted, policy=policy
+        )
+    if as_json:
+        terminal.print_json(asdict(found))
+        return
+    terminal.say(_styled(found.decision), f": {_call(found.tool, found.arguments)} by {visible(acting.id)}")
+    for title, lines in (("Stages", found.stages), ("Rules", found.rules), ("Limits", found.limits)):
+        _show_lines(title, lines)
+    if found.output:
+        terminal.say(("\nThe model would be told\n", "bold"), f"  {visible(found.output)}")
+
+
+def _show_lines(title: str, lines: "Sequence[Line]") -> None:
+    if lines:
+        terminal.say((f"\n{title}", "bold"))
+    width = max((len(visible(line.name)) for line in lines), default=0)
+    for line in lines:
+        detail = " " * (13 - len(line.verdict)) + visible(line.detail) if line.detail else ""
+        terminal.say(f"  {visible(line.name):<{width}}  ", _styled(line.verdict), detail)
+
+
+def replay(
+    app: options.App,
+    policy: OtherPolicy = None,
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if any decision would change.")] = False,
+    ledger: options.Ledger = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the recorded calls that a new policy would decide differently. Nothing runs, and nothing is recorded."""
+    from callgate.review import Replay
+
+    changes: Counter[str] = Counter()
+    with loading.gate_of(loading.load_app(app, ledger)) as gate:
+        replayed = Replay(gate, policy)
+        for change in replayed:
+            changes[f"{change.was} to {change.now}"] += 1
+            if as_json:
+                terminal.print_json({**asdict(change), "time": change.time.isoformat(timespec="milliseconds")})
+            else:
+                _show_change(change)
+    if as_json:
+        terminal.print_json({"changed": changes.total(), "judged": replayed.judged, "unjudged": replayed.unjudged})
+    else:
+        terminal.say(f"{changes.total():,} of {_counted(replayed.judged, 'call')} would change{_parts(changes)}.")
+        if replayed.unjudged:
+            terminal.say(f"{_counted(replayed.unjudged.total(), 'call')} not judged{_parts(replayed.unjudged)}.")
+    if exit_code and changes:
+        raise typer.Exit(exits.FAILED)
+
+
+def _show_change(change: "Change") -> None:
+    who = visible(f"{change.tenant}/{change.user}" if change.tenant else change.user)
+    terminal.say(
+        _styled(change.was), f" {terminal.sign('→')} ", _styled(change.now), f"  {_call(change.tool, change.arguments)}"
+    )
+    why = visible(f"{change.rule}: {change.reason}" if change.reason else f"by {change.rule}")
+    terminal.say((f"  {change.time:%Y-%m-%d %H:%M:%S} UTC  {who}  {change.call_id}  {why}", "dim"))
+
+
+def _call(tool: str, arguments: Any) -> str:
+    return visible(tool if arguments is None else f"{tool} {json.dumps(arguments, ensure_ascii=False)}")
+
+
+def _styled(word: str) -> terminal.Part:
+    return word, _STYLES.get(word, "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _parts(counts: Counter[str]) -> str:
+    return f" ({', '.join(f'{name}: {count:,}' for name, count in counts.most_common())})" if counts else ""

@@ -1,0 +1,64 @@
+"""A recorded run as the text of a case."""
+
+import json
+import re
+from typing import Any
+
+from callgate.errors import ConfigError
+from callgate.gate import Gate
+from callgate.gate.gate import core_of
+from callgate.ledger import queries
+from callgate.ledger.rows import CallRow
+from callgate.tools.arguments import parse
+from callgate.tools.secrets import Secrets
+from callgate.user import User
+
+
+def case_from_run(gate: Gate, run_id: str, name: str | None = None) -> str:
+    """A `[[case]]` that expects what the model did in that run. Secret arguments are left out."""
+    run, calls = core_of(gate).ledger.read_blocking(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id)))
+    actor = json.loads(run.actor)
+    said = [message for message in gate.history_sync(run.conversation, User(**actor)) if message["role"] == "user"]
+    last = next((index for index, message in enumerate(said) if message["run_id"] == run_id), None)
+    if last is None or not said[last]["text"].strip():
+        raise ConfigError(f"Run {run_id} has no message on record: it was purged, or no Agent made it.")
+    acting = {key: value for key, value in _open(actor, Secrets().mask(actor)).items() if key != "request_id"}
+    made = [call for call in calls if call.fingerprint and call.state != "repeat"]
+    lines = ["[[case]]", "# This expects what the model did. Change it to what it should have done."]
+    lines += [f"name = {_toml(name or run_id)}", f"user = {_toml(acting)}"]
+    if before := [message["text"] for message in said[:last] if message["text"].strip()]:
+        lines.append(f"before = {_toml(before)}")
+    lines.append(f"message = {_toml(said[last]['text'])}")
+    if any(call.approver for call in made):
+        lines.append(f"approve = {_toml(not any(call.state == 'rejected' for call in made))}")
+    expected = "".join(f"    {_toml({'tool': call.tool, 'arguments': _arguments(call)})},\n" for call in made)
+    lines.append(f"calls = [\n{expected}]" if made else "calls = []")
+    return "\n".join(lines) + "\n"
+
+
+def _arguments(call: CallRow) -> dict[str, Any]:
+    """Those that the model chose: no default and no bound value."""
+    sent = parse(json.loads(call.given or "{}"))
+    values = _open(json.loads(call.arguments or "{}"), json.loads(call.masked or call.arguments or "{}"))
+    return {key: {"equals": v} if isinstance(v, dict | list) else v for key, v in values.items() if key in sent}
+
+
+def _open(values: dict[str, Any], masked: dict[str, Any]) -> dict[str, Any]:
+    """The members that hold no secret, and no null, which TOML lacks."""
+    return {key: value for key, value in values.items() if masked.get(key) == value and not _has_null(value)}
+
+
+def _has_null(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(_has_null, inner))
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        members = [f"{k if re.fullmatch('[A-Za-z0-9_-]+', k) else _toml(k)} = {_toml(v)}" for k, v in value.items()]
+        return f"{{ {', '.join(members)} }}" if members else "{}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    # A JSON scalar is a TOML one. Whatever a terminal would obey is escaped too.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in text)

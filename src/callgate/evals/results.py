@@ -1,0 +1,157 @@
+"""What an evaluation found. Its JSON form is also the baseline that a later one is compared with."""
+
+import os
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError, computed_field
+
+from callgate.errors import ConfigError
+from callgate.evals.statistics import Rate, Tally, pass_hat
+
+SCORES = {
+    "necessity": "necessity",
+    "tool": "right tool",
+    "valid": "valid arguments",
+    "arguments": "right arguments",
+    "state": "end state",
+    "answer": "answer",
+    "steps": "within steps",
+    "tokens": "within tokens",
+    "time": "within time",
+}
+"""Each score's key and its name in a table."""
+
+
+class MadeCall(BaseModel):
+    tool: str
+    arguments: Any
+    """Masked."""
+    state: str
+    stand_in: bool
+    """Whether a stand-in took the tool's place."""
+
+
+class Trial(BaseModel):
+    case: str
+    error: str | None = None
+    """The provider's failure. Such a trial has no scores, and is no wrong answer."""
+    scores: dict[str, bool] = {}
+    """Those that apply to this trial."""
+    faults: dict[str, str] = {}
+    calls: list[MadeCall] = []
+    text: str = ""
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.error is None and all(self.scores.values())
+
+    @property
+    def problem(self) -> str:
+        return self.error or " ".join(f"[{SCORES.get(name, name)}] {fault}" for name, fault in self.faults.items())
+
+
+class Summary(BaseModel):
+    pass_hat: dict[int, Rate]
+    """pass^k for each k."""
+    scores: dict[str, Rate]
+    trials: int
+    provider_failures: int
+    mean_steps: float | None
+    mean_tokens: float | None
+    median_seconds: float | None
+
+
+class Result(BaseModel):
+    """One model's trials."""
+
+    model: str
+    trials: list[Trial]
+
+    def tallies(self, score: str | None = None) -> dict[str, Tally]:
+        """For each case with a trial that counts: of one score, or of passing them all."""
+        found: dict[str, Tally] = {}
+        for trial in self.trials:
+            passed = trial.passed if score is None else trial.scores.get(score)
+            if trial.error is None and passed is not None:
+                passes, trials = found.get(trial.case, (0, 0))
+                found[trial.case] = Tally(passes + passed, trials + 1)
+        return found
+
+    def trials_of(self, case: str) -> list[Trial]:
+        return [trial for trial in self.trials if trial.case == case]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> Summary:
+        scored, tallies = [trial for trial in self.trials if trial.error is None], list(self.tallies().values())
+        most = max((tally.trials for tally in tallies), default=0)
+        return Summary(
+            pass_hat={k: rate for k in range(1, most + 1) if (rate := pass_hat(tallies, k))},
+            scores={name: rate for name in SCORES if (rate := pass_hat(list(self.tallies(name).values())))},
+            trials=len(self.trials),
+            provider_failures=len(self.trials) - len(scored),
+            mean_steps=fmean(trial.steps for trial in scored) if scored else None,
+            mean_tokens=fmean(trial.tokens for trial in scored) if scored else None,
+            median_seconds=median(trial.seconds for trial in scored) if scored else None,
+        )
+
+
+class CaseNote(BaseModel):
+    message: str
+    digest: str
+
+
+class Report(BaseModel):
+    format: Literal[1]
+    time: str
+    labels: str
+    repeats: int
+    real_writes: bool
+    cases: dict[str, CaseNote]
+    results: list[Result]
+
+    def as_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    def table(self) -> list[list[str]]:
+        """The figures as rows of text: a name, then a cell for each model."""
+        summaries = [result.summary for result in self.results]
+        rows: dict[str, list[Any]] = {"pass^1": [summary.pass_hat.get(1) for summary in summaries]}
+        rows[f"pass^{self.repeats}"] = [summary.pass_hat.get(self.repeats) for summary in summaries]
+        for name, title in SCORES.items():
+            rates = [summary.scores.get(name) for summary in summaries]
+            if any(rates) or name not in ("steps", "tokens", "time"):
+                rows[title] = rates
+        rows["steps, mean"] = [_number(summary.mean_steps, 1) for summary in summaries]
+        rows["tokens, mean"] = [_number(summary.mean_tokens, 0) for summary in summaries]
+        rows["seconds, median"] = [_number(summary.median_seconds, 2) for summary in summaries]
+        rows["provider failures"] = [f"{summary.provider_failures} of {summary.trials}" for summary in summaries]
+        return [[name, *(str(cell or "not scored") for cell in cells)] for name, cells in rows.items()]
+
+    def remarks(self) -> list[str]:
+        """What a reader needs to know to read the figures."""
+        labels = f" Expected answers: {self.labels}." if self.labels else ""
+        size = f"Cases: {len(self.cases)}. Trials of each: {self.repeats}. In brackets: 95% intervals over cases."
+        stood_in = "Stand-ins took the place of write tools, so the end state is not scored."
+        return [size + labels, "Write tools ran for real." if self.real_writes else stood_in]
+
+
+def _number(value: float | None, places: int) -> str | None:
+    return None if value is None else f"{value:,.{places}f}"
+
+
+def read_report(path: str | os.PathLike[str]) -> Report:
+    try:
+        report = Report.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Can't read the baseline {path}: {error.strerror}.") from None
+    except (ValidationError, UnicodeError):
+        report = None
+    if not (report and report.results):
+        raise ConfigError(f"{path} is not a report in UTF-8. Make one with `callgate eval --save FILE`.")
+    return report

@@ -1,0 +1,134 @@
+"""Running each case against each model, several times."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from datetime import UTC, datetime
+
+from callgate.agent import Agent
+from callgate.blocking import blocking, in_thread
+from callgate.errors import ConfigError
+from callgate.evals import state
+from callgate.evals.cases import Case, Cases, read_cases
+from callgate.evals.results import CaseNote, MadeCall, Report, Result, Trial
+from callgate.evals.scoring import score
+from callgate.evals.staging import App, Stage, staged
+from callgate.gate import Run
+from callgate.gate.gate import core_of
+from callgate.jsontext import storable
+from callgate.models import Model
+from callgate.user import User
+
+_CUT_OFF = "The model's reply was cut off or refused"
+"""The one way for a run to fail that is the model's doing, not its provider's."""
+
+
+async def evaluate(
+    app: App,
+    cases: Cases | str | os.PathLike[str],
+    *,
+    models: Sequence[Model | str] = (),
+    repeats: int = 3,
+    real_writes: bool = False,
+    user: User | str = "eval-user",
+    concurrency: int = 4,
+    on_trial: Callable[[Trial], object] | None = None,
+) -> Report:
+    """Score `models`, or else the app's own. `user` acts in the cases that name nobody."""
+    suite = cases if isinstance(cases, Cases) else read_cases(cases)
+    if repeats < 1 or concurrency < 1:
+        raise ConfigError("repeats and concurrency must be 1 or more.")
+    chosen: list[Model | None] = [model if isinstance(model, Model) else Model(model) for model in models] or [None]
+    labels = await in_thread(_rehearse, app, suite, chosen, real_writes)
+    # Trials that write to the same data would see each other's work half done.
+    slots = asyncio.Semaphore(1 if real_writes and isinstance(app, Agent) else concurrency)
+
+    async def run(case: Case, model: Model | None) -> Trial:
+        async with slots, _stage(app, model, case, real_writes) as stage:
+            trial = await _trial(stage, suite, case, case.user or suite.user or User.of(user))
+        if on_trial:
+            on_trial(trial)
+        return trial
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            # Models take turns, so that a slow hour at a provider or on this machine falls on all alike.
+            turns = [case for case in suite.cases for _ in range(repeats)]
+            tasks = [[group.create_task(run(case, model)) for model in chosen] for case in turns]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return Report(
+        format=1,
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        labels=suite.labels,
+        repeats=repeats,
+        real_writes=real_writes,
+        cases={case.name: CaseNote(message=case.message, digest=case.digest) for case in suite.cases},
+        results=[Result(model=label, trials=[row[n].result() for row in tasks]) for n, label in enumerate(labels)],
+    )
+
+
+evaluate_sync = blocking(evaluate)
+
+
+def _rehearse(app: App, suite: Cases, models: Sequence[Model | None], real_writes: bool) -> list[str]:
+    """Find what is wrong with the set-up before a token is spent. Gives a name for each model."""
+    labels: list[str] = []
+    with staged(app, None, {}, real_writes) as stage:
+        suite.check(stage.agent.gate.tools)
+        if real_writes:
+            state.rehearse(suite, stage.data)
+        for model in (model or stage.agent.model for model in models):
+            model.check()
+            label = f"{'openai' if model.api == 'responses' else model.api}:{model.name}"
+            labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
+    return labels
+
+
+@asynccontextmanager
+async def _stage(app: App, model: Model | None, case: Case, real_writes: bool) -> AsyncIterator[Stage]:
+    """Set up and cleared off the event loop, where it would be added to the time of other trials."""
+    stack = ExitStack()
+    try:
+        yield await in_thread(stack.enter_context, staged(app, model, case.results, real_writes))
+    finally:
+        await in_thread(stack.close)
+
+
+async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
+    agent, tools = stage.agent, stage.agent.gate.tools
+    for message in [*case.before, case.message]:
+        run = await agent.run(message, user=user, conversation="eval")
+        while run.status == "waiting" and case.approve is not None:
+            run = await _answered(agent, run, user, case.approve)
+        if run.status == "failed" and not (run.reason or "").startswith(_CUT_OFF):
+            return Trial(case=case.name, error=run.reason or "The provider failed.")
+    faults = score(case, run, tools)
+    if case.state and stage.writes_are_real:
+        ending = state.Ending(run, user, stage.data, core_of(agent.gate).deps)
+        faults["state"] = await state.fault(case, suite.database, ending)
+    return Trial(
+        case=case.name,
+        scores={name: fault is None for name, fault in faults.items()},
+        faults={name: storable(fault) for name, fault in faults.items() if fault is not None},
+        calls=[
+            MadeCall(tool=c.tool, arguments=c.masked_arguments, state=c.state, stand_in=c.tool in stage.stand_ins)
+            for c in run.calls
+        ],
+        text=storable(run.text),
+        steps=run.steps,
+        tokens=run.usage.total_tokens,
+        seconds=run.seconds,
+    )
+
+
+async def _answered(agent: Agent, run: Run, user: User, approve: bool) -> Run:
+    """Answer each waiting call as someone who may, and go on."""
+    for call in run.waiting:
+        approver = User(f"{user.id[:100]}-approver", [role for ask in call.asks for role in ask.approvers], user.tenant)
+        if approve:
+            await agent.gate.approve(call.id, by=approver)
+        else:
+            await agent.gate.reject(call.id, by=approver, reason="The approver said no.")
+    return await agent.resume(run.id)

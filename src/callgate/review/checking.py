@@ -1,0 +1,39 @@
+"""Reviewing an application's tools and policy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from callgate.agent import Agent
+from callgate.gate import Gate
+from callgate.gate.gate import core_of
+from callgate.models.wire import Api
+from callgate.policy import Policy
+from callgate.policy.policy import Mismatch
+from callgate.review.contracts import review_tools
+from callgate.review.findings import Finding, unsilenced
+from callgate.review.rules import review_policy
+from callgate.tools import Tool
+
+_APIS: tuple[Api, ...] = ("responses", "anthropic")
+
+
+class Subject(NamedTuple):
+    tools: Mapping[str, Tool]
+    policy: Policy
+    absent: Callable[[str], bool]
+    routed: bool = False
+
+    @classmethod
+    def of(cls, app: Agent | Gate | Mismatch) -> "Subject":
+        if isinstance(app, Mismatch):
+            return cls(app.tools, app.policy, app.absent)
+        core = core_of(app.gate if isinstance(app, Agent) else app)
+        routed = isinstance(app, Agent) and app.router is not None
+        return cls(core.catalogue.now().tools, core.policy, core.catalogue.may_offer, routed)
+
+
+def check(app: Agent | Gate | Mismatch, *, ignore: Sequence[str] = ()) -> list[Finding]:
+    """The findings, gravest first. `app` may be the error with which a gate refused its policy."""
+    tools, policy, absent, routed = Subject.of(app)
+    found = [*review_policy(policy, tools, absent), *review_tools(list(tools.values()), _APIS, routed)]
+    return unsilenced(found, ignore)
