@@ -4,7 +4,8 @@ import signal
 import traceback
 
 import pytest
-from faults.shop import LONG, PATIENCE, SEED, Shop, problems_of
+from faults.forms import LONG, SEED
+from faults.shop import PATIENCE, Shop, problems_of
 
 
 class Child:

@@ -1,7 +1,4 @@
-"""The application under test. Its effects are lines in a file, which the ledger knows nothing of.
-
-FAULTS=long gives the suite's long form, and FAULTS_SEED another seed.
-"""
+"""The application under test. Its effects are lines in a file, which the ledger knows nothing of."""
 
 import json
 import os
@@ -17,8 +14,6 @@ from callgate.ledger import audit, queries
 from callgate.testing import ScriptedModel, call
 from callgate.testing.history import Refusal, checked_steps
 
-LONG = os.environ.get("FAULTS") == "long"
-SEED = int(os.environ.get("FAULTS_SEED", "1"))
 PATIENCE = 120
 APIS = ("responses", "chat", "anthropic")
 WRITES = ("reserve", "charge", "pay", "ship")

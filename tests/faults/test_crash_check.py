@@ -29,7 +29,9 @@ def check(make_agent, **options):
 
 
 @pytest.fixture(autouse=True)
-def _warm(tmp_path):
+def _quick(tmp_path, monkeypatch):
+    """Short leases, and the lazy imports done before any fork."""
+    monkeypatch.setattr("callgate.testing.crash._LEASE_SECONDS", 0.2)
     agent = application(ledger=tmp_path / "used.db")(tmp_path)
     with agent.gate:
         agent.run_sync("Refund order 7", user="u")

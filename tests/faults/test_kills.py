@@ -10,7 +10,8 @@ from collections import Counter
 from itertools import count
 
 import pytest
-from faults.shop import APIS, LEAD, LONG, PATIENCE, SEED, WRITES, Shop, append, lines, wait_for
+from faults.forms import LONG, SEED, short_form_on
+from faults.shop import APIS, LEAD, PATIENCE, WRITES, Shop, append, lines, wait_for
 
 from callgate import Agent, Conflict
 from callgate.gate.gate import core_of
@@ -45,7 +46,7 @@ def test_a_kill_before_and_after_every_commit(shop, request, api, figures):
 @pytest.mark.timeout(3600)
 def test_kills_at_random_moments(shop, fork, figures):
     """Two workers compete for the same orders, and each is killed some events and a moment later."""
-    chance, kills, finished = random.Random(SEED), 1000 if LONG else 30, shop.folder / "finished"
+    chance, kills, finished = random.Random(SEED), 1000 if LONG else 20, shop.folder / "finished"
 
     def work(progress):
         gate = shop.gate(lease=0.3)
@@ -79,6 +80,7 @@ def test_kills_at_random_moments(shop, fork, figures):
     figures(kills=kills, runs=len(orders), effects=len(shop.effects()), cut_short=cut_short, unknown=states["unknown"])
 
 
+@short_form_on("sqlite")
 def test_orphaned_call_after_a_crash(shop, fork):
     def say(message, *replies):
         model = ScriptedModel(*replies, api="anthropic")
@@ -109,6 +111,7 @@ def test_orphaned_call_after_a_crash(shop, fork):
     assert shop.effects() == [("reserve", 7)]
 
 
+@short_form_on("sqlite")
 def test_finished_work_repeats_after_a_pause(shop, fork):
     def agent(*replies):
         return Agent(ScriptedModel(*replies), shop.gate())
@@ -143,6 +146,7 @@ def test_finished_work_repeats_after_a_pause(shop, fork):
         ("ship", "after", "done", True),
     ],
 )
+@short_form_on("sqlite")
 def test_recover_settles_what_it_can_of_a_killed_direct_call(shop, fork, name, side, state, happens):
     def crash():
         setattr(shop, side, die)

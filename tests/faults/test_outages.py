@@ -11,7 +11,8 @@ from itertools import count
 
 import psycopg
 import pytest
-from faults.shop import LONG, SEED, WRITES, Shop, append, lines, problems_of, wait_for
+from faults.forms import LONG, SEED
+from faults.shop import WRITES, Shop, append, lines, problems_of, wait_for
 
 from callgate import LedgerError
 

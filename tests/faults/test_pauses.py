@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from itertools import count
 
 import pytest
+from faults.forms import short_form_on
 from faults.shop import LEAD, WRITES, wait_for
 
 from callgate import LedgerError
@@ -70,6 +71,7 @@ def test_an_owner_stopped_inside_a_write_settles_it_late(shop, fork, side):
     assert shop.effects().count(("reserve", 0)) == 1
 
 
+@short_form_on("sqlite")
 def test_an_owner_that_wakes_cannot_overrule_a_person(shop, fork):
     """The person was wrong, and the audit log shows it."""
 
@@ -119,6 +121,7 @@ def test_an_owner_stopped_inside_a_transaction(shop, fork, monkeypatch):
     assert sorted(shop.effects()) == sorted((name, 0) for name in WRITES)
 
 
+@short_form_on("sqlite")
 def test_a_slow_call_is_not_taken_for_dead(shop, fork):
     lease, go_on = 1, shop.folder / "go on"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from faults.forms import short_form_on
 from faults.shop import PATIENCE, WRITES, Shop, problems_of, wait_for
 from servers import missing
 
@@ -33,6 +34,7 @@ def ends_well(process):
     assert process.returncode == 0, errors
 
 
+@short_form_on("sqlite")
 def test_hung_functions_starve_no_call_and_let_the_process_exit(shop):
     with program("hung_calls", shop) as process:
         ends_well(process)
@@ -40,6 +42,7 @@ def test_hung_functions_starve_no_call_and_let_the_process_exit(shop):
 
 
 @pytest.mark.parametrize("name", ["under_run_sync", "under_asyncio_run"])
+@short_form_on("sqlite")
 def test_ctrl_c_leaves_a_run_that_can_go_on_at_once(shop, name):
     with program(name, shop) as process:
         wait_for(shop.effects)
@@ -62,6 +65,7 @@ def test_one_gate_serves_forked_workers_and_many_threads(shop, fork):
     assert sorted(shop.effects()) == sorted((name, order) for name in WRITES for order in range(9))
 
 
+@short_form_on("sqlite")
 def test_a_worker_forked_during_a_query_keeps_its_records_when_the_parent_leaves(shop, fork):
     reading, forked = threading.Event(), threading.Event()
 

@@ -5,7 +5,8 @@ from collections import Counter
 from itertools import chain
 
 import pytest
-from faults.shop import LEAD, LONG, PATIENCE, append, audit_problems, lines
+from faults.forms import LONG, short_form_on
+from faults.shop import LEAD, PATIENCE, append, audit_problems, lines
 
 from callgate import Conflict, Gate, User, allow, limit, tool
 
@@ -95,6 +96,7 @@ def test_sixty_a_minute(desk, race, tmp_path, per, attempt):
     assert len(lines(tmp_path / "tickets")) == 60
 
 
+@short_form_on("postgres")
 def test_a_sum_across_users(desk, race, tmp_path, attempt):
     states = race(
         lambda: desk(limit("*", 1000, per="all", sum="args.cents")),
@@ -104,6 +106,7 @@ def test_a_sum_across_users(desk, race, tmp_path, attempt):
     assert len(lines(tmp_path / "tickets")) == 3
 
 
+@short_form_on("postgres")
 def test_a_business_key_across_users(desk, race, tmp_path, attempt):
     states = race(
         lambda: desk(key=["order"]),

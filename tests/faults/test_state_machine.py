@@ -10,7 +10,8 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 import pytest
-from faults.shop import APIS, LEAD, LONG, SEED, audit_problems
+from faults.forms import LONG, SEED
+from faults.shop import APIS, LEAD, audit_problems
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (

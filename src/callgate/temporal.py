@@ -1,0 +1,173 @@
+"""A Temporal workflow that drives an agent's run. Temporal decides when to go on; the ledger holds all state.
+
+Its history gets a run's id and status, and never a message, an argument or a result.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from callgate.agent.agent import Agent, Message, record_run
+from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
+from callgate.gate import Run
+from callgate.gate.gate import core_of
+from callgate.user import User, check_name
+
+with needs_extra("temporal"):
+    from temporalio import activity, workflow
+    from temporalio.client import Client, WorkflowHandle
+    from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+    from temporalio.exceptions import ApplicationError
+    from temporalio.service import RPCError, RPCStatusCode
+    from temporalio.worker import Worker
+    from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+__all__ = ["AgentRun", "start", "wake", "worker"]
+
+log = logging.getLogger("callgate")
+_RESUME = "callgate.resume"
+_FAILURES = 4
+_RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
+
+
+@dataclass(frozen=True)
+class Job:
+    run_id: str
+    poll: float
+    """Seconds between two looks at a waiting run."""
+    lease: float
+    """A worker that is silent for this long is taken for dead."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    status: str
+    seconds: float | None
+    """Until time alone changes the run: an approval expires, or another owner's lease may have ended."""
+
+
+# Not sandboxed: the sandbox would import callgate and its compiled dependencies anew for each workflow.
+@workflow.defn(name="callgate.AgentRun", sandboxed=False)
+class AgentRun:
+    """Resumes a run until it ends. Its result is the run's status: `done`, `stopped` or `failed`."""
+
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.signal
+    def wake(self) -> None:
+        """Look at the ledger now. It carries no answer, so being able to signal makes nobody an approver."""
+        self._woken = True
+
+    @workflow.run
+    async def run(self, job: Job) -> str:
+        failures = 0
+        while True:
+            self._woken = False
+            progress: Progress = await workflow.execute_activity(
+                _RESUME,
+                job.run_id,
+                result_type=Progress,
+                start_to_close_timeout=timedelta(days=1),  # The run's own budget is the real bound.
+                heartbeat_timeout=timedelta(seconds=job.lease),
+                retry_policy=_RETRIES,
+            )
+            failures = failures + 1 if progress.status == "failed" else 0
+            if progress.status in ("done", "stopped") or failures == _FAILURES:
+                return progress.status
+            seconds = 4.0**failures if failures else progress.seconds or job.poll
+            with suppress(TimeoutError):
+                await workflow.wait_condition(lambda: self._woken, timeout=min(seconds, job.poll))
+            if workflow.info().is_continue_as_new_suggested():
+                workflow.continue_as_new(job)
+
+
+async def start(
+    client: Client,
+    agent: Agent,
+    message: Message,
+    *,
+    user: User | str,
+    run_id: str,
+    conversation: str | None = None,
+    task_queue: str | None = None,
+    poll: float = 60,
+) -> WorkflowHandle[AgentRun, str]:
+    """Store the message in the ledger, and start the workflow `callgate-<run_id>`. It is safe to repeat."""
+    if not (isinstance(poll, int | float) and 0 < poll < 1e9):
+        raise ConfigError(f"poll must be a number of seconds above 0, not {poll!r}.")
+    await record_run(agent, message, User.of(user), run_id=check_name("run_id", run_id), conversation=conversation)
+    return await client.start_workflow(
+        AgentRun.run,
+        Job(run_id, float(poll), core_of(agent.gate).ledger.leases.seconds),
+        id=_workflow_of(run_id),
+        task_queue=task_queue or _queue_of(agent),
+        id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+    )
+
+
+async def wake(client: Client, run_id: str) -> None:
+    """After an answer, have the run go on now and not at its next poll. Does nothing if it has no open workflow."""
+    try:
+        await client.get_workflow_handle(_workflow_of(run_id)).signal(AgentRun.wake)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+def worker(client: Client, agent: Agent, *, task_queue: str | None = None, **options: Any) -> Worker:
+    """A worker for one agent. `options` are those of Temporal's `Worker`, and may add workflows and activities."""
+
+    @activity.defn(name=_RESUME)
+    async def resume(run_id: str) -> Progress:
+        return await _resume(agent, run_id)
+
+    restrictions = SandboxRestrictions.default.with_passthrough_modules("callgate")
+    options.setdefault("workflow_runner", SandboxedWorkflowRunner(restrictions=restrictions))
+    workflows, activities = [AgentRun, *options.pop("workflows", ())], [resume, *options.pop("activities", ())]
+    return Worker(
+        client, task_queue=task_queue or _queue_of(agent), workflows=workflows, activities=activities, **options
+    )
+
+
+def _workflow_of(run_id: str) -> str:
+    return f"callgate-{run_id}"
+
+
+def _queue_of(agent: Agent) -> str:
+    return f"callgate-{agent.name}"
+
+
+async def _resume(agent: Agent, run_id: str) -> Progress:
+    lease = core_of(agent.gate).ledger.leases.seconds
+    beating = asyncio.create_task(_beat())
+    try:
+        run = await agent.resume(run_id)
+    except CallgateError as error:
+        may_pass = isinstance(error, LedgerError | Conflict)
+        failure = ApplicationError(str(error), type=type(error).__name__, non_retryable=not may_pass)
+    except Exception as error:
+        # From the application's own code, such as `instructions`. Its text may hold anything.
+        log.error("Run %s was interrupted by %s.", run_id, type(error).__name__)
+        return Progress("failed", None)
+    else:
+        return Progress(run.status, lease / 2 if run.status == "running" else _until_expiry(run))
+    finally:
+        beating.cancel()
+    raise failure  # Out here, so that no other error is chained to it and stored.
+
+
+async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout
+    while timeout:
+        activity.heartbeat()
+        await asyncio.sleep(timeout.total_seconds() / 4)
+
+
+def _until_expiry(run: Run) -> float | None:
+    ends = [call.expires_at.timestamp() for call in run.waiting if call.expires_at]
+    return max(min(ends) - time.time(), 0) + 0.5 if ends else None

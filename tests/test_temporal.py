@@ -1,0 +1,237 @@
+"""The workflow, on Temporal's real development server. The model is scripted."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from faults.shop import LEAD, PATIENCE, WRITES, Shop, new_gate, problems_of, wait_for
+from servers import missing
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.worker import Replayer
+
+from callgate import Agent, ConfigError, Conflict, LedgerError, User, allow, ask, temporal
+from callgate.testing import ScriptedModel, call, http_error
+
+NEVER = 3600
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    cache = Path(os.environ.get("CALLGATE_TEST_CACHE") or "~/.cache/callgate-test").expanduser()
+    program = shutil.which("temporal") or shutil.which(cache / "temporal/bin/temporal") or missing("Temporal's CLI")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def is_up():
+        assert server.poll() is None, "Temporal's server did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("temporal"), **quiet) as server:
+        try:
+            wait_for(is_up)
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+async def client(address):
+    async def connect():
+        client = await Client.connect(address)
+        await client.count_workflows()  # The port opens before the namespace is there.
+        return client
+
+    for _ in range(PATIENCE * 5):
+        (outcome,) = await asyncio.gather(connect(), return_exceptions=True)
+        if isinstance(outcome, Client):
+            return outcome
+        await asyncio.sleep(0.2)
+    raise outcome
+
+
+@pytest.fixture
+def shop(tmp_path):
+    shop = Shop(tmp_path, f"sqlite:///{tmp_path}/ledger.db")
+    yield shop
+    assert problems_of(shop) == []
+
+
+@pytest.fixture
+def agents(shop):
+    """Each has a name, and so a task queue, of its own. The name serves as its run's id too."""
+    gates = []
+
+    def make(*replies, expires="1h", **options):
+        gates.append(new_gate(shop.tools(), [allow("*"), ask("pay", approvers="lead", expires=expires)], shop.ledger))
+        return Agent(ScriptedModel(*replies, repeat=True), gates[-1], name=uuid4().hex, **options)
+
+    yield make
+    for gate in gates:
+        gate.close()
+
+
+async def waiting_call(agent, handle):
+    """Once the workflow is asleep: it has a timer, and no activity that would hold a worker."""
+    async with asyncio.timeout(PATIENCE):
+        while not (await handle.fetch_history()).events[-1].HasField("timer_started_event_attributes"):
+            await asyncio.sleep(0.05)
+    assert not (await handle.describe()).raw_description.pending_activities
+    return (await agent.gate.get_run(agent.name)).waiting[0]
+
+
+async def stored(handle):
+    return b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
+
+
+async def test_a_signal_goes_on_after_an_approval_and_history_holds_no_text(client, agents, shop):
+    agent, user = agents(call("pay", order=987654321), "CANARY answer"), User("u", email="CANARY@example.com")
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "CANARY message", user=user, run_id=agent.name, poll=NEVER)
+        waiting = await waiting_call(agent, handle)
+        again = await temporal.start(client, agent, "CANARY message", user=user, run_id=agent.name)
+        assert again.result_run_id == handle.result_run_id
+        await agent.gate.approve(waiting.id, LEAD)
+        await temporal.wake(client, agent.name)
+        assert await handle.result() == "done"
+    await temporal.wake(client, agent.name)
+    assert (await agent.gate.get_run(agent.name)).text == "CANARY answer"
+    assert agent.model.requests[0]["messages"] == [{"role": "user", "content": "CANARY message"}]
+    assert shop.effects() == [("pay", 987654321)]
+    history = await stored(handle)
+    assert agent.name.encode() in history and b"CANARY" not in history and b"987654321" not in history
+    await Replayer(workflows=[temporal.AgentRun]).replay_workflow(await handle.fetch_history())
+
+
+async def test_an_answer_through_the_cli_needs_no_signal(client, agents, shop):
+    agent = agents(call("pay", order=7), "Paid.")
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=0.5)
+        while not (waiting := await agent.gate.pending()):
+            await asyncio.sleep(0.05)
+        approve = ["approve", waiting[0].id, "--by", "lead", "--role", "lead", "--ledger", shop.ledger]
+        command = [sys.executable, "-c", "from callgate.cli import main; main()", *approve]
+        await asyncio.to_thread(subprocess.run, command, check=True, cwd=shop.folder, stdin=subprocess.DEVNULL)
+        assert await handle.result() == "done"
+    assert shop.effects() == [("pay", 7)]
+
+
+async def test_it_goes_on_when_an_approval_expires(client, agents, shop):
+    agent = agents(call("pay", order=7), "Nobody approved.", expires=0.5)
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=NEVER)
+        assert await handle.result() == "done"
+    assert [call.state for call in (await agent.gate.get_run(agent.name)).calls] == ["expired"]
+    assert shop.effects() == []
+
+
+async def test_failures_are_tried_again_and_repeat_nothing(client, agents, shop, monkeypatch):
+    agent = agents(call("reserve", order=7), http_error(500), "Reserved.")
+    resume, lost = agent.resume, [LedgerError("The ledger is away.")]
+
+    async def lose_the_first_outcome(run_id):
+        run = await resume(run_id)
+        if lost:
+            raise lost.pop()
+        return run
+
+    monkeypatch.setattr(agent, "resume", lose_the_first_outcome)
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Reserve", user="u", run_id=agent.name, poll=0.1)
+        assert await handle.result() == "done"
+    assert [call.state for call in (await agent.gate.get_run(agent.name)).calls] == ["done"]
+    assert shop.effects() == [("reserve", 7)]
+
+
+async def test_it_gives_up_on_a_run_that_keeps_failing(client, agents):
+    def instructions(user):
+        raise ValueError("CANARY")
+
+    agent = agents("Hello.", instructions=instructions)
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Hi", user="u", run_id=agent.name, poll=0.01)
+        for _ in range(PATIENCE * 10):
+            if (await handle.describe()).close_time:
+                break
+            await temporal.wake(client, agent.name)
+            await asyncio.sleep(0.1)
+        assert await handle.result() == "failed"
+    assert b"CANARY" not in await stored(handle)
+
+
+async def test_mistakes_are_clear(client, agents, tmp_path):
+    agent = agents("Hello.")
+    with pytest.raises(ConfigError, match="poll"):
+        await temporal.start(client, agent, "Hi", user="u", run_id=agent.name, poll=0)
+    handle = await temporal.start(client, agent, "Hi", user="u", run_id=agent.name)
+    with pytest.raises(Conflict, match="another message"):
+        await temporal.start(client, agent, "Bye", user="u", run_id=agent.name)
+    with new_gate([], None, tmp_path / "another.db") as elsewhere:
+        async with temporal.worker(client, Agent(agent.model, elsewhere, name=agent.name)):
+            with pytest.raises(WorkflowFailureError) as raised:
+                await handle.result()
+    assert "There is no run" in str(raised.value.cause.cause)
+
+
+WORKER = """
+import asyncio, signal, sys
+from temporalio.client import Client
+from callgate import temporal
+from faults.shop import Shop
+
+async def main(address, folder, ledger):
+    shop = Shop(folder, ledger)
+    shop.after = lambda name: signal.raise_signal(signal.SIGKILL)
+    # With no cache, Temporal doesn't first offer the next task to the dead worker for ten seconds.
+    await temporal.worker(await Client.connect(address), shop.agent(shop.gate(lease=1)), max_cached_workflows=0).run()
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+async def test_a_worker_killed_inside_a_write_is_replaced_and_nothing_repeats(client, address, shop):
+    with shop.gate(lease=1) as gate:
+        agent = shop.agent(gate)
+        handle = await temporal.start(client, agent, "Order 0", user="user0", run_id="order0", poll=NEVER)
+        command = [sys.executable, "-c", WORKER, address, shop.folder, shop.ledger]
+        killed = await asyncio.to_thread(subprocess.run, command, cwd=Path(__file__).parent, timeout=PATIENCE)
+        assert (killed.returncode, shop.effects()) == (-9, [("reserve", 0)])
+        async with temporal.worker(client, agent):
+            while not (waiting := (await gate.get_run("order0")).waiting):
+                await asyncio.sleep(0.05)
+            await gate.approve(waiting[0].id, LEAD)
+            await temporal.wake(client, "order0")
+            assert await handle.result() == "done"
+        assert (await gate.get_run("order0")).calls[2].state == "unknown"
+    assert shop.effects() == [(name, 0) for name in WRITES]
+
+
+async def test_a_sandboxed_workflow_of_the_users_may_import_callgate(client, agents, tmp_path, monkeypatch):
+    source = """
+from temporalio import workflow
+from callgate.temporal import AgentRun
+
+@workflow.defn
+class Nudge:
+    @workflow.run
+    async def run(self, id: str) -> None:
+        await workflow.get_external_workflow_handle(id).signal(AgentRun.wake)
+"""
+    (tmp_path / "nudging.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    from nudging import Nudge
+
+    agent = agents(call("pay", order=7), "Not paid.")
+    async with temporal.worker(client, agent, workflows=[Nudge], task_queue="ours"):
+        handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=NEVER, task_queue="ours")
+        await agent.gate.reject((await waiting_call(agent, handle)).id, LEAD)
+        await client.execute_workflow(Nudge.run, handle.id, id="nudge", task_queue="ours")
+        assert await handle.result() == "done"
