@@ -11,7 +11,7 @@ import typer
 
 import callgate
 from callgate.cli import exits, terminal
-from callgate.errors import ConfigError
+from callgate.errors import CallgateError, ConfigError
 
 # Modules of this package with a `register(app)`, in the order of `--help`.
 _FAMILIES = [
@@ -21,6 +21,9 @@ _FAMILIES = [
     "answering",
     "records",
     "auditing",
+    "reviewing",
+    "evaluating",
+    "mcp",
     "serve",
 ]
 
@@ -33,7 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _read_dotenv()
             _build()(args=arguments or ["--help"], prog_name="callgate")
         except SystemExit as done:
-            return done.code if isinstance(done.code, int) else exits.OK
+            if not isinstance(done.code, int | None):  # An application's own sys.exit("why").
+                return exits.report(CallgateError(done.code))
+            return done.code or exits.OK
         except KeyboardInterrupt:
             return exits.INTERRUPTED
         except Exception as error:

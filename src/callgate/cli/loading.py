@@ -1,9 +1,10 @@
 """From the APP of a command line to its agent or gate, and from `--ledger` to a ledger that exists."""
 
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module, util
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple
 from callgate import databases
 from callgate.agent import Agent
 from callgate.cli import exits
-from callgate.errors import ConfigError, LedgerError, NotFound, did_you_mean
+from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
 from callgate.gate.gate import core_of
-from callgate.ledger import Ledger
+from callgate.ledger.ledger import NoLedger, existing_only
 from callgate.models import Model
 from callgate.user import User
 
@@ -48,6 +49,33 @@ def load(spec: str, ledger: str | None = None) -> Loaded:
     return Loaded(app, user if isinstance(user, User) else None)
 
 
+def load_builder(spec: str) -> tuple[Agent | Callable[..., Agent], User | None]:
+    """The module's `build(ledger=..., data=...)` where it has one, which gives fresh data each time; else its agent."""
+    named = _NAMED.fullmatch(spec)
+    place, name = (named[1], named[2]) if named else (spec, None)
+    with _running_users_code():
+        source = _source(place)
+        user = user if isinstance(user := getattr(source, "user", None), User) else None
+        build = getattr(source, name or "build", None)
+        if callable(build) and {"ledger", "data"} <= inspect.signature(build).parameters.keys():
+            return build, user
+        app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
+    return agent_of(app), user
+
+
+@contextmanager
+def no_ledger() -> Iterator[None]:
+    """For a command that needs none: an app that is loaded meanwhile, and names none, keeps its ledger in memory."""
+    before = os.environ.get("CALLGATE_LEDGER")
+    os.environ["CALLGATE_LEDGER"] = ":memory:"
+    try:
+        yield
+    finally:
+        del os.environ["CALLGATE_LEDGER"]
+        if before is not None:
+            os.environ["CALLGATE_LEDGER"] = before
+
+
 def load_app(spec: str, ledger: str | None = None) -> Agent | Gate:
     return load(spec, ledger).app
 
@@ -60,7 +88,9 @@ def agent_of(app: Agent | Gate, model: str | None = None) -> Agent:
     """`model` is the value of `--model`."""
     if not isinstance(app, Agent):
         app.close()
-        raise ConfigError('This command needs an Agent, and the app has only a Gate. Add: agent = Agent("…", gate)')
+        raise ConfigError(
+            'This command needs an Agent, and the app has only a Gate. Add: agent = Agent("openai:NAME", gate)'
+        )
     if model:
         app.model = Model(model)
     return app
@@ -71,14 +101,12 @@ def gate_of(app: Agent | Gate) -> Gate:
 
 
 def open_gate(ledger: str | None = None, app: str | None = None) -> Gate:
-    """A gate for listing, answering and auditing: the app's, or one with no tools on a ledger that exists."""
-    if app:
-        return gate_of(load_app(app, ledger))
+    """A gate for listing, answering and auditing: the app's, or one with no tools. It creates no ledger."""
     try:
-        Ledger(ledger, create=False).close()
-    except NotFound as error:
+        with existing_only():
+            return gate_of(load_app(app, ledger)) if app else Gate([], ledger=ledger)
+    except NoLedger as error:
         raise LedgerError(f"{error} Name one with --ledger, --app or CALLGATE_LEDGER.") from None
-    return Gate([], ledger=ledger)
 
 
 class _NoApp(ConfigError):
@@ -90,8 +118,10 @@ def _running_users_code() -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):  # Stdout is for the command's result.
             yield
-    except (_NoApp, LedgerError) as error:
-        raise (ConfigError(str(error)) if isinstance(error, _NoApp) else error) from None
+    except LedgerError:
+        raise
+    except _NoApp as error:
+        raise ConfigError(str(error)) from None
     except (Exception, SystemExit) as error:
         raise ConfigError(exits.describe(error)) from error
 

@@ -121,10 +121,17 @@ def _add_step(tree: "Tree", step: int, reply: MessageRow | None) -> "Tree":
 
 
 def _add_call(branch: "Tree", call: Call) -> None:
+    from rich.table import Table
+
     answered = call.approver and f"{'rejected' if call.state == 'rejected' else 'approved'} by {call.approver}"
     verdict = display.joined(call.rule, answered, call.repeats and f"repeats {call.repeats}", call.id)
-    details = [(f"\n  {visible(line)}", "dim") for line in (call.reason, verdict) if line]
-    branch.add(text(*display.call_line(call.tool, call.masked_arguments, call.state, call.seconds), *details))
+    details = [(f"\n{visible(line)}", "dim") for line in (call.reason, verdict) if line]
+    mark, *line = display.call_line(call.tool, call.masked_arguments, call.state, call.seconds)
+    hanging = Table.grid()  # So that wrapped lines stay to the right of the mark.
+    hanging.add_column(width=2)
+    hanging.add_column(overflow="fold")
+    hanging.add_row(text(mark), text(*line, *details))
+    branch.add(hanging)
 
 
 def _reply(message: MessageRow) -> dict[str, Any]:

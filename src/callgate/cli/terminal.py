@@ -209,12 +209,19 @@ def _clean_record(record: logging.LogRecord) -> bool:
 
 
 class _LogLines(logging.Handler):
+    """Log records in brief: of a traceback only its end, and of a retried failure only the first."""
+
+    last = ""
+
     def emit(self, record: logging.LogRecord) -> None:
         message = self.format(record)
         head, has_trace, trace = message.partition("\nTraceback (most recent call last):")
         if has_trace and not debugging():
             places = re.findall(r'^  File "(.*)", (line \d+).*\n(?:    .*\n)*(?=\S)(.*)', trace, re.MULTILINE)
             message = head + "".join(f" {os.path.basename(file)}, {line}: {what}" for file, line, what in places[-1:])
+        if message == self.last:
+            return
+        self.last = message
         with suppress(ClosedPipe):
             note((f"{record.levelname.lower()}: ", "yellow"), message)
 

@@ -1,0 +1,59 @@
+import io
+import os
+import sys
+from unittest import mock
+
+import pytest
+from terminals import APP, Said
+
+from callgate.cli import main
+from callgate.testing import FakeProvider, call
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder but for app.py."""
+    (tmp_path / "app.py").write_text(APP, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOGNAME", "dana")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    with FakeProvider() as fake:
+        for name, value in fake.env.items():
+            monkeypatch.setenv(name, value)
+        yield fake
+        assert not fake.refused
+
+
+@pytest.fixture
+def cli(folder, capsys):
+    """Runs one command in this process, and takes back what a process of its own would have taken with it."""
+
+    def run(*arguments, stdin=""):
+        before = set(sys.modules)
+        typed = io.StringIO(stdin) if isinstance(stdin, str) else stdin
+        with mock.patch.dict(os.environ), mock.patch.multiple(sys, path=list(sys.path), stdin=typed):
+            code = main([str(argument) for argument in arguments])
+        for name in set(sys.modules) - before:
+            if str(folder) in (vars(sys.modules[name]).get("__file__") or "") or name.endswith(".app"):
+                del sys.modules[name]
+        return Said(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def waiting(cli, provider):
+    """Starts a run that waits for the approval of a refund, and gives the ids of the run and the call."""
+
+    def start(*options, **arguments):
+        provider.add(call("refund", **{"order": 7, **arguments}))
+        said = cli("run", "app.py", "Refund it", "--json", *options)
+        assert said.code == 3, said.all
+        return said.json["id"], said.json["waiting"][0]["id"]
+
+    return start

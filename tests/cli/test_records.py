@@ -1,0 +1,104 @@
+import csv
+import io
+import json
+import sqlite3
+from contextlib import closing
+
+from callgate import Gate, tool
+from callgate.testing import call
+
+
+def tamper(statement):
+    with closing(sqlite3.connect("callgate.db")) as database, database:
+        database.executescript(statement)
+
+
+def test_runs_and_show(cli, provider, waiting, ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_LEDGER", ledger)
+    provider.add("Hello.")
+    first = cli("run", "app.py", "Hi", "--user", "u1", "--json").json["id"]
+    run_id, call_id = waiting()
+    cli("approve", call_id, "--role", "finance")
+    provider.add("Refunded.")
+    cli("resume", "app.py", run_id)
+
+    assert [line.split()[0] for line in cli("runs").out.splitlines()] == ["run", run_id, first]
+    assert [run["id"] for run in cli("runs", "--user", "u1", "--status", "DONE", "--json").json] == [first]
+    assert [run["id"] for run in cli("runs", "-n", 1, "--json").json] == [run_id]
+    assert cli("runs", "--status", "wating").code == 2
+    tree, shown = cli("show", run_id).out, cli("show", run_id, "--json").json
+    order = ["Refund it", "step 1", "refund(order=7", "approved by dana", "step 2", "Refunded."]
+    assert sorted(order, key=tree.index) == order
+    assert f"{shown['usage']['total_tokens']:,} tokens" in tree
+    assert [reply["step"] for reply in shown["replies"]] == [1, 2]
+    assert cli("show", "run_none").code == 5
+
+
+def test_a_call_made_without_an_agent(cli):
+    @tool
+    def publish(title: str) -> bool:
+        """Publish."""
+        return True
+
+    with Gate([publish]) as gate:
+        made = gate.call_sync("publish", {"title": "A"}, user="u1")
+        assert 'publish(title="A") waiting' in cli("show", made.run_id).out
+        assert "resume" not in cli("approve", made.id).out
+        assert gate.call_sync("publish", {"title": "A"}, user="u1").state == "done"
+
+
+def test_no_command_prints_a_secret_argument(cli, provider, waiting):
+    run_id, call_id = waiting(password="hunter2")
+    provider.add(call("refund", order="x", password="hunter2"), "Done.")
+    commands = [["pending"], ["resume", "app.py", run_id], ["show", run_id], ["runs"], ["audit", "export"]]
+    printed = [cli(*command, *json) for command in commands for json in ([], ["--json"])]
+    printed += [cli("approve", call_id, "--role", "finance"), cli("resume", "app.py", run_id)]
+    printed += [cli("show", run_id), cli("show", run_id, "--json")]
+    assert "***" in printed[0].out
+    assert not [said for said in printed if "hunter2" in said.all]
+
+
+def test_seal_and_verify(cli, waiting):
+    run_id, _ = waiting()
+    seal = cli("audit", "seal").out.strip()
+    assert cli("audit", "verify", "--seal", seal, "--json").json["ok"] is True
+    assert cli("audit", "verify", "--seal", "").code == 2
+    tamper("UPDATE callgate_events SET user_id = 'other'")
+    said = cli("audit", "verify")
+    assert (said.code, run_id in said.out) == (9, True)
+    tamper("DELETE FROM callgate_events; DELETE FROM callgate_runs")
+    assert [cli("audit", "verify", *given).code for given in ([], [seal], ["--seal", seal])] == [0, 9, 9]
+
+
+def test_export(cli, waiting):
+    waiting("--user", "=1+1", note="환불")
+    waiting("--user", "u2")
+
+    def export(*filters):
+        return [json.loads(line) for line in cli("audit", "export", *filters).out.splitlines()]
+
+    (event,) = export("--user", "=1+1", "--tool", "refund", "--state", "Waiting", "--since", "1h")
+    assert event["arguments"]["note"] == "환불"
+    assert export("--until", "2020-01-01") == export("--since", "2999-01-01T00:00+09:00") == []
+    rows = list(csv.DictReader(io.StringIO(cli("audit", "export", "--format", "csv").out)))
+    assert (len(rows), {row["user"] for row in rows}) == (len(export()), {"'=1+1", "u2"})
+    assert cli("audit", "export", "--since", "03/04/2026").code == 2
+
+
+def test_purge_asks_on_a_terminal_and_keeps_open_calls(cli, provider, waiting):
+    class Typed(io.StringIO):
+        def isatty(self):
+            return True
+
+    provider.add("Hello.")
+    run_id = cli("run", "app.py", "Private words", "--user", "u1", "--json").json["id"]
+    waiting("--user", "u1")
+    assert [cli("purge", *given).code for given in ([], ["--older-than", "30"])] == [2, 2]
+    assert cli("purge", "--older-than", "1d", "--json").json == {"runs": 0, "kept": 0}
+    assert cli("purge", "--user", "u1", stdin=Typed("\n")).code == 4
+    assert "Private words" in cli("show", run_id).out
+    assert cli("purge", "--user", "u1", "--json", stdin=Typed("y\n")).json == {"runs": 1, "kept": 1}
+    assert cli("purge", "--user", "u1", "--yes", stdin=Typed("")).code == 0
+    shown = cli("show", run_id)
+    assert (shown.code, "Private words" in shown.out) == (0, False)
+    assert cli("audit", "verify").code == 0
