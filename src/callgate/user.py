@@ -29,7 +29,7 @@ class User:
 
     __slots__ = ("attributes", "id", "roles", "tenant")
 
-    def __init__(self, id: str, roles: Iterable[str] = (), tenant: str | None = None, **attributes: Any) -> None:
+    def __init__(self, /, id: str, roles: Iterable[str] = (), tenant: str | None = None, **attributes: Any) -> None:
         self.id = check_name("A user's id", id)
         self.roles = tuple(check_name("A role", r) for r in ([roles] if isinstance(roles, str) else roles))
         self.tenant = None if tenant is None else check_name("A tenant", tenant)

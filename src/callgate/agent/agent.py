@@ -132,7 +132,10 @@ class Agent:
     def resume_stream_sync(self, run_id: str, *, output: Any = None) -> Iterator[Event]:
         return blocking_stream(self.resume_stream(run_id, output=output))
 
-    async def _start(
+    async def _start(self, message: Message, user: User, watcher: Watcher | None, **options: Unpack[RunOptions]) -> Run:
+        return await self._drive(self._order(message, user, watcher, **options))
+
+    def _order(
         self,
         message: Message,
         user: User,
@@ -142,7 +145,7 @@ class Agent:
         run_id: str | None = None,
         tool_choice: str | None = None,
         output: Any = None,
-    ) -> Run:
+    ) -> Order:
         output = output or self.output
         options = self._options(tool_choice or self.tool_choice, output)
         note = answer.instruction(options["output"]) if output else None
@@ -151,7 +154,7 @@ class Agent:
             # Derived, so that a retried request finds the conversation that the first one made.
             conversation = new_id("conv") if run_id is None else f"conv_{digest(run_id)}"
         run_id = new_id("run") if run_id is None else check_name("run_id", run_id)
-        return await self._drive(Order(Place.of(user, conversation), run_id, user, None, ask, output, watcher))
+        return Order(Place.of(user, conversation), run_id, user, None, ask, output, watcher)
 
     async def _resume(self, run_id: str, output: Any, watcher: Watcher | None) -> Run:
         core = core_of(self.gate)
@@ -216,6 +219,14 @@ class Agent:
         tools = self.gate.tools
         foreign = {call.run_id for call in queries.open_calls(tx) if call.effect and call.tool not in tools}
         return [run for run in queries.due_runs(tx) if run.agent == self.name and run.id not in foreign]
+
+
+async def record_run(agent: Agent, message: Message, user: User, **options: Unpack[RunOptions]) -> None:
+    """Store a run and its message, for another process to resume."""
+    core, order = core_of(agent.gate), agent._order(message, user, None, **options)
+    nobody = Lease("", 0, order.place.tenant, order.place.conversation, order.run_id)
+    given = nobody, agent.name, agent.model.codec, user, order.ask
+    await core.write(order.place, lambda clerk: ownership.leave_for_others(clerk, *given), durable=True)
 
 
 def _content(message: Message) -> str | list[Item]:

@@ -220,10 +220,11 @@ class Drive:
         if not reply.items:
             return []
         items = self.codec.replay(reply, [call.provider_id or "" for call in calls])
-        message = history.after(window.last, run.id, "assistant", self.codec, items)
+        lead_in = self.prompter.lead_in()
+        message = history.after(lead_in[-1] if lead_in else window.last, run.id, "assistant", self.codec, items)
         message.step, message.calls, message.seconds = run.steps, len(calls), seconds
         message.usage = dumps(astuple(reply.usage))
-        return clerk.book.add_messages([message])
+        return clerk.book.add_messages([*lead_in, message])
 
     def _pause(self, clerk: Clerk, seen: list[CallRow]) -> Run | None:
         """Let go while a person decides; unless one already has, and would then find nobody to go on."""

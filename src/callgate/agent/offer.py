@@ -11,7 +11,7 @@ from callgate.gate.core import Core
 from callgate.jsontext import digest, dumps
 from callgate.ledger.rows import CallRow
 from callgate.models import CODECS
-from callgate.models.wire import Api
+from callgate.models.wire import Api, Item
 from callgate.tools import Context, Tool
 from callgate.user import User
 
@@ -24,6 +24,7 @@ _MOST = 127  # With find_tools, the 128 that OpenAI takes.
 
 
 class Listing(NamedTuple):
+    definitions: list[Item]
     json: bytes
     digest: str
 
@@ -32,8 +33,9 @@ class Listing(NamedTuple):
 def listing(api: Api, tools: tuple[Tool, ...]) -> Listing:
     """Compiled and serialised once for all runs that are shown these tools."""
     catalogue = Snapshot(tools)
-    text = dumps(CODECS[api].definitions(catalogue.definitions(catalogue.tools))) if tools else ""
-    return Listing(text.encode(), digest(text))
+    definitions = CODECS[api].definitions(catalogue.definitions(catalogue.tools))
+    text = dumps(definitions) if tools else ""
+    return Listing(json.loads(text or "[]"), text.encode(), digest(text))
 
 
 class Offer:
@@ -43,6 +45,7 @@ class Offer:
         self._core, self._router, self._user = core, router, user
         self._names: list[str] = json.loads(offered or "[]")
         self._finder = _finder(self) if router else None
+        self.grows = router is not None
         self._base: Snapshot | None = None
         self.refresh()
 

@@ -61,6 +61,14 @@ def take(clerk: Clerk, lease: Lease, agent: str, codec: Codec, user: User, ask: 
     return Taken(run, book.conversation, messages, not found)
 
 
+def leave_for_others(clerk: Clerk, lease: Lease, agent: str, codec: Codec, user: User, ask: Asking | None) -> None:
+    """Start the lease's run with no owner, unless it is there already."""
+    if found := clerk.book.find_run(lease.run_id or ""):
+        _check_same(found, agent, ask)
+    elif isinstance(taken := take(clerk, lease, agent, codec, user, ask), Taken):
+        taken.run.owner = None
+
+
 def release(clerk: Clerk, run: RunRow, status: str, reason: str | None) -> None:
     run.status, run.reason, run.owner, run.due_at = status, reason, None, None
     clerk.book.record(run, "run", status, seconds=run.seconds)

@@ -2,14 +2,30 @@
 
 import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from callgate.agent.history import items_of
 from callgate.gate.views import usage_of
 from callgate.ledger.rows import MessageRow
 from callgate.models import Model
+from callgate.models.wire import Codec, Item
 
-_FULL = 0.8
+_FULL, _WORTH_RETELLING = 0.8, 0.1
 _BYTES_A_TOKEN = 3
+
+
+class Prefix(NamedTuple):
+    """What a request starts with, ahead of its messages."""
+
+    model: str
+    instructions: str
+    tools: str
+    listed: int | None
+    """How many of the offered tools are in its list, where later ones are added among the messages."""
+
+    @classmethod
+    def read(cls, stored: str | None) -> "Prefix | None":
+        return cls(*json.loads(stored)) if stored else None
 
 
 class Window:
@@ -26,6 +42,14 @@ class Window:
     def last(self) -> MessageRow:
         return self.messages[-1]
 
+    @property
+    def has_replies(self) -> bool:
+        return any(message.role == "assistant" for message in self.messages)
+
+    def added_tools(self, codec: Codec) -> list[Item]:
+        offers = [message for message in self.messages if message.role == "offer" and message.api == codec.api]
+        return [tool for message in offers for tool in codec.added_tools(items_of(message))]
+
     def extend(self, messages: Iterable[MessageRow]) -> None:
         for message in messages:
             self.messages.append(message)
@@ -36,20 +60,22 @@ class Window:
         self.unsaved.append(message)
         self.extend([message])
 
-    def is_stale(self, model: Model, prefix: str, has_tools: bool) -> bool:
-        """Whether the provider would refuse these messages under `prefix`: model, instructions and tools."""
+    def is_stale(self, model: Model, prefix: Prefix, has_tools: bool) -> bool:
+        """Whether the provider would refuse these messages under `prefix`."""
         if any(message.items is None or message.api != model.api for message in self.messages):
             return True
         replies = [message for message in self.messages if message.role == "assistant"]
-        if prefix == self.prefix or not replies:
+        before = Prefix.read(self.prefix)
+        if not replies or (before and before._replace(listed=prefix.listed) == prefix):
             return False
-        if self.prefix is None or json.loads(self.prefix)[0] != model.name:
+        if before is None or before.model != model.name:
             return True
         return any((reply.calls and not has_tools) or model.codec.bound(items_of(reply)) for reply in replies)
 
     def is_nearly_full(self, model: Model) -> bool:
         """By the provider's own count at the last reply, plus a guess for what came since."""
-        if model.context is None:
+        # Where instructions and tools take nearly all of the context, a summary at each step would gain nothing.
+        if model.context is None or self.size // _BYTES_A_TOKEN < model.context * _WORTH_RETELLING:
             return False
         since = 0
         for message, part in zip(reversed(self.messages), reversed(self.parts), strict=True):

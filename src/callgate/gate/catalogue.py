@@ -74,12 +74,14 @@ class Catalogue:
         seen, snapshot = self._latest
         parts = [toolset.current() for toolset in self.toolsets]
         if any(part is not old for part, old in zip(parts, seen, strict=True)):
-            # A name stays with its source: a tool that turns up later can't take over another's.
-            tools = {tool.name: tool for tool in self._fixed}
+            # A name stays with its source: a tool that turns up later can't take over another's, in any spelling.
+            tools = {wire_name(tool.name): tool for tool in self._fixed}
             for part, old in zip(parts, seen, strict=True):
                 own = {tool.name for tool in old if snapshot.tools.get(tool.name) is tool}
-                taken = (snapshot.tools.keys() - own) | tools.keys()
-                tools |= {tool.name: tool for tool in part if tool.name not in taken}
+                taken = {wire for name, wire in snapshot.wire_names.items() if name not in own}
+                for tool in part:
+                    if (wire := wire_name(tool.name)) not in taken:
+                        tools.setdefault(wire, tool)
             snapshot = Snapshot(tools.values())
             self._latest = parts, snapshot
         return snapshot
@@ -89,6 +91,10 @@ class Catalogue:
 
     def may_offer(self, pattern: str) -> bool:
         return any(toolset.may_offer(pattern) for toolset in self.toolsets)
+
+
+def wire_name(name: str) -> str:
+    return wire_names([name])[name]
 
 
 def _flatten(item: Any) -> Iterator[Tool | Toolset]:

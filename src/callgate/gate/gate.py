@@ -9,11 +9,11 @@ from typing import Any, Self, TypedDict
 
 from callgate.blocking import blocking, in_thread
 from callgate.errors import ConfigError, LedgerError, NotPermitted
-from callgate.gate import answers, direct
+from callgate.gate import answers, direct, own_loop
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.clerk import Clerk
 from callgate.gate.core import Core, Place
-from callgate.gate.direct import Handled
+from callgate.gate.own_loop import Handled
 from callgate.gate.recover import recover_calls
 from callgate.gate.views import Call, Run, call_view, run_view
 from callgate.ledger import Ledger, Transaction, queries
@@ -89,7 +89,7 @@ class Gate:
     async def handle(self, response: Any, *, user: User | str, conversation: str, run_id: str | None = None) -> Handled:
         """Gate the calls in a provider's response. Handling it again is safe, and goes on after an approval."""
         user = User.of(user)
-        return await direct.handle(core_of(self), response, user, Place.of(user, conversation), run_id)
+        return await own_loop.handle(core_of(self), response, user, Place.of(user, conversation), run_id)
 
     async def mark_untrusted(
         self, conversation: str | None, *, user: User | str, source: str = "the application"
@@ -145,7 +145,7 @@ class Gate:
             return queries.messages(tx, place.tenant, place.conversation)
 
         rows = await core_of(self).ledger.read(load)
-        return [message_view(row) for row in rows if row.items and row.role != "prefix"]
+        return [message_view(row) for row in rows if row.items and row.role not in ("prefix", "offer")]
 
     call_sync = blocking(call)
     handle_sync = blocking(handle)

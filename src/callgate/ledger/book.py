@@ -51,6 +51,11 @@ class Book:
             return run
         raise NotFound(f"There is no run {run_id!r}.")
 
+    def run_ended_by(self, reply_digest: str) -> RunRow | None:
+        """The run of an application's own loop whose answer this reply was."""
+        run_id = self.tx.value("SELECT id FROM callgate_runs WHERE door = 'loop' AND message_digest = ?", reply_digest)
+        return self.run(run_id) if run_id else None
+
     def add_run(self, run_id: str, user: User, door: str) -> RunRow:
         run = RunRow(run_id, *self._here, user.id, dumps(user.as_dict()), door, self.now, self.now)
         self._runs[run_id] = run
@@ -118,6 +123,14 @@ class Book:
 
     def messages(self, start: int) -> list[MessageRow]:
         return self.tx.rows(MessageRow, f"{_HERE} AND position >= ? ORDER BY position", *self._here, start)
+
+    def request_of(self, run_id: str) -> list[MessageRow]:
+        """The user's message that began a run, and the note that went with it, if any."""
+        first = self.tx.row(MessageRow, f"{_HERE} AND run_id = ? AND role = 'user'", *self._here, run_id)
+        if first is None:
+            return []
+        where = f"{_HERE} AND position = ? AND run_id = ? AND role = 'note'"
+        return [first, *self.tx.rows(MessageRow, where, *self._here, first.position + 1, run_id)]
 
     def last_message(self) -> MessageRow | None:
         return self.tx.row(MessageRow, f"{_HERE} ORDER BY position DESC LIMIT 1", *self._here)

@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 from callgate import databases
-from callgate.errors import ConfigError, NotFound
+from callgate.errors import ConfigError, LedgerError
 from callgate.ledger.chain import Keys
 from callgate.ledger.leases import Leases
 from callgate.ledger.migrate import migrate, migrations, version_of
@@ -21,6 +23,21 @@ from callgate.ledger.workers import Database, Job
 T = TypeVar("T")
 log = logging.getLogger("callgate")
 _LOCK_SECONDS = 10.0
+_may_create = ContextVar("may_create", default=True)
+
+
+class NoLedger(LedgerError):
+    """None is there, and we weren't to make one."""
+
+
+@contextmanager
+def existing_only() -> Iterator[None]:
+    """Within this, whoever opens a file or a database that holds no ledger is refused, and it is left as it is."""
+    token = _may_create.set(False)
+    try:
+        yield
+    finally:
+        _may_create.reset(token)
 
 
 def default_url() -> str:
@@ -28,11 +45,10 @@ def default_url() -> str:
 
 
 class Ledger:
-    def __init__(self, url: str | os.PathLike[str] | None = None, *, create: bool = True) -> None:
-        """Without `create`, a file or a database that holds no ledger is refused and left as it is."""
-        self.url = os.fspath(url or default_url())
+    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        self.url, create = os.fspath(url or default_url()), _may_create.get()
         if not create and isinstance(path := databases.locate(self.url), Path) and not path.exists():
-            raise NotFound(f"There is no ledger at {path}.")
+            raise NoLedger(f"There is no ledger at {path}.")
         self.keys = Keys.from_environment()
         self.leases = Leases(self.write_blocking, _lease_seconds())
         self.listeners: list[Callable[[EventRow], object]] = []
@@ -41,7 +57,7 @@ class Ledger:
         try:
             version = self.read_blocking(version_of)
             if not (version or create):
-                raise NotFound(f"The database {self.database.name} holds no ledger.")
+                raise NoLedger(f"The database {self.database.name} holds no ledger.")
             if version < len(migrations()):
                 self.write_blocking(migrate, durable=True)
         except BaseException:

@@ -109,7 +109,7 @@ class MessageRow(Row):
     run_id: str
     created_at: float
     role: str
-    """`user`, `assistant`, `tool` (results), `note` (from callgate) or `prefix` (older turns, retold)."""
+    """`user`, `assistant`, `tool` (results), `note` (callgate's), `offer` (added tools) or `prefix` (retold turns)."""
     api: str
     items: str | None
     """The provider's items as JSON, joined by commas. None once purged."""

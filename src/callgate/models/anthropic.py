@@ -40,6 +40,8 @@ _STOPS: dict[str, Stop] = {
     "schema_enforcement_failed": "discard",
     "model_context_window_exceeded": "overflow",
 }
+INLINE_TOOLS = "inline-tools-2026-09-15"
+"""The beta that `add_tools` needs."""
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 _NEVER_NULL = {"caller", "toolset_name", "parsed_output"}
 
@@ -49,6 +51,15 @@ class AnthropicCodec:
 
     def definitions(self, tools: Sequence[Definition]) -> list[Item]:
         return anthropic_tools(tools)
+
+    def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
+        """By value: a reference would need the whole catalogue declared in each request."""
+        tools = [{"type": "tool_definition", "definition": definition} for definition in definitions]
+        blocks = [{"type": "tool_addition", "tool": tool} for tool in tools]
+        return [{"role": "system", "content": blocks}] if blocks else []
+
+    def added_tools(self, items: Sequence[Item]) -> list[Item]:
+        return [block["tool"]["definition"] for item in items for block in item["content"]]
 
     def user(self, content: str | Sequence[Item]) -> list[Item]:
         return [{"role": "user", "content": _filled(content) if isinstance(content, str) else list(content)}]

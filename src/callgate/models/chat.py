@@ -44,6 +44,13 @@ class ChatCodec:
     def definitions(self, tools: Sequence[Definition]) -> list[Item]:
         return [{"type": "function", "function": openai_function(tool)} for tool in tools]
 
+    def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
+        assert not definitions, "Chat Completions takes tools in the request's list alone."
+        return []
+
+    def added_tools(self, items: Sequence[Item]) -> list[Item]:
+        return []
+
     def user(self, content: str | Sequence[Item]) -> list[Item]:
         return [{"role": "user", "content": content if isinstance(content, str) else list(content)}]
 

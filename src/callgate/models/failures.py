@@ -88,7 +88,7 @@ def failure(body: Item, status: int = 0, headers: Mapping[str, str] | None = Non
     label = ", ".join(([f"HTTP {status}"] if status else []) + codes[:1]) or "no code"
     message = f"The provider answered with an error ({label}). {_advice(status, codes)} {words}"
     kind = _kind(status, set(codes), words[:4000], headers.get("x-should-retry"))
-    return ModelError(" ".join(message.split()), kind, retry_after=_retry_after(headers))
+    return ModelError(" ".join(message.split()), kind, retry_after=_retry_after(headers), status=status)
 
 
 def _advice(status: int, codes: list[str]) -> str:

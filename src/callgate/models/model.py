@@ -12,6 +12,7 @@ from typing import Any
 from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import dumps, storable
+from callgate.models.anthropic import INLINE_TOOLS
 from callgate.models.formats import CODECS
 from callgate.models.reader import Reader
 from callgate.models.sdk import SdkTransport
@@ -22,6 +23,7 @@ _PREFIXES: dict[str, Api] = {"openai": "responses", "chat": "chat", "anthropic":
 _FORMS = '"openai:NAME" (Responses), "chat:NAME" (Chat Completions at OPENAI_BASE_URL) or "anthropic:NAME"'
 _OURS = ("model", "input", "messages", "instructions", "system", "tools", "tool_choice", "stream")
 _CAPS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+_OWN_ENDPOINTS = ("https://api.openai.com/", "https://api.anthropic.com/")
 _ANTHROPIC_CAP = 8192  # its API has no default
 _LONGEST_WAIT = 120.0
 _MAX_MESSAGE = 600
@@ -42,6 +44,8 @@ class Model:
         timeout: Seconds for one attempt, from connecting to the last byte.
         retries: Further attempts after a failure that may pass.
         store: Whether OpenAI may keep the responses.
+        append_tools: Whether a router's later tools go among the messages, which keeps the request's prefix.
+            By default they do at OpenAI's and Anthropic's own addresses. Chat Completions has no such way.
         headers: More HTTP headers.
         extra: More request fields. None takes out a field that would be sent.
     """
@@ -59,6 +63,7 @@ class Model:
         connect_timeout: float = 5.0,
         retries: int = 2,
         store: bool | None = None,
+        append_tools: bool | None = None,
         headers: dict[str, str] | None = None,
         extra: dict[str, Any] | None = None,
     ) -> None:
@@ -78,6 +83,7 @@ class Model:
         self._api_key = api_key
         self._connect_timeout = connect_timeout
         self._store = store
+        self._append_tools = append_tools
         self._headers = dict(headers or {})
         self._extra = dict(extra or {})
         self.max_tokens = max_tokens
@@ -103,6 +109,13 @@ class Model:
     def codec(self) -> Codec:
         return CODECS[self.api]
 
+    @property
+    def appends_tools(self) -> bool:
+        """Never a guess, since a compatible server may ignore added tools without a word."""
+        if self._append_tools is None:
+            return self.api != "chat" and f"{self._transport.where}/".startswith(_OWN_ENDPOINTS)
+        return self.api != "chat" and self._append_tools
+
     def check(self) -> None:
         """Raise `ConfigError` if no request could be sent, as for want of a key. Sends nothing."""
         self._members  # noqa: B018
@@ -117,23 +130,24 @@ class Model:
 
     async def _request(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
         body = self.codec.body(self._members[on_text is not None], request)
+        beta = INLINE_TOOLS if request.adds_tools and self.api == "anthropic" else ""
         reader = Reader(self.api, on_text)
         try:
-            return await self._attempt(body, reader, on_text)
+            return await self._attempt(body, beta, reader, on_text)
         except ModelError as error:
             first = error
 
         async def again() -> Reply:
             nonlocal reader
             reader = Reader(self.api, on_text)
-            return await self._attempt(body, reader, on_text)
+            return await self._attempt(body, beta, reader, on_text)
 
         # Text that was shown can't be taken back, and a second reply would differ from it.
         return await _retried(first, again, self.retries, may_retry=lambda: not reader.spoke)
 
-    async def _attempt(self, body: bytes, reader: Reader, on_text: Callable[[str], None] | None) -> Reply:
+    async def _attempt(self, body: bytes, beta: str, reader: Reader, on_text: Callable[[str], None] | None) -> Reply:
         try:
-            async with asyncio.timeout(self.timeout), aclosing(self._transport.post(body)) as chunks:
+            async with asyncio.timeout(self.timeout), aclosing(self._transport.post(body, beta)) as chunks:
                 async for chunk in chunks:
                     reader.feed(chunk)
             reply = self.codec.decode(reader.body(), self._cap)
@@ -146,7 +160,7 @@ class Model:
                 on_text(reply.text)
             return reply
         # Raised out here, so that the unredacted error isn't chained to it.
-        raise ModelError(self._redacted(str(failed)), failed.kind, retry_after=failed.retry_after)
+        raise ModelError(self._redacted(str(failed)), failed.kind, retry_after=failed.retry_after, status=failed.status)
 
     def _redacted(self, message: str) -> str:
         if where := self._transport.where:

@@ -19,7 +19,7 @@ def openai_function(tool: Definition) -> Item:
     try:
         parameters, strict = strict_schema(tool.parameters, "responses"), True
     except NotStrict:
-        parameters, strict = _loose_schema(tool.parameters), False
+        parameters, strict = loose_schema(tool.parameters), False
         _give_arrays_items(parameters)
     return {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict}
 
@@ -38,12 +38,12 @@ def anthropic_tools(tools: Sequence[Definition]) -> list[Item]:
                 room = left
                 offer.update(input_schema=schema, strict=True)
         if "strict" not in offer:
-            offer["input_schema"] = _loose_schema(tool.parameters)
+            offer["input_schema"] = loose_schema(tool.parameters)
         offered.append(offer)
     return offered
 
 
-def _loose_schema(schema: Item) -> Item:
+def loose_schema(schema: Item) -> Item:
     """Even without `strict`, the top level has to be a plain object."""
     root = deepcopy(as_object(schema))
     top = dict(root)

@@ -40,6 +40,12 @@ class ResponsesCodec:
     def definitions(self, tools: Sequence[Definition]) -> list[Item]:
         return [{"type": "function", **openai_function(tool)} for tool in tools]
 
+    def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
+        return [{"type": "additional_tools", "role": "developer", "tools": list(definitions)}] if definitions else []
+
+    def added_tools(self, items: Sequence[Item]) -> list[Item]:
+        return [tool for item in items for tool in item["tools"]]
+
     def user(self, content: str | Sequence[Item]) -> list[Item]:
         return [{"role": "user", "content": content if isinstance(content, str) else list(content)}]
 

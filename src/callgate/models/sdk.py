@@ -9,7 +9,7 @@ from callgate.blocking import in_thread
 from callgate.errors import ConfigError
 from callgate.models.failures import failure, http_failure
 from callgate.models.payload import load
-from callgate.models.transport import shown
+from callgate.models.transport import beta_header, shown
 from callgate.models.wire import Api, ModelError
 
 _RESOURCES = {"responses": "responses", "chat": "chat.completions", "anthropic": "messages"}
@@ -26,7 +26,7 @@ class SdkTransport:
             needed = "an Anthropic" if api == "anthropic" else "an OpenAI"
             raise ConfigError(f"This model needs {needed} SDK client, not {type(client).__name__}.") from None
         self._async = inspect.iscoroutinefunction(client.post)
-        self._options = {"extra_headers": headers, "timeout": timeout}
+        self._headers, self._timeout = headers, timeout
         self._client = client
         self.where = shown(str(client.base_url))
 
@@ -35,12 +35,13 @@ class SdkTransport:
         names = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
         return [value for name in names if isinstance(value := getattr(self._client, name, None), str)]
 
-    async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
+    async def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
         fields = load(body)
         # Cloud clients move the model and `stream` into the URL, but only from their own arguments.
         named = {key: fields.pop(key) for key in _NAMED if key in fields}
+        headers = self._headers | beta_header({**self._client.default_headers, **self._headers} if beta else {}, beta)
         try:
-            manager = self._create(**named, extra_body=fields, **self._options)
+            manager = self._create(**named, extra_body=fields, extra_headers=headers, timeout=self._timeout)
             response = await (manager.__aenter__() if self._async else self._run(manager.__enter__))
             try:
                 framed = "amazon.eventstream" in response.headers.get("content-type", "")

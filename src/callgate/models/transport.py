@@ -1,7 +1,7 @@
 """Sending a request's bytes to a provider over HTTP."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from functools import cached_property
 from io import BytesIO
 from typing import TYPE_CHECKING, Protocol
@@ -29,14 +29,23 @@ class Transport(Protocol):
     def secrets(self) -> list[str]:
         """What no error may quote."""
 
-    def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
-        """The response's bytes as they come. Raises `ModelError`."""
+    def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
+        """The response's bytes as they come. `beta` is one more of Anthropic's. Raises `ModelError`."""
 
 
 def shown(url: str) -> str:
     """A URL less its password and query."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def beta_header(headers: Mapping[str, object], beta: str) -> dict[str, str]:
+    """The header that names `beta` besides those that the user's own headers do."""
+    if not beta:
+        return {}
+    given = [value for name, value in headers.items() if name.lower() == "anthropic-beta" and isinstance(value, str)]
+    names = [name.strip() for value in [*given, beta] for name in value.split(",")]
+    return {"anthropic-beta": ",".join(dict.fromkeys(names))}
 
 
 class HttpTransport:
@@ -71,7 +80,7 @@ class HttpTransport:
 
         return ClientTimeout(total=None, connect=self._connect_timeout)
 
-    async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
+    async def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
         session = await http.session()
         import aiohttp
 
@@ -79,7 +88,7 @@ class HttpTransport:
             async with session.post(
                 self._url,
                 data=body if len(body) < 2**20 else BytesIO(body),  # aiohttp warns of large bytes
-                headers=self._headers,
+                headers=self._headers | beta_header(self._headers, beta),
                 proxy=self._proxy,
                 allow_redirects=False,
                 timeout=self._timeout,

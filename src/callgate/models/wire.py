@@ -87,6 +87,8 @@ class Request:
     """Each is one or more items as JSON, joined by commas."""
     tool_choice: str | None = None
     """`auto`, `none`, `required`, or the wire name of a tool."""
+    adds_tools: bool = False
+    """Whether the history has items from `Codec.add_tools`."""
 
 
 class ModelError(CallgateError):
@@ -104,10 +106,12 @@ class ModelError(CallgateError):
         ] = "rejected",
         *,
         retry_after: float | None = None,
+        status: int = 0,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
+        self.status = status
 
 
 class Codec(Protocol):
@@ -117,6 +121,12 @@ class Codec(Protocol):
 
     def definitions(self, tools: Sequence[Definition]) -> list[Item]:
         """The `tools` of a request, each strict where that keeps its meaning."""
+
+    def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
+        """Items that offer more tools from their place in the history on. Empty for no tools."""
+
+    def added_tools(self, items: Sequence[Item]) -> list[Item]:
+        """The definitions in items that `add_tools` made."""
 
     def user(self, content: str | Sequence[Item]) -> list[Item]:
         """A user's message, from text or the provider's own content parts."""

@@ -26,14 +26,20 @@ class FakeProvider:
     """Serves all three formats, streamed or not, and answers 400 to what the real providers refuse.
 
     Replies are those of `ScriptedModel`. With `reasoning`, each turn carries reasoning that has to come
-    back untouched. A request of more than `context` bytes overflows. Use it in a `with` block: an
-    exception in a scripted function is raised again at the end of it.
+    back untouched. A request of more than `context` bytes overflows. Without `append_tools`, tools
+    that are added among the messages are refused. Use it in a `with` block: an exception in a scripted
+    function is raised again at the end of it.
     """
 
     def __init__(
-        self, *replies: Any, repeat: bool = False, reasoning: bool = False, context: int | None = None
+        self,
+        *replies: Any,
+        repeat: bool = False,
+        reasoning: bool = False,
+        context: int | None = None,
+        append_tools: bool = True,
     ) -> None:
-        self._stand_in = StandIn(replies, repeat, reasoning, context)
+        self._stand_in = StandIn(replies, repeat, reasoning, context, append_tools)
         self._server: _Server | None = None
         self.requests = self._stand_in.requests
         """The body of each request."""
@@ -100,7 +106,7 @@ class _Server(ThreadingHTTPServer):
         self.provider.paths.append(path)
         self.provider.headers.append(headers)
         try:
-            return self.provider._stand_in.answer(api, data)
+            return self.provider._stand_in.answer(api, data, headers.get("anthropic-beta", ""))
         except Exception as fault:
             self.faults.append(fault)
             return failed(api, HttpError(400, f"The script raised {fault!r}."))

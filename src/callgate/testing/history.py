@@ -38,6 +38,7 @@ class Asked:
     results: list[str]
     """The tool results since the last assistant turn."""
     tools: list[str]
+    """Those in the request's list, then those added among its messages."""
     turn: int
     """The number of assistant turns in the history."""
 
@@ -56,8 +57,21 @@ def asked(body: Item, steps: list[Step]) -> Asked:
 
 def functions(body: Item) -> list[Item]:
     """The tools that the client runs, without Chat's wrapper."""
-    tools = body.get("tools") or []
+    tools = [*(body.get("tools") or []), *added_tools(body)]
     return [tool.get("function", tool) for tool in tools if tool.get("type") in (None, "function", "custom")]
+
+
+def added_tools(body: Item) -> list[Item]:
+    items = body.get("input") or body.get("messages")
+    tools: list[Item] = []
+    for item in items if isinstance(items, list) else []:
+        if item.get("type") == "additional_tools":
+            require(item["role"] == "developer", "Only the developer can add tools.")
+            tools += item["tools"]
+        elif item.get("role") == "system" and isinstance(item["content"], list):
+            added = [block["tool"] for block in item["content"] if block["type"] == "tool_addition"]
+            tools += [tool["definition"] for tool in added if tool["type"] == "tool_definition"]
+    return tools
 
 
 def checked_steps(api: Api, body: Item) -> list[Step]:
@@ -145,8 +159,11 @@ def _require_object_text(arguments: Any) -> None:
 
 def _anthropic(body: Item) -> list[Step]:
     steps = []
-    for message in body["messages"]:
+    roles = [None, *(message["role"] for message in body["messages"]), "assistant"]
+    for before, message, after in zip(roles, body["messages"], roles[2:], strict=False):
         role, content = message["role"], message["content"]
+        in_place = role != "system" or (before, after) == ("user", "assistant")
+        require(in_place, "A system message must follow a user turn, and be last or precede an assistant turn.")
         require(role in ("user", "assistant", "system"), f"Unknown role {role!r}.")
         require(content, "A message has empty content.")
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -175,5 +192,7 @@ def _check_block(block: Item, role: str) -> None:
     elif kind == "tool_result":
         require(role == "user", "Only a user message can hold a tool_result.")
         require(block.get("content") or not block.get("is_error"), "An error result must have content.")
+    elif kind == "tool_addition":
+        require(role == "system", "Only a system message can add a tool.")
     elif kind == "thinking":
         require(block.get("signature"), "A thinking block has no signature.")

@@ -47,8 +47,8 @@ class _Direct:
         self._api = api
         self._stand_in = stand_in
 
-    async def post(self, body: bytes) -> AsyncGenerator[bytes, None]:
-        answer = self._stand_in.answer(self._api, body)
+    async def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
+        answer = self._stand_in.answer(self._api, body, beta)
         await asyncio.sleep(answer.seconds)
         if answer.scripted_error:
             raise answer.scripted_error

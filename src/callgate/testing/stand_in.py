@@ -9,7 +9,7 @@ from callgate.models.names import wire_names
 from callgate.models.wire import Api, Item, ModelError
 from callgate.testing.bodies import encode, error_body, turn_body
 from callgate.testing.events import ENDING, events
-from callgate.testing.history import Asked, Refusal, asked, checked_steps, require
+from callgate.testing.history import Asked, Refusal, added_tools, asked, checked_steps, require
 from callgate.testing.reasoning import Reasoning
 from callgate.testing.script import Delivery, HttpError, Script, ScriptedCall
 from callgate.testing.tool_rules import check_tools
@@ -34,24 +34,27 @@ class Answer:
 
 
 class StandIn:
-    def __init__(self, replies: Iterable[Any], repeat: bool, reasoning: bool, context: int | None) -> None:
+    def __init__(
+        self, replies: Iterable[Any], repeat: bool, reasoning: bool, context: int | None, append_tools: bool = True
+    ) -> None:
         self.script = Script(replies, repeat)
         self.requests: list[Item] = []
         self.refused: list[str] = []
         self._reasoning = Reasoning() if reasoning else None
         self._context = context
+        self._append_tools = append_tools
         self._paused = False
 
-    def answer(self, api: Api, data: bytes) -> Answer:
+    def answer(self, api: Api, data: bytes, betas: str = "") -> Answer:
         try:
-            question = self._accept(api, data)
+            question = self._accept(api, data, betas)
         except Refusal as refusal:
             self.refused.append(str(refusal))
             return failed(api, HttpError(400, str(refusal), refusal.code))
         delivery = self.script.next(question)
         return replace(self._deliver(api, question, delivery, len(data)), seconds=delivery.seconds)
 
-    def _accept(self, api: Api, data: bytes) -> Asked:
+    def _accept(self, api: Api, data: bytes, betas: str) -> Asked:
         try:
             body = json.loads(data.decode(), parse_constant=int)
             self.requests.append(body)
@@ -59,6 +62,9 @@ class StandIn:
                 raise _overflow(api, len(data), self._context)
             steps = checked_steps(api, body)
             check_tools(api, body)
+            if added_tools(body):
+                require(self._append_tools, "This model takes no tools among its messages.")
+                require(api != "anthropic" or "inline-tools-2026-09-15" in betas, "tool_definition needs its beta.")
             if api == "anthropic":
                 require(body.get("max_tokens"), "max_tokens is required.")
                 require(steps[-1].role != "assistant" or self._paused, "The history must end with a user message.")

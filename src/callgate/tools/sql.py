@@ -45,11 +45,7 @@ def sql_tool(
     scope = dict(sys._getframe(1).f_locals)
 
     def query(model: Any, ctx: Context) -> Json:
-        values = signature.plain(model)
-        if isinstance(location, Path):
-            rows = _from_sqlite(location, statement, values, max_rows + 1, seconds)
-        else:
-            rows = _from_postgres(location, statement, values, max_rows + 1, seconds)
+        rows = select(location, statement, signature.plain(model), max_rows + 1, seconds)
         return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
 
     def decorate(function: Callable[..., Any]) -> Tool:
@@ -61,6 +57,13 @@ def sql_tool(
         return made
 
     return decorate
+
+
+def select(location: Path | str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
+    """At most `count` rows, from a connection that cannot write."""
+    if isinstance(location, Path):
+        return _from_sqlite(location, statement, values, count, seconds)
+    return _from_postgres(location, statement, values, count, seconds)
 
 
 def _from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: float) -> list[Json]:

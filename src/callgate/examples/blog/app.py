@@ -67,7 +67,7 @@ def build(
     # get_post has no body: sql_tool binds its parameters into this statement, on a connection that cannot write.
     read_post = sql_tool(database, f"SELECT id, title, body {VISIBLE_POST}")(get_post)
     gate = Gate([read_post, post_comment], HERE / "policy.toml", ledger, deps=database)
-    return Agent(model, gate, instructions=INSTRUCTIONS, budget=Budget(steps=5), name="blog")
+    return Agent(model, gate, instructions=INSTRUCTIONS, budget=Budget(steps=4), name="blog")
 
 
 _default = cache(build)

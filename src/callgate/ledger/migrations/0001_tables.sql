@@ -58,6 +58,7 @@ CREATE TABLE callgate_runs (
     purged_at DOUBLE PRECISION
 );
 CREATE INDEX callgate_runs_by_time ON callgate_runs (created_at);
+CREATE INDEX callgate_runs_by_answer ON callgate_runs (message_digest) WHERE door = 'loop';
 CREATE INDEX callgate_runs_due ON callgate_runs (due_at) WHERE due_at IS NOT NULL;
 
 -- The key stops two owners from both adding the next turn, and so a second result for one call.

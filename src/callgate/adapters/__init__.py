@@ -1,0 +1,1 @@
+"""A gate's tools in other frameworks: `openai_agents`, `pydantic_ai` and `langchain`, each with `GateTools`."""

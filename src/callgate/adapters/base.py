@@ -1,0 +1,146 @@
+"""What the adapters share: who is acting, one call's way to the gate, and answering a pause."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from callgate.blocking import run_blocking
+from callgate.errors import ConfigError, NotFound
+from callgate.gate import Gate, direct
+from callgate.gate.core import Place
+from callgate.gate.direct import Step
+from callgate.gate.gate import core_of
+from callgate.gate.views import Call
+from callgate.jsontext import digest
+from callgate.tools.arguments import Invalid, parse
+from callgate.user import User
+
+Ctx = TypeVar("Ctx")
+Paused = TypeVar("Paused")
+Resume = TypeVar("Resume")
+_SAME_REPLY = "This repeats another call of the same reply, so it did not run again. See that call's answer."
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a call stands in a framework's run. It is the same when a checkpoint is replayed."""
+
+    user: User
+    place: Place
+    run_id: str
+    reply: str
+    """Tells replies apart, since providers' call ids repeat."""
+    step: Step
+
+    def ref(self, provider_id: str | None) -> str:
+        return digest([self.reply, provider_id])
+
+    def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
+        return direct.id_for(self.place, self.ref(provider_id), name, arguments)
+
+
+class Adapter(ABC, Generic[Ctx, Paused, Resume]):
+    """`user`, `conversation` and `run_id` are each a value, or a function of the framework's context."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        *,
+        user: User | str | Callable[[Ctx], User | str],
+        conversation: str | Callable[[Ctx], str] | None = None,
+        run_id: str | Callable[[Ctx], str] | None = None,
+    ) -> None:
+        core_of(gate)
+        self.gate, self._user, self._conversation, self._run_id = gate, user, conversation, run_id
+
+    @abstractmethod
+    def resume(self, paused: Paused) -> Resume:
+        """What the framework takes to go on. It approves nothing: a call that still waits pauses again."""
+
+    async def waiting(self, paused: Paused) -> list[Call]:
+        """The calls that paused the run and still need an answer."""
+        return [call for call in await self._asked(paused) if call.state == "waiting"]
+
+    async def approve(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
+        """Approve each call that is `waiting`, as `Gate.approve` does, and give `resume(paused)`."""
+        for call in await self._to_answer(paused):
+            await self.gate.approve(call.id, by, reason)
+        return self.resume(paused)
+
+    async def reject(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
+        """Reject each call that is `waiting`, as `Gate.reject` does, and give `resume(paused)`."""
+        for call in await self._to_answer(paused):
+            await self.gate.reject(call.id, by, reason)
+        return self.resume(paused)
+
+    def waiting_sync(self, paused: Paused) -> list[Call]:
+        return run_blocking(self.waiting(paused))
+
+    def approve_sync(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
+        return run_blocking(self.approve(paused, by, reason))
+
+    def reject_sync(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
+        return run_blocking(self.reject(paused, by, reason))
+
+    @abstractmethod
+    def _call_ids(self, paused: Paused) -> list[str]:
+        """Our ids for the calls in a pause."""
+
+    async def _to_answer(self, paused: Paused) -> list[Call]:
+        """When all are answered already, those: a second answer has to raise."""
+        return await self.waiting(paused) or await self._asked(paused)
+
+    async def _asked(self, paused: Paused) -> list[Call]:
+        calls = [await self._find(call_id) for call_id in dict.fromkeys(self._call_ids(paused))]
+        return [call for call in calls if call and call.expires_at]  # The others never waited.
+
+    async def _find(self, call_id: str) -> Call | None:
+        with suppress(NotFound):
+            return await self.gate.get_call(call_id)
+        return None
+
+    def _user_of(self, ctx: Ctx) -> User:
+        return User.of(_setting("user", self._user, ctx))
+
+    def _offers(self, name: str, ctx: Ctx) -> bool:
+        tool = self.gate.tools.get(name)
+        return tool is not None and not core_of(self.gate).policy.always_denies(tool, self._user_of(ctx))
+
+    def _origin(self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: Step) -> Origin:
+        """`turn` and `reply` are JSON values that identify the user's message and the model's reply."""
+        user = self._user_of(ctx)
+        place = Place.of(user, _setting("conversation", self._conversation or conversation, ctx))
+        run_id = _setting("run_id", self._run_id, ctx) if self._run_id else f"run_{digest([*place, turn])}"
+        return Origin(user, place, run_id, digest([run_id, reply]), step)
+
+    async def _call(self, origin: Origin, provider_id: str | None, name: str, arguments: Any) -> tuple[Call, str]:
+        """The call, and the text for the model."""
+        core, ref = core_of(self.gate), origin.ref(provider_id)
+        call = await direct.call(core, name, arguments, origin.user, origin.place, origin.run_id, ref, origin.step)
+        # A repeat quotes the first call's answer as it was then, which may have been that it waits.
+        first = await self._find(call.repeats) if call.repeats else None
+        in_same_reply = first and (first.run_id, first.step) == (call.run_id, call.step)
+        return call, _SAME_REPLY if in_same_reply and call.result is None else call.output
+
+
+def shown(call: Call) -> dict[str, Any]:
+    """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
+    details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
+    return {"callgate_id": call.id, **details}
+
+
+def read_strictly(text: str) -> dict[str, Any] | str:
+    """The arguments as a dict where nothing is lost by that; else the text, for the gate to refuse."""
+    try:
+        return parse(text)
+    except Invalid:
+        return text
+
+
+def _setting(name: str, setting: Any, ctx: Any) -> Any:
+    value = setting(ctx) if callable(setting) else setting
+    if value is None:
+        raise ConfigError(f"This run has no {name}. Give GateTools a {name}=, as a value or a function that finds one.")
+    return value

@@ -1,0 +1,164 @@
+"""A gate's tools in LangChain and LangGraph."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, NoReturn
+
+from pydantic import BaseModel
+
+from callgate.adapters.base import Adapter, Origin, shown
+from callgate.blocking import run_blocking
+from callgate.errors import needs_extra
+from callgate.gate.direct import Step
+from callgate.gate.gate import core_of
+from callgate.gate.states import ERRORS, UNSTARTED
+from callgate.gate.views import Call
+from callgate.ledger.rows import new_id
+from callgate.models.offers import loose_schema
+
+with needs_extra("langchain"):
+    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+    from langchain_core.runnables import ensure_config
+    from langchain_core.tools import BaseTool, ToolException
+    from langgraph.prebuilt import ToolRuntime
+    from langgraph.runtime import get_runtime
+    from langgraph.types import Command, Interrupt, interrupt
+
+Ctx = ToolRuntime[Any, Any]
+_RUNTIME = "callgate_runtime"
+_NOT_WHOLE = ("length", "max_tokens", "incomplete", "content_filter", "refusal", "model_context_window_exceeded")
+_GRACE_SECONDS, _POLL_SECONDS = 5.0, 0.005
+_pausing = threading.Lock()
+
+
+class GateTools(Adapter[Ctx, Any, Command[Any]]):
+    """`create_agent(model, gated.tools)` or `ToolNode(gated.tools)`. A waiting call is an `interrupt`.
+
+    With no `conversation`, it is the `thread_id`. A pause is a graph's result, or its state from `get_state`.
+    """
+
+    @property
+    def tools(self) -> list[BaseTool]:
+        """The gate's tools as they are now."""
+        catalogue = core_of(self.gate).catalogue.now()
+        return [
+            _Tool(name=name, description=description, args_schema=loose_schema(parameters), adapter=self)
+            for name, description, parameters in catalogue.definitions(catalogue.tools)
+        ]
+
+    def resume(self, paused: Any) -> Command[Any]:
+        return Command(resume={each.id: True for each in _ours(paused)})
+
+    def _call_ids(self, paused: Any) -> list[str]:
+        return [each.value["callgate_id"] for each in _ours(paused)]
+
+    async def _invoke(self, wire_name: str, arguments: dict[str, Any], runtime: Ctx) -> tuple[Call, str]:
+        messages = _messages(runtime.state)
+        origin = self._locate(runtime, messages)
+        name = core_of(self.gate).catalogue.now().own_name(wire_name)
+        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, origin, messages)):
+            # A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order.
+            # Middleware may keep it from ever coming.
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while not await self._find(ahead) and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS)
+        return await self._call(origin, runtime.tool_call_id, name, arguments)
+
+    def _locate(self, runtime: Ctx, messages: list[BaseMessage]) -> Origin:
+        config = runtime.config.get("configurable", {})
+        thread = str(config["thread_id"]) if config.get("thread_id") is not None else None
+        # With no messages to go by, a graph's task is what stays the same in a replay.
+        turn: Any = config.get("checkpoint_ns") or new_id("turn")
+        reply, step = turn, Step(0)
+        for before, message in zip([None, *messages], messages, strict=False):
+            if isinstance(message, AIMessage):
+                stops = (message.response_metadata.get(key) for key in ("finish_reason", "stop_reason", "status"))
+                reply, step = message.id or reply, Step(step.number + 1, not any(s in _NOT_WHOLE for s in stops))
+            elif isinstance(message, HumanMessage):
+                # Not its own id, which is made anew if the process dies before the next checkpoint.
+                turn, step = [before and before.id, str(message.text)], Step(0, step.whole)
+        return self._origin(runtime, thread, turn, reply, step)
+
+    def _write_before(self, provider_id: str | None, origin: Origin, messages: list[BaseMessage]) -> str | None:
+        """Our id for the nearest earlier write of this call's reply that has no result yet."""
+        since = list(takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages)))
+        answered = {message.tool_call_id for message in since if isinstance(message, ToolMessage)}
+        calls = next((m.tool_calls for m in reversed(messages) if isinstance(m, AIMessage)), [])
+        catalogue, ahead = core_of(self.gate).catalogue.now(), None
+        for call in calls:
+            if call["id"] == provider_id:
+                return ahead
+            if self._is_write(name := catalogue.own_name(call["name"])) and call["id"] not in answered:
+                ahead = origin.call_id(call["id"], name, call["args"])
+        return None
+
+    def _is_write(self, name: str) -> bool:
+        return name in self.gate.tools and self.gate.tools[name].effect == "write"
+
+
+class _Injected(BaseModel):
+    model_config = {"arbitrary_types_allowed": True}
+
+    callgate_runtime: ToolRuntime[Any, Any]
+
+
+class _Tool(BaseTool):
+    adapter: Any
+    handle_tool_error: bool = True
+
+    def get_input_schema(self, config: Any = None) -> type[BaseModel]:
+        """Asks a `ToolNode` for its runtime. The model is shown `args_schema`."""
+        return _Injected
+
+    @property
+    def _injected_args_keys(self) -> frozenset[str]:
+        return frozenset([_RUNTIME])  # Keeps the graph's state out of traces.
+
+    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> tuple[Any, dict[str, Any]]:
+        if isinstance(tool_input, dict) and isinstance(tool_input.get(_RUNTIME), ToolRuntime):
+            arguments = dict(tool_input)
+            return (arguments, arguments.pop(_RUNTIME)), {}
+        return (tool_input, _runtime_outside_a_tool_node(tool_call_id)), {}
+
+    def _run(self, arguments: dict[str, Any], runtime: Ctx) -> str:
+        return _result(*run_blocking(self.adapter._invoke(self.name, arguments, runtime)), runtime)
+
+    async def _arun(self, arguments: dict[str, Any], runtime: Ctx) -> str:
+        call, output = await self.adapter._invoke(self.name, arguments, runtime)
+        return _result(call, output, runtime)
+
+
+def _result(call: Call, output: str, runtime: Ctx) -> str:
+    if call.state in UNSTARTED and "checkpoint_ns" in runtime.config.get("configurable", {}):
+        _pause(call)
+    if call.state in ERRORS:
+        raise ToolException(output)
+    return output
+
+
+def _pause(call: Call) -> NoReturn:
+    """The ledger has just said that the call waits, so whatever the graph was resumed with is no answer."""
+    with _pausing:  # The threads of one ToolNode share a count of its interrupts.
+        while True:
+            interrupt(shown(call))
+
+
+def _runtime_outside_a_tool_node(tool_call_id: str | None) -> Ctx:
+    context = None
+    with suppress(RuntimeError, LookupError, AttributeError):  # Outside a graph too.
+        context = get_runtime().context
+    return ToolRuntime({}, context, ensure_config(), lambda chunk: None, tool_call_id, None)
+
+
+def _messages(state: Any) -> list[BaseMessage]:
+    found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
+    return [message for message in found if isinstance(message, BaseMessage)] if isinstance(found, list) else []
+
+
+def _ours(paused: Any) -> list[Interrupt]:
+    found = paused.get("__interrupt__", ()) if isinstance(paused, Mapping) else paused.interrupts
+    return [each for each in found if isinstance(each.value, dict) and "callgate_id" in each.value]

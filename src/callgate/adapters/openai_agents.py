@@ -1,0 +1,110 @@
+"""A gate's tools in the OpenAI Agents SDK."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
+from weakref import WeakValueDictionary
+
+from callgate.adapters.base import Adapter, Origin, read_strictly
+from callgate.errors import needs_extra
+from callgate.gate import Gate, direct
+from callgate.gate.direct import Step
+from callgate.gate.gate import core_of
+from callgate.jsontext import dumps
+from callgate.models.offers import openai_function
+from callgate.models.payload import readable
+from callgate.models.wire import Definition
+from callgate.tools import Tool
+from callgate.user import User
+
+with needs_extra("openai-agents"):
+    from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, RunState, ToolApprovalItem
+    from agents.tool_context import ToolContext
+
+Ctx = RunContextWrapper[Any]
+Result = RunResult | RunResultStreaming
+
+
+class GateTools(Adapter[Ctx, Result, RunState[Any]]):
+    """`Agent(..., tools=gated.tools)`. A waiting call is one of the result's `interruptions`."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        *,
+        user: User | str | Callable[[Ctx], User | str],
+        conversation: str | Callable[[Ctx], str],  # The SDK has no id to go by.
+        run_id: str | Callable[[Ctx], str] | None = None,
+    ) -> None:
+        super().__init__(gate, user=user, conversation=conversation, run_id=run_id)
+        self._queues: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def tools(self) -> list[Any]:
+        """The gate's tools as they are now, as `FunctionTool`s."""
+        catalogue = core_of(self.gate).catalogue.now()
+        return list(map(self._function_tool, catalogue.tools.values(), catalogue.definitions(catalogue.tools)))
+
+    def resume(self, paused: Result) -> RunState[Any]:
+        state = paused.to_state()
+        for item, _ in self._ours(paused):
+            # The SDK pauses by itself at arguments that it can't parse. Let the gate answer those.
+            if not (item.arguments or "").strip() or isinstance(read_strictly(item.arguments or ""), str):
+                state.approve(item)
+        return state
+
+    def _call_ids(self, paused: Result) -> list[str]:
+        origin = self._locate(paused.context_wrapper)
+        return [origin.call_id(item.call_id, name, _arguments(item.arguments)) for item, name in self._ours(paused)]
+
+    def _ours(self, paused: Result) -> list[tuple[ToolApprovalItem, str]]:
+        catalogue = core_of(self.gate).catalogue.now()
+        named = [(item, catalogue.own_name(item.name or "")) for item in paused.interruptions]
+        return [(item, name) for item, name in named if name in catalogue.tools]
+
+    def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
+        async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
+            at, arguments = self._locate(ctx), _arguments(json.dumps(parsed))
+            async with self._queue(tool, at):
+                return await direct.must_wait(
+                    core_of(self.gate), tool.name, arguments, at.user, at.place, at.run_id, at.ref(call_id), at.step
+                )
+
+        async def invoke(ctx: ToolContext[Any], text: str) -> str:
+            origin = self._locate(ctx)
+            async with self._queue(tool, origin):
+                _, output = await self._call(origin, ctx.tool_call_id, tool.name, _arguments(text))
+            return output
+
+        asks = any(rule.then == "ask" for rule in core_of(self.gate).policy.rules_for(tool.name))
+        offer = openai_function(definition)
+        made = FunctionTool(
+            definition.name,
+            definition.description,
+            json.loads(dumps(offer["parameters"])),
+            invoke,
+            strict_json_schema=False,
+            is_enabled=lambda ctx, agent: self._offers(tool.name, ctx),
+            needs_approval=needs_approval if asks or tool.outbound or tool.effect == "write" else False,
+        )
+        made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
+        return made
+
+    def _locate(self, ctx: Ctx) -> Origin:
+        """A run has no id, so it is known by its input; within one, the SDK lets no call id repeat."""
+        said = [readable(dict(item).get("content")) for item in ctx.turn_input if item.get("role") == "user"]
+        # Where the provider keeps the history, only the first request's size tells equal messages apart.
+        turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
+        return self._origin(ctx, None, turn, turn, Step(ctx.usage.requests, queues=False))
+
+    def _queue(self, tool: Tool, origin: Origin) -> AbstractAsyncContextManager[None]:
+        """The SDK starts a reply's calls in order and then runs them side by side. A lock is first come first."""
+        if tool.effect != "write":
+            return nullcontext()
+        return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
+
+
+def _arguments(text: str | None) -> dict[str, Any] | str:
+    return read_strictly(text or "")

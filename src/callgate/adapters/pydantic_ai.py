@@ -1,0 +1,96 @@
+"""A gate's tools in Pydantic AI."""
+
+from typing import Any
+
+from callgate.adapters.base import Adapter, Origin, read_strictly, shown
+from callgate.errors import needs_extra
+from callgate.gate.direct import Step
+from callgate.gate.gate import core_of
+from callgate.gate.states import ERRORS, UNSTARTED
+from callgate.models.offers import loose_schema
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
+    from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
+    from pydantic_ai.messages import ModelResponse, UserPromptPart
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+Ctx = RunContext[Any]
+Paused = AgentRunResult[Any] | DeferredToolRequests
+_UNREAD = "callgate_unread"
+_NOT_WHOLE = ("length", "content_filter", "error")
+
+
+class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any]):
+    """`Agent(..., toolsets=[gated], output_type=[str, DeferredToolRequests])`. A waiting call is among the approvals.
+
+    With no `conversation`, it is the run's `conversation_id`.
+    """
+
+    @property
+    def id(self) -> str:
+        return "callgate"
+
+    async def get_tools(self, ctx: Ctx) -> dict[str, ToolsetTool[Any]]:
+        catalogue, tools = core_of(self.gate).catalogue.now(), {}
+        names = [name for name in catalogue.tools if self._offers(name, ctx)]
+        for name, (wire_name, description, parameters) in zip(names, catalogue.definitions(names), strict=True):
+            definition = ToolDefinition(
+                name=wire_name,
+                description=description,
+                parameters_json_schema=loose_schema(parameters),
+                sequential=catalogue.tools[name].effect == "write",
+            )
+            tools[wire_name] = ToolsetTool(toolset=self, tool_def=definition, max_retries=1, args_validator=_Reader())
+        return tools
+
+    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: Ctx, tool: ToolsetTool[Any]) -> Any:
+        unread = tool_args.get(_UNREAD)
+        arguments = str(unread) if isinstance(unread, _Text) else tool_args
+        name = core_of(self.gate).catalogue.now().own_name(name)
+        call, output = await self._call(self._locate(ctx), ctx.tool_call_id, name, arguments)
+        if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
+            raise ApprovalRequired(shown(call))
+        if call.state in ERRORS:
+            raise ToolFailed(output)
+        return output
+
+    def resume(self, paused: Paused) -> DeferredToolResults:
+        # This only lets Pydantic AI ask the gate again.
+        return DeferredToolResults(approvals=dict.fromkeys(_ours(paused), True))
+
+    def _call_ids(self, paused: Paused) -> list[str]:
+        return list(_ours(paused).values())
+
+    def _locate(self, ctx: Ctx) -> Origin:
+        """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
+        turn, reply, step = None, None, Step(0)
+        for message in ctx.messages:
+            if isinstance(message, ModelResponse):
+                reply = [message.timestamp.timestamp(), message.provider_response_id]
+                step = Step(step.number + 1, whole=message.finish_reason not in _NOT_WHOLE)
+            elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
+                turn, step = prompts[-1].timestamp.timestamp(), Step(0, step.whole)
+        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step)
+
+
+class _Text(str):
+    """Arguments that aren't strict JSON. A model can't make one of these."""
+
+
+class _Reader:
+    """Stands in for Pydantic's validator, so that the gate judges what the model sent."""
+
+    def validate_json(self, input: str | bytes | bytearray, **options: Any) -> dict[str, Any]:
+        arguments = read_strictly(input if isinstance(input, str) else input.decode(errors="surrogateescape"))
+        return arguments if isinstance(arguments, dict) else {_UNREAD: _Text(arguments)}
+
+    def validate_python(self, input: Any, **options: Any) -> Any:
+        return input
+
+
+def _ours(paused: Paused) -> dict[str, str]:
+    """Our id for each of the provider's."""
+    requests = paused.output if isinstance(paused, AgentRunResult) else paused
+    details = requests.metadata if isinstance(requests, DeferredToolRequests) else {}
+    return {call_id: said["callgate_id"] for call_id, said in details.items() if "callgate_id" in said}
