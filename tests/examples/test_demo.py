@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from callgate import Gate, examples
+from callgate import examples
 from callgate.cli import main
-from callgate.examples import scenes
 from callgate.examples.support.app import HelpDesk
 from callgate.testing import FakeProvider, call, http_error
 
@@ -82,6 +81,11 @@ def test_with_a_model_it_shows_whatever_that_model_does(demo, monkeypatch):
 def test_mistakes_are_named(demo, monkeypatch):
     code, screen = demo("blgo")
     assert code == 2 and "Did you mean 'blog'?" in screen
+    code, screen = demo("--port", "8000")
+    assert code == 2 and "needs --console" in screen
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code, screen = demo("--console", "--port", str(taken.getsockname()[1]))
+    assert code == 2 and "--port" in screen
     code, screen = demo("--model", "anthropic:any")
     assert code == 2 and "ANTHROPIC_API_KEY" in screen
     with FakeProvider(http_error(404, "No such model."), repeat=True) as provider:
@@ -89,13 +93,6 @@ def test_mistakes_are_named(demo, monkeypatch):
             monkeypatch.setenv(name, value)
         code, screen = demo("--model", "chat:mine")
     assert code == 1 and labels(screen) == ["user", "failed"]
-
-
-def test_scenes_can_be_left_waiting_in_a_given_ledger(tmp_path, ledger):
-    runs = dict(scenes.play(tmp_path, approve=False, ledger=ledger))
-    assert [run.status for run in runs.values()] == ["done", "done", "waiting", "waiting"]
-    with Gate([], ledger=ledger) as gate:
-        assert [call.tool for call in gate.pending_sync()] == ["post_comment", "create_ticket"]
 
 
 def test_importing_creates_nothing_and_many_processes_can_start_at_once(tmp_path):

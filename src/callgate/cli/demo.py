@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from callgate import examples
-from callgate.cli import exits, options, terminal
+from callgate.cli import options, terminal
 from callgate.errors import ConfigError, Conflict, did_you_mean
+from callgate.models import Model
 
 _EXAMPLE = f"One of {', '.join(examples.NAMES)}."
 _FIRST_MESSAGES = {
@@ -50,24 +51,24 @@ def register(app: typer.Typer) -> None:
 def demo(
     example: Annotated[str | None, typer.Argument(metavar="[EXAMPLE]", help=f"{_EXAMPLE} Else a tour.")] = None,
     model: options.Model = None,
+    console: Annotated[bool, typer.Option("--console", help="Answer the demo's approvals in a browser.")] = False,
+    port: Annotated[int, typer.Option(metavar="N", help="The console's port. With 0, any.", min=0, max=65535)] = 0,
 ) -> None:
     """See the gate at work, with no key and no network."""
-    from callgate.cli import demo_screen
-    from callgate.examples import scenes
-    from callgate.models import Model
-
-    chosen = scenes.scenes_of(None if example is None else _known(example))
+    if port and not console:
+        raise ConfigError("--port is the console's, so it needs --console.")
+    example = None if example is None else _known(example)
     if model:
         Model(model).check()
-    demo_screen.opening(model)
     with tempfile.TemporaryDirectory(prefix="callgate-demo-") as folder:
-        for number, scene in enumerate(chosen, 1):
-            with terminal.spinner(scene.title):
-                played = scenes.play_scene(scene, folder, model)
-            demo_screen.scene(number, played)
-            if played.runs[-1].status == "failed":
-                raise typer.Exit(exits.FAILED)
-        demo_screen.ending(Path(folder, "callgate.db"), chosen[-1].example)
+        if console:
+            from callgate.cli import demo_console
+
+            demo_console.serve(example, folder, model, port)
+        else:
+            from callgate.cli import demo_screen
+
+            demo_screen.play(example, folder, model)
 
 
 def init(

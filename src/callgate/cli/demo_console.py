@@ -1,9 +1,8 @@
 """`demo --console`: the console on the demo's runs, with their approvals left to you."""
 
-import importlib
+import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 from callgate.agent import Agent
@@ -29,20 +28,15 @@ def serve(example: str | None, folder: str, model: str | None, port: int) -> Non
         chosen = scenes.scenes_of(example) if example or model else scenes.SCENES
         for scene in sorted(chosen, key=lambda scene: scene.example != "support"):
             with terminal.spinner(scene.title):
-                run = scenes.play_scene(scene, folder, model, approve=False).runs[-1]
+                run = scenes.play(scene, folder, model, approve=False).runs[-1]
             if run.status == "failed":
                 raise ConfigError(f"The scene {scene.title!r} failed. {run.reason}")
-        agents = [_build(name, folder, model) for name in _WRITERS]
+        agents = [scenes.build(name, folder, model) for name in _WRITERS]
         for agent in agents:
             stack.enter_context(agent.gate)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folder is removed then too.
         _greet(agents[0], server.url_of(listener), len(chosen), model)
         server.run(_one_console_for(agents), listener)
-
-
-def _build(example: str, folder: str, model: str | None) -> Agent:
-    app, script = (importlib.import_module(f"callgate.examples.{example}.{name}") for name in ("app", "script"))
-    agent: Agent = app.build(model or script.model(), ledger=Path(folder, "callgate.db"), data=folder)
-    return agent
 
 
 def _one_console_for(agents: Sequence[Agent]) -> Starlette:

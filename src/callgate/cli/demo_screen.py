@@ -4,7 +4,10 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from callgate.cli import terminal
+import typer
+
+from callgate.cli import exits, terminal
+from callgate.examples import scenes
 from callgate.examples.scenes import Played
 from callgate.gate import Call, Run
 from callgate.ledger import Ledger, audit
@@ -13,13 +16,25 @@ _LABEL, _WIDEST = 11, 100
 _COLOURS = {"done": "green", "approved": "green", "waiting": "yellow", "repeat": "yellow"}
 
 
-def opening(model: str | None) -> None:
+def play(example: str | None, folder: str, model: str | None) -> None:
+    chosen = scenes.scenes_of(example)
+    _opening(model)
+    for number, scene in enumerate(chosen, 1):
+        with terminal.spinner(scene.title):
+            played = scenes.play(scene, folder, model)
+        _scene(number, played)
+        if played.runs[-1].status == "failed":
+            raise typer.Exit(exits.FAILED)
+    _ending(Path(folder, "callgate.db"), chosen[-1].example)
+
+
+def _opening(model: str | None) -> None:
     about = f"The model is {model}." if model else "The model is scripted: no key, no network."
     terminal.say(("callgate demo", "bold"), f"  {about}")
     terminal.say(("The gate, the ledger and the databases are real, in a temporary folder.", "dim"))
 
 
-def scene(number: int, played: Played) -> None:
+def _scene(number: int, played: Played) -> None:
     first, last = played.runs[0], played.runs[-1]
     terminal.say((f"\n{number}. {played.scene.title}", "bold"), (f"  {played.scene.example}", "dim"))
     _row("user", played.scene.message, "cyan")
@@ -33,7 +48,7 @@ def scene(number: int, played: Played) -> None:
         _row("database", f"{played.scene.table}: {before} rows before, {after} after", "blue")
 
 
-def ending(ledger: Path, example: str) -> None:
+def _ending(ledger: Path, example: str) -> None:
     with closing(Ledger(ledger)) as opened:
         report = audit.verify(opened)
     verdict = " ".join(report.problems) or "Their hash chains verify."

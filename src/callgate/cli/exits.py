@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
 
 
 def _is_users(filename: str) -> bool:
-    installed = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    installed = [str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
     return not filename.startswith("<") and not any(map(Path(filename).is_relative_to, installed))
 
 

@@ -1,13 +1,13 @@
 """The demo's scenes, played on the real applications. Nothing here prints."""
 
-import importlib
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
-from callgate import Agent, Model, Run, Tool, User
+from callgate import Agent, Run, Tool, User
 from callgate.examples.blog import script as blog
 from callgate.examples.handbook import script as handbook
 from callgate.examples.shop import script as shop
@@ -58,35 +58,21 @@ def scenes_of(example: str | None) -> list[Scene]:
     return [scene for scene in SCENES if (scene.example == example if example else scene.in_tour)]
 
 
-def play(
-    folder: str | Path, model: str | Model | None = None, approve: bool = True, *, ledger: str | Path | None = None
-) -> Iterator[tuple[str, Run]]:
-    """The title and run of each scene of the tour. Without `approve`, the critical ticket is left waiting.
-
-    The applications' databases are in `folder`, and so is the ledger, callgate.db, unless another is given.
-    With no `model`, each application has its scripted one.
-    """
-    for scene in scenes_of(None):
-        yield scene.title, play_scene(scene, folder, model, approve, ledger=ledger).runs[-1]
-
-
-def play_scene(
-    scene: Scene,
-    folder: str | Path,
-    model: str | Model | None = None,
-    approve: bool = True,
-    *,
-    ledger: str | Path | None = None,
-) -> Played:
-    app = importlib.import_module(f"callgate.examples.{scene.example}.app")
-    script = importlib.import_module(f"callgate.examples.{scene.example}.script")
+def build(example: str, folder: str, model: str | None) -> Agent:
+    """The application, with its database and the ledger in `folder`. With no `model`, it has its scripted one."""
+    app, script = (import_module(f"callgate.examples.{example}.{name}") for name in ("app", "script"))
     # The scripts are written for the sample documents, whatever HANDBOOK_DOCUMENTS says.
-    options = {"documents": app.HERE / "documents"} if scene.example == "handbook" else {}
-    ledger = ledger or Path(folder, "callgate.db")
-    agent: Agent = app.build(model or script.model(), ledger=ledger, data=folder, **options)
+    options = {"documents": app.HERE / "documents"} if example == "handbook" else {}
+    agent: Agent = app.build(model or script.model(), ledger=Path(folder, "callgate.db"), data=folder, **options)
+    return agent
+
+
+def play(scene: Scene, folder: str, model: str | None, approve: bool = True) -> Played:
+    """Without `approve`, the critical ticket is left waiting."""
+    agent, user = build(scene.example, folder, model), import_module(f"callgate.examples.{scene.example}.app").user
     with agent.gate:
         before = _count_rows(scene, folder)
-        runs = [agent.run_sync(scene.message, user=app.user)]
+        runs = [agent.run_sync(scene.message, user=user)]
         if approve and scene.example == "support" and runs[0].waiting:
             agent.gate.approve_sync(runs[0].waiting[0].id, by=LEAD)
             # Twice, as a retried request would: the ticket must still be opened once.
@@ -95,7 +81,7 @@ def play_scene(
         return Played(scene, runs, rows, agent.gate.tools)
 
 
-def _count_rows(scene: Scene, folder: str | Path) -> int:
+def _count_rows(scene: Scene, folder: str) -> int:
     if scene.table is None:
         return 0
     with closing(sqlite3.connect(Path(folder, f"{scene.example}.db"))) as connection:
