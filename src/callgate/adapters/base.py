@@ -1,9 +1,9 @@
-"""What the adapters share: who is acting, one call's way to the gate, and answering a pause."""
+"""What the adapters share: who is acting, one call's way to the gate, and reading a pause."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from callgate.blocking import run_blocking
@@ -40,6 +40,10 @@ class Origin:
     def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
         return direct.id_for(self.place, self.ref(provider_id), name, arguments)
 
+    def among(self, calls: Iterable[tuple[str | None, str, Any]]) -> "Origin":
+        """With all the calls of its reply, each as `call_id` takes it."""
+        return replace(self, step=replace(self.step, calls=tuple(self.call_id(*call) for call in calls)))
+
 
 class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     """`user`, `conversation` and `run_id` are each a value, or a function of the framework's context."""
@@ -60,41 +64,20 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         """What the framework takes to go on. It approves nothing: a call that still waits pauses again."""
 
     async def waiting(self, paused: Paused) -> list[Call]:
-        """The calls that paused the run and still need an answer."""
-        return [call for call in await self._asked(paused) if call.state == "waiting"]
-
-    async def approve(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
-        """Approve each call that is `waiting`, as `Gate.approve` does, and give `resume(paused)`."""
-        for call in await self._to_answer(paused):
-            await self.gate.approve(call.id, by, reason)
-        return self.resume(paused)
-
-    async def reject(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
-        """Reject each call that is `waiting`, as `Gate.reject` does, and give `resume(paused)`."""
-        for call in await self._to_answer(paused):
-            await self.gate.reject(call.id, by, reason)
-        return self.resume(paused)
+        """The paused run's calls that still need `Gate.approve` or `Gate.reject`."""
+        # By run, since a framework may report just one of a reply's calls.
+        runs = [await self.gate.get_run(run_id) for run_id in dict.fromkeys(self._run_ids(paused))]
+        return [call for run in runs for call in run.waiting]
 
     def waiting_sync(self, paused: Paused) -> list[Call]:
         return run_blocking(self.waiting(paused))
 
-    def approve_sync(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
-        return run_blocking(self.approve(paused, by, reason))
-
-    def reject_sync(self, paused: Paused, by: User | str, reason: str | None = None) -> Resume:
-        return run_blocking(self.reject(paused, by, reason))
-
     @abstractmethod
-    def _call_ids(self, paused: Paused) -> list[str]:
-        """Our ids for the calls in a pause."""
+    def _run_ids(self, paused: Paused) -> list[str]:
+        """Our run for each call in a pause."""
 
-    async def _to_answer(self, paused: Paused) -> list[Call]:
-        """When all are answered already, those: a second answer has to raise."""
-        return await self.waiting(paused) or await self._asked(paused)
-
-    async def _asked(self, paused: Paused) -> list[Call]:
-        calls = [await self._find(call_id) for call_id in dict.fromkeys(self._call_ids(paused))]
-        return [call for call in calls if call and call.expires_at]  # The others never waited.
+    def _own_name(self, wire_name: str) -> str:
+        return core_of(self.gate).catalogue.now().own_name(wire_name)
 
     async def _find(self, call_id: str) -> Call | None:
         with suppress(NotFound):
@@ -128,15 +111,15 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
 def shown(call: Call) -> dict[str, Any]:
     """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
     details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
-    return {"callgate_id": call.id, **details}
+    return {"callgate_id": call.id, "run_id": call.run_id, **details}
 
 
-def read_strictly(text: str) -> dict[str, Any] | str:
+def read_strictly(text: str | None) -> dict[str, Any] | str:
     """The arguments as a dict where nothing is lost by that; else the text, for the gate to refuse."""
     try:
-        return parse(text)
+        return parse(text or "")
     except Invalid:
-        return text
+        return text or ""
 
 
 def _setting(name: str, setting: Any, ctx: Any) -> Any:

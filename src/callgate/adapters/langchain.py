@@ -21,7 +21,7 @@ from callgate.ledger.rows import new_id
 from callgate.models.offers import loose_schema
 
 with needs_extra("langchain"):
-    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
     from langchain_core.runnables import ensure_config
     from langchain_core.tools import BaseTool, ToolException
     from langgraph.prebuilt import ToolRuntime
@@ -53,14 +53,14 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
     def resume(self, paused: Any) -> Command[Any]:
         return Command(resume={each.id: True for each in _ours(paused)})
 
-    def _call_ids(self, paused: Any) -> list[str]:
-        return [each.value["callgate_id"] for each in _ours(paused)]
+    def _run_ids(self, paused: Any) -> list[str]:
+        return [each.value["run_id"] for each in _ours(paused)]
 
     async def _invoke(self, wire_name: str, arguments: dict[str, Any], runtime: Ctx) -> tuple[Call, str]:
-        messages = _messages(runtime.state)
-        origin = self._locate(runtime, messages)
-        name = core_of(self.gate).catalogue.now().own_name(wire_name)
-        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, origin, messages)):
+        messages, name = _messages(runtime.state), self._own_name(wire_name)
+        calls = next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), [])
+        origin = self._locate(runtime, messages).among((c["id"], self._own_name(c["name"]), c["args"]) for c in calls)
+        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, origin, calls, messages)):
             # A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order.
             # Middleware may keep it from ever coming.
             deadline = time.monotonic() + _GRACE_SECONDS
@@ -83,17 +83,17 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
                 turn, step = [before and before.id, str(message.text)], Step(0, step.whole)
         return self._origin(runtime, thread, turn, reply, step)
 
-    def _write_before(self, provider_id: str | None, origin: Origin, messages: list[BaseMessage]) -> str | None:
+    def _write_before(
+        self, provider_id: str | None, origin: Origin, calls: list[ToolCall], messages: list[BaseMessage]
+    ) -> str | None:
         """Our id for the nearest earlier write of this call's reply that has no result yet."""
-        since = list(takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages)))
-        answered = {message.tool_call_id for message in since if isinstance(message, ToolMessage)}
-        calls = next((m.tool_calls for m in reversed(messages) if isinstance(m, AIMessage)), [])
-        catalogue, ahead = core_of(self.gate).catalogue.now(), None
-        for call in calls:
+        since = takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages))
+        answered, ahead = {message.tool_call_id for message in since if isinstance(message, ToolMessage)}, None
+        for call, call_id in zip(calls, origin.step.calls, strict=True):
             if call["id"] == provider_id:
                 return ahead
-            if self._is_write(name := catalogue.own_name(call["name"])) and call["id"] not in answered:
-                ahead = origin.call_id(call["id"], name, call["args"])
+            if self._is_write(self._own_name(call["name"])) and call["id"] not in answered:
+                ahead = call_id
         return None
 
     def _is_write(self, name: str) -> bool:
@@ -114,22 +114,18 @@ class _Tool(BaseTool):
         """Asks a `ToolNode` for its runtime. The model is shown `args_schema`."""
         return _Injected
 
-    @property
-    def _injected_args_keys(self) -> frozenset[str]:
-        return frozenset([_RUNTIME])  # Keeps the graph's state out of traces.
+    def run(self, tool_input: Any, *args: Any, **options: Any) -> Any:
+        return super().run(_with_runtime(tool_input, options), *args, **options)
 
-    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> tuple[Any, dict[str, Any]]:
-        if isinstance(tool_input, dict) and isinstance(tool_input.get(_RUNTIME), ToolRuntime):
-            arguments = dict(tool_input)
-            return (arguments, arguments.pop(_RUNTIME)), {}
-        return (tool_input, _runtime_outside_a_tool_node(tool_call_id)), {}
+    async def arun(self, tool_input: Any, *args: Any, **options: Any) -> Any:
+        return await super().arun(_with_runtime(tool_input, options), *args, **options)
 
-    def _run(self, arguments: dict[str, Any], runtime: Ctx) -> str:
-        return _result(*run_blocking(self.adapter._invoke(self.name, arguments, runtime)), runtime)
+    def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        return _result(*run_blocking(self.adapter._invoke(self.name, arguments, callgate_runtime)), callgate_runtime)
 
-    async def _arun(self, arguments: dict[str, Any], runtime: Ctx) -> str:
-        call, output = await self.adapter._invoke(self.name, arguments, runtime)
-        return _result(call, output, runtime)
+    async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime)
+        return _result(call, output, callgate_runtime)
 
 
 def _result(call: Call, output: str, runtime: Ctx) -> str:
@@ -147,11 +143,16 @@ def _pause(call: Call) -> NoReturn:
             interrupt(shown(call))
 
 
-def _runtime_outside_a_tool_node(tool_call_id: str | None) -> Ctx:
+def _with_runtime(tool_input: Any, options: dict[str, Any]) -> Any:
+    """A `ToolNode` adds its runtime to the arguments. Where other code invokes the tool, make one."""
+    if not isinstance(tool_input, dict) or isinstance(tool_input.get(_RUNTIME), ToolRuntime):
+        return tool_input
     context = None
     with suppress(RuntimeError, LookupError, AttributeError):  # Outside a graph too.
         context = get_runtime().context
-    return ToolRuntime({}, context, ensure_config(), lambda chunk: None, tool_call_id, None)
+    config = ensure_config(options.get("config"))
+    runtime: Ctx = ToolRuntime({}, context, config, lambda chunk: None, options.get("tool_call_id"), None)
+    return {**tool_input, _RUNTIME: runtime}
 
 
 def _messages(state: Any) -> list[BaseMessage]:

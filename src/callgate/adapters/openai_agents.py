@@ -3,15 +3,16 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, Origin, read_strictly
-from callgate.errors import needs_extra
+from callgate.errors import NotFound, needs_extra
 from callgate.gate import Gate, direct
 from callgate.gate.direct import Step
 from callgate.gate.gate import core_of
+from callgate.gate.views import Call
 from callgate.jsontext import dumps
 from callgate.models.offers import openai_function
 from callgate.models.payload import readable
@@ -49,24 +50,22 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
 
     def resume(self, paused: Result) -> RunState[Any]:
         state = paused.to_state()
-        for item, _ in self._ours(paused):
-            # The SDK pauses by itself at arguments that it can't parse. Let the gate answer those.
-            if not (item.arguments or "").strip() or isinstance(read_strictly(item.arguments or ""), str):
-                state.approve(item)
+        for item in paused.interruptions:
+            if self._own_name(item.name or "") in self.gate.tools and _is_unread(item):
+                state.approve(item)  # Only so that it reaches the gate.
         return state
 
-    def _call_ids(self, paused: Result) -> list[str]:
-        origin = self._locate(paused.context_wrapper)
-        return [origin.call_id(item.call_id, name, _arguments(item.arguments)) for item, name in self._ours(paused)]
+    async def waiting(self, paused: Result) -> list[Call]:
+        with suppress(NotFound):  # The pause is none of the gate's.
+            return await super().waiting(paused)
+        return []
 
-    def _ours(self, paused: Result) -> list[tuple[ToolApprovalItem, str]]:
-        catalogue = core_of(self.gate).catalogue.now()
-        named = [(item, catalogue.own_name(item.name or "")) for item in paused.interruptions]
-        return [(item, name) for item, name in named if name in catalogue.tools]
+    def _run_ids(self, paused: Result) -> list[str]:
+        return [self._locate(paused.context_wrapper).run_id] if paused.interruptions else []
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
-            at, arguments = self._locate(ctx), _arguments(json.dumps(parsed))
+            at, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
             async with self._queue(tool, at):
                 return await direct.must_wait(
                     core_of(self.gate), tool.name, arguments, at.user, at.place, at.run_id, at.ref(call_id), at.step
@@ -75,7 +74,7 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
             origin = self._locate(ctx)
             async with self._queue(tool, origin):
-                _, output = await self._call(origin, ctx.tool_call_id, tool.name, _arguments(text))
+                _, output = await self._call(origin, ctx.tool_call_id, tool.name, read_strictly(text))
             return output
 
         asks = any(rule.then == "ask" for rule in core_of(self.gate).policy.rules_for(tool.name))
@@ -106,5 +105,6 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
         return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
 
 
-def _arguments(text: str | None) -> dict[str, Any] | str:
-    return read_strictly(text or "")
+def _is_unread(item: ToolApprovalItem) -> bool:
+    """The SDK pauses by itself, without asking `needs_approval`, at arguments that it can't parse."""
+    return not (item.arguments or "").strip() or isinstance(read_strictly(item.arguments), str)

@@ -12,7 +12,7 @@ from callgate.models.offers import loose_schema
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
-    from pydantic_ai.messages import ModelResponse, UserPromptPart
+    from pydantic_ai.messages import ModelResponse, ToolCallPart, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
@@ -47,8 +47,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: Ctx, tool: ToolsetTool[Any]) -> Any:
         unread = tool_args.get(_UNREAD)
         arguments = str(unread) if isinstance(unread, _Text) else tool_args
-        name = core_of(self.gate).catalogue.now().own_name(name)
-        call, output = await self._call(self._locate(ctx), ctx.tool_call_id, name, arguments)
+        call, output = await self._call(self._locate(ctx), ctx.tool_call_id, self._own_name(name), arguments)
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
         if call.state in ERRORS:
@@ -59,19 +58,21 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         # This only lets Pydantic AI ask the gate again.
         return DeferredToolResults(approvals=dict.fromkeys(_ours(paused), True))
 
-    def _call_ids(self, paused: Paused) -> list[str]:
+    def _run_ids(self, paused: Paused) -> list[str]:
         return list(_ours(paused).values())
 
     def _locate(self, ctx: Ctx) -> Origin:
         """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
-        turn, reply, step = None, None, Step(0)
+        turn, reply, step, parts = None, None, Step(0), []
         for message in ctx.messages:
             if isinstance(message, ModelResponse):
                 reply = [message.timestamp.timestamp(), message.provider_response_id]
                 step = Step(step.number + 1, whole=message.finish_reason not in _NOT_WHOLE)
+                parts = message.tool_calls
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
                 turn, step = prompts[-1].timestamp.timestamp(), Step(0, step.whole)
-        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step)
+        calls = [(part.tool_call_id, self._own_name(part.tool_name), _arguments(part)) for part in parts]
+        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step).among(calls)
 
 
 class _Text(str):
@@ -89,8 +90,12 @@ class _Reader:
         return input
 
 
+def _arguments(part: ToolCallPart) -> dict[str, Any] | str:
+    return part.args if isinstance(part.args, dict) else read_strictly(part.args)
+
+
 def _ours(paused: Paused) -> dict[str, str]:
-    """Our id for each of the provider's."""
+    """Our run for each of the provider's call ids."""
     requests = paused.output if isinstance(paused, AgentRunResult) else paused
     details = requests.metadata if isinstance(requests, DeferredToolRequests) else {}
-    return {call_id: said["callgate_id"] for call_id, said in details.items() if "callgate_id" in said}
+    return {call_id: said["run_id"] for call_id, said in details.items() if "callgate_id" in said}

@@ -1,0 +1,72 @@
+"""Taking the samples: every contender in turn, round after round, so that a slow minute hits all alike."""
+
+import json
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.request import ProxyHandler, build_opener
+
+from benchmarks.compare.contenders import Contender
+from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.processes import answer, started
+
+Sample = dict[str, float]
+Samples = dict[str, dict[str, list[Sample]]]
+"""By workload, then by contender."""
+
+ENOUGH_SECONDS = 4.0
+"""A contender that has spent this long on a workload sits out its further rounds."""
+
+
+@contextmanager
+def worker(contender: Contender, url: str, workloads: list[str]) -> Iterator[Callable[[str, int], Sample]]:
+    mode = "durable" if contender.durable else "memory"
+    with (
+        tempfile.TemporaryDirectory(prefix="callgate-bench-") as folder,
+        started(
+            "benchmarks.compare.worker", contender.module, mode, url, folder, *workloads, peer=contender.peer
+        ) as it,
+    ):
+
+        def take(name: str, runs: int) -> Sample:
+            print(name, runs, file=it.stdin)
+            sample = json.loads(answer(it))
+            with build_opener(ProxyHandler({})).open(f"{url}/count") as response:
+                requests = json.load(response)
+            if requests != (due := runs * (WORKLOADS[name].turns + 1)):
+                sys.exit(f"{contender.title} sent {requests} requests on {name!r}, where the work takes {due}.")
+            return sample | {"requests": requests}
+
+        yield take
+
+
+def cold_start(contender: Contender, url: str) -> Sample:
+    """From a new process and an empty store to the end of the first run."""
+    start = time.perf_counter()
+    with worker(contender, url, ["small"]) as take:
+        return take("small", 1) | {"wall": time.perf_counter() - start}
+
+
+def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> Samples:
+    samples = defaultdict(lambda: defaultdict(list))
+    warm = [name for name in workloads if name != "cold"]
+    with ExitStack() as stack:
+        url = answer(stack.enter_context(started("benchmarks.compare.server")))
+        workers = {each: stack.enter_context(worker(each, url, warm or ["small"])) for each in contenders}
+        for take in workers.values():
+            for name in warm or ["small"]:  # This also leaves the bytecode that a cold start reads.
+                take(name, min(WORKLOADS[name].runs, 2))
+        for name in workloads:
+            print(f"Measuring {name}", file=sys.stderr)
+            for number in range(rounds):
+                shift = number % len(contenders)
+                for each in contenders[shift:] + contenders[:shift]:
+                    taken = samples[name][each.name]
+                    if sum(sample["wall"] for sample in taken) < ENOUGH_SECONDS:
+                        taken.append(
+                            cold_start(each, url) if name == "cold" else workers[each](name, WORKLOADS[name].runs)
+                        )
+    return samples

@@ -1,0 +1,51 @@
+"""The processes that a benchmark starts: workers, peers and servers."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks.measures import ROOT
+
+PEERS_PYTHON = ROOT / ".venv-bench/bin/python"
+NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "DO_NOT_TRACK": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+}
+
+
+def interpreter(peer: bool) -> str:
+    """The peers have an environment of their own, since Strands needs an older `mcp` than callgate does."""
+    if peer and not PEERS_PYTHON.exists():
+        sys.exit("The peers aren't installed. Run `make .venv-bench/peers.stamp`, or leave them out with --only.")
+    return str(PEERS_PYTHON) if peer else sys.executable
+
+
+@contextmanager
+def started(module: str, *arguments: object, peer: bool = False, **variables: str) -> Iterator[subprocess.Popen[str]]:
+    """Run a module with pipes for lines of text, and end it on the way out."""
+    # No key or setting of the user's reaches it, and it may keep its bytecode.
+    inherited = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
+    with subprocess.Popen(
+        [interpreter(peer), "-m", module, *map(str, arguments)],
+        cwd=ROOT,
+        env=inherited | NO_TELEMETRY | variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        bufsize=1,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def answer(process: subprocess.Popen[str]) -> str:
+    """The next line that it prints."""
+    if not (line := process.stdout.readline()):
+        sys.exit(f"`{' '.join(process.args[2:])}` ended with status {process.wait()}.")
+    return line.strip()
