@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock
 
-.PHONY: demo test lint real-model faults bench lock
+.PHONY: demo test lint real-model faults bench bench-faults bench-scale lock
 
 demo: .venv/core.stamp
 	@$(BIN)/callgate demo
@@ -20,9 +20,23 @@ lint: .venv/dev.stamp
 real-model: .venv/dev.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/local_model/blog.sh
 
+faults: .venv/dev.stamp
+	FAULTS=long $(BIN)/pytest -q --timeout 1800 tests/faults $(ARGS)
+
+bench: .venv/core.stamp .venv-bench/peers.stamp
+	@$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-faults: .venv/dev.stamp .venv-bench/peers.stamp
+	@$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-scale: .venv/dev.stamp
+	@$(BIN)/python -m benchmarks.scale $(ARGS)
+
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev pyproject.toml --output-file requirements.lock
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		benchmarks/requirements.in --output-file benchmarks/requirements.txt
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit("callgate needs Python 3.11 or newer. Try: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
@@ -35,4 +49,9 @@ $(BIN)/uv:
 
 .venv/dev.stamp: pyproject.toml requirements.lock | $(BIN)/uv
 	$(INSTALL) --editable '.[all,openai-agents,pydantic-ai,langchain]' --group dev
+	@touch $@
+
+.venv-bench/peers.stamp: benchmarks/requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-bench
+	$(BIN)/uv pip sync --quiet --compile-bytecode --python .venv-bench/bin/python $<
 	@touch $@

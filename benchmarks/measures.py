@@ -32,3 +32,12 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
     cells = [[figure(cell) if isinstance(cell, float) else str(cell) for cell in line] for line in lines]
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def publish(section: str, text: str, page: Path = PAGE) -> None:
+    """Put `text` between the page's `<!-- SECTION -->` and the next `<!-- end -->`."""
+    pattern = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    changed, count = pattern.subn(lambda _: f"\n{text.strip()}\n\n", page.read_text(encoding="utf-8"))
+    if count != 1:
+        raise SystemExit(f"{page} should have one `<!-- {section} -->`, and has {count}.")
+    page.write_text(changed, encoding="utf-8")

@@ -14,6 +14,8 @@ NO_TELEMETRY = {
     "LANGSMITH_TRACING": "false",
     "DO_NOT_TRACK": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "FASTMCP_CHECK_FOR_UPDATES": "off",
 }
 
 
@@ -49,3 +51,11 @@ def answer(process: subprocess.Popen[str]) -> str:
     if not (line := process.stdout.readline()):
         sys.exit(f"`{' '.join(process.args[2:])}` ended with status {process.wait()}.")
     return line.strip()
+
+
+def peer_versions() -> str:
+    """As pinned, which is what the Makefile installs."""
+    lines = (ROOT / "benchmarks/requirements.txt").read_text().splitlines()
+    pins = dict(line.split()[0].split("==") for line in lines)
+    names = "openai", "openai-agents", "pydantic-ai-slim", "dbos", "langchain", "langgraph", "strands-agents"
+    return ", ".join(f"`{name}` {pins[name]}" for name in names)

@@ -25,6 +25,6 @@ CONTENDERS = {
         Contender("agents-durable", "OpenAI Agents SDK, SQLite session", "openai_agents", durable=True),
         Contender("pydantic-durable", "Pydantic AI, DBOS on SQLite", "pydantic_agent", durable=True),
         Contender("langgraph-durable", "LangGraph, SQLite checkpoints", "langgraph_agent", durable=True),
-        Contender("strands-durable", "Strands, file sessions", "strands_agent", durable=True),
+        Contender("strands-durable", "Strands, file snapshots", "strands_agent", durable=True),
     )
 }
