@@ -1,12 +1,15 @@
-import os
-
 import pytest
 
 from callgate.testing import FakeProvider
 
-# Before any framework is imported: they read these once.
-os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", DO_NOT_TRACK="1")
-os.environ.update(PYDANTIC_AI_NO_VERSION_CHECK="1")
+QUIET = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
+QUIET |= {"PYDANTIC_AI_NO_VERSION_CHECK": "1", "DO_NOT_TRACK": "1"}
+
+
+@pytest.fixture(autouse=True)
+def _no_tracing(_own_environment, monkeypatch):
+    for name, value in QUIET.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -1,48 +1,23 @@
-"""What the adapters share: who is acting, one call's way to the gate, and reading a pause."""
+"""What the adapters share: who is acting, in which run, and reading a pause."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from callgate.blocking import run_blocking
-from callgate.errors import ConfigError, NotFound
-from callgate.gate import Gate, direct
-from callgate.gate.core import Place
-from callgate.gate.direct import Step
+from callgate.errors import ConfigError
+from callgate.gate import Gate
+from callgate.gate.core import Core, Place
 from callgate.gate.gate import core_of
+from callgate.gate.piecemeal import Origin
 from callgate.gate.views import Call
 from callgate.jsontext import digest
 from callgate.tools.arguments import Invalid, parse
-from callgate.user import User
+from callgate.user import User, check_name
 
 Ctx = TypeVar("Ctx")
 Paused = TypeVar("Paused")
 Resume = TypeVar("Resume")
-_SAME_REPLY = "This repeats another call of the same reply, so it did not run again. See that call's answer."
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """Where a call stands in a framework's run. It is the same when a checkpoint is replayed."""
-
-    user: User
-    place: Place
-    run_id: str
-    reply: str
-    """Tells replies apart, since providers' call ids repeat."""
-    step: Step
-
-    def ref(self, provider_id: str | None) -> str:
-        return digest([self.reply, provider_id])
-
-    def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
-        return direct.id_for(self.place, self.ref(provider_id), name, arguments)
-
-    def among(self, calls: Iterable[tuple[str | None, str, Any]]) -> "Origin":
-        """With all the calls of its reply, each as `call_id` takes it."""
-        return replace(self, step=replace(self.step, calls=tuple(self.call_id(*call) for call in calls)))
 
 
 class Adapter(ABC, Generic[Ctx, Paused, Resume]):
@@ -76,36 +51,26 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     def _run_ids(self, paused: Paused) -> list[str]:
         """Our run for each call in a pause."""
 
-    def _own_name(self, wire_name: str) -> str:
-        return core_of(self.gate).catalogue.now().own_name(wire_name)
+    @property
+    def _core(self) -> Core:
+        return core_of(self.gate)
 
-    async def _find(self, call_id: str) -> Call | None:
-        with suppress(NotFound):
-            return await self.gate.get_call(call_id)
-        return None
+    def _own_name(self, wire_name: str) -> str:
+        return self._core.catalogue.now().own_name(wire_name)
 
     def _user_of(self, ctx: Ctx) -> User:
         return User.of(_setting("user", self._user, ctx))
 
     def _offers(self, name: str, ctx: Ctx) -> bool:
         tool = self.gate.tools.get(name)
-        return tool is not None and not core_of(self.gate).policy.always_denies(tool, self._user_of(ctx))
+        return tool is not None and not self._core.policy.always_denies(tool, self._user_of(ctx))
 
-    def _origin(self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: Step) -> Origin:
+    def _origin(self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: int, whole: bool) -> Origin:
         """`turn` and `reply` are JSON values that identify the user's message and the model's reply."""
         user = self._user_of(ctx)
         place = Place.of(user, _setting("conversation", self._conversation or conversation, ctx))
         run_id = _setting("run_id", self._run_id, ctx) if self._run_id else f"run_{digest([*place, turn])}"
-        return Origin(user, place, run_id, digest([run_id, reply]), step)
-
-    async def _call(self, origin: Origin, provider_id: str | None, name: str, arguments: Any) -> tuple[Call, str]:
-        """The call, and the text for the model."""
-        core, ref = core_of(self.gate), origin.ref(provider_id)
-        call = await direct.call(core, name, arguments, origin.user, origin.place, origin.run_id, ref, origin.step)
-        # A repeat quotes the first call's answer as it was then, which may have been that it waits.
-        first = await self._find(call.repeats) if call.repeats else None
-        in_same_reply = first and (first.run_id, first.step) == (call.run_id, call.step)
-        return call, _SAME_REPLY if in_same_reply and call.result is None else call.output
+        return Origin(user, place, check_name("run_id", run_id), reply, step, whole)
 
 
 def shown(call: Call) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
-from callgate.adapters.base import Adapter, Origin, shown
+from callgate.adapters.base import Adapter, shown
 from callgate.blocking import run_blocking
-from callgate.errors import needs_extra
-from callgate.gate.direct import Step
-from callgate.gate.gate import core_of
+from callgate.errors import NotFound, needs_extra
+from callgate.gate import piecemeal
+from callgate.gate.piecemeal import Origin
 from callgate.gate.states import ERRORS, UNSTARTED
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
@@ -44,7 +44,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
     @property
     def tools(self) -> list[BaseTool]:
         """The gate's tools as they are now."""
-        catalogue = core_of(self.gate).catalogue.now()
+        catalogue = self._core.catalogue.now()
         return [
             _Tool(name=name, description=description, args_schema=loose_schema(parameters), adapter=self)
             for name, description, parameters in catalogue.definitions(catalogue.tools)
@@ -58,42 +58,44 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
 
     async def _invoke(self, wire_name: str, arguments: dict[str, Any], runtime: Ctx) -> tuple[Call, str]:
         messages, name = _messages(runtime.state), self._own_name(wire_name)
-        calls = next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), [])
-        origin = self._locate(runtime, messages).among((c["id"], self._own_name(c["name"]), c["args"]) for c in calls)
-        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, origin, calls, messages)):
-            # A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order.
-            # Middleware may keep it from ever coming.
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while not await self._find(ahead) and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
-        return await self._call(origin, runtime.tool_call_id, name, arguments)
+        origin = self._locate(runtime, messages)
+        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, messages)):
+            await self._until_recorded(origin.call_id(ahead["id"], self._own_name(ahead["name"]), ahead["args"]))
+        return await piecemeal.call(self._core, origin, runtime.tool_call_id, name, arguments)
+
+    async def _until_recorded(self, call_id: str) -> None:
+        """A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order."""
+        deadline = time.monotonic() + _GRACE_SECONDS  # Middleware may keep it from ever coming.
+        while time.monotonic() < deadline:
+            with suppress(NotFound):
+                await self.gate.get_call(call_id)
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _locate(self, runtime: Ctx, messages: list[BaseMessage]) -> Origin:
         config = runtime.config.get("configurable", {})
         thread = str(config["thread_id"]) if config.get("thread_id") is not None else None
         # With no messages to go by, a graph's task is what stays the same in a replay.
         turn: Any = config.get("checkpoint_ns") or new_id("turn")
-        reply, step = turn, Step(0)
+        reply, step, whole = turn, 0, True
         for before, message in zip([None, *messages], messages, strict=False):
             if isinstance(message, AIMessage):
                 stops = (message.response_metadata.get(key) for key in ("finish_reason", "stop_reason", "status"))
-                reply, step = message.id or reply, Step(step.number + 1, not any(s in _NOT_WHOLE for s in stops))
+                reply, step, whole = message.id or reply, step + 1, not any(stop in _NOT_WHOLE for stop in stops)
             elif isinstance(message, HumanMessage):
                 # Not its own id, which is made anew if the process dies before the next checkpoint.
-                turn, step = [before and before.id, str(message.text)], Step(0, step.whole)
-        return self._origin(runtime, thread, turn, reply, step)
+                turn, step = [before and before.id, str(message.text)], 0
+        return self._origin(runtime, thread, turn, reply, step, whole)
 
-    def _write_before(
-        self, provider_id: str | None, origin: Origin, calls: list[ToolCall], messages: list[BaseMessage]
-    ) -> str | None:
-        """Our id for the nearest earlier write of this call's reply that has no result yet."""
+    def _write_before(self, provider_id: str | None, messages: list[BaseMessage]) -> ToolCall | None:
+        """The nearest earlier write of this call's reply that has no result yet."""
         since = takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages))
         answered, ahead = {message.tool_call_id for message in since if isinstance(message, ToolMessage)}, None
-        for call, call_id in zip(calls, origin.step.calls, strict=True):
+        for call in next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), []):
             if call["id"] == provider_id:
                 return ahead
             if self._is_write(self._own_name(call["name"])) and call["id"] not in answered:
-                ahead = call_id
+                ahead = call
         return None
 
     def _is_write(self, name: str) -> bool:

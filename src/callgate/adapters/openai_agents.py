@@ -7,11 +7,10 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from callgate.adapters.base import Adapter, Origin, read_strictly
+from callgate.adapters.base import Adapter, read_strictly
 from callgate.errors import NotFound, needs_extra
-from callgate.gate import Gate, direct
-from callgate.gate.direct import Step
-from callgate.gate.gate import core_of
+from callgate.gate import Gate, piecemeal
+from callgate.gate.piecemeal import Origin
 from callgate.gate.views import Call
 from callgate.jsontext import dumps
 from callgate.models.offers import openai_function
@@ -45,7 +44,7 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
     @property
     def tools(self) -> list[Any]:
         """The gate's tools as they are now, as `FunctionTool`s."""
-        catalogue = core_of(self.gate).catalogue.now()
+        catalogue = self._core.catalogue.now()
         return list(map(self._function_tool, catalogue.tools.values(), catalogue.definitions(catalogue.tools)))
 
     def resume(self, paused: Result) -> RunState[Any]:
@@ -65,19 +64,17 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
-            at, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
-            async with self._queue(tool, at):
-                return await direct.must_wait(
-                    core_of(self.gate), tool.name, arguments, at.user, at.place, at.run_id, at.ref(call_id), at.step
-                )
+            origin, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
+            async with self._queue(tool, origin):
+                return await piecemeal.must_wait(self._core, origin, call_id, tool.name, arguments)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
             origin = self._locate(ctx)
             async with self._queue(tool, origin):
-                _, output = await self._call(origin, ctx.tool_call_id, tool.name, read_strictly(text))
+                _, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, tool.name, read_strictly(text))
             return output
 
-        asks = any(rule.then == "ask" for rule in core_of(self.gate).policy.rules_for(tool.name))
+        asks = any(rule.then == "ask" for rule in self._core.policy.rules_for(tool.name))
         offer = openai_function(definition)
         made = FunctionTool(
             definition.name,
@@ -96,7 +93,7 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
         said = [readable(dict(item).get("content")) for item in ctx.turn_input if item.get("role") == "user"]
         # Where the provider keeps the history, only the first request's size tells equal messages apart.
         turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
-        return self._origin(ctx, None, turn, turn, Step(ctx.usage.requests, queues=False))
+        return self._origin(ctx, None, turn, turn, ctx.usage.requests, whole=True)
 
     def _queue(self, tool: Tool, origin: Origin) -> AbstractAsyncContextManager[None]:
         """The SDK starts a reply's calls in order and then runs them side by side. A lock is first come first."""

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from callgate.adapters.base import Adapter, Origin, read_strictly, shown
+from callgate.adapters.base import Adapter, read_strictly, shown
 from callgate.errors import needs_extra
-from callgate.gate.direct import Step
-from callgate.gate.gate import core_of
+from callgate.gate import piecemeal
+from callgate.gate.piecemeal import Origin
 from callgate.gate.states import ERRORS, UNSTARTED
 from callgate.models.offers import loose_schema
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
-    from pydantic_ai.messages import ModelResponse, ToolCallPart, UserPromptPart
+    from pydantic_ai.messages import ModelResponse, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
@@ -32,7 +32,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         return "callgate"
 
     async def get_tools(self, ctx: Ctx) -> dict[str, ToolsetTool[Any]]:
-        catalogue, tools = core_of(self.gate).catalogue.now(), {}
+        catalogue, tools = self._core.catalogue.now(), {}
         names = [name for name in catalogue.tools if self._offers(name, ctx)]
         for name, (wire_name, description, parameters) in zip(names, catalogue.definitions(names), strict=True):
             definition = ToolDefinition(
@@ -47,7 +47,8 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: Ctx, tool: ToolsetTool[Any]) -> Any:
         unread = tool_args.get(_UNREAD)
         arguments = str(unread) if isinstance(unread, _Text) else tool_args
-        call, output = await self._call(self._locate(ctx), ctx.tool_call_id, self._own_name(name), arguments)
+        origin = self._locate(ctx)
+        call, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, self._own_name(name), arguments)
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
         if call.state in ERRORS:
@@ -63,16 +64,14 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
 
     def _locate(self, ctx: Ctx) -> Origin:
         """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
-        turn, reply, step, parts = None, None, Step(0), []
+        turn, reply, step, whole = None, None, 0, True
         for message in ctx.messages:
             if isinstance(message, ModelResponse):
                 reply = [message.timestamp.timestamp(), message.provider_response_id]
-                step = Step(step.number + 1, whole=message.finish_reason not in _NOT_WHOLE)
-                parts = message.tool_calls
+                step, whole = step + 1, message.finish_reason not in _NOT_WHOLE
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
-                turn, step = prompts[-1].timestamp.timestamp(), Step(0, step.whole)
-        calls = [(part.tool_call_id, self._own_name(part.tool_name), _arguments(part)) for part in parts]
-        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step).among(calls)
+                turn, step = prompts[-1].timestamp.timestamp(), 0
+        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
 
 
 class _Text(str):
@@ -88,10 +87,6 @@ class _Reader:
 
     def validate_python(self, input: Any, **options: Any) -> Any:
         return input
-
-
-def _arguments(part: ToolCallPart) -> dict[str, Any] | str:
-    return part.args if isinstance(part.args, dict) else read_strictly(part.args)
 
 
 def _ours(paused: Paused) -> dict[str, str]:
