@@ -2,11 +2,13 @@
 
 import os
 import platform
+import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs/performance.md"
 
 
 def memory_mb(field: str = "VmRSS", pid: int | str = "self") -> float:
@@ -28,7 +30,6 @@ def figure(value: float) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Markdown that pastes into docs/performance.md."""
     lines = [head, ["---"] * len(head), *rows]
     cells = [[figure(cell) if isinstance(cell, float) else str(cell) for cell in line] for line in lines]
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)

@@ -20,7 +20,7 @@ NO_TELEMETRY = {
 
 
 def interpreter(peer: bool) -> str:
-    """The peers have an environment of their own, since Strands needs an older `mcp` than callgate does."""
+    """The peers have an environment of their own, since Strands needs an older `mcp` than callgate."""
     if peer and not PEERS_PYTHON.exists():
         sys.exit("The peers aren't installed. Run `make .venv-bench/peers.stamp`, or leave them out with --only.")
     return str(PEERS_PYTHON) if peer else sys.executable

@@ -17,7 +17,9 @@ Sample = dict[str, float]
 Samples = dict[str, dict[str, list[Sample]]]
 """By workload, then by contender."""
 
-ENOUGH_SECONDS = 4.0
+SAMPLE_SECONDS = 0.5
+"""Of CPU: long enough to take in what is paid only now and then, such as checkpoints and garbage collection."""
+ENOUGH_SECONDS = 6.0
 """A contender that has spent this long on a workload sits out its further rounds."""
 
 
@@ -50,15 +52,22 @@ def cold_start(contender: Contender, url: str) -> Sample:
         return take("small", 1) | {"wall": time.perf_counter() - start}
 
 
+def warm_up(take: Callable[[str, int], Sample], name: str) -> int:
+    """Gives the number of runs for one sample."""
+    take(name, 1)
+    if (at_once := WORKLOADS[name].at_once) > 1:
+        return at_once
+    return max(1, round(SAMPLE_SECONDS / take(name, 1)["cpu"]))
+
+
 def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> Samples:
     samples = defaultdict(lambda: defaultdict(list))
-    warm = [name for name in workloads if name != "cold"]
+    warm = [name for name in workloads if name != "cold"] or ["small"]
     with ExitStack() as stack:
         url = answer(stack.enter_context(started("benchmarks.compare.server")))
-        workers = {each: stack.enter_context(worker(each, url, warm or ["small"])) for each in contenders}
-        for take in workers.values():
-            for name in warm or ["small"]:  # This also leaves the bytecode that a cold start reads.
-                take(name, min(WORKLOADS[name].runs, 2))
+        workers = {each: stack.enter_context(worker(each, url, warm)) for each in contenders}
+        # This also leaves the bytecode that a cold start reads.
+        runs = {(each, name): warm_up(take, name) for each, take in workers.items() for name in warm}
         for name in workloads:
             print(f"Measuring {name}", file=sys.stderr)
             for number in range(rounds):
@@ -66,7 +75,5 @@ def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> S
                 for each in contenders[shift:] + contenders[:shift]:
                     taken = samples[name][each.name]
                     if sum(sample["wall"] for sample in taken) < ENOUGH_SECONDS:
-                        taken.append(
-                            cold_start(each, url) if name == "cold" else workers[each](name, WORKLOADS[name].runs)
-                        )
+                        taken.append(cold_start(each, url) if name == "cold" else workers[each](name, runs[each, name]))
     return samples

@@ -1,6 +1,6 @@
 """A scripted Chat Completions server that answers at once. It prints its address.
 
-The user's message is "WORKLOAD RUN_ID". A request that lacks a tool or an earlier result is refused.
+The user's message is "WORKLOAD RUN_ID". A request that lacks the instructions, a tool or an earlier result is refused.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections import Counter
 import jiter
 from aiohttp import web
 
-from benchmarks.compare.workloads import WORKLOADS, final_text
+from benchmarks.compare.workloads import INSTRUCTIONS, PARAMETERS, WORKLOADS, final_text
 
 seen = Counter()
 
@@ -37,14 +37,23 @@ def tool_call(call_id: str, name: str, arguments: dict) -> dict:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
 
 
+def is_whole(definition: dict) -> bool:
+    given = definition["parameters"]["properties"]
+    return all(given[name].get("description") == due["description"] for name, due in PARAMETERS["properties"].items())
+
+
 async def complete(request: web.Request) -> web.Response:
     body = jiter.from_json(await request.read())
     name, run_id = next(text_of(message) for message in body["messages"] if message["role"] == "user").split()
     workload = WORKLOADS[name]
     results = [text_of(message) for message in body["messages"] if message["role"] == "tool"]
     turn = len(results)
-    if len(body["tools"]) != workload.tools or any(workload.result(n) not in text for n, text in enumerate(results)):
-        raise web.HTTPBadRequest(text=f"Not the workload's tools or results. The last result: {results[-1:]}")
+    if INSTRUCTIONS not in text_of(body["messages"][0]):
+        raise web.HTTPBadRequest(text="Not the workload's instructions.")
+    if len(body["tools"]) != workload.tools or not is_whole(body["tools"][-1]["function"]):
+        raise web.HTTPBadRequest(text=f"Not the workload's tools. The last: {body['tools'][-1:]}")
+    if any(workload.result(number) not in text for number, text in enumerate(results)):
+        raise web.HTTPBadRequest(text=f"Not the workload's results. The last: {results[-1:]}")
     seen["requests"] += 1
     if workload.latency:
         await asyncio.sleep(workload.latency)

@@ -20,7 +20,7 @@ async def sample(run: Run, workload: Workload, runs: int) -> dict[str, float]:
     work = [run(f"{workload.name} {run_id}", run_id) for run_id in ids]
     executed.clear()
     cpu, wall = time.process_time(), time.perf_counter()
-    texts = await asyncio.gather(*work) if workload.latency else [await one for one in work]
+    texts = await asyncio.gather(*work) if workload.at_once > 1 else [await one for one in work]
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
     if wrong := [text for text, run_id in zip(texts, ids, strict=True) if text.strip() != final_text(run_id)]:
         raise RuntimeError(f"{len(wrong)} runs ended with the wrong text, such as {wrong[0]!r}.")
@@ -35,7 +35,10 @@ async def main(module: str, mode: str, url: str, folder: str, *names: str) -> No
     runners = {name: await build(WORKLOADS[name], url, stores[name]) for name in names}
     while line := await asyncio.to_thread(sys.stdin.readline):
         name, runs = line.split()
-        print(json.dumps(await sample(runners[name], WORKLOADS[name], int(runs))), flush=True)
+        taken = await sample(runners[name], WORKLOADS[name], int(runs))
+        if any(files for _, _, files in os.walk(folder)) != (mode == "durable"):
+            raise RuntimeError("A durable set-up must store something, and one in memory nothing.")
+        print(json.dumps(taken), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,10 +31,8 @@ class Workload:
     tools: int = 3
     result_size: int = 60
     effect: Literal["read", "write"] = "read"
-    runs: int = 5
-    """In one sample."""
+    at_once: int = 1
     latency: float = 0
-    """When there is one, a sample's runs go at once."""
 
     def result(self, order_id: int) -> str:
         return f"Order {order_id} ".ljust(self.result_size, "x")
@@ -62,11 +60,11 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("small"),
-        Workload("tools", tools=100, runs=2),
-        Workload("long", turns=50, result_size=1024, runs=1),
-        Workload("crowd", runs=200, latency=0.05),
+        Workload("tools", tools=100),
+        Workload("long", turns=50, result_size=1024),
+        Workload("crowd", at_once=200, latency=0.05),
         Workload("writes", effect="write"),
-        Workload("marathon", turns=500, result_size=1024, runs=1),
+        Workload("marathon", turns=500, result_size=1024),
     )
 }
 

@@ -12,4 +12,4 @@ if [ ! -x "$server" ] || [ ! -f "$cache/model.gguf" ]; then
 fi
 # The model's own chat template leaves tools out.
 exec "$server" -m "$cache/model.gguf" --alias smollm2 --host 127.0.0.1 --port "$port" \
-    --jinja --chat-template-file "$here/chat-template.jinja" -c 4096 -np 1 --temp 0
+    --jinja --chat-template-file "$here/chat-template.jinja" -c 4096 -np 1 --temp 0 --poll 0

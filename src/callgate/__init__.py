@@ -9,7 +9,7 @@ from callgate.gate import Call, Gate, Run
 from callgate.markup import render_html
 from callgate.models import Model
 from callgate.policy import allow, ask, deny, limit, settings
-from callgate.tools import Context, Tool, ToolError, sql_tool, tool
+from callgate.tools import Context, Tool, ToolError, http_tool, sql_tool, tool
 from callgate.user import User
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ __all__ = [
     "allow",
     "ask",
     "deny",
+    "http_tool",
     "limit",
     "render_html",
     "settings",

@@ -48,10 +48,10 @@ class AgentsSdk:
         return await self._run([*self.history, {"role": "user", "content": message}])
 
     def save(self, paused):
-        return self.gated.resume(paused).to_string()
+        return paused.to_state().to_string()
 
     async def resume(self, saved):
-        return await self._run(await agents.RunState.from_string(self.agent, saved))
+        return await self._run(await self.gated.resume(await agents.RunState.from_string(self.agent, saved)))
 
     def answer(self, result):
         return None if result.interruptions else result.final_output
@@ -78,7 +78,7 @@ class PydanticAi:
         return await self._run(message, message_history=self.history)
 
     def save(self, paused):
-        return paused.all_messages_json(), self.gated.resume(paused)
+        return paused.all_messages_json(), self.gated.resume_sync(paused)
 
     async def resume(self, saved):
         history = ModelMessagesTypeAdapter.validate_json(saved[0])
@@ -111,7 +111,7 @@ class LangChain:
         return await self._run({"messages": [("user", message)]})
 
     def save(self, paused):
-        return self.gated.resume(paused), self.graph.get_state({"configurable": {"thread_id": "c"}}).config
+        return self.gated.resume_sync(paused), self.graph.get_state({"configurable": {"thread_id": "c"}}).config
 
     async def resume(self, saved):
         command, checkpoint = saved

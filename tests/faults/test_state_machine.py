@@ -132,9 +132,10 @@ class Promises(RuleBasedStateMachine):
     def happened(self, row):
         return any(effect.call_id == row.id for effect in self.effects)
 
-    @initialize(api=st.sampled_from(APIS))
-    def choose_format(self, api):
+    @initialize(api=st.sampled_from(APIS), first=st.lists(proposals, min_size=1, max_size=3))
+    def begin(self, api, first):
         self.agent = Agent(ScriptedModel(self.reply, repeat=True, api=api, reasoning=True), self.gate)
+        self.say(("ann", "a1"), [first], None)
 
     @rule(place=places, turns=turns, crash=crashes)
     def say(self, place, turns, crash):

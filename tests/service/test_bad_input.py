@@ -2,11 +2,13 @@
 
 import copy
 import json
+import os
 import sqlite3
 import subprocess
-import sys
+from pathlib import Path
 
 import pytest
+from servers import missing
 from service.rig import client, new_key, problem
 
 from callgate.testing import FakeProvider, call
@@ -127,6 +129,9 @@ def test_a_ledger_that_is_out_gives_503_and_keeps_its_name_to_itself(site, tmp_p
 
 
 def test_schemathesis_finds_no_server_error(desk, tmp_path):
+    cache = Path(os.environ.get("CALLGATE_TEST_CACHE") or Path.home() / ".cache/callgate-test")
+    if not (program := cache / "schemathesis/bin/schemathesis").exists():
+        missing("schemathesis (scripts/schemathesis.sh)")
     site = desk.serve(rate_limit=10**6)
     site.waiting_call()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -134,7 +139,7 @@ def test_schemathesis_finds_no_server_error(desk, tmp_path):
     running = [
         subprocess.Popen(
             [
-                *(sys.executable, "-m", "schemathesis.cli", "run", f"{site.url}/openapi.json", "--checks", checks),
+                *(program, "run", f"{site.url}/openapi.json", "--checks", checks),
                 *("--header", f"Authorization: Bearer {new_key(site.gate, 'fuzz', scopes)[1]}", which, answers),
                 *("--seed", "1", "--max-examples", "15", "--phases", "fuzzing", "--generation-database", "none"),
                 *("--suppress-health-check", "all", "--request-timeout", "60", "--no-color"),

@@ -35,7 +35,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         self.gate, self._user, self._conversation, self._run_id = gate, user, conversation, run_id
 
     @abstractmethod
-    def resume(self, paused: Paused) -> Resume:
+    async def resume(self, paused: Paused) -> Resume:
         """What the framework takes to go on. It approves nothing: a call that still waits pauses again."""
 
     async def waiting(self, paused: Paused) -> list[Call]:
@@ -43,6 +43,9 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         # By run, since a framework may report just one of a reply's calls.
         runs = [await self.gate.get_run(run_id) for run_id in dict.fromkeys(self._run_ids(paused))]
         return [call for run in runs for call in run.waiting]
+
+    def resume_sync(self, paused: Paused) -> Resume:
+        return run_blocking(self.resume(paused))
 
     def waiting_sync(self, paused: Paused) -> list[Call]:
         return run_blocking(self.waiting(paused))

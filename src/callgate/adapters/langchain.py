@@ -50,7 +50,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
             for name, description, parameters in catalogue.definitions(catalogue.tools)
         ]
 
-    def resume(self, paused: Any) -> Command[Any]:
+    async def resume(self, paused: Any) -> Command[Any]:
         return Command(resume={each.id: True for each in _ours(paused)})
 
     def _run_ids(self, paused: Any) -> list[str]:
@@ -123,7 +123,9 @@ class _Tool(BaseTool):
         return await super().arun(_with_runtime(tool_input, options), *args, **options)
 
     def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
-        return _result(*run_blocking(self.adapter._invoke(self.name, arguments, callgate_runtime)), callgate_runtime)
+        adapter: GateTools = self.adapter
+        call, output = run_blocking(adapter._invoke(self.name, arguments, callgate_runtime))
+        return _result(call, output, callgate_runtime)
 
     async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
         call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime)

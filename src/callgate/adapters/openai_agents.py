@@ -20,14 +20,14 @@ from callgate.tools import Tool
 from callgate.user import User
 
 with needs_extra("openai-agents"):
-    from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, RunState, ToolApprovalItem
+    from agents import FunctionTool, ItemHelpers, RunContextWrapper, RunResult, RunResultStreaming, RunState
     from agents.tool_context import ToolContext
 
 Ctx = RunContextWrapper[Any]
-Result = RunResult | RunResultStreaming
+Paused = RunResult | RunResultStreaming | RunState[Any]
 
 
-class GateTools(Adapter[Ctx, Result, RunState[Any]]):
+class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
     """`Agent(..., tools=gated.tools)`. A waiting call is one of the result's `interruptions`."""
 
     def __init__(
@@ -47,20 +47,24 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
         catalogue = self._core.catalogue.now()
         return list(map(self._function_tool, catalogue.tools.values(), catalogue.definitions(catalogue.tools)))
 
-    def resume(self, paused: Result) -> RunState[Any]:
-        state = paused.to_state()
-        for item in paused.interruptions:
-            if self._own_name(item.name or "") in self.gate.tools and _is_unread(item):
-                state.approve(item)  # Only so that it reaches the gate.
+    async def resume(self, paused: Paused) -> RunState[Any]:
+        """The SDK doesn't ask again about a call that it paused at, so those that no longer wait are let go here."""
+        state = _state(paused)
+        origin = self._locate(_context(state))
+        for item in state.get_interruptions():
+            if (name := self._own_name(item.name or "")) in self.gate.tools:
+                if not await piecemeal.must_wait(self._core, origin, item.call_id, name, read_strictly(item.arguments)):
+                    state.approve(item)  # Only so that it reaches the gate.
         return state
 
-    async def waiting(self, paused: Result) -> list[Call]:
+    async def waiting(self, paused: Paused) -> list[Call]:
         with suppress(NotFound):  # The pause is none of the gate's.
             return await super().waiting(paused)
         return []
 
-    def _run_ids(self, paused: Result) -> list[str]:
-        return [self._locate(paused.context_wrapper).run_id] if paused.interruptions else []
+    def _run_ids(self, paused: Paused) -> list[str]:
+        state = _state(paused)
+        return [self._locate(_context(state)).run_id] if state.get_interruptions() else []
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
@@ -69,9 +73,9 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
                 return await piecemeal.must_wait(self._core, origin, call_id, tool.name, arguments)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
-            origin = self._locate(ctx)
+            origin, given = self._locate(ctx), read_strictly(text)
             async with self._queue(tool, origin):
-                _, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, tool.name, read_strictly(text))
+                _, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, tool.name, given, queues=False)
             return output
 
         asks = any(rule.then == "ask" for rule in self._core.policy.rules_for(tool.name))
@@ -102,6 +106,12 @@ class GateTools(Adapter[Ctx, Result, RunState[Any]]):
         return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
 
 
-def _is_unread(item: ToolApprovalItem) -> bool:
-    """The SDK pauses by itself, without asking `needs_approval`, at arguments that it can't parse."""
-    return not (item.arguments or "").strip() or isinstance(read_strictly(item.arguments), str)
+def _state(paused: Paused) -> RunState[Any]:
+    return paused if isinstance(paused, RunState) else paused.to_state()
+
+
+def _context(state: RunState[Any]) -> Ctx:
+    """As the SDK will give it to a tool on resuming. A state has no public way to it."""
+    assert state._context
+    state._context.turn_input = ItemHelpers.input_to_new_input_list(state._original_input)
+    return state._context

@@ -55,7 +55,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
             raise ToolFailed(output)
         return output
 
-    def resume(self, paused: Paused) -> DeferredToolResults:
+    async def resume(self, paused: Paused) -> DeferredToolResults:
         # This only lets Pydantic AI ask the gate again.
         return DeferredToolResults(approvals=dict.fromkeys(_ours(paused), True))
 

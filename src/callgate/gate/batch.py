@@ -198,7 +198,10 @@ class Batch:
         turn = _Turn(calls)
         open_calls = [call for call in calls if call.state in MOVES]
         turn.to_screen = [call for call in open_calls if call.id not in self.screened]
-        if not turn.to_screen:
+        if turn.to_screen:
+            for call in open_calls:  # The next turn reads them back.
+                clerk.book.save_call(call)
+        else:
             valid = [s for call in open_calls if isinstance(s := self.screened[call.id], Valid)]
             clerk.book.tx.lock(name for one in valid for name in limits.locks(clerk.policy, one))
             self._advance_all(clerk, open_calls, turn, self._unrecorded.keys() - ended.keys())

@@ -1,97 +1,44 @@
-"""The door for one call at a time: `Gate.call`, and the frameworks that hand over a reply's calls one by one."""
+"""The door for one call at a time, and what it shares with the other doors that have no run to resume."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from callgate.errors import Conflict
-from callgate.gate.admit import Admission, approved_twin, propose
+from callgate.gate.admit import approved_twin, propose
 from callgate.gate.batch import Batch
 from callgate.gate.clerk import Clerk
 from callgate.gate.core import Core, Place
 from callgate.gate.screen import Screened
-from callgate.gate.states import UNSTARTED
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.user import User, check_name
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
-    """The reply that a call came in."""
-
-    number: int
-    whole: bool = True
-    queues: bool = True
-    """Whether a write waits for those of its step that reached the gate before it."""
-
-
-class _Undo(Exception):
-    """Rolls a transaction back."""
-
-
 async def call(
-    core: Core,
-    name: str,
-    arguments: Any,
-    user: User,
-    place: Place,
-    run_id: str | None,
-    ref: str | None,
-    step: Step | None = None,
+    core: Core, name: str, arguments: Any, user: User, place: Place, run_id: str | None, ref: str | None
 ) -> Call:
-    is_new = run_id is None and ref is None
     # With a `ref`, ids derive from it, so that asking again finds the same rows.
     call_id = new_id("call") if ref is None else id_for(place, ref, name, arguments)
-    if run_id is None:
-        run_id = new_id("run") if is_new else call_id.replace("call", "run", 1)
-    check_name("run_id", run_id)
-    answer = [call_id]
+    own_run = call_id.replace("call", "run", 1) if run_id is None else check_name("run_id", run_id)
 
     def opening(clerk: Clerk) -> list[CallRow]:
         if ref:
-            own = _find_or_propose(clerk, run_id, user, call_id, screened, step)
-        elif twin := approved_twin(clerk, screened):
+            return with_adopted(clerk, [_find_or_propose(clerk, own_run, user, call_id, screened)])
+        if twin := approved_twin(clerk, screened):
             clerk.book.act_as(twin.run_id, user)
-            own = twin
-        else:
-            run = clerk.book.add_run(run_id, user, "call") if is_new else join(clerk, run_id, user, "call")
-            own = propose(clerk, run, call_id, screened)
-        calls = with_adopted(clerk, [own])
-        answer[0] = calls[0].id
-        return [*_ahead_of(clerk, own), *calls] if step and step.queues else calls
+            return [twin]
+        run = clerk.book.add_run(own_run, user, "call") if run_id is None else join(clerk, run_id, user, "call")
+        return [propose(clerk, run, call_id, screened)]
 
     with core.ledger.leases.hold(place.tenant, place.conversation) as lease:
-        batch = Batch(core, place, user, lease, core.catalogue.now(), patient=bool(ref), sync_taint=bool(ref))
-        screened = batch.screen(call_id, run_id, name, arguments)
-        return call_view(next(row for row in await batch.run(opening) if row.id == answer[0]))
-
-
-async def must_wait(
-    core: Core, name: str, arguments: Any, user: User, place: Place, run_id: str, ref: str, step: Step
-) -> bool:
-    """Whether this call, or a write ahead of it, waits for a person. Nothing runs, and only a wait is recorded."""
-    call_id = id_for(place, ref, name, arguments)
-
-    def judge(clerk: Clerk) -> bool:
-        own = _find_or_propose(clerk, run_id, user, call_id, screened, step)
-        first = with_adopted(clerk, [own])[0]
-        clerk.lapse(first)
-        if first.state in ("proposed", "approved"):
-            Admission(clerk, core.meter, lease).decide(first, screened, held=True)
-        if first.state != "waiting":
-            ahead = _ahead_of(clerk, own) if first.state in UNSTARTED else []
-            raise _Undo(any(other.state == "waiting" for other in ahead))
-        clerk.sum_up(clerk.book.run(first.run_id))
-        return True
-
-    with core.ledger.leases.hold(place.tenant, place.conversation) as lease:
-        screened = Batch(core, place, user, lease, core.catalogue.now()).screen(call_id, run_id, name, arguments)
-        try:
-            return await core.write(place, judge)
-        except _Undo as undone:
-            return bool(undone.args[0])
+        while True:
+            batch = Batch(core, place, user, lease, core.catalogue.now(), patient=bool(ref), sync_taint=bool(ref))
+            screened = batch.screen(call_id, own_run, name, arguments)
+            row = (await batch.run(opening))[0]
+            # Whoever lost the race for an approved call came after it, and mustn't report it as their own.
+            if ref or row.id == call_id or row.owner in (None, lease.owner):
+                return call_view(row)
 
 
 def id_for(place: Place, ref: str, name: str, arguments: Any) -> str:
@@ -130,26 +77,11 @@ def as_text(arguments: Any) -> str:
         return ""  # Not JSON, so it will be refused.
 
 
-def _find_or_propose(
-    clerk: Clerk, run_id: str, user: User, call_id: str, screened: Screened, step: Step | None
-) -> CallRow:
+def _find_or_propose(clerk: Clerk, run_id: str, user: User, call_id: str, screened: Screened) -> CallRow:
     if found := clerk.book.find_call(call_id):
         return found
-    twin, run = approved_twin(clerk, screened), join(clerk, run_id, user, "call")
-    proposed = propose(clerk, run, call_id, screened)
-    if step:
-        proposed.step, run.steps = step.number, max(run.steps, step.number)
-    if step and not step.whole:
-        clerk.move(proposed, "skipped", "The reply was cut off or refused, so none of its calls ran.", rule="reply")
-    elif twin:
+    twin = approved_twin(clerk, screened)
+    proposed = propose(clerk, join(clerk, run_id, user, "call"), call_id, screened)
+    if twin:
         adopt(clerk, proposed, twin)
     return proposed
-
-
-def _ahead_of(clerk: Clerk, own: CallRow) -> list[CallRow]:
-    """The writes of its step that came before it and haven't ended."""
-    if own.effect != "write" or own.state not in UNSTARTED:
-        return []
-    step = clerk.book.calls_of(clerk.book.run(own.run_id), own.step)
-    writes = [other for other in step if other.effect == "write" and other.position < own.position]
-    return [other for other in writes if other.state in (*UNSTARTED, "running")]

@@ -42,13 +42,18 @@ class _Undo(Exception):
     """Rolls a transaction back."""
 
 
-async def call(core: Core, origin: Origin, provider_id: str | None, name: str, arguments: Any) -> tuple[Call, str]:
-    """The call, taken as far as it can go behind its reply's earlier writes, and the text for the model."""
+async def call(
+    core: Core, origin: Origin, provider_id: str | None, name: str, arguments: Any, *, queues: bool = True
+) -> tuple[Call, str]:
+    """The call, taken as far as it can go, and the text for the model.
+
+    It `queues` behind its reply's earlier writes, unless the caller keeps their order with `must_wait`.
+    """
     call_id, place = origin.call_id(provider_id, name, arguments), origin.place
 
     def opening(clerk: Clerk) -> list[CallRow]:
         own = _find_or_propose(clerk, origin, call_id, screened)
-        return [*_ahead_of(clerk, own), *with_adopted(clerk, [own])]
+        return [*(_ahead_of(clerk, own) if queues else ()), *with_adopted(clerk, [own])]
 
     with core.ledger.leases.hold(place.tenant, place.conversation) as lease:
         batch = Batch(core, place, origin.user, lease, core.catalogue.now(), patient=True, sync_taint=True)
@@ -74,8 +79,9 @@ async def must_wait(core: Core, origin: Origin, provider_id: str | None, name: s
         clerk.lapse(first)
         if first.state in ("proposed", "approved"):
             Admission(clerk, core.meter, lease).decide(first, screened, held=True)
-        if first.state != "waiting":
-            raise _Undo(any(other.state == "waiting" for other in _ahead_of(clerk, own)))
+        if not any(each.state == "waiting" for each in (first, *_ahead_of(clerk, own))):
+            raise _Undo
+        clerk.book.save_call(own)
         clerk.sum_up(clerk.book.run(first.run_id))
         return True
 
@@ -84,8 +90,8 @@ async def must_wait(core: Core, origin: Origin, provider_id: str | None, name: s
         screened = batch.screen(call_id, origin.run_id, name, arguments)
         try:
             return await core.write(place, judge)
-        except _Undo as undone:
-            return bool(undone.args[0])
+        except _Undo:
+            return False
 
 
 def _find_or_propose(clerk: Clerk, origin: Origin, call_id: str, screened: Screened) -> CallRow:

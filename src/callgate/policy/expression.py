@@ -81,8 +81,10 @@ class Expression:
     def type_error(self, types: Mapping[str, str]) -> str | None:
         """Why it is ill-typed when the named arguments have these CEL types (`STRING`, `INT`, …)."""
         declared = {f"args.{name}": getattr(cel.Type, kind) for name, kind in types.items()}
+        # To the checker a declared argument is a variable, which `has` doesn't take. The columns stay as they are.
+        text = re.sub(r"has\(\s*args\.\w+\s*\)", lambda found: "true".ljust(len(found[0])), self.text)
         try:
-            _new_environment(declared).compile(self.text)
+            _new_environment(declared).compile(text)
         except RuntimeError as error:
             for line in str(error).splitlines():
                 if "<input>:" in line and not _FINE_AT_RUN_TIME.search(line):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request
+from pydantic import AwareDatetime
 
 from callgate.errors import Conflict
 from callgate.gate import Call
@@ -86,10 +87,22 @@ async def list_events(
     user: str | None = None,
     tool: str | None = None,
     state: str | None = None,
+    kind: str | None = None,
     run_id: str | None = None,
+    since: AwareDatetime | None = None,
+    until: AwareDatetime | None = None,
 ) -> Json:
     """A page of the audit log, oldest first."""
-    matching = audit.Filter(tenant=caller.tenant_for(key, tenant), user=user, tool=tool, state=state, run_id=run_id)
+    matching = audit.Filter(
+        tenant=caller.tenant_for(key, tenant),
+        user=user,
+        tool=tool,
+        state=state,
+        kind=kind,
+        run_id=run_id,
+        since=since.timestamp() if since else None,
+        until=until.timestamp() if until else None,
+    )
     events = await service_of(request).ledger.read(partial(matching.page, limit=limit, after=after))
     return Json({"events": [audit.as_dict(event) for event in events]})
 

@@ -1,6 +1,6 @@
 """Routes for a caller with a loop of its own."""
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException, Request, Response
 
 from callgate.models import ModelError
 from callgate.models.wire import Api
@@ -24,7 +24,7 @@ async def list_tools(request: Request, key: AnyKey, api: Api | None = None) -> J
 
 
 @router.post("/calls", response_model=shapes.Call)
-async def gate_call(request: Request, key: Runner, body: shapes.CallIn, retry: IdempotencyKey = None) -> Json:
+async def call(request: Request, key: Runner, body: shapes.CallIn, retry: IdempotencyKey = None) -> Json:
     """Take one call through every stage. A refusal is a 200 whose `state` says so.
 
     After an approval, send the same request again to run the approved call.
@@ -46,7 +46,7 @@ async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
 
 
 @router.post("/replies", response_model=shapes.Handled)
-async def gate_reply(request: Request, key: Runner, body: shapes.ReplyIn, retry: IdempotencyKey = None) -> Json:
+async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: IdempotencyKey = None) -> Json:
     """Gate the calls in a provider's response. Sending it again is safe, and goes on after an approval."""
     service, user = service_of(request), caller.acting_user(request, key, body.user)
     if body.run_id:
@@ -57,7 +57,15 @@ async def gate_reply(request: Request, key: Runner, body: shapes.ReplyIn, retry:
         handled = await service.worker.finish(work)
     except ModelError as error:
         raise HTTPException(422, f"response: {error}") from None
-    calls, waiting = ([call.as_dict() for call in listed] for listed in (handled.calls, handled.waiting))
+    calls, waiting = ([one.as_dict() for one in listed] for listed in (handled.calls, handled.waiting))
     return Json(
         {"items": handled.items, "calls": calls, "waiting": waiting, "text": handled.text, "run_id": handled.run_id}
     )
+
+
+@router.post("/untrusted", status_code=204)
+async def mark_untrusted(request: Request, key: Runner, body: shapes.Untrusted) -> Response:
+    """Say that the model has been shown outside text, such as an email, by other means than a tool."""
+    user = caller.acting_user(request, key, body.user)
+    await service_of(request).gate.mark_untrusted(body.conversation, user=user, source=body.source)
+    return Response(status_code=204)

@@ -67,6 +67,12 @@ class ReplyIn(_In):
     run_id: Name | None = None
 
 
+class Untrusted(_In):
+    user: UserIn | Name
+    conversation: Name | None = Field(default=None, description="With none, the user's standing one.")
+    source: Name = Field(default="the application", description="What approvers are told that the model had read.")
+
+
 class Withdrawal(_In):
     reason: str | None = Field(default=None, max_length=2000)
 

@@ -1,7 +1,8 @@
 """What can be called: definitions, and the reading of arguments and results."""
 
 from callgate.tools.function import tool
+from callgate.tools.http import http_tool
 from callgate.tools.sql import sql_tool
 from callgate.tools.tool import Context, Tool, ToolError
 
-__all__ = ["Context", "Tool", "ToolError", "sql_tool", "tool"]
+__all__ = ["Context", "Tool", "ToolError", "http_tool", "sql_tool", "tool"]

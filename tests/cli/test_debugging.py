@@ -1,0 +1,50 @@
+"""`eval`, `case`, `check`, `explain` and `replay`."""
+
+import json
+
+import pytest
+
+from callgate.testing import call
+
+
+def test_a_recorded_run_becomes_a_case_and_a_regression_fails(cli, folder, provider, waiting):
+    run_id, _ = waiting()
+    (folder / "cases.toml").write_text(cli("case", run_id, "--name", "refund").out, encoding="utf-8")
+    command = ("eval", "app.py", "cases.toml", "--repeats", 2)
+    provider.add(*[call("refund", order=7)] * 2)
+    good = cli(*command, "--save", "base.json", "--junit", "out/junit.xml", "--html", "out/report.html")
+    assert good.code == 0 and "100% (" in good.out, good.all
+    assert sorted(path.name for path in (folder / "out").iterdir()) == ["junit.xml", "report.html"]
+    provider.add("No.", "No.")
+    worse = cli(*command, "--baseline", "base.json")
+    assert worse.code == 1 and "Regression" in worse.out and "[necessity]" in worse.out
+    assert len(cli("runs", "--json").json) == 1
+
+
+@pytest.mark.parametrize("example", ["support", "shop", "blog", "handbook"])
+def test_check_has_nothing_to_say_of_the_examples(cli, example):
+    said = cli("check", example, "--fail-on", "note")
+    assert said.code == 0 and said.out.startswith("No findings"), said.all
+
+
+def test_check_lists_every_fault_of_a_policy_that_would_not_load(cli, folder):
+    cli("init", "support", "desk")
+    policy = folder / "desk/policy.toml"
+    policy.write_text(policy.read_text().replace("args.severity", "args.severty").replace('"*"', '"get_tickets"'))
+    said = cli("check", "desk", "--json")
+    assert (said.code, [found["code"] for found in said.json["findings"]]) == (1, ["unknown-tool", "unknown-argument"])
+    assert all(found["place"] and found["fix"] for found in said.json["findings"])
+    (folder / "pyproject.toml").write_text('[tool.callgate.check]\nignore = ["unknown-tool"]')
+    assert cli("check", "desk", "--ignore", "unknown-argument").code == 0
+
+
+def test_explain_and_replay(cli, folder, waiting):
+    said = cli("explain", "app.py", "refund", '{"order": 7}', "--user", "u")
+    assert said.code == 0 and said.out.startswith("ask: refund") and "not reached" in said.out
+    waiting()
+    (folder / "new.toml").write_text('[[rule]]\ntools = "refund"\nthen = "deny"')
+    said = cli("replay", "app.py", "--policy", "new.toml", "--json", "--exit-code")
+    change, summary = map(json.loads, said.out.splitlines())
+    assert (said.code, change["was"], change["now"], change["arguments"]["order"]) == (1, "ask", "deny", 7)
+    assert summary == {"changed": 1, "judged": 1, "unjudged": {}}
+    assert "0 of 1 call would change" in cli("replay", "app.py").out
