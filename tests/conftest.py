@@ -2,7 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
-from servers import Postgres
+from servers import Postgres, temporal
 
 from callgate import Gate
 
@@ -23,6 +23,12 @@ def _own_environment(request, monkeypatch):
 def postgres():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def temporal_address(tmp_path_factory):
+    with temporal(tmp_path_factory.mktemp("temporal")) as address:
+        yield address
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -11,10 +11,10 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
+from servers import CACHE, missing
 
 NAME = "smollm2"
 SCRIPTS = Path(__file__).parents[1] / "scripts" / "local_model"
-CACHE = Path(os.environ.get("CALLGATE_TEST_CACHE") or Path.home() / ".cache" / "callgate-test")
 
 
 @contextmanager
@@ -22,8 +22,7 @@ def local_model():
     """Yields the base URL, ending in /v1, which serves for all three formats."""
     installed = shutil.which("llama-server") or (CACHE / "llama/bin/llama-server").exists()
     if not (installed and (CACHE / "model.gguf").exists()):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("No local model: run scripts/local_model/prepare.sh")
+        missing("The local model (scripts/local_model/prepare.sh)")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:

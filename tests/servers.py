@@ -4,14 +4,18 @@ import getpass
 import glob
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
+CACHE = Path(os.environ.get("CALLGATE_TEST_CACHE") or Path.home() / ".cache/callgate-test")
 
 
 def missing(what):
@@ -23,6 +27,25 @@ def shared(path):
     if not (SHARED / path).exists():
         pytest.skip(f"the public test data {path} is not beside this checkout")
     return SHARED / path
+
+
+@contextmanager
+def temporal(folder):
+    """Temporal's development server. Gives its address."""
+    program = shutil.which("temporal") or shutil.which(CACHE / "temporal/bin/temporal") or missing("Temporal's CLI")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            # The port opens before the namespace is there.
+            count = [program, "workflow", "count", "--address", f"127.0.0.1:{port}"]
+            while subprocess.run(count, capture_output=True).returncode:
+                assert server.poll() is None, "Temporal's server did not start"
+                time.sleep(0.2)
+            yield count[-1]
+        finally:
+            server.kill()
 
 
 class Postgres:

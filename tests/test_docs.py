@@ -1,5 +1,6 @@
 """Each page's Python blocks run in order, as one script, in an empty folder and against a fake provider."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from release.surface import commands
 
 from callgate.gate.states import MOVES
+from callgate.mcp.config import read_config
+from callgate.service import config
 from callgate.testing import FakeProvider
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +26,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "python" in dict(blocks(p))], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
+def test_the_code_runs(page, tmp_path, request, monkeypatch):
+    if page.name == "temporal.md":
+        monkeypatch.setenv("TEMPORAL_ADDRESS", request.getfixturevalue("temporal_address"))
     for _, text in blocks(page):
         if named := FILE_NAME.match(text):  # A block that opens with a file's name is that file.
             (tmp_path / named[1]).write_text(text, encoding="utf-8")
@@ -43,6 +49,28 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub("`[^`\n]*`", "", prose))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_files_in_the_docs_load(tmp_path, monkeypatch):
+    for name, value in {"CALLGATE_TOOL_SECRET": "A" * 44, "CRM_TOKEN": "x", "CALLGATE_LEDGER": ":memory:"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "app.toml").write_text(dict(blocks(ROOT / "docs/http-tools.md"))["toml"], encoding="utf-8")
+    with config.load(tmp_path / "app.toml").gate as gate:
+        assert list(gate.tools) == ["refund_order"]
+    servers = [json.loads(text) for language, text in blocks(ROOT / "docs/mcp.md") if language == "json"]
+    assert [[entry.name for entry in read_config(each)] for each in servers] == [["git", "crm"], ["callgate"]]
+
+
+def test_each_command_line_in_the_docs_has_a_command_and_flags_that_exist():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8").replace("\\\n", "")
+        for line in re.findall(r"(?:`|^|\$ |\$\()callgate ([a-z][^`\n#)]*)(?=`|\)|#|$)", text, re.MULTILINE):
+            words = line.split()
+            if f"`callgate {line}" in text or any(line in code for _, code in blocks(page)):
+                name = " ".join(words[: 2 if words[0] in ("audit", "keys") else 1])
+                flags = commands().get(name)
+                assert flags is not None, (page.name, line)
+                assert {word for word in words if word.startswith("--")} <= {*flags}, (page.name, line)
 
 
 def test_the_state_table_is_the_codes():

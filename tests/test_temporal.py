@@ -1,17 +1,13 @@
 """The workflow, on Temporal's real development server. The model is scripted."""
 
 import asyncio
-import os
-import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
-from faults.shop import LEAD, PATIENCE, WRITES, Shop, new_gate, problems_of, wait_for
-from servers import missing
+from faults.shop import LEAD, PATIENCE, WRITES, Shop, new_gate, problems_of
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.worker import Replayer
 
@@ -21,41 +17,14 @@ from callgate.testing import ScriptedModel, call, http_error
 NEVER = 3600
 
 
-@pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    cache = Path(os.environ.get("CALLGATE_TEST_CACHE") or "~/.cache/callgate-test").expanduser()
-    program = shutil.which("temporal") or shutil.which(cache / "temporal/bin/temporal") or missing("Temporal's CLI")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def is_up():
-        assert server.poll() is None, "Temporal's server did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("temporal"), **quiet) as server:
-        try:
-            wait_for(is_up)
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.kill()
+@pytest.fixture
+async def client(address):
+    return await Client.connect(address)
 
 
 @pytest.fixture
-async def client(address):
-    async def connect():
-        client = await Client.connect(address)
-        await client.count_workflows()  # The port opens before the namespace is there.
-        return client
-
-    for _ in range(PATIENCE * 5):
-        (outcome,) = await asyncio.gather(connect(), return_exceptions=True)
-        if isinstance(outcome, Client):
-            return outcome
-        await asyncio.sleep(0.2)
-    raise outcome
+def address(temporal_address):
+    return temporal_address
 
 
 @pytest.fixture

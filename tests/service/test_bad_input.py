@@ -2,13 +2,11 @@
 
 import copy
 import json
-import os
 import sqlite3
 import subprocess
-from pathlib import Path
 
 import pytest
-from servers import missing
+from servers import CACHE, missing
 from service.rig import client, new_key, problem
 
 from callgate.testing import FakeProvider, call
@@ -129,8 +127,7 @@ def test_a_ledger_that_is_out_gives_503_and_keeps_its_name_to_itself(site, tmp_p
 
 
 def test_schemathesis_finds_no_server_error(desk, tmp_path):
-    cache = Path(os.environ.get("CALLGATE_TEST_CACHE") or Path.home() / ".cache/callgate-test")
-    if not (program := cache / "schemathesis/bin/schemathesis").exists():
+    if not (program := CACHE / "schemathesis/bin/schemathesis").exists():
         missing("schemathesis (scripts/schemathesis.sh)")
     site = desk.serve(rate_limit=10**6)
     site.waiting_call()

@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+from release.surface import REFERENCE, commands, routes, surface
+
+import callgate
+
+RECORDED = set(Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines())
+
+
+def test_nothing_that_was_released_is_gone_and_what_is_new_is_recorded():
+    present = set(surface())
+    assert sorted(RECORDED - present) == [], "Programs rely on these. Put them back."
+    assert sorted(present - RECORDED) == [], "If these are meant to be public for good, add them to surface.txt."
+
+
+def test_the_references_name_every_top_level_name_command_and_route():
+    python, cli, http = (REFERENCE.with_name(name).read_text("utf-8") for name in ("python.md", "cli.md", "http.md"))
+    assert [name for name in callgate.__all__ if f"`{name}" not in python] == []
+    leaves = [name for name in commands() if name and name != "audit" and not name.startswith("keys ")]
+    assert [name for name in leaves if f"`{name}" not in cli] == []
+    paths = [line.removeprefix("route ") for line in routes() if re.fullmatch(r"route \w+ /v1\S+", line)]
+    assert [path for path in paths if f"`{path}`" not in http] == []
