@@ -23,6 +23,7 @@ CONTENDERS = {
 def act(name: str, url: str, folder: str, *actions: str, dies: bool = False) -> None:
     """Each action in a process of its own, all let go at the same moment."""
     _, module, setting = CONTENDERS[name]
+    peer = name != "callgate"
     with ExitStack() as stack:
         workers = [
             stack.enter_context(

@@ -71,7 +71,7 @@ def members(path, kind, words):
     names = {name for base in own for name in (*vars(base), *vars(base).get("__annotations__", ()))}
     for name in sorted(name for name in names if not name.startswith("_") and name.removesuffix("_sync") in words):
         yield f"{path}.{name}"
-        if inspect.isroutine(member := getattr(kind, name, None)) and not name.endswith("_sync"):
+        if inspect.isfunction(member := getattr(kind, name, None)) and not name.endswith("_sync"):
             yield from parameters(f"{path}.{name}", member)
 
 
