@@ -27,9 +27,7 @@ def act(name: str, url: str, folder: str, *actions: str, dies: bool = False) -> 
     with ExitStack() as stack:
         workers = [
             stack.enter_context(
-                started(
-                    "benchmarks.faults.worker", module, action, url, folder, peer=name != "callgate", OPT_IN=setting
-                )
+                started("benchmarks.faults.worker", module, action, url, folder, peer=peer, OPT_IN=setting)
             )
             for action in actions
         ]
