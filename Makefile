@@ -1,7 +1,9 @@
 # Each target makes the virtual environment that it needs. Python 3.11 or newer is all that it takes.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock
+# Tests and benchmarks start many processes, and each would else compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint real-model faults bench bench-faults bench-scale lock
 

@@ -11,7 +11,7 @@ mkdir -p "$home"
 if [ ! -e "$home/git/installed-$GIT" ]; then
     rm -rf "$home/git"
     uv venv --quiet --no-project "$home/git"
-    uv pip install --quiet --compile-bytecode --python "$home/git" "mcp-server-git==$GIT"
+    uv pip install --quiet --python "$home/git" "mcp-server-git==$GIT"
     touch "$home/git/installed-$GIT"
 fi
 

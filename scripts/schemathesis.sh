@@ -4,4 +4,4 @@ set -eu
 
 home="${CALLGATE_TEST_CACHE:-$HOME/.cache/callgate-test}/schemathesis"
 uv venv --quiet --no-project --allow-existing "$home"
-uv pip install --quiet --compile-bytecode --python "$home" schemathesis==4.32.5
+uv pip install --quiet --python "$home" schemathesis==4.32.5

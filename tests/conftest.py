@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,12 @@ from callgate import Gate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, or the other workers would end long before it.
+    items.sort(key=lambda item: "test_real_model" not in item.nodeid)
+    gc.freeze()  # What is imported stays, so no collection or forked child need walk it.
 
 
 @pytest.fixture(autouse=True)

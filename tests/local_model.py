@@ -27,7 +27,9 @@ def local_model():
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:
         environment = {**os.environ, "CALLGATE_TEST_CACHE": str(CACHE)}
-        server = subprocess.Popen([SCRIPTS / "serve.sh", str(port)], stdout=log, stderr=log, env=environment)
+        # Its threads wait for each other at every layer, which is very slow while other tests have the cores.
+        command = [SCRIPTS / "serve.sh", str(port), "--threads", "1"]
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             deadline = time.monotonic() + 90
             while not _ready(port):

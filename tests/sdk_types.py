@@ -11,6 +11,20 @@ from importlib import import_module
 
 from typing_extensions import get_type_hints, is_typeddict
 
+
+class _Later:
+    """A module that takes seconds to import, which only the workers that use it should pay."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, name):
+        if name.startswith(("_", "pytest")):
+            raise AttributeError(name)
+        return getattr(import_module(self._name), name)
+
+
+openai, anthropic = _Later("openai"), _Later("anthropic")
 PARAMETERS = {
     "responses": ("openai.types.responses.response_create_params", "ResponseCreateParams"),
     "chat": ("openai.types.chat.completion_create_params", "CompletionCreateParams"),

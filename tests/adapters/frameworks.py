@@ -137,6 +137,3 @@ class LangGraph(LangChain):
 
 class LangGraphSync(LangGraph):
     is_async = False
-
-
-ALL = [AgentsSdk, AgentsSdkStreamed, PydanticAi, LangChain, LangGraph, LangGraphSync]

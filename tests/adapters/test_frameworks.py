@@ -1,13 +1,15 @@
 """What holds under every framework. The packages are real and the model is scripted."""
 
 import json
+from importlib import import_module
 
 import pytest
-from adapters import frameworks
 from adapters.desk import LEAD, POLICY, Desk
 
 from callgate import ConfigError, User
 from callgate.testing import call, cut_off
+
+ALL = ["AgentsSdk", "AgentsSdkStreamed", "PydanticAi", "LangChain", "LangGraph", "LangGraphSync"]
 
 
 def results(asked):
@@ -24,10 +26,10 @@ def gate(desk, sqlite_gates):
     return sqlite_gates(desk.tools, POLICY)
 
 
-@pytest.fixture(params=frameworks.ALL, ids=lambda kind: kind.__name__)
+@pytest.fixture(params=ALL)
 async def apps(request, provider, gate):
-    made = []
-    yield lambda **options: made.append(request.param(provider, gate, **options)) or made[-1]
+    made, kind = [], getattr(import_module("adapters.frameworks"), request.param)  # Slow, so not in every worker.
+    yield lambda **options: made.append(kind(provider, gate, **options)) or made[-1]
     for app in made:
         if app.client:
             await app.client.close()
@@ -119,13 +121,13 @@ async def test_with_no_user_nothing_runs(apps, provider, desk):
     assert desk.effects == []
 
 
-@pytest.mark.parametrize("apps", frameworks.ALL[2:], indirect=True, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("apps", ALL[2:], indirect=True)
 async def test_no_call_of_a_cut_off_reply_runs(app, provider, desk):
     provider.add(cut_off([call("reserve", order=1)]), results)
     assert "cut off" in app.answer(await app.say("go")) and desk.effects == []
 
 
-@pytest.mark.parametrize("apps", frameworks.ALL[:3], indirect=True, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("apps", ALL[:3], indirect=True)
 @pytest.mark.parametrize("text", ["{", "[]", '{"order": 1, "order": 2}', ""])
 async def test_text_that_is_not_strict_json_is_refused(app, provider, desk, text):
     provider.add(call("reserve", text), results)
@@ -136,7 +138,7 @@ async def test_text_that_is_not_strict_json_is_refused(app, provider, desk, text
     assert "invalid call" in app.answer(result) and desk.effects == []
 
 
-@pytest.mark.parametrize("apps", frameworks.ALL[:3], indirect=True, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("apps", ALL[:3], indirect=True)
 async def test_a_tool_that_is_always_denied_is_not_offered(app, provider):
     provider.add(lambda asked: " ".join(asked.tools))
     offered = app.answer(await app.say("go")).split()

@@ -3,11 +3,9 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
-import openai
 import pytest
 from adapters.desk import LEAD, POLICY, Desk
-from sdk_types import check_request
+from sdk_types import anthropic, check_request, openai
 
 from callgate import ConfigError, Conflict, NotPermitted
 from callgate.testing import FakeProvider, call, cut_off, http_error

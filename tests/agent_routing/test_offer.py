@@ -2,10 +2,8 @@
 
 from itertools import pairwise, product
 
-import anthropic
 import pytest
-from anthropic.types.beta.message_create_params import MessageCreateParamsNonStreaming
-from sdk_types import _fault, check_request
+from sdk_types import _fault, anthropic, check_request
 
 from callgate import Agent, Model, Router, Tool, User, allow, ask, deny
 from callgate.testing import FakeProvider, call, http_error
@@ -48,7 +46,8 @@ def provider():
     assert fake.refused == []
     for path, body in zip(fake.paths, fake.requests, strict=True):
         if path.endswith("/messages"):
-            assert _fault({**body, "stream": False}, MessageCreateParamsNonStreaming, "body") is None
+            beta = anthropic.types.beta.message_create_params.MessageCreateParamsNonStreaming
+            assert _fault({**body, "stream": False}, beta, "body") is None
         else:
             check_request("responses" if "input" in body else "chat", body)
 

@@ -7,6 +7,7 @@ import pytest
 from terminals import APP, Said
 
 from callgate.cli import main
+from callgate.cli.loading import EXAMPLES
 from callgate.testing import FakeProvider, call
 
 
@@ -39,8 +40,10 @@ def cli(folder, capsys):
         with mock.patch.dict(os.environ), mock.patch.multiple(sys, path=list(sys.path), stdin=typed):
             code = main([str(argument) for argument in arguments])
         for name in set(sys.modules) - before:
-            if str(folder) in (vars(sys.modules[name]).get("__file__") or "") or name.endswith(".app"):
+            if str(folder) in (vars(sys.modules[name]).get("__file__") or ""):
                 del sys.modules[name]
+        for name in EXAMPLES:
+            sys.modules.pop(f"callgate.examples.{name}.app", None)
         return Said(code, *capsys.readouterr())
 
     return run

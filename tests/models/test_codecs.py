@@ -3,11 +3,9 @@ import json
 import random
 import re
 
-import anthropic
-import openai
 import pytest
 from exchanges import APIS, answered, body_with, read, request, shared, sse
-from sdk_types import check_request
+from sdk_types import anthropic, check_request, openai
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps, storable

@@ -3,11 +3,10 @@ import json
 import struct
 import zlib
 
-import anthropic
 import httpx2
-import openai
 import pytest
 from exchanges import APIS, answered, body_with, request
+from sdk_types import anthropic, openai
 
 from callgate.models import Model, ModelError
 from callgate.testing import FakeProvider, broken, call, http_error

@@ -1,10 +1,8 @@
 import json
 
-import anthropic
-import openai
 import pytest
 from exchanges import APIS, STOCK, answered, body_with, request
-from sdk_types import check_request
+from sdk_types import anthropic, check_request, openai
 
 from callgate.models import CODECS, ModelError, wire_names
 from callgate.models.wire import Request, WireResult

@@ -23,9 +23,8 @@ def test_words(data, bar):
     assert float(benchmark.recall(benchmark.measure(Router(tools), queries))) >= bar
 
 
-@pytest.mark.parametrize(("data", "bar", "step"), [("bfcl", 0.96, 1), ("metatool", 0.82, 3)])
-def test_with_embeddings(data, bar, step, minilm):
-    """To save time, only queries that no setting was chosen on, and a third of metatool's."""
-    tools, queries = load(DATA / data)
-    unseen = [query for query in queries if benchmark.half(query) == "B"][::step]
-    assert float(benchmark.recall(benchmark.measure(Router(tools, embeddings=minilm), unseen))) >= bar
+def test_with_embeddings(minilm):
+    """To save time, a third of the queries that no setting was chosen on. The benchmark has the rest, and bfcl."""
+    tools, queries = load(DATA / "metatool")
+    unseen = [query for query in queries if benchmark.half(query) == "B"][::3]
+    assert float(benchmark.recall(benchmark.measure(Router(tools, embeddings=minilm), unseen))) >= 0.82

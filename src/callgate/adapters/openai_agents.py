@@ -94,7 +94,8 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
 
     def _locate(self, ctx: Ctx) -> Origin:
         """A run has no id, so it is known by its input; within one, the SDK lets no call id repeat."""
-        said = [readable(dict(item).get("content")) for item in ctx.turn_input if item.get("role") == "user"]
+        items: list[Any] = ctx.turn_input
+        said = [readable(item.get("content")) for item in items if item.get("role") == "user"]
         # Where the provider keeps the history, only the first request's size tells equal messages apart.
         turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
         return self._origin(ctx, None, turn, turn, ctx.usage.requests, whole=True)
