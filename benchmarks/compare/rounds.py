@@ -35,7 +35,7 @@ def worker(contender: Contender, url: str, workloads: list[str]) -> Iterator[Cal
 
         def take(name: str, runs: int) -> Sample:
             print(name, runs, file=it.stdin)
-            sample = json.loads(answer(it))
+            sample = json.loads(answer(it)) | {"ended": time.perf_counter()}
             with build_opener(ProxyHandler({})).open(f"{url}/count") as response:
                 requests = json.load(response)
             if requests != (due := runs * (WORKLOADS[name].turns + 1)):
@@ -49,7 +49,8 @@ def cold_start(contender: Contender, url: str) -> Sample:
     """From a new process and an empty store to the end of the first run."""
     start = time.perf_counter()
     with worker(contender, url, ["small"]) as take:
-        return take("small", 1) | {"wall": time.perf_counter() - start}
+        sample = take("small", 1)
+        return sample | {"wall": sample["ended"] - start}
 
 
 def warm_up(take: Callable[[str, int], Sample], name: str) -> int:

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -18,6 +18,14 @@ def dumps(value: Any) -> str:
     except (PydanticSerializationError, UnicodeError):
         # A provider's item goes back as it came, even with a lone surrogate, which only an escape can carry.
         return json.dumps(value, separators=(",", ":"))
+
+
+def loads(text: str) -> Any:
+    """What `dumps` wrote."""
+    try:
+        return from_json(text)
+    except ValueError:  # A lone surrogate, or deep nesting.
+        return json.loads(text)
 
 
 def digest(value: Any) -> str:

@@ -26,15 +26,16 @@ _SECONDS = [0.01 * 2**n for n in range(14)]
 _TOKENS = [4**n for n in range(14)]
 
 
-def _provider(kind: str, getter: str) -> Any:
+def _provider(api: str, getter: str) -> Any:
     # Whoever sets a provider has imported the API, so we needn't pay for that import.
-    get = getattr(sys.modules.get(f"opentelemetry.{kind}"), getter, None)
-    provider = get and get()
-    return None if type(provider).__module__.startswith(("builtins", f"opentelemetry.{kind}")) else provider
+    if api not in sys.modules or not (get := getattr(sys.modules[api], getter, None)):
+        return None
+    provider = get()
+    return None if type(provider).__module__.startswith(api) else provider
 
 
 def tracing() -> bool:
-    return _provider("trace", "get_tracer_provider") is not None
+    return _provider("opentelemetry.trace", "get_tracer_provider") is not None
 
 
 def _start(name: str, kind: str, attributes: dict[str, Any], start_time: int | None = None) -> Span:
@@ -201,7 +202,7 @@ class _Meters(NamedTuple):
 
 
 def _meters() -> _Meters | None:
-    provider = _provider("metrics", "get_meter_provider")
+    provider = _provider("opentelemetry.metrics", "get_meter_provider")
     return None if provider is None else _meters_of(provider)
 
 

@@ -1,13 +1,11 @@
 """One owner's work on one run, from taking it to letting it go."""
 
 import asyncio
-import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import astuple, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from callgate.agent import answer, history, ownership
 from callgate.agent.budget import Budget
@@ -22,11 +20,11 @@ from callgate.gate.clerk import WAITING, Clerk
 from callgate.gate.core import Core, Place
 from callgate.gate.replies import record_reply
 from callgate.gate.states import MOVES
-from callgate.gate.views import Run, usage_of
-from callgate.jsontext import dumps, storable
+from callgate.gate.views import Run, plus_usage
+from callgate.jsontext import loads, storable
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, MessageRow, RunRow, new_id
-from callgate.models import Model, ModelError, Usage
+from callgate.models import Model, ModelError
 from callgate.models.wire import Reply
 from callgate.user import User
 
@@ -37,8 +35,7 @@ T = TypeVar("T")
 _GO_ON = "Go on with the user's request that is still open. Don't repeat a call that was already made."
 
 
-@dataclass(frozen=True, slots=True)
-class Setup:
+class Setup(NamedTuple):
     """What an agent brings to each of its runs."""
 
     core: Core
@@ -48,8 +45,7 @@ class Setup:
     router: "Router | None"
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
+class Order(NamedTuple):
     """What one caller wants of one run."""
 
     place: Place
@@ -71,7 +67,7 @@ class Drive:
         self.core, self.budget, self.codec = setup.core, setup.budget, setup.model.codec
         self.row = taken.run
         """The run as our last transaction left it."""
-        self.options = json.loads(taken.run.options or "{}")
+        self.options = loads(taken.run.options or "{}")
         self.failures = taken.run.failures
         self.owes = taken.conversation.owed is not None
         self.began = time.monotonic() - taken.run.seconds
@@ -223,7 +219,7 @@ class Drive:
         lead_in = self.prompter.lead_in()
         message = history.after(lead_in[-1] if lead_in else window.last, run.id, "assistant", self.codec, items)
         message.step, message.calls, message.seconds = run.steps, len(calls), seconds
-        message.usage = dumps(astuple(reply.usage))
+        message.usage = plus_usage(None, reply.usage)
         return clerk.book.add_messages([*lead_in, message])
 
     def _pause(self, clerk: Clerk, seen: list[CallRow]) -> Run | None:
@@ -267,13 +263,13 @@ class Drive:
         run = self.row = fence(clerk, self.lease)
         run.seconds = time.monotonic() - self.began
         clerk.book.add_messages(self.prompter.window.unsaved)
-        if self.prompter.side_usage.total_tokens:
-            run.usage = dumps(astuple(usage_of(run.usage) + self.prompter.side_usage))
+        if self.prompter.side_usage:
+            run.usage = plus_usage(run.usage, self.prompter.side_usage)
         return run
 
     def _saved(self) -> None:
         self.prompter.window.unsaved.clear()
-        self.prompter.side_usage = Usage()
+        self.prompter.side_usage = None
 
     def _batch(self) -> Batch:
         self.offer.refresh()

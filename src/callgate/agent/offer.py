@@ -55,8 +55,7 @@ class Offer:
             self._base = self.catalogue = base
             if self._finder and FIND_TOOLS not in base.tools:
                 self.catalogue = base.plus(self._finder)
-            denies = self._core.policy.always_denies
-            self._allowed = {name: tool for name, tool in base.tools.items() if not denies(tool, self._user)}
+            self._allowed = self._core.policy.offered(base.tools, self._user)
 
     @property
     def stored(self) -> str | None:

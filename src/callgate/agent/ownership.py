@@ -1,6 +1,7 @@
 """Taking a run on and letting it go. One run of a conversation works at a time."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callgate.agent import history
 from callgate.errors import Conflict
@@ -24,8 +25,7 @@ class Asking:
     """What callgate adds after the message."""
 
 
-@dataclass(frozen=True, slots=True)
-class Taken:
+class Taken(NamedTuple):
     run: RunRow
     conversation: ConversationRow
     messages: list[MessageRow]

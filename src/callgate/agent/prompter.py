@@ -6,6 +6,7 @@ from typing import Any
 from callgate.agent import history, retell
 from callgate.agent.offer import Offer, listing
 from callgate.agent.window import Prefix, Window
+from callgate.gate.catalogue import Snapshot
 from callgate.gate.clerk import Clerk
 from callgate.jsontext import digest, dumps
 from callgate.ledger.rows import MessageRow
@@ -30,6 +31,8 @@ class Prompter:
         self._instructions, self._run_id, self._commit = instructions, run_id, commit
         self._instructions_digest = digest(instructions)
         self._checked: Prefix | None = None
+        self._settled: tuple[Snapshot, bytes] | None = None
+        """Without a router: the catalogue of the last request, and its tools as they were sent."""
         before = Prefix.read(window.prefix)
         gave_up = before is not None and before.model == model.name and before.listed is None
         self._appends = offer.grows and model.appends_tools and not gave_up
@@ -38,7 +41,7 @@ class Prompter:
         self._retold: retell.Retold | None = None
         """Stored only once the provider has taken it, so that a run that fails loses no detail."""
         self.overflowed = False
-        self.side_usage = Usage()
+        self.side_usage: Usage | None = None
         """What summaries have cost since it was last collected."""
 
     async def ask(self, tool_choice: str | None, on_text: Callable[[str], None] | None) -> Reply:
@@ -66,6 +69,8 @@ class Prompter:
         return [history.after(self.window.last, self._run_id, "offer", self.model.codec, self._new_tools)]
 
     async def _request(self, tool_choice: str | None) -> Request:
+        if self._settled and self._settled[0] is self.offer.catalogue:
+            return Request(self._instructions, self._settled[1], self.window.parts, tool_choice)
         model, tools = self.model, self.offer.tools()
         before = Prefix.read(self.window.prefix) if self._appends and self.window.has_replies else None
         count = before.listed if before and before.listed else len(tools)
@@ -78,6 +83,7 @@ class Prompter:
             await self._retell(shorter=False)
             return await self._request(tool_choice)
         self._checked, self.window.prefix = prefix, dumps(prefix)
+        self._settled = None if self.offer.grows else (self.offer.catalogue, listed.json)
         self._new_tools = model.codec.add_tools(later[len(added) :])
         parts = [*self.window.parts, dumps(self._new_tools)[1:-1].encode()] if self._new_tools else self.window.parts
         return Request(self._instructions, listed.json, parts, tool_choice, adds_tools=bool(later))
@@ -130,5 +136,5 @@ class Prompter:
             if error.kind == "overflow":
                 raise retell.TooLong from None
             return None
-        self.side_usage += reply.usage
+        self.side_usage = (self.side_usage or Usage()) + reply.usage
         return reply.text.strip() or None if reply.stop in ("end", "cut") else None

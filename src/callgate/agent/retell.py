@@ -5,7 +5,7 @@ oldest go into a summary when there is too much. The ledger keeps the originals.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from callgate.agent.history import NOTE, codec_of, items_of
 from callgate.gate.clerk import Clerk
@@ -32,8 +32,7 @@ class TooLong(Exception):
     """A part of the record overflowed the model that was to summarise it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(NamedTuple):
     message: MessageRow
     text: str
     calls: Sequence[CallRow] = ()
@@ -55,8 +54,7 @@ class Turn:
         return codec.assistant(self.told(room)) if message.role == "assistant" else codec.user(self.told(room))
 
 
-@dataclass(frozen=True, slots=True)
-class Retold:
+class Retold(NamedTuple):
     items: list[Item]
     summary: str | None
     summarised: int

@@ -1,7 +1,7 @@
 """Deciding one call inside a transaction, where repeats, limits and approvals can't change under it."""
 
 import json
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from callgate.gate.clerk import Clerk
 from callgate.gate.limits import Meter
@@ -39,8 +39,7 @@ def approved_twin(clerk: Clerk, screened: Screened) -> CallRow | None:
     return None
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(NamedTuple):
     clerk: Clerk
     meter: Meter
     lease: Lease

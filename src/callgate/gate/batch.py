@@ -41,7 +41,8 @@ def fence(clerk: Clerk, lease: Lease) -> RunRow:
     run = clerk.book.run(lease.run_id or "")
     if run.owner != lease.owner:
         raise LeaseLost(f"Run {run.id} is no longer this process's.")
-    run.due_at = clerk.book.now + lease.seconds
+    if (run.due_at or 0) < clerk.book.now + 0.75 * lease.seconds:  # Each renewal rewrites an index.
+        run.due_at = clerk.book.now + lease.seconds
     return run
 
 

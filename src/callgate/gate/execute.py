@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from callgate.blocking import start_thread
@@ -27,8 +26,7 @@ _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeErro
 CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     state: str
     reason: str | None = None
     rule: str | None = None

@@ -81,8 +81,7 @@ class Gate:
         """The `tools` of a request in that API's format, less those that `user` is always denied."""
         codec = CODECS[one_of("api", api, list(CODECS))]
         catalogue, policy = self._core.catalogue.now(), self._core.policy
-        acting = None if user is None else User.of(user)
-        names = [n for n, tool in catalogue.tools.items() if not (acting and policy.always_denies(tool, acting))]
+        names = catalogue.tools if user is None else policy.offered(catalogue.tools, User.of(user))
         definitions: list[Item] = json.loads(json.dumps(codec.definitions(catalogue.definitions(names))))
         return definitions  # A copy: the caller may edit it.
 

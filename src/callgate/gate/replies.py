@@ -1,15 +1,14 @@
 """A model's reply as calls in the ledger, and those calls as results for the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 
 from callgate.gate.admit import propose
 from callgate.gate.clerk import Clerk
 from callgate.gate.outputs import output_of, repeat_of
 from callgate.gate.screen import Screened
 from callgate.gate.states import ERRORS
-from callgate.gate.views import usage_of
-from callgate.jsontext import digest, dumps
+from callgate.gate.views import plus_usage
+from callgate.jsontext import digest
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.models.wire import Reply, WireResult
 
@@ -17,7 +16,7 @@ from callgate.models.wire import Reply, WireResult
 def record_reply(clerk: Clerk, run: RunRow, reply: Reply, screened: Mapping[str, Screened]) -> list[CallRow]:
     """Count the step and propose its calls. Those of a reply that isn't whole are skipped."""
     run.steps += 1
-    run.usage = dumps(astuple(usage_of(run.usage) + reply.usage))
+    run.usage = plus_usage(run.usage, reply.usage)
     calls: list[CallRow] = []
     taken: set[str] = set()
     for wire, (call_id, one) in zip(reply.calls, screened.items(), strict=True):

@@ -2,8 +2,8 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from callgate.errors import did_you_mean
 from callgate.gate.catalogue import Snapshot
@@ -18,8 +18,7 @@ from callgate.tools.tool import Arguments
 log = logging.getLogger("callgate")
 
 
-@dataclass(frozen=True, slots=True)
-class Refused:
+class Refused(NamedTuple):
     name: str
     reason: str
     given: str | None
@@ -27,17 +26,17 @@ class Refused:
     masked: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Valid:
     tool: Tool
     ctx: Context
-    read: Arguments = field(repr=False)
+    read: Arguments
     verdict: Verdict
     amounts: dict[str, str]
     fingerprint: str
     business_key: str | None
-    given: str | None = field(repr=False)
-    arguments: str = field(repr=False)
+    given: str | None
+    arguments: str
     masked: str | None
     """None where nothing is secret."""
 

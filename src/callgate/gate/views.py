@@ -1,14 +1,16 @@
 """Calls and runs as the application sees them: snapshots of ledger rows."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from operator import add
 from typing import Any, ClassVar
 
 from callgate.gate.outputs import output_of
+from callgate.jsontext import dumps, loads
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.models import Usage
+from callgate.models.wire import counts
 from callgate.policy import Ask
 
 _STAGES = {
@@ -136,11 +138,16 @@ class Run:
 
 
 def asks_of(call: CallRow) -> list[Ask]:
-    return [Ask(*ask) for ask in json.loads(call.asks)] if call.asks else []
+    return [Ask(*ask) for ask in loads(call.asks)] if call.asks else []
 
 
 def usage_of(stored: str | None) -> Usage:
-    return Usage(*json.loads(stored)) if stored else Usage()
+    return Usage(*loads(stored)) if stored else Usage()
+
+
+def plus_usage(stored: str | None, usage: Usage) -> str:
+    """The stored form of the sum."""
+    return dumps([*map(add, loads(stored), counts(usage))] if stored else counts(usage))
 
 
 def call_view(row: CallRow) -> Call:
@@ -188,7 +195,7 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
 
 
 def _load(text: str | None) -> Any:
-    return json.loads(text) if text else None
+    return loads(text) if text else None
 
 
 def _iso(time: datetime) -> str:

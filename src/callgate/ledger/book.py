@@ -1,10 +1,9 @@
 """One conversation, opened in a transaction under its user's lock. Every change to it goes through here."""
 
-import json
 from typing import Any
 
 from callgate.errors import Conflict, NotFound, NotPermitted
-from callgate.jsontext import dumps, storable
+from callgate.jsontext import dumps, loads, storable
 from callgate.ledger.chain import Keys
 from callgate.ledger.queries import COUNTED, OPEN
 from callgate.ledger.rows import CallRow, ConversationRow, EventRow, MessageRow, RunRow, UserRow
@@ -39,7 +38,7 @@ class Book:
             self.tx.save(run)
 
     def find_run(self, run_id: str) -> RunRow | None:
-        run = self._runs.get(run_id) or self.tx.row(RunRow, "WHERE id = ?", run_id)
+        run = self._runs.get(run_id) or self.tx.get(RunRow, run_id)
         if run:
             if (run.tenant, run.conversation) != self._here:
                 raise Conflict(f"The run id {run_id!r} is taken by another user or conversation. Use a new one.")
@@ -138,7 +137,7 @@ class Book:
     def record(self, run: RunRow, kind: str, outcome: str, **details: Any) -> EventRow:
         """Append an audit event to the run's chain."""
         if run.id not in self._origins:
-            self._origins[run.id] = _origin(run.id, json.loads(run.actor))
+            self._origins[run.id] = _origin(run.id, loads(run.actor))
         request_id, ip = self._origins[run.id]
         event = EventRow(
             None,
@@ -163,17 +162,14 @@ class Book:
         return [self._calls.setdefault(call.id, call) for call in self.tx.rows(CallRow, where, *values)]
 
     def _lock_user(self, tenant: str, user_id: str) -> UserRow:
-        where = "WHERE tenant = ? AND id = ?" + self.tx.dialect.for_update
-        while not (user := self.tx.row(UserRow, where, tenant, user_id)):
-            self.tx.execute(
-                "INSERT INTO callgate_users (tenant, id) VALUES (?, ?) ON CONFLICT DO NOTHING",
-                tenant,
-                user_id,
-            )
+        while not (user := self.tx.get(UserRow, tenant, user_id, lock=True)):
+            user = UserRow(tenant, user_id, started=0, recent="", alerted=0, blocked_until=None)
+            if self.tx.insert(user, unless_taken=True):  # A new row is ours until we commit.
+                break
         return user
 
     def _open_conversation(self, tenant: str, user_id: str, name: str) -> ConversationRow:
-        while not (conversation := self.tx.row(ConversationRow, "WHERE tenant = ? AND id = ?", tenant, name)):
+        while not (conversation := self.tx.get(ConversationRow, tenant, name)):
             conversation = ConversationRow(tenant, name, user_id, self.now)
             if self.tx.insert(conversation, unless_taken=True):
                 break
@@ -189,5 +185,5 @@ class Book:
 
 
 def _origin(run_id: str, attributes: dict[str, Any]) -> tuple[str, str | None]:
-    request_id, ip = attributes.get("request_id") or run_id, attributes.get("ip")
-    return storable(str(request_id))[:200], None if ip is None else storable(str(ip))[:200]
+    request_id, ip = attributes.get("request_id"), attributes.get("ip")
+    return storable(str(request_id))[:200] if request_id else run_id, None if ip is None else storable(str(ip))[:200]

@@ -1,39 +1,25 @@
 """Circuit breakers: one for each tenant and tool, shared by all processes. A healthy tool has no row."""
 
-from typing import NamedTuple
-
 from callgate.ledger.queries import where
+from callgate.ledger.rows import BreakerRow
 from callgate.ledger.transaction import Transaction
 
 _KEY = "WHERE tenant = ? AND tool = ?"
 
 
-class Breaker(NamedTuple):
-    tenant: str
-    tool: str
-    failures: int
-    """Outages in a row."""
-    open_until: float
-    """0 while it is closed."""
+def find(tx: Transaction, tenant: str, tool: str) -> BreakerRow | None:
+    return tx.get(BreakerRow, tenant, tool)
 
 
-def find(tx: Transaction, tenant: str, tool: str) -> Breaker | None:
-    found = tx.tuples(f"SELECT tenant, tool, failures, open_until FROM callgate_breakers {_KEY}", tenant, tool)
-    return Breaker(*found[0]) if found else None
-
-
-def opened(tx: Transaction, tenant: str | None = None) -> list[Breaker]:
+def opened(tx: Transaction, tenant: str | None = None) -> list[BreakerRow]:
     sql, values = where({"tenant = ?": tenant, "open_until > ?": 0})
-    return [
-        Breaker(*r)
-        for r in tx.tuples(f"SELECT tenant, tool, failures, open_until FROM callgate_breakers {sql}", *values)
-    ]
+    return tx.view(BreakerRow, sql, *values)
 
 
-def claim_probe(tx: Transaction, breaker: Breaker, seconds: float) -> bool:
+def claim_probe(tx: Transaction, breaker: BreakerRow, seconds: float) -> bool:
     """Once the cool-down is over, let one call through, and hold the others back for `seconds` more."""
     sql = f"UPDATE callgate_breakers SET open_until = ? {_KEY} AND open_until <= ?"
-    return breaker.open_until <= tx.now and bool(tx.execute(sql, tx.now + seconds, *breaker[:2], tx.now))
+    return breaker.open_until <= tx.now and tx.execute(sql, tx.now + seconds, breaker.tenant, breaker.tool, tx.now) > 0
 
 
 def count_outage(tx: Transaction, tenant: str, tool: str, threshold: int, cooldown: float) -> bool:

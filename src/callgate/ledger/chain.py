@@ -2,14 +2,13 @@
 
 import hashlib
 import hmac
-import json
 import os
 from dataclasses import dataclass
 
+from pydantic_core import to_json
+
 from callgate.errors import LedgerError
 from callgate.ledger.rows import EventRow
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def key_id(link: str) -> str:
@@ -55,7 +54,7 @@ class Keys:
         ]
         # Whole microseconds, so that no database's spelling of a float matters.
         when = [round(event.time * 1e6), None if event.seconds is None else round(event.seconds * 1e6)]
-        data = _encode([*where, *what, *when, event.digest]).encode()
+        data = to_json([*where, *what, *when, event.digest])
         if key:
             return f"{key}:{hmac.digest(self.by_id[key], data, 'sha256').hex()}"
         return hashlib.sha256(data).hexdigest()
@@ -63,4 +62,4 @@ class Keys:
 
 def content_digest(event: EventRow) -> str:
     """Salted, so that once the salt is purged with the content, guessing the content proves nothing."""
-    return hashlib.sha256(_encode([event.salt, event.ip, event.arguments, event.reason]).encode()).hexdigest()
+    return hashlib.sha256(to_json([event.salt, event.ip, event.arguments, event.reason])).hexdigest()

@@ -11,13 +11,15 @@ def new_id(kind: str) -> str:
     return f"{kind}_{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Row:
     table: ClassVar[str]
     key: ClassVar[tuple[str, ...]] = ("id",)
+    is_read_again: ClassVar[bool] = False
+    """Whether the next transaction is likely to `get` a new one. Not for calls, whose results can be large."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class UserRow(Row):
     table = "callgate_users"
     key = ("tenant", "id")
@@ -32,7 +34,7 @@ class UserRow(Row):
     blocked_until: float | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class ConversationRow(Row):
     table = "callgate_conversations"
     key = ("tenant", "id")
@@ -61,9 +63,10 @@ class ConversationRow(Row):
     """The tools that a router has offered."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RunRow(Row):
     table = "callgate_runs"
+    is_read_again = True
 
     id: str
     tenant: str
@@ -98,7 +101,7 @@ class RunRow(Row):
     purged_at: float | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class MessageRow(Row):
     table = "callgate_messages"
     key = ("tenant", "conversation", "position")
@@ -119,7 +122,7 @@ class MessageRow(Row):
     usage: str | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class CallRow(Row):
     table = "callgate_calls"
 
@@ -166,7 +169,7 @@ class CallRow(Row):
     """None where it is the same text as the result."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class EventRow(Row):
     table = "callgate_events"
 
@@ -193,3 +196,15 @@ class EventRow(Row):
     digest: str = ""
     """Stands in the chain for the four fields above, which a purge erases."""
     hash: str = ""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class BreakerRow(Row):
+    table = "callgate_breakers"
+    key = ("tenant", "tool")
+    tenant: str
+    tool: str
+    failures: int
+    """Outages in a row."""
+    open_until: float
+    """0 while it is closed."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from callgate.errors import Conflict, LedgerError
+from callgate.ledger.memo import Memo
 from callgate.ledger.migrate import version_of
 from callgate.ledger.transaction import Dialect, Transaction
 from callgate.ledger.workers import Job, Workers
@@ -40,6 +41,7 @@ _ADVICE = {
 class _Connection(sqlite3.Connection):
     dialect = DIALECT
     durable = False
+    memo: Memo
 
     def now(self) -> float:
         return time.time()  # All who share the file share this machine's clock.
@@ -70,14 +72,16 @@ class SQLite:
             connection = self._writer
             if connection is None or self._commits >= _COMMITS_A_CHECKPOINT:
                 return None
-            with self._errors(connection):
-                if not self._begin(connection, durable=False):
-                    return None
-                tx = Transaction(connection)
-                result = work(tx)
-                connection.execute("COMMIT")
+            if not self._begin(connection, durable=False):
+                return None
+            tx = Transaction(connection, connection.memo)
+            result = work(tx)
+            connection.execute("COMMIT")
             self._commits += 1
             return tx, result
+        except BaseException:
+            with self._errors(self._writer):
+                raise
         finally:
             self._lock.release()
 
@@ -127,11 +131,12 @@ class SQLite:
     def _try(self, connection: _Connection, job: Job) -> Any:
         connection.execute("SAVEPOINT job")
         try:
-            tx = Transaction(connection)
+            tx = Transaction(connection, connection.memo)
             outcome: Any = tx, job.work(tx)
         except sqlite3.OperationalError:
             raise  # The disk's fault, not the job's: SQLite may have rolled back everything.
         except Exception as error:
+            connection.memo.clear()
             connection.execute("ROLLBACK TO job")
             outcome = self._translate(error) if isinstance(error, sqlite3.Error) else error
         connection.execute("RELEASE job")
@@ -169,6 +174,7 @@ class SQLite:
 
     def _connect_writer(self) -> _Connection:
         connection = self._connect(self._patience)
+        connection.memo = Memo(connection)
         try:
             version_of(Transaction(connection))  # Before anything below can touch a newer ledger.
             self._persist(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"))
@@ -187,7 +193,9 @@ class SQLite:
             if not _unless_busy(connection, f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}"):
                 return False
             connection.durable = durable
-        return _unless_busy(connection, "BEGIN IMMEDIATE")
+        if began := _unless_busy(connection, "BEGIN IMMEDIATE"):
+            connection.memo.begin()
+        return began
 
     def _persist(self, attempt: Callable[[], bool]) -> None:
         # SQLite's own wait backs off to 100 ms, which starves a process among busy ones.
@@ -204,8 +212,9 @@ class SQLite:
         try:
             yield
         except BaseException as error:
-            if connection and connection.in_transaction:
-                with suppress(sqlite3.Error):
+            if connection:
+                connection.memo.clear()
+                with suppress(sqlite3.Error):  # As when SQLite has rolled back by itself.
                     connection.execute("ROLLBACK")
             if isinstance(error, sqlite3.Error):
                 raise self._translate(error) from None

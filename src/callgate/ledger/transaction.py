@@ -1,21 +1,21 @@
 """One database transaction: SQL with `?` placeholders, and rows in and out."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cache
 from itertools import compress, repeat
 from operator import attrgetter, is_not, ne
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from callgate.errors import Conflict
+from callgate.ledger.memo import Memo, Values
 from callgate.ledger.rows import EventRow, Row
 
 R = TypeVar("R", bound=Row)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
+class Dialect(NamedTuple):
     """All that differs in the SQL of the two databases."""
 
     serial: str
@@ -45,12 +45,16 @@ class _Shape(NamedTuple):
     names: tuple[str, ...]
     values: Callable[[Any], tuple[Any, ...]]
     select: str
+    key: Callable[[Any], tuple[Any, ...]]
+    """A row's table and key."""
+    by_key: str
 
 
 @_once_a_kind
 def shape(kind: type[Row]) -> _Shape:
     names = tuple(field.name for field in fields(kind))
-    return _Shape(names, attrgetter(*names), f"SELECT {', '.join(names)} FROM {kind.table} ")
+    select, by_key = f"SELECT {', '.join(names)} FROM {kind.table} ", " AND ".join(f"{name} = ?" for name in kind.key)
+    return _Shape(names, attrgetter(*names), select, attrgetter("table", *kind.key), f"{select}WHERE {by_key}")
 
 
 @_once_a_kind
@@ -72,8 +76,8 @@ def _update(kind: type[Row], changed: bytes, guard: tuple[str, ...]) -> tuple[st
 class Transaction:
     """Rows that it loads are changed in place; `save` then writes the columns that differ."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, memo: Memo | None = None) -> None:
+        self._connection, self._memo = connection, memo
         self.dialect = connection.dialect
         self._now: float | None = None
         self._stored: dict[int, tuple[Row, tuple[Any, ...]]] = {}
@@ -115,13 +119,27 @@ class Transaction:
         found = self.rows(kind, where, *values)
         return found[0] if found else None
 
+    def get(self, kind: type[R], *key: Any, lock: bool = False) -> R | None:
+        """A row by its key; with `lock`, held until the transaction ends."""
+        known, name = self._memo.rows() if self._memo else {}, (kind.table, *key)
+        if name not in known:
+            sql = shape(kind).by_key + self.dialect.for_update * lock
+            known[name] = next(iter(self._connection.execute(sql, key).fetchall()), None)
+        if (stored := known[name]) is None:
+            return None
+        row = kind(*stored)
+        self._stored[id(row)] = row, stored
+        return row
+
     def insert(self, row: Row, unless_taken: bool = False) -> bool:
         values = shape(type(row)).values(row)
         # Empty columns are left out: the database then numbers an event, and None is slow to bind.
         given = bytes(map(is_not, values, repeat(None)))
         sql = _insert(type(row), given) + " ON CONFLICT DO NOTHING" * unless_taken
         self._stored[id(row)] = row, values
-        return bool(self._connection.execute(sql, [*compress(values, given)]).rowcount)
+        if inserted := bool(self._connection.execute(sql, [*compress(values, given)]).rowcount):
+            self._note(row, None, values)
+        return inserted
 
     def save(self, row: Row, *guard: str) -> None:
         """Insert or update. The update holds only if the `guard` columns are still as they were read."""
@@ -137,6 +155,13 @@ class Transaction:
         if self._connection.execute(sql, [*compress(after, changed), *compress(before, matched)]).rowcount != 1:
             raise Conflict(f"Someone else changed this row of {kind.table} at the same time. Try again.")
         self._stored[id(row)] = row, after
+        self._note(row, before, after)
+
+    def _note(self, row: Row, before: Values, after: Values) -> None:
+        if self._memo:
+            known, name = self._memo.rows(expected_changes=1), shape(type(row)).key(row)
+            if known.pop(name, None if row.is_read_again else ()) == before:
+                known[name] = after
 
     def lock(self, names: Iterable[str]) -> None:
         """Hold named locks until the transaction ends. Sorted, so that two holders can't deadlock."""

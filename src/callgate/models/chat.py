@@ -1,8 +1,9 @@
 """Chat Completions, as OpenAI and the many compatible servers speak it."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
+
+from jiter import from_json
 
 from callgate.jsontext import dumps, storable
 from callgate.models.failures import raise_if_error
@@ -34,8 +35,6 @@ from callgate.models.wire import (
 )
 
 _NEVER_NULL = {"annotations", "audio", "function_call", "parsed"}
-# `int` can't read NaN or Infinity, so they fail as they do in a server's parser.
-_parse = json.JSONDecoder(parse_constant=int).decode
 
 
 class ChatCodec:
@@ -136,8 +135,8 @@ def _object_text(arguments: Any) -> str:
     if not isinstance(arguments, str):
         return dumps(arguments)
     try:
-        return arguments if isinstance(_parse(arguments), dict) else "{}"
-    except (ValueError, RecursionError):
+        return arguments if isinstance(from_json(arguments.encode(), allow_inf_nan=False), dict) else "{}"
+    except ValueError:
         return "{}"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import add, attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 from callgate.errors import CallgateError
@@ -36,7 +37,11 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+        return Usage(*map(add, counts(self), counts(other)))
+
+
+counts = attrgetter(*Usage.__slots__)
+"""A usage's numbers, in the order of its fields."""
 
 
 class WireCall(NamedTuple):
@@ -60,8 +65,7 @@ class Definition(NamedTuple):
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(NamedTuple):
     """One assistant turn: the provider's own items, and our view of them."""
 
     id: str
@@ -76,8 +80,7 @@ class Reply:
     usage: Usage = field(default_factory=Usage)
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     """Tools and history come serialised, so that neither is encoded again at each step."""
 
     instructions: str | None

@@ -11,7 +11,7 @@ from cel_expr_python import cel
 from cel_expr_python.ext import ext_strings
 
 from callgate.errors import ConfigError, did_you_mean
-from callgate.tools import Tool, outline
+from callgate.tools import Tool
 from callgate.user import User
 
 _STRING = r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
@@ -34,8 +34,11 @@ class Facts:
 
     def variables(self) -> dict[str, Any]:
         if self._variables is None:
+            numbers = self.tool.schema.numbers
             self._variables = {
-                "args": {name: self._typed(name, value) for name, value in self.arguments.items()},
+                # CEL has no arithmetic between int and double, so a `number` must be a double even when it is whole.
+                "args": self.arguments
+                | {name: _double(self.arguments[name]) for name in numbers & self.arguments.keys()},
                 "user": self.user.as_dict(),
                 "tool": self.tool.name,
                 "tool.name": self.tool.name,
@@ -43,13 +46,9 @@ class Facts:
             }
         return self._variables
 
-    def _typed(self, name: str, value: Any) -> Any:
-        # CEL has no arithmetic between int and double, so a `number` must be a double even when it is whole.
-        if type(value) is int and abs(value) < 2**53:
-            schema = self.tool.schema
-            if "number" in outline.types(schema.properties.get(name), schema.source):
-                return float(value)
-        return value
+
+def _double(value: Any) -> Any:
+    return float(value) if type(value) is int and abs(value) < 2**53 else value
 
 
 class Expression:

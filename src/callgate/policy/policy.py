@@ -44,6 +44,7 @@ class Policy:
         if len(given) > 1:
             raise ConfigError("The policy has its top-level settings twice. Keep them in one place.")
         self.settings = given[0] if given else Settings()
+        self._blanket = [rule for rule in self.rules if _is_blanket(rule)]
         self._by_tool: dict[str, tuple[Sequence[Rule], Sequence[Limit]]] = {}
 
     def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool] = lambda _: False) -> None:
@@ -114,13 +115,19 @@ class Policy:
     def always_denies(self, tool: Tool, user: User) -> bool:
         """Whether this user is refused the tool whatever the arguments."""
         for rule in self.rules_for(tool.name):
-            if rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text)):
+            if _is_blanket(rule):
                 try:
                     if matches(rule, Facts(tool, {}, user)):
                         return True
                 except Undecided:
                     return True
         return False
+
+    def offered(self, tools: Mapping[str, Tool], user: User) -> Mapping[str, Tool]:
+        """Those that this user isn't always denied."""
+        if not self._blanket:
+            return tools
+        return {name: tool for name, tool in tools.items() if not self.always_denies(tool, user)}
 
     def plain_ask(self, rule: str, reason: str) -> Ask:
         return Ask(rule, reason, self.settings.approvers, False, DEFAULT_EXPIRY)
@@ -162,6 +169,11 @@ def matches(rule: Rule, facts: Facts) -> bool:
 def _asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:
     rules, reasons = ", ".join(ask.rule for ask in asks), " ".join(ask.reason for ask in asks)
     return Verdict("ask", rules, reasons, tuple(asks), tuple(matched))
+
+
+def _is_blanket(rule: Rule) -> bool:
+    """Whether it denies without a look at the arguments."""
+    return rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text))
 
 
 def _covers(entry: Rule | Limit, tool: str) -> bool:

@@ -1,7 +1,6 @@
 """What the rules say about one call, and who may answer when they ask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from callgate.policy.entries import Action, Rule
@@ -19,8 +18,7 @@ class Ask(NamedTuple):
     expires: float
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     action: Action
     rule: str
     reason: str | None = None

@@ -3,17 +3,16 @@
 import copy
 import functools
 import inspect
-import json
 import sys
 import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, PydanticUserError, RootModel, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
 from callgate.errors import ConfigError
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, loads
 from callgate.tools import refusals, signature
 from callgate.tools.arguments import printable
 from callgate.tools.outline import Json
@@ -61,7 +60,7 @@ class FunctionTool(Tool, Generic[P, R]):
         if self.trusted is not None or self._textless is None:
             return bool(self.trusted)
         # An annotation is a claim, so hold the result to it.
-        return result is None or bool(self._textless.is_valid(json.loads(result)))
+        return result is None or bool(self._textless.is_valid(loads(result)))
 
     def _read_signature(self, inner: Callable[..., Any], scope: Json) -> Json:
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
@@ -139,7 +138,9 @@ def _model_in(annotation: Any) -> type[BaseModel] | None:
         return None
     is_model = inspect.isclass(annotation) and typing.get_origin(annotation) is None
     return (
-        annotation if is_model and issubclass(annotation, BaseModel) and not issubclass(annotation, RootModel) else None
+        annotation
+        if is_model and issubclass(annotation, BaseModel) and not annotation.__pydantic_root_model__
+        else None
     )
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
@@ -13,8 +12,7 @@ MAX_STORED = 8_000_000
 _ESCAPE = re.compile(r"\\(?:u0000|\\)")
 
 
-@dataclass(frozen=True, slots=True)
-class Shown:
+class Shown(NamedTuple):
     """A result whose text for the model is not simply its JSON, such as an MCP result with an image."""
 
     value: Any

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -48,6 +49,11 @@ class Schema:
         self.secrets = Secrets.of(copied)
         self._names = self._compile_names()
         self._has_defaults = any("default" in node for node in outline.descendants(copied, copied))
+
+    @cached_property
+    def numbers(self) -> set[str]:
+        """The top-level properties that may be of type `number`."""
+        return {name for name, node in self.properties.items() if "number" in outline.types(node, self.source)}
 
     @property
     def is_open(self) -> bool:

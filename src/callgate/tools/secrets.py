@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.tools import outline
 
@@ -33,8 +32,7 @@ def _looks_secret(key: str) -> bool:
     return any(_WORD.fullmatch(word) for word in words)
 
 
-@dataclass(frozen=True, slots=True)
-class Secrets:
+class Secrets(NamedTuple):
     """A property is secret, at any depth, when its name is declared so or looks so."""
 
     declared: frozenset[str] = frozenset()
