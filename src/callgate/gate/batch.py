@@ -202,7 +202,7 @@ class Batch:
         if turn.to_screen:
             for call in open_calls:  # The next turn reads them back.
                 clerk.book.save_call(call)
-        else:
+        elif open_calls:
             valid = [s for call in open_calls if isinstance(s := self.screened[call.id], Valid)]
             clerk.book.tx.lock(name for one in valid for name in limits.locks(clerk.policy, one))
             self._advance_all(clerk, open_calls, turn, self._unrecorded.keys() - ended.keys())
@@ -217,7 +217,8 @@ class Batch:
             is_write = call.effect == "write"
             if call.id not in at_work and not (is_write and behind_busy):
                 self._advance(admission, call, turn, held=is_write and behind_waiting)
-            clerk.book.save_call(call)
+            if call.state == "proposed":  # Any move has saved it.
+                clerk.book.save_call(call)
             if is_write:
                 behind_busy |= call.state == "running" or call.id in at_work or call in turn.to_check
                 behind_waiting |= call.state == "waiting"

@@ -66,8 +66,9 @@ class Book:
         self._origins[run_id] = _origin(run_id, user.attributes)
 
     def find_call(self, call_id: str) -> CallRow | None:
-        found = [self._calls[call_id]] if call_id in self._calls else self._load("WHERE id = ?", call_id)
-        return found[0] if found else None
+        if call := self._calls.get(call_id) or self.tx.get(CallRow, call_id):
+            self._calls[call_id] = call
+        return call
 
     def call(self, call_id: str) -> CallRow:
         if call := self.find_call(call_id):
@@ -153,7 +154,7 @@ class Book:
             **details,
         )
         self._keys.sign(event, run.head)
-        run.events, run.head, run.updated_at = run.events + 1, event.hash, self.now
+        run.events, run.head, run.updated_at = run.events + 1, event.hash, event.time
         self.tx.insert(event)
         self.tx.events.append(event)
         return event

@@ -36,9 +36,11 @@ class _Connection:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.raw = psycopg.connect(autocommit=True, **options)
+        # A cursor that runs the same statement again keeps its adapters, which are half of the driver's work.
+        self._cursor_for = lru_cache(maxsize=64)(lambda sql: self.raw.cursor())
 
     def execute(self, sql: str, values: Sequence[Any]) -> Any:
-        return self.raw.execute(_respell(sql), values)
+        return self._cursor_for(sql).execute(_respell(sql), values)
 
     def now(self) -> float:
         now: float = self.execute("SELECT extract(epoch FROM clock_timestamp())::float8", ()).fetchone()[0]

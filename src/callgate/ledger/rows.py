@@ -15,8 +15,10 @@ def new_id(kind: str) -> str:
 class Row:
     table: ClassVar[str]
     key: ClassVar[tuple[str, ...]] = ("id",)
-    is_read_again: ClassVar[bool] = False
-    """Whether the next transaction is likely to `get` a new one. Not for calls, whose results can be large."""
+
+    def is_read_again(self) -> bool:
+        """Whether it is worth keeping in memory for the next transaction."""
+        return self.table in ("callgate_users", "callgate_conversations")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -66,7 +68,6 @@ class ConversationRow(Row):
 @dataclass(slots=True, eq=False, repr=False)
 class RunRow(Row):
     table = "callgate_runs"
-    is_read_again = True
 
     id: str
     tenant: str
@@ -99,6 +100,9 @@ class RunRow(Row):
     trace: str | None = None
     """The W3C trace context that it began in."""
     purged_at: float | None = None
+
+    def is_read_again(self) -> bool:
+        return self.status == "running"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -167,6 +171,9 @@ class CallRow(Row):
     result: str | None = None
     output: str | None = None
     """None where it is the same text as the result."""
+
+    def is_read_again(self) -> bool:
+        return self.state == "running" and len(self.given or "") < 10_000
 
 
 @dataclass(slots=True, eq=False, repr=False)

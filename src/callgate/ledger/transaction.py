@@ -122,13 +122,16 @@ class Transaction:
     def get(self, kind: type[R], *key: Any, lock: bool = False) -> R | None:
         """A row by its key; with `lock`, held until the transaction ends."""
         known, name = self._memo.rows() if self._memo else {}, (kind.table, *key)
-        if name not in known:
-            sql = shape(kind).by_key + self.dialect.for_update * lock
-            known[name] = next(iter(self._connection.execute(sql, key).fetchall()), None)
-        if (stored := known[name]) is None:
-            return None
-        row = kind(*stored)
-        self._stored[id(row)] = row, stored
+        if name in known:
+            stored = known[name]
+        else:
+            found = self._connection.execute(shape(kind).by_key + self.dialect.for_update * lock, key).fetchall()
+            stored = found[0] if found else None
+        row = kind(*stored) if stored else None
+        if row is None or row.is_read_again():
+            known[name] = stored
+        if row and stored:
+            self._stored[id(row)] = row, stored
         return row
 
     def insert(self, row: Row, unless_taken: bool = False) -> bool:
@@ -143,10 +146,10 @@ class Transaction:
 
     def save(self, row: Row, *guard: str) -> None:
         """Insert or update. The update holds only if the `guard` columns are still as they were read."""
-        if id(row) not in self._stored:
+        if not (stored := self._stored.get(id(row))):
             self.insert(row)
             return
-        kind, before = type(row), self._stored[id(row)][1]
+        kind, before = type(row), stored[1]
         after = shape(kind).values(row)
         if after == before:
             return
@@ -160,7 +163,7 @@ class Transaction:
     def _note(self, row: Row, before: Values, after: Values) -> None:
         if self._memo:
             known, name = self._memo.rows(expected_changes=1), shape(type(row)).key(row)
-            if known.pop(name, None if row.is_read_again else ()) == before:
+            if known.pop(name, None) == before and row.is_read_again():
                 known[name] = after
 
     def lock(self, names: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from callgate.errors import ConfigError, did_you_mean
@@ -177,7 +178,12 @@ def _is_blanket(rule: Rule) -> bool:
 
 
 def _covers(entry: Rule | Limit, tool: str) -> bool:
-    return any(pattern == tool or fnmatchcase(tool, pattern) for pattern in entry.tools)
+    return tool in entry.tools or any(fnmatchcase(tool, pattern) for pattern in _globs(entry.tools))
+
+
+@lru_cache(maxsize=4096)
+def _globs(patterns: tuple[str, ...]) -> list[str]:
+    return [pattern for pattern in patterns if not set(pattern).isdisjoint("*?[")]
 
 
 def _numbered(entries: list[Named], kind: str) -> list[Named]:
