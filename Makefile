@@ -25,8 +25,8 @@ real-model: .venv/dev.stamp
 faults: .venv/dev.stamp
 	FAULTS=long $(BIN)/pytest -q --timeout 1800 tests/faults $(ARGS)
 
-bench: .venv/core.stamp .venv-bench/peers.stamp
-	@$(BIN)/python -m benchmarks.compare $(ARGS)
+bench: .venv-core/core.stamp .venv-bench/peers.stamp
+	@.venv-core/bin/python -m benchmarks.compare $(ARGS)
 
 bench-faults: .venv/dev.stamp .venv-bench/peers.stamp
 	@$(BIN)/python -m benchmarks.faults $(ARGS)
@@ -51,6 +51,12 @@ $(BIN)/uv:
 
 .venv/dev.stamp: pyproject.toml requirements.lock | $(BIN)/uv
 	$(INSTALL) --editable '.[all,openai-agents,pydantic-ai,langchain]' --group dev
+	@touch $@
+
+# callgate as `pip install .` leaves it, with no extra and no test tool.
+.venv-core/core.stamp: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-core
+	$(BIN)/uv pip install --quiet --python .venv-core/bin/python --constraint requirements.lock --editable .
 	@touch $@
 
 .venv-bench/peers.stamp: benchmarks/requirements.txt | $(BIN)/uv

@@ -19,18 +19,16 @@ Samples = dict[str, dict[str, list[Sample]]]
 
 SAMPLE_SECONDS = 0.5
 """Of CPU: long enough to take in what is paid only now and then, such as checkpoints and garbage collection."""
-ENOUGH_SECONDS = 6.0
+ENOUGH_SECONDS = 20.0
 """A contender that has spent this long on a workload sits out its further rounds."""
 
 
 @contextmanager
 def worker(contender: Contender, url: str, workloads: list[str]) -> Iterator[Callable[[str, int], Sample]]:
-    mode = "durable" if contender.durable else "memory"
+    mode, with_peers = "durable" if contender.durable else "memory", contender.peer or contender.name == "sdk"
     with (
         tempfile.TemporaryDirectory(prefix="callgate-bench-") as folder,
-        started(
-            "benchmarks.compare.worker", contender.module, mode, url, folder, *workloads, peer=contender.peer
-        ) as it,
+        started("benchmarks.compare.worker", contender.module, mode, url, folder, *workloads, peer=with_peers) as it,
     ):
 
         def take(name: str, runs: int) -> Sample:

@@ -1,7 +1,6 @@
 """The TOML files that users write."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ from callgate.errors import ConfigError
 
 
 def read_toml(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
+    import tomllib
+
     try:
         return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:

@@ -1,6 +1,6 @@
 """Taking a run on and letting it go. One run of a conversation works at a time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from callgate.agent import history
@@ -15,11 +15,11 @@ from callgate.models.wire import Codec, Item
 from callgate.user import User
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Asking:
     """A user's message, with what its run needs to remember."""
 
-    content: str | list[Item] = field(repr=False)
+    content: str | list[Item]
     options: str | None
     note: str | None
     """What callgate adds after the message."""

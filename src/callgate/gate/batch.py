@@ -46,7 +46,7 @@ def fence(clerk: Clerk, lease: Lease) -> RunRow:
     return run
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Turn:
     """What one transaction found and claimed. It takes effect in the batch once it is committed."""
 
@@ -57,7 +57,7 @@ class _Turn:
     lost: bool = False
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Batch:
     """Reads run side by side. Writes run in order: each is claimed when those before it have ended."""
 

@@ -12,7 +12,7 @@ from callgate.errors import NotPermitted
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.clerk import Clerk
 from callgate.gate.limits import Meter
-from callgate.ledger import Book, Ledger, Transaction, audit
+from callgate.ledger import Book, Ledger, Transaction
 from callgate.ledger.rows import CallRow, EventRow, RunRow
 from callgate.policy import Policy
 from callgate.user import User, check_name
@@ -44,7 +44,7 @@ class Place(NamedTuple):
         return cls(row.tenant, row.user_id, row.conversation)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Core:
     catalogue: Catalogue
     policy: Policy
@@ -83,6 +83,8 @@ class Core:
         return User(user.id, user.roles, stored.tenant, **(stored.attributes | user.attributes)), None
 
     async def _alert(self, event: EventRow) -> None:
+        from callgate.ledger import audit
+
         log.warning("Alert for user %r: %s", event.user_id, event.reason)
         if self.on_alert:
             try:

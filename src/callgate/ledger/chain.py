@@ -16,7 +16,7 @@ def key_id(link: str) -> str:
     return link.rpartition(":")[0]
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Keys:
     current: str
     by_id: dict[str, bytes]

@@ -37,18 +37,16 @@ _PASSING = {
     "internalServerException",
 }
 _OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
-_OVERFLOW_WORDS = re.compile(
-    r"maximum context length|maximum model length|context length is only|(prompt|input) is too long"
+_OVERFLOW_WORDS = (
+    r"(?i)maximum context length|maximum model length|context length is only|(prompt|input) is too long"
     r"|exceeds? (the )?(available |model's )?context (size|window|limit|length)"
-    r"|context size has been exceeded",
-    re.IGNORECASE,
+    r"|context size has been exceeded"
 )
 _STALE_CODES = {"invalid_encrypted_content", "prefix_mismatch", "prefix_binding_mismatch"}
-_STALE_WORDS = re.compile(
-    r"signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
+_STALE_WORDS = (
+    r"(?i)signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
     r"|thought.signature|encrypted.content|parse tool call arguments|item with id .{1,100} not found"
-    r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back",
-    re.IGNORECASE,
+    r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back"
 )
 _ADVICE = {
     401: "Check the API key.",
@@ -107,9 +105,9 @@ def _kind(status: int, codes: set[str], words: str, should_retry: str | None) ->
     if codes & _SPENT:
         return "rejected"
     if status not in (401, 403, 429):
-        if status == 413 or codes & _OVERFLOW_CODES or _OVERFLOW_WORDS.search(words):
+        if status == 413 or codes & _OVERFLOW_CODES or re.search(_OVERFLOW_WORDS, words):
             return "overflow"
-        if codes & _STALE_CODES or _STALE_WORDS.search(words):
+        if codes & _STALE_CODES or re.search(_STALE_WORDS, words):
             return "stale"
     if should_retry in ("true", "false"):
         passing = should_retry == "true"

@@ -88,7 +88,7 @@ class HttpTransport:
             async with session.post(
                 self._url,
                 data=body if len(body) < 2**20 else BytesIO(body),  # aiohttp warns of large bytes
-                headers=self._headers | beta_header(self._headers, beta),
+                headers=self._headers | beta_header(self._headers, beta) if beta else self._headers,
                 proxy=self._proxy,
                 allow_redirects=False,
                 timeout=self._timeout,

@@ -27,7 +27,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(ms|[smhdw]) *")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Rule:
     then: Action
     tools: tuple[str, ...]
@@ -42,7 +42,7 @@ class Rule:
     source: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Limit:
     tools: tuple[str, ...]
     max: Decimal
@@ -59,7 +59,7 @@ class Limit:
         return f"at most {what} {scope}" + (f" in {spell_duration(self.window)}" if self.window else "")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Settings:
     approvers: tuple[str, ...] = ()
     block_after_alert: float | None = None

@@ -8,7 +8,6 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
 from callgate.errors import ConfigError
@@ -148,6 +147,8 @@ def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
     """The description, and that of each parameter."""
     if not text or "\n" not in text:
         return text or "", {}
+    import docstring_parser
+
     parsed = docstring_parser.parse(text)
     # Sections such as "Note" or "Examples" are advice for the model too.
     kept = [f"{m.args[0].capitalize()}: {m.description}" for m in parsed.meta if m.args[0] in _ADVICE]

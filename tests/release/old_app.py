@@ -1,0 +1,70 @@
+"""The application whose ledger each release leaves behind.
+
+`PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N.
+"""
+
+import os
+import signal
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from callgate import Agent, Gate, Tool, User, allow, ask, limit
+from callgate.gate.gate import core_of
+from callgate.ledger import audit, keys
+from callgate.testing import ScriptedModel, call, http_error
+
+AUDIT_KEY = "an audit key for this test alone"
+USER, LEAD = User("민지", tenant="acme", ip="192.0.2.7"), User("lead", ["lead"], "acme")
+SCHEMA = {"type": "object", "properties": {"order": {"type": "integer"}, "password": {"type": "string"}}}
+POLICY = [allow("*"), ask("pay", approvers="lead", expires="5000w"), limit("reserve", 10, sum="args.order")]
+APIS = {"done": "chat", "waiting": "responses", "approved": "anthropic", "failed": "anthropic"}
+APIS |= {"stopped": "chat", "running": "responses"}
+"""Each run is named for how it was left."""
+
+
+def new_gate(ledger, effect):
+    def write(name, **options):
+        return Tool.from_schema(name, "Write.", SCHEMA, lambda given, ctx: effect(name, given["order"]), **options)
+
+    mail = Tool.from_schema("mail", "Read.", SCHEMA, lambda given, ctx: '환불해 줘 "now"\n🙂', effect="read")
+    return Gate([write("reserve", key=["order"], trusted=True), write("pay", trusted=True), mail], POLICY, ledger)
+
+
+def agent(gate, run_id, *replies):
+    return Agent(ScriptedModel(*replies, api=APIS[run_id], reasoning=True), gate, instructions="Sell.")
+
+
+def write_ledger(path):
+    def start(gate, run_id, *replies):
+        return agent(gate, run_id, *replies).run_sync("주문", user=USER, run_id=run_id, conversation=run_id)
+
+    if child := os.fork():
+        os.waitpid(child, 0)
+    else:
+        dying = new_gate(path, lambda *_: signal.raise_signal(signal.SIGKILL))
+        start(dying, "running", call("reserve", order=3))
+    with new_gate(path, lambda name, order: order) as gate:
+        start(gate, "done", [call("reserve", order=1, password="hunter2"), call("mail")], call("nothing"), "Done.")
+        start(gate, "waiting", call("pay", order=4))
+        gate.approve_sync(start(gate, "approved", call("pay", order=5)).waiting[0].id, LEAD, "좋아요")
+        start(gate, "failed", call("reserve", order=2), http_error(401))
+        agent(gate, "stopped").cancel_sync(start(gate, "stopped", call("pay", order=6)).id)
+        gate.approve_sync(gate.call_sync("pay", {"order": 7}, user=USER).id, LEAD)
+        ledger = core_of(gate).ledger
+        return audit.seal(ledger), ledger.write_blocking(lambda tx: keys.create(tx, "old", ["audit"]))[1]
+
+
+def literal(value):
+    return "NULL" if value is None else "'" + value.replace("'", "''") + "'" if isinstance(value, str) else repr(value)
+
+
+if __name__ == "__main__":
+    os.environ["CALLGATE_AUDIT_KEY"] = AUDIT_KEY
+    with tempfile.TemporaryDirectory() as folder:
+        print("--", *write_ledger(Path(folder, "ledger.db")))
+        with closing(sqlite3.connect(Path(folder, "ledger.db"))) as connection:
+            for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+                for row in connection.execute(f"SELECT * FROM {table}"):
+                    print(f"INSERT INTO {table} VALUES ({', '.join(map(literal, row))});")
