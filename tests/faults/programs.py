@@ -1,7 +1,6 @@
 """Whole programs, for what only a real interpreter shows: `python -m faults.programs NAME FOLDER LEDGER`."""
 
 import asyncio
-import signal
 import sys
 import threading
 
@@ -49,5 +48,4 @@ def every_kind_of_claim(shop):
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     globals()[sys.argv[1]](Shop(*sys.argv[2:]))

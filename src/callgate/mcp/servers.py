@@ -152,7 +152,8 @@ class Servers(Toolset):
             elif server == tool.entry.name:
                 held[tool.name] = f"it would reach a model under the same name as {own_name!r}"
             else:
-                clash = f"The MCP servers {server!r} and {tool.entry.name!r} both offer {tool.name!r}."
+                one, another = sorted([server, tool.entry.name])  # Which came up first is chance.
+                clash = f"The MCP servers {one!r} and {another!r} both offer {tool.name!r}."
                 self._clashes.append(f"{clash} Give one of them another prefix.")
                 held[tool.name] = clash
         for name, why in held.items():
