@@ -53,6 +53,7 @@ def test_a_file_from_other_clients(raws, tmp_path, caplog):
         ({"env": {"A": "${input:token}"}}, "can't prompt"),
         ({"args": "a b"}, "must be a list"),
         ({"type": "sse"}, "not supported"),
+        ({"timeout": float("nan")}, "a number of seconds"),
         ({"url": "http://127.0.0.1/"}, "either a 'command' or a 'url'"),
         ({"command": None, "url": "CANARY"}, "http:// or https://"),
         ({"command": None, "url": "http://127.0.0.1/", "headers": {"A": "CANARY\r\nB: 1"}}, "one line"),
@@ -79,6 +80,11 @@ def test_a_file_that_cannot_be_read(content, message, tmp_path):
     (tmp_path / "mcp.json").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         connect(tmp_path / "mcp.json")
+
+
+def test_an_effect_may_be_in_any_letter_case(raws):
+    with connect({"mcpServers": {"s": raws("a").entry(effect=" READ")}}) as servers:
+        assert [tool.effect for tool in servers] == ["read"]
 
 
 def test_an_empty_allow_list_offers_nothing(raws):

@@ -80,5 +80,9 @@ def _read_dotenv() -> None:
 
     try:
         load_dotenv(".env", encoding="utf-8-sig", override=False)
+    except UnicodeEncodeError:
+        raise ConfigError(
+            f"{os.path.abspath('.env')} holds letters that this locale lacks. Set PYTHONUTF8=1."
+        ) from None
     except ValueError:  # Bytes that aren't UTF-8, or the NULs of UTF-16.
         raise ConfigError(f"{os.path.abspath('.env')} is not UTF-8 text. Save it as UTF-8.") from None

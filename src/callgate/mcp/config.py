@@ -14,6 +14,7 @@ from callgate.errors import ConfigError, did_you_mean
 from callgate.mcp.entry import Command, Endpoint, Entry
 from callgate.mcp.files import read_json
 from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
+from callgate.policy.entries import one_of
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
 from callgate.user import check_name
@@ -185,6 +186,8 @@ class _Reader:
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Tool options, checked as far as they can be while the server's tools are not known."""
     options = option_keys(given)
+    if "effect" in options:
+        options["effect"] = one_of("effect", options["effect"], ("read", "write"))
     if "timeout" in options:
         options["timeout"] = _seconds("timeout", options["timeout"])
     key, bind = options.get("key", []), _typed("'bind'", options.get("bind", {}), dict)

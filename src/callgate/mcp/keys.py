@@ -72,6 +72,6 @@ def _pass_over(server: str, key: str) -> None:
 def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found.setdefault(key, value) not in [value]:  # In a list, NaN matches itself.
             raise ConfigError(f"{key!r} is given twice, in two spellings. Keep one.")
     return found

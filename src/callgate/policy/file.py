@@ -1,5 +1,6 @@
 """The policy file: TOML whose tables are calls of `allow`, `ask`, `deny` and `limit`."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from callgate.policy import entries
 from callgate.policy.entries import Limit, Rule, Settings
 from callgate.tomlfile import read_toml
 
+log = logging.getLogger("callgate")
 Entry = Rule | Limit | Settings
 PolicySource = str | os.PathLike[str] | Entry | Iterable[str | os.PathLike[str] | Entry] | None
 
@@ -32,6 +34,8 @@ def read_policy(source: PolicySource) -> Iterator[Entry]:
 
 def _read_file(path: str) -> Iterator[Entry]:
     document = read_toml(path, "policy file")
+    if not document:  # As a failed copy leaves it, with its deny rules gone.
+        log.warning("The policy file %s is empty, so every read runs and every write asks.", path)
     tables = {kind: document.pop(kind, []) for kind in ("rule", "limit")}
     where = path
     try:
