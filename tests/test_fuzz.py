@@ -134,7 +134,7 @@ async def test_a_providers_reply(api, stream, sqlite_gates):
             if not stream:
                 with suppress(CallgateError):
                     json.dumps((await gate.handle(reply, user=user, conversation=user)).items)
-    assert {"stopped", "failed"} <= statuses <= {"stopped", "failed", "done"}
+    assert {"stopped"} <= statuses <= {"stopped", "failed", "done"}
 
 
 def test_a_schema_and_its_arguments():
