@@ -24,8 +24,8 @@ def loads(text: str) -> Any:
     """What `dumps` wrote."""
     try:
         return from_json(text)
-    except ValueError:  # A lone surrogate, or deep nesting.
-        return json.loads(text)
+    except ValueError:  # A lone surrogate, deep nesting, or an integer with more digits than Python reads.
+        return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) <= 4300 else digits)
 
 
 def digest(value: Any) -> str:

@@ -2,13 +2,16 @@
 
 import json
 from collections import Counter
+from typing import Annotated, Literal
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field
 from servers import shared
 
-from callgate import ConfigError, Gate, Tool, User, limit
+from callgate import Agent, Budget, ConfigError, Gate, Tool, User, limit, tool
+from callgate.testing import ScriptedModel
 from callgate.tools.schema import compile_schema
 
 ROOMY = [limit("*", 10**9)]
@@ -237,3 +240,74 @@ def test_real_calls_through_a_gate():
                 assert any(w in call.reason for w in ("not a known field", 'is not a "', "control character")), call
                 verdicts["stricter by design"] += 1
     assert verdicts["same"] > 0.9 * len(cases), verdicts
+
+
+class AllOf(BaseModel):
+    op: Literal["and"]
+    terms: "list[AllOf | AnyOf | int]"
+
+
+class AnyOf(BaseModel):
+    op: Literal["or"]
+    terms: "list[AllOf | AnyOf | int]"
+
+
+class Tree(BaseModel):
+    terms: "list[Tree]"
+
+
+class Not(BaseModel):
+    op: Literal["not"]
+    terms: "list[Annotated[Not | Or, Field(discriminator='op')]]"
+
+
+class Or(Not):
+    op: Literal["or"]
+
+
+def nested(levels, leaf):
+    return {"op": "or", "terms": [nested(levels - 1, leaf)]} if levels else leaf
+
+
+@pytest.mark.parametrize("shared_base", [False, True])
+def test_a_recursive_union_cannot_take_all_memory(send, shared_base):
+    terms = obj(terms={"type": "array", "items": {"$ref": "#/$defs/term"}})
+    base = {"$ref": "#/$defs/base"} if shared_base else terms
+    options = [{"type": "object", "allOf": [obj(op={"const": op}), base]} for op in ("and", "or")]
+    schema = obj(where={"$ref": "#/$defs/term"})
+    schema["$defs"] = {"base": terms, "term": {"anyOf": [*options, {"type": "integer"}]}}
+    assert send(schema, {"where": nested(30, 1)}).state == "done"
+    assert "where.terms[0].terms[0]: must be of type" in send(schema, {"where": nested(2, "x")}).reason
+    for costly in (nested(30, "x"), nested(9, "x" * 900_000), nested(9, [0] * 100_000)):
+        assert "where is too large or too deeply nested to say where" in send(schema, {"where": costly}).reason
+
+
+def test_nor_can_it_as_a_pydantic_type(sqlite_gates):
+    @tool(effect="read")
+    def search(where: AllOf | AnyOf, tree: Tree | None = None) -> int:
+        """Search."""
+        return 1
+
+    gate = sqlite_gates([search])
+    wide = {"terms": [{"terms": [{"terms": []}] * 100}] * 100}
+    assert gate.call_sync("search", {"where": nested(8, 1), "tree": wide}, user="u").state == "done"
+    assert "where is too deeply nested" in gate.call_sync("search", {"where": nested(30, 1)}, user="u").reason
+    model = ScriptedModel(json.dumps(nested(30, 1)), json.dumps(nested(1, 1)))
+    run = Agent(model, gate, budget=Budget(steps=2), output=AnyOf).run_sync("Filter", user="u")
+    assert run.output == AnyOf(op="or", terms=[1])
+
+
+def test_a_tagged_union_may_be_as_deep_as_any_value(sqlite_gates):
+    @tool(effect="read")
+    def search(where: Or) -> int:
+        """Search."""
+        return 1
+
+    deep = nested(28, {"op": "not", "terms": []})
+    assert sqlite_gates([search]).call_sync("search", deep, user="u").state == "done"
+
+
+def test_a_flood_of_wrong_items_is_refused_briefly(send):
+    schema = obj(ids={"type": "array", "items": {"minimum": 5}})
+    assert "ids[0]: is less than" in send(schema, {"ids": [1] * 10_000}).reason
+    assert "ids is too large" in send(schema, {"ids": [1] * 300_000}).reason

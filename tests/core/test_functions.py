@@ -180,6 +180,16 @@ def test_each_kind_of_result_has_one_outcome(gates, value, output):
     assert (call.state, call.output) == ("done", output) and gate.get_call_sync(call.id) == call
 
 
+def test_an_integer_too_long_for_python_to_read_is_kept_as_its_digits(sqlite_gates):
+    @tool(effect="read")
+    def power(exponent: int) -> int:
+        """Raise ten to a power."""
+        return 10**exponent
+
+    call = sqlite_gates([power]).call_sync("power", {"exponent": 5000}, user="u")
+    assert (call.state, call.result, call.output) == ("done", "1" + "0" * 5000, "1" + "0" * 5000)
+
+
 def test_an_oversized_result_is_cut_with_a_marker(sqlite_gates):
     gate = sqlite_gates([tool(lambda: "가" * 50_000, name="give")], ANYTHING)
     call = gate.call_sync("give", {}, user="u")

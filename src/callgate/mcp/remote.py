@@ -10,7 +10,7 @@ from callgate.jsontext import digest, dumps
 from callgate.mcp.entry import Entry
 from callgate.mcp.pins import Definition
 from callgate.mcp.session import NotRun, ServerFailure
-from callgate.tools import Context, Tool, ToolError
+from callgate.tools import Context, Tool, ToolError, effort
 from callgate.tools.results import Shown
 from callgate.tools.schema import compile_schema
 
@@ -28,6 +28,7 @@ class RemoteTool(Tool):
         options |= entry.options(own_name)
         description = definition.get("description") or definition.get("title") or ""
         super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
+        self._output_schema = definition.get("outputSchema", {})
         self._output = compile_schema(definition["outputSchema"]) if "outputSchema" in definition else None
 
     @cached_property
@@ -57,6 +58,10 @@ class RemoteTool(Tool):
         if "structured_content" not in result.model_fields_set:
             return "lacks the structured content that its outputSchema promises"
         try:
+            if self._output.is_valid(result.structured_content):
+                return None
+            if effort.is_excessive(result.structured_content, self._output_schema):
+                return "breaks its outputSchema"
             error = next(self._output.iter_errors(result.structured_content), None)
         except ValueError:
             return "can't be checked against its outputSchema"

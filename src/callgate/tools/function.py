@@ -90,6 +90,10 @@ class FunctionTool(Tool, Generic[P, R]):
         return hints
 
     def _convert(self, values: Json) -> Arguments:
+        if self.schema.has_untagged_recursion:
+            self.schema.refuse_excess(
+                values, "{} is too deeply nested for a type with alternatives", beyond_one_pass=True
+            )
         try:
             model = self._model.model_validate_json(dumps(values))
         except ValidationError as error:

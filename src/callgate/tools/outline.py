@@ -19,11 +19,17 @@ def branches(node: Any, root: Json, *, certain: bool = False) -> Iterator[Json]:
         elif isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            todo += [_target(node.get("$ref"), root), node.get("allOf")]
-            if not certain:
-                todo += [node.get(keyword) for keyword in _ALTERNATIVES]
-                for keyword in ("dependentSchemas", "dependencies"):
-                    todo += members(node, keyword).values()
+            todo += parts(node, root, certain=certain)
+
+
+def parts(node: Json, root: Json, *, certain: bool = False) -> list[Any]:
+    """One step of `branches`: schemas, lists of them, and None for a keyword that isn't there."""
+    found = [target(node.get("$ref"), root), node.get("allOf")]
+    if not certain:
+        found += [node.get(keyword) for keyword in _ALTERNATIVES]
+        for keyword in ("dependentSchemas", "dependencies"):
+            found += members(node, keyword).values()
+    return found
 
 
 def members(node: Json, keyword: str) -> Json:
@@ -67,7 +73,7 @@ def types(node: Any, root: Json) -> set[str]:
     return found
 
 
-def _target(reference: Any, root: Json) -> Any:
+def target(reference: Any, root: Json) -> Any:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     node: Any = root

@@ -11,8 +11,9 @@ import jsonschema_rs
 from jsonschema_rs import ValidationError
 
 from callgate.errors import ConfigError
-from callgate.tools import outline, refusals
-from callgate.tools.arguments import Path, place, whole
+from callgate.jsontext import dumps
+from callgate.tools import effort, outline, refusals
+from callgate.tools.arguments import Invalid, Path, place, printable, whole
 from callgate.tools.outline import Json
 from callgate.tools.secrets import Secrets
 
@@ -55,6 +56,10 @@ class Schema:
         """The top-level properties that may be of type `number`."""
         return {name for name, node in self.properties.items() if "number" in outline.types(node, self.source)}
 
+    @cached_property
+    def has_untagged_recursion(self) -> bool:
+        return effort.has_untagged_recursion(self.source)
+
     @property
     def is_open(self) -> bool:
         """Whether properties that it doesn't name may come."""
@@ -66,6 +71,9 @@ class Schema:
         """Raise `Invalid`, or leave `values` without the nulls that stand for absent properties."""
         errors: list[ValidationError] = []
         if not self._validator.is_valid(values):
+            self.refuse_excess(
+                values, "they don't fit the schema, and {} is too large or too deeply nested to say where"
+            )
             errors = list(self._validator.iter_errors(values))
             required: list[ValidationError] = []
             while nulls := list(_misplaced_nulls(errors)):
@@ -83,6 +91,11 @@ class Schema:
                 )
             )
 
+    def refuse_excess(self, values: Json, message: str, *, beyond_one_pass: bool = False) -> None:
+        if effort.is_excessive(values, self.source, beyond_one_pass=beyond_one_pass):
+            largest = max(values, key=lambda name: len(dumps(values[name])))
+            raise Invalid(message.format(printable(largest, 60)))
+
     def with_defaults(self, values: Json) -> Json:
         """Fill in defaults, except those that the schema itself refuses."""
         if not self._has_defaults:
@@ -91,6 +104,8 @@ class Schema:
         added = list(self._fill(filled, self.source, ()))
         if self._validator.is_valid(filled):
             return filled
+        if effort.is_excessive(filled, self.source):
+            return values
         wrong = [tuple(error.instance_path) for error in self._validator.iter_errors(filled)]
         for path in added:
             if any(other[: len(path)] == path for other in wrong):
