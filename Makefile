@@ -1,4 +1,4 @@
-# Each target makes the virtual environment that it needs. Python 3.11 or newer is all that it takes.
+# Each target makes the virtual environment that it needs. Python 3.11 to 3.14 is all that it takes.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock
@@ -41,7 +41,7 @@ lock: $(BIN)/uv
 		benchmarks/requirements.in --output-file benchmarks/requirements.txt
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit("callgate needs Python 3.11 or newer. Try: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "callgate needs Python 3.11 to 3.14. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
