@@ -235,3 +235,14 @@ def test_the_file_is_private_and_a_newer_one_stays_untouched(tmp_path):
     with pytest.raises(LedgerError):
         Gate([], ledger=path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("gates_made", "calls_each"), [(1, 900), (45, 20)])
+def test_sqlites_log_stays_short_while_another_gate_keeps_it_open(sqlite_gates, tmp_path, gates_made, calls_each):
+    ping = tool(lambda: 1, name="ping", effect="read")
+    sqlite_gates([ping]).call_sync("ping", {}, user="idle")
+    for _ in range(gates_made):
+        with sqlite_gates([ping]) as gate:
+            for number in range(calls_each):
+                assert gate.call_sync("ping", {}, user=f"u{number}").state == "done"
+    assert (tmp_path / "ledger.db-wal").stat().st_size < 16 * 2**20

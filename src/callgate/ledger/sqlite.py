@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class SQLite:
         self.name = str(path or "in memory")
         self._path, self._patience = path, patience
         self._writer: _Connection | None = None
-        self._commits = 0
+        self._commits = _COMMITS_A_CHECKPOINT  # Else a row of short-lived processes would never make one.
         self._reset()
         _open.add(self)
 
@@ -91,8 +91,7 @@ class SQLite:
     def forget(self) -> None:
         # Old pages stay in the write-ahead log until it is emptied.
         with self._lock, self._errors(None):
-            if writer := self._writer:
-                self._persist(lambda: not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0])
+            self._persist(lambda: self._checkpoint("TRUNCATE"))
 
     def close(self) -> None:
         self._reading.stop()
@@ -111,11 +110,9 @@ class SQLite:
         try:
             with self._lock, self._errors(None):
                 connection = self._writer = self._writer or self._connect_writer()
-                if self._commits >= _COMMITS_A_CHECKPOINT:
-                    self._commits = 0
-                    with suppress(sqlite3.Error):  # It syncs, so it is done here and not on the event loop.
-                        connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 with self._errors(connection):
+                    if self._commits >= _COMMITS_A_CHECKPOINT:  # It syncs, so it is never done on the event loop.
+                        self._checkpoint_alone(connection)
                     self._persist(lambda: self._begin(connection, any(job.durable for job in jobs)))
                     outcomes = [self._try(connection, job) for job in jobs]
                     connection.execute("COMMIT")
@@ -127,6 +124,22 @@ class SQLite:
                 job.future.set_exception(outcome)
             else:
                 job.future.set_result(outcome)
+
+    def _checkpoint_alone(self, writer: _Connection) -> None:
+        """Before SQLite 3.51.3, a checkpoint that races another process's commit can lose commits."""
+        self._persist(lambda: _unless_busy(writer, "BEGIN IMMEDIATE"))
+        with suppress(sqlite3.Error):
+            self._checkpoint("PASSIVE")
+        writer.execute("ROLLBACK")
+        self._commits = 0
+
+    def _checkpoint(self, mode: str) -> bool:
+        if self._path is None:
+            return True
+        # TRUNCATE takes the write lock itself, if it is given a moment to.
+        with closing(self._connect(0.25)) as connection:
+            connection.execute("PRAGMA fullfsync = ON")
+            return not connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()[0][0]
 
     def _try(self, connection: _Connection, job: Job) -> Any:
         connection.execute("SAVEPOINT job")
@@ -180,7 +193,7 @@ class SQLite:
             self._persist(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"))
             connection.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
-                "PRAGMA wal_autocheckpoint = 20000; PRAGMA journal_size_limit = 33554432;"
+                "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432;"
                 "PRAGMA temp_store = MEMORY; PRAGMA busy_timeout = 0;"
             )
         except BaseException:
