@@ -68,7 +68,7 @@ MADE_BY_USERS += ("ScriptedModel", "FakeProvider")
 def members(path, kind, words):
     """Those that the manual names."""
     own = [base for base in kind.__mro__ if base.__module__.startswith("callgate")]
-    names = {name for base in own for name in (*vars(base), *vars(base).get("__annotations__", ()))}
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
     for name in sorted(name for name in names if not name.startswith("_") and name.removesuffix("_sync") in words):
         yield f"{path}.{name}"
         if inspect.isfunction(member := getattr(kind, name, None)) and not name.endswith("_sync"):

@@ -178,7 +178,7 @@ class SQLite:
                 self._path.touch(mode=0o600, exist_ok=False)
         return sqlite3.connect(
             self._path or ":memory:",
-            timeout,
+            timeout=timeout,
             isolation_level=None,
             check_same_thread=False,
             factory=_Connection,

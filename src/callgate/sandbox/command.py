@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import select
-import signal
 import subprocess
 import threading
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from callgate.errors import ConfigError
-from callgate.sandbox import seccomp
+from callgate.sandbox import pidfd, seccomp
 from callgate.sandbox.output import Output
 from callgate.sandbox.usage import deleted_but_open, disk_used, memory_used
 from callgate.sandbox.walls import MB, SCRATCH, Caps, command_line, hand_over
@@ -77,7 +76,7 @@ class _Sandbox:
             os.set_blocking(pipe, False)
         self._await_walls()
         pid = json.loads(info.read(_CHUNK))["child-pid"]
-        self._init = self._owned(os.pidfd_open(pid))
+        self._init = self._owned(pidfd.of(pid))
         cleanup.callback(self._kill)
         # Opened before the command starts, so that it can't take them out of our sight.
         self._proc, *self._scratch = (
@@ -173,8 +172,7 @@ class _Sandbox:
 
     def _kill(self) -> None:
         """The kernel ends a PID namespace's processes with its first, and only then reports that one gone."""
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._init, signal.SIGKILL)
+        pidfd.kill(self._init)
         _wait([self._init], None)
 
     def _owned(self, descriptor: int) -> int:
