@@ -42,8 +42,9 @@ def cli(folder, capsys):
         for name in set(sys.modules) - before:
             if str(folder) in (vars(sys.modules[name]).get("__file__") or ""):
                 del sys.modules[name]
-        for name in EXAMPLES:
-            sys.modules.pop(f"callgate.examples.{name}.app", None)
+        for name in EXAMPLES:  # What a module made at first use belongs to this folder.
+            if app := sys.modules.get(f"callgate.examples.{name}.app"):
+                app._default.cache_clear()
         return Said(code, *capsys.readouterr())
 
     return run

@@ -4,7 +4,6 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from rich.cells import cell_len
 
 from callgate import examples
 from callgate.cli import main
+from callgate.examples.support.app import HelpDesk
 from callgate.testing import FakeProvider, call, http_error
 
 
@@ -50,8 +50,7 @@ def test_the_tour_needs_no_network_and_fits_a_screen(demo, monkeypatch):
 
 
 def test_it_prints_what_really_happened(demo, monkeypatch):
-    app = import_module("callgate.examples.support.app")  # Looked up now, since the CLI's tests unload it.
-    monkeypatch.setattr(app.HelpDesk, "open", lambda *given, **ticket: 1)
+    monkeypatch.setattr(HelpDesk, "open", lambda *given, **ticket: 1)
     _, screen = demo("support")
     assert labels(screen).count("no_effect") == 2 and "done" not in labels(screen)
     assert screen.count("tickets: 4 rows before, 4 after") == 2

@@ -90,7 +90,7 @@ def test_a_file_that_may_not_grow(tmp_path, fork):
 @contextmanager
 def locked(url):
     if url.startswith("sqlite"):
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"), 60, check_same_thread=False)) as db:
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"), timeout=60, check_same_thread=False)) as db:
             db.execute("BEGIN IMMEDIATE")
             yield
     else:
