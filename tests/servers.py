@@ -1,6 +1,5 @@
 """Real servers for the tests. A missing one skips a test for users, and fails it in CI."""
 
-import getpass
 import glob
 import os
 import shutil
@@ -57,7 +56,7 @@ class Postgres:
             missing("PostgreSQL")
         self.bin = Path(found).resolve().parent
         self.folder = Path(tempfile.mkdtemp(prefix="callgate-pg-"))
-        self.as_root = getpass.getuser() == "root"  # PostgreSQL refuses to run as root.
+        self.as_root = os.geteuid() == 0  # PostgreSQL refuses to run as root.
         if self.as_root:
             shutil.chown(self.folder, "nobody")
 
