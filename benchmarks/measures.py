@@ -38,7 +38,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def publish(section: str, text: str, page: Path = PAGE) -> None:
     """Put `text` between the page's `<!-- SECTION -->` and the next `<!-- end -->`."""
     pattern = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    changed, count = pattern.subn(lambda _: f"\n{text.strip()}\n\n", page.read_text(encoding="utf-8"))
-    if count != 1:
-        raise SystemExit(f"{page} should have one `<!-- {section} -->`, and has {count}.")
+    changed, count = pattern.subn(lambda _: f"\n{text.strip()}\n\n", page.read_text(encoding="utf-8"), count=1)
+    if not count:
+        raise SystemExit(f"{page} has no `<!-- {section} -->`.")
     page.write_text(changed, encoding="utf-8")
