@@ -37,6 +37,8 @@ async def play(contender, url: str, store: Path | None) -> Clock:
         run = await contender.build(workloads.WORKLOADS["marathon"], url, store)
         if await run("marathon r", "r") != workloads.final_text("r"):
             raise RuntimeError("The run did not reach its end.")
+        if contender is aiohttp_loop:
+            await run.close()
     return clock
 
 

@@ -25,4 +25,5 @@ async def build(workload, url, store):
                 result = await functions[call["function"]["name"]](**json.loads(call["function"]["arguments"]))
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
+    run.close = session.close
     return run
