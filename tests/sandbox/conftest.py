@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from sandbox.app import PLAIN_USER, App
+from servers import missing
 
 from callgate.sandbox import workspace_path
 
@@ -12,7 +13,7 @@ from callgate.sandbox import workspace_path
 @pytest.fixture(autouse=True)
 def bubblewrap():
     if not shutil.which("bwrap"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("bubblewrap is not installed")
+        missing("bubblewrap")
 
 
 @pytest.fixture(scope="session", params=["root", "plain"])
