@@ -1,10 +1,11 @@
 import gc
 import os
+import shutil
 import signal
 
 import pytest
 from hypothesis import settings
-from servers import Postgres, temporal
+from servers import Postgres, missing, temporal
 
 from callgate import Gate
 
@@ -39,6 +40,12 @@ def postgres():
 def temporal_address(tmp_path_factory):
     with temporal(tmp_path_factory.mktemp("temporal")) as address:
         yield address
+
+
+@pytest.fixture
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        missing("bubblewrap")
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -3,14 +3,12 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from release.surface import commands
-from servers import missing
 
 from callgate.gate.states import MOVES
 from callgate.mcp.config import read_config
@@ -31,8 +29,8 @@ def blocks(page):
 def test_the_code_runs(page, tmp_path, request, monkeypatch):
     if page.name == "temporal.md":
         monkeypatch.setenv("TEMPORAL_ADDRESS", request.getfixturevalue("temporal_address"))
-    if page.name == "sandbox.md" and not shutil.which("bwrap"):
-        missing("bubblewrap")
+    if page.name == "sandbox.md":
+        request.getfixturevalue("bubblewrap")
     for _, text in blocks(page):
         if named := FILE_NAME.match(text):  # A block that opens with a file's name is that file.
             (tmp_path / named[1]).write_text(text, encoding="utf-8")

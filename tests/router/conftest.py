@@ -1,6 +1,5 @@
-import os
-
 import pytest
+from servers import missing
 
 from callgate.errors import ConfigError
 from callgate.router import Router
@@ -18,5 +17,5 @@ def minilm():
     try:
         Router([], embeddings=name)
     except ConfigError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        missing(f"The model {name} ({error})")
     return name

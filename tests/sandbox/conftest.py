@@ -1,19 +1,16 @@
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 from sandbox.app import PLAIN_USER, App
-from servers import missing
 
 from callgate.sandbox import workspace_path
 
 
 @pytest.fixture(autouse=True)
-def bubblewrap():
-    if not shutil.which("bwrap"):
-        missing("bubblewrap")
+def needs_bubblewrap(bubblewrap):
+    """Every test in this folder does."""
 
 
 @pytest.fixture(scope="session", params=["root", "plain"])
