@@ -88,12 +88,18 @@ def test_what_is_unused_is_not_even_imported():
     code = """
 import sys
 from callgate import Gate, tool
-assert Gate([tool(lambda: 1, name="one", effect="read")], ledger="sqlite://").call_sync("one", {}, user="u").result
+
+@tool(effect="read")
+def find(ids: list[int], name: str | None = None) -> list[dict[str, int]]:
+    return [{"id": 1}]
+
+assert Gate([find], ledger="sqlite://").call_sync("find", {"ids": [1]}, user="u").result
 print(*{name.partition(".")[0] for name in sys.modules})
 """
     heavy = {
         "opentelemetry",
         "aiohttp",
+        "pydantic",
         "stamina",
         "typer",
         "rich",

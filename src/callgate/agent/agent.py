@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from callgate import telemetry
 from callgate.agent import answer, ownership

@@ -2,9 +2,9 @@
 
 import re
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import ValidationError
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
@@ -13,11 +13,16 @@ from callgate.tools.arguments import place, printable
 from callgate.tools.schema import compile_schema
 from callgate.tools.secrets import Secrets
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
 @lru_cache(maxsize=64)
-def _adapter(output: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+def _adapter(output: Any) -> tuple["TypeAdapter[Any]", dict[str, Any]]:
+    from pydantic import PydanticUserError, TypeAdapter
+
     try:
         adapter = TypeAdapter(output)
         return adapter, adapter.json_schema()

@@ -6,20 +6,34 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic_core import ValidationError
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps, loads
-from callgate.tools import refusals, signature
+from callgate.tools import refusals, textless
 from callgate.tools.arguments import printable
+from callgate.tools.basic import BasicParameters, Fields
 from callgate.tools.outline import Json
-from callgate.tools.schema import compile_schema
 from callgate.tools.tool import Arguments, Context, Options, Tool
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Exposed(Protocol):
+    """The parameters that the model fills."""
+
+    @property
+    def schema(self) -> Json: ...
+
+    def validate(self, text: str) -> Any:
+        """The handler's payload. Raises Pydantic's `ValidationError`."""
+
+    def as_json(self, payload: Any) -> Json: ...
+
+    def by_name(self, payload: Any) -> Json: ...
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -32,16 +46,16 @@ class FunctionTool(Tool, Generic[P, R]):
         try:
             hints = self._read_signature(inner, scope)
             description, described = _read_docstring(inspect.getdoc(inner))
-            parameters = signature.schema_of(self._model)
-        except (ConfigError, PydanticUserError, NameError, TypeError) as error:
+        except (ConfigError, NameError, TypeError) as error:
             raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[0]}") from None
+        parameters = self.exposed.schema
         model_description = parameters.pop("description", "")
         for parameter, schema in parameters["properties"].items():
             if described.get(parameter):
                 schema.setdefault("description", described[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
         self.is_async = inspect.iscoroutinefunction(function)
-        self._textless = _textless_validator(hints.get("return", Any))
+        self._textless = textless.validator_for(hints.get("return", Any))
         functools.update_wrapper(self, inner, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -77,16 +91,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 raise ConfigError(f"parameter {parameter.name!r} has no annotation. Give it a type.")
         self._contexts = [p.name for p in self._parameters if hints[p.name] in (Context, Context | None)]
         exposed = [p for p in self._parameters if p.name not in self._contexts]
-        flattened = _model_in(hints[exposed[0].name]) if len(exposed) == 1 else None
-        self._flattened = exposed[0].name if flattened else None
-        # Numbered fields, since a parameter may be called `schema`, `copy` or `_id`.
-        self._fields = {f"p{index}": p.name for index, p in enumerate(exposed)}
-        fields: Json = {
-            field: (hints[p.name], ... if p.default is p.empty else p.default)
-            for field, p in zip(self._fields, exposed, strict=True)
-        }
-        config = ConfigDict(alias_generator=self._fields.__getitem__)
-        self._model: type[BaseModel] = flattened or create_model("Arguments", __config__=config, **fields)
+        self.exposed = _expose({p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in exposed})
         return hints
 
     def _convert(self, values: Json) -> Arguments:
@@ -95,23 +100,21 @@ class FunctionTool(Tool, Generic[P, R]):
                 values, "{} is too deeply nested for a type with alternatives", beyond_one_pass=True
             )
         try:
-            model = self._model.model_validate_json(dumps(values))
+            payload = self.exposed.validate(dumps(values))
         except ValidationError as error:
             raise refusals.refuse(self._faults(error, values)) from None
-        return Arguments(signature.plain(model), model)
+        return Arguments(self.exposed.as_json(payload), payload)
 
     def _faults(self, error: ValidationError, values: Json) -> Iterator[str]:
+        from callgate.tools.typed import plain
+
         secrets = self.schema.secrets
         for detail in error.errors(include_url=False, include_context=False):
             rule = printable(secrets.scrub(detail["msg"].removeprefix("Value error, "), values), 240)
-            yield refusals.fault(detail["loc"], rule, signature.plain(detail["input"]), secrets)
+            yield refusals.fault(detail["loc"], rule, plain(detail["input"]), secrets)
 
-    def _invoke(self, model: BaseModel, ctx: Context) -> Any:
-        named: Json = dict.fromkeys(self._contexts, ctx)
-        if self._flattened:
-            named[self._flattened] = model
-        else:
-            named |= {name: getattr(model, field) for field, name in self._fields.items()}
+    def _invoke(self, payload: Any, ctx: Context) -> Any:
+        named = dict.fromkeys(self._contexts, ctx) | self.exposed.by_name(payload)
         positional = [named.pop(p.name) for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
         return self.function(*positional, **named)
 
@@ -136,15 +139,12 @@ def tool(function: Any = None, /, *, name: str | None = None, **options: Unpack[
     return decorate if function is None else decorate(function)
 
 
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    if typing.get_origin(annotation) is Annotated:
-        return None
-    is_model = inspect.isclass(annotation) and typing.get_origin(annotation) is None
-    return (
-        annotation
-        if is_model and issubclass(annotation, BaseModel) and not annotation.__pydantic_root_model__
-        else None
-    )
+def _expose(fields: Fields) -> _Exposed:
+    if basic := BasicParameters.of(fields):
+        return basic
+    from callgate.tools.typed import TypedParameters
+
+    return TypedParameters(fields)
 
 
 def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
@@ -161,14 +161,3 @@ def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
 
 
 _ADVICE = ("examples", "example", "notes", "note", "warnings", "warning", "returns")
-
-
-def _textless_validator(annotation: Any) -> Any:
-    """A validator of results, where the return annotation admits no free text."""
-    if annotation in (Any, str, dict, list):
-        return None
-    try:
-        schema = signature.schema_of(annotation, "serialization")
-    except PydanticUserError:
-        return None
-    return None if signature.admits_text(schema) else compile_schema(signature.loosen_formats(schema))

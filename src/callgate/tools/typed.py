@@ -1,22 +1,65 @@
-"""Python annotations as JSON Schema, and validated Python values as plain JSON again."""
+"""Any annotation that Pydantic knows as JSON Schema, and validated Python values as plain JSON again."""
 
 import dataclasses
+import inspect
+import typing
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import to_jsonable_python
 
+from callgate.errors import ConfigError
 from callgate.jsontext import dumps
-from callgate.tools import outline
 from callgate.tools.arguments import whole
+from callgate.tools.basic import Fields
 from callgate.tools.outline import Json
 
-_TEXTLESS_FORMATS = {"date", "date-time", "time", "duration", "uuid"}
+
+class TypedParameters:
+    """A function's parameters as one model. A lone parameter that is a model stands for them all."""
+
+    def __init__(self, fields: Fields) -> None:
+        annotations = [annotation for annotation, _ in fields.values()]
+        own = _model_in(annotations[0]) if len(fields) == 1 else None
+        self._flattened = next(iter(fields)) if own else None
+        # Numbered fields, since a parameter may be called `schema`, `copy` or `_id`.
+        self._names = {f"p{index}": name for index, name in enumerate(fields)}
+        numbered: Json = {field: fields[name] for field, name in self._names.items()}
+        config = ConfigDict(alias_generator=self._names.__getitem__)
+        try:
+            self._model: type[BaseModel] = own or create_model("Arguments", __config__=config, **numbered)
+            self.schema = _schema_of(self._model, "validation")
+        except PydanticUserError as error:
+            raise ConfigError(str(error)) from None
+
+    def validate(self, text: str) -> BaseModel:
+        return self._model.model_validate_json(text)
+
+    def as_json(self, payload: BaseModel) -> Any:
+        return plain(payload)
+
+    def by_name(self, payload: BaseModel) -> Json:
+        if self._flattened:
+            return {self._flattened: payload}
+        return {name: getattr(payload, field) for field, name in self._names.items()}
+
+
+def result_schema(annotation: Any) -> Json | None:
+    try:
+        return _schema_of(annotation, "serialization")
+    except PydanticUserError:
+        return None
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    is_class = inspect.isclass(annotation) and typing.get_origin(annotation) is None
+    is_model = is_class and issubclass(annotation, BaseModel) and not annotation.__pydantic_root_model__
+    return annotation if is_model else None
 
 
 class _Untitled(GenerateJsonSchema):
@@ -31,7 +74,7 @@ class _Untitled(GenerateJsonSchema):
         return super().decimal_schema(schema)
 
 
-def schema_of(annotation: Any, mode: JsonSchemaMode = "validation") -> Json:
+def _schema_of(annotation: Any, mode: JsonSchemaMode) -> Json:
     schema = TypeAdapter(annotation).json_schema(schema_generator=_Untitled, mode=mode)
     if "$ref" in schema:  # A recursive model: providers want the root spelt out.
         schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
@@ -41,33 +84,6 @@ def schema_of(annotation: Any, mode: JsonSchemaMode = "validation") -> Json:
             # Pydantic would drop an unknown property; we refuse it.
             node.setdefault("additionalProperties", False)
     return schema
-
-
-def loosen_formats(schema: Json) -> Json:
-    """Hold dates and the like to their characters alone: a datetime with no zone is no RFC 3339, and no text."""
-    for node in outline.descendants(schema, schema):
-        if node.get("format") in _TEXTLESS_FORMATS:
-            del node["format"]
-            node["pattern"] = "^[-+:.0-9a-fTZPYMWDHS]{1,40}$"
-    return schema
-
-
-def admits_text(schema: Json) -> bool:
-    return any(_is_text(node) for node in outline.descendants(schema, schema))
-
-
-def _is_text(node: Json) -> bool:
-    if any(keyword in node for keyword in ("enum", "const", "$ref", "anyOf", "oneOf", "allOf")):
-        return False
-    match node.get("type"):
-        case "string":
-            return node.get("format") not in (*_TEXTLESS_FORMATS, "decimal")
-        case "object":  # A map's keys are text.
-            return node.get("additionalProperties") is not False
-        case "array":
-            return not isinstance(node.get("items"), dict) and "prefixItems" not in node
-        case kind:
-            return kind is None
 
 
 def plain(value: Any) -> Any:
