@@ -47,6 +47,7 @@ def nested(levels):
         ('{"a":1,"a":2}', "duplicate key"),
         ('{"a":NaN}', "not valid JSON"),
         ('{"a":1e999}', "finite"),
+        pytest.param(f'{{"a":[-1{"0" * 400}]}}', "finite", id="400 digits"),
         ('{"a":"\\ud800"}', "not valid JSON"),
         ('{"a":"\ud800"}', "not valid JSON"),
         ('{"a":"x\\u0000y"}', "U+0000"),

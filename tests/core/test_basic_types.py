@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from callgate import Gate, allow, limit, tool
 
 NAMES = st.sampled_from(["a", "schema", "copy", "_id", "title", "default", "properties", "password", "이름"])
-SCALARS = st.sampled_from([None, True, False, 0, -7, 2**70, 10**400, 1.5, 3.0, 1e30, "", "7", "x", "y"])
+SCALARS = st.sampled_from([None, True, False, 0, -7, 2**70, 10**300, 1.5, 3.0, 1e30, "", "7", "x", "y"])
 LEAVES = st.sampled_from([str, int, float, bool, Literal["x"], Literal["y", "x"], Literal[1, 2], int | str, Any])
 WRAPPERS = [lambda t: list[t], lambda t: List[t], lambda t: Optional[t], lambda t: None | t]  # noqa: UP006, UP045
 ANNOTATIONS = st.recursive(LEAVES, lambda inner: st.builds(lambda w, t: w(t), st.sampled_from(WRAPPERS), inner))
-DEFAULTS = st.just(inspect.Parameter.empty) | SCALARS.filter(lambda value: value != 10**400) | st.just([])
+DEFAULTS = st.just(inspect.Parameter.empty) | SCALARS | st.just([])
 
 
 def made(fields, wrap, returns=str, body=repr):
@@ -38,7 +38,7 @@ def values_for(schema):
         return st.one_of(*map(values_for, schema["anyOf"]))
     if "items" in schema:
         return st.lists(values_for(schema["items"]), max_size=2)
-    numbers = [0, -7, 3.0, 2**70, 1e30, 10**400]
+    numbers = [0, -7, 3.0, 2**70, 1e30, 10**300]
     fitting = {"string": ["x", "y"], "integer": numbers, "number": [1.5, *numbers], "boolean": [True]}
     return st.sampled_from(fitting.get(schema.get("type"), [None]))
 

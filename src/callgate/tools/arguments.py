@@ -1,7 +1,7 @@
 """Strict JSON: what a model sent, as plain values, before any schema is asked."""
 
-import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,12 +75,13 @@ def _checked(value: Any, path: list[str | int]) -> Any:
             what = "a lone surrogate" if found[0] >= "\ud800" else "a control character"
             raise Invalid(f"{place(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
         return value
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise Invalid(f"{place(path)}: must be a finite number")
-        return whole(value)
-    if value is None or isinstance(value, int):
-        return value
+    if isinstance(value, (int, float)):
+        # An integer of 400 digits would reach a `float` parameter as infinity.
+        if not abs(value) <= sys.float_info.max:
+            raise Invalid(f"{place(path)}: must be a finite number, within 1.7e308 of 0")
+        return whole(value) if isinstance(value, float) else value
+    if value is None:
+        return None
     if not isinstance(value, dict | list | tuple):
         raise Invalid(f"{place(path)}: a {type(value).__name__} is not a JSON value")
     if len(path) >= MAX_DEPTH:
