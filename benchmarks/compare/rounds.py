@@ -21,6 +21,8 @@ SAMPLE_SECONDS = 0.5
 """Of CPU: long enough to take in what is paid only now and then, such as checkpoints and garbage collection."""
 ENOUGH_SECONDS = 20.0
 """A contender that has spent this long on a workload sits out its further rounds."""
+COLD = {"cold": "small", "cold-enum": "enum"}
+"""The workload that each cold start runs."""
 
 
 @contextmanager
@@ -43,11 +45,11 @@ def worker(contender: Contender, url: str, workloads: list[str]) -> Iterator[Cal
         yield take
 
 
-def cold_start(contender: Contender, url: str) -> Sample:
+def cold_start(contender: Contender, url: str, name: str) -> Sample:
     """From a new process and an empty store to the end of the first run."""
     start = time.perf_counter()
-    with worker(contender, url, ["small"]) as take:
-        sample = take("small", 1)
+    with worker(contender, url, [name]) as take:
+        sample = take(name, 1)
         return sample | {"wall": sample["ended"] - start}
 
 
@@ -61,7 +63,7 @@ def warm_up(take: Callable[[str, int], Sample], name: str) -> int:
 
 def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> Samples:
     samples = defaultdict(lambda: defaultdict(list))
-    warm = [name for name in workloads if name != "cold"] or ["small"]
+    warm = list(dict.fromkeys(COLD.get(name, name) for name in workloads))
     with ExitStack() as stack:
         url = answer(stack.enter_context(started("benchmarks.compare.server")))
         workers = {each: stack.enter_context(worker(each, url, warm)) for each in contenders}
@@ -73,6 +75,8 @@ def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> S
                 shift = number % len(contenders)
                 for each in contenders[shift:] + contenders[:shift]:
                     taken = samples[name][each.name]
-                    if sum(sample["wall"] for sample in taken) < ENOUGH_SECONDS:
-                        taken.append(cold_start(each, url) if name == "cold" else workers[each](name, runs[each, name]))
+                    if sum(sample["wall"] for sample in taken) >= ENOUGH_SECONDS:
+                        continue
+                    cold = COLD.get(name)
+                    taken.append(cold_start(each, url, cold) if cold else workers[each](name, runs[each, name]))
     return samples

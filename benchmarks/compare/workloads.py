@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
+from typing import Any, Literal
 
 INSTRUCTIONS = "You work at a help desk. Use the tools to answer."
 PARAMETERS = {
@@ -23,6 +24,11 @@ Run = Callable[[str, str], Awaitable[str]]
 executed: list[int] = []
 
 
+class Detail(StrEnum):
+    SHORT = "short"
+    FULL = "full"
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -33,6 +39,8 @@ class Workload:
     effect: Literal["read", "write"] = "read"
     at_once: int = 1
     latency: float = 0
+    detail: Any = Literal["short", "full"]
+    """One parameter's annotation. For any type that isn't JSON's own, callgate imports all of Pydantic."""
 
     def result(self, order_id: int) -> str:
         return f"Order {order_id} ".ljust(self.result_size, "x")
@@ -41,7 +49,7 @@ class Workload:
         return [self._function(f"order_tool_{number}") for number in range(self.tools)]
 
     def _function(self, name: str) -> Callable[..., Awaitable[str]]:
-        async def function(order_id: int, detail: Literal["short", "full"], note: str) -> str:
+        async def function(order_id: int, detail: self.detail, note: str) -> str:
             """Work on one of the customer's orders, and say how it stands.
 
             Args:
@@ -64,6 +72,7 @@ WORKLOADS = {
         Workload("long", turns=50, result_size=1024),
         Workload("crowd", at_once=200, latency=0.05),
         Workload("writes", effect="write"),
+        Workload("enum", detail=Detail),
         Workload("marathon", turns=500, result_size=1024),
     )
 }

@@ -38,10 +38,12 @@ async def session() -> "ClientSession":
 
 def proxy_for(url: str) -> str | None:
     """The proxy that the environment names for a URL; never one for this machine. Slow, so ask once."""
+    parts = urlsplit(url)
+    if parts.hostname in ("localhost", "127.0.0.1", "::1"):
+        return None
     from urllib.request import getproxies, proxy_bypass
 
-    parts = urlsplit(url)
-    if parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc.rpartition("@")[2]):
+    if proxy_bypass(parts.netloc.rpartition("@")[2]):
         return None
     proxies = getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
