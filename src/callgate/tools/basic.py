@@ -34,7 +34,7 @@ def describe(annotation: Any) -> Described | None:
         if annotation is kind:
             return Described({"type": name}, core)
     origin, parts = typing.get_origin(annotation), list(typing.get_args(annotation))
-    if origin is Literal and all(type(part) is str for part in parts):
+    if origin is Literal and {type(part) for part in parts} == {str}:
         choice = {"enum": parts} if len(parts) > 1 else {"const": parts[0]}
         return Described({**choice, "type": "string"}, core_schema.literal_schema(parts))
     if origin is list and len(parts) == 1 and (item := describe(parts[0])):
