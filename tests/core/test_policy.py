@@ -53,6 +53,11 @@ def send(gate, order=1, user="u", conversation=None, run_id=None, **arguments):
     return gate.call_sync("refund", {"order": order, **arguments}, user=user, conversation=conversation, run_id=run_id)
 
 
+def test_a_rule_that_names_a_tool_twice_counts_once_and_keeps_its_place(sqlite_gates):
+    gate = sqlite_gates(TOOLS, [ask("re*"), ask("lookup"), ask(["refund", "*d", "refund"]), ask("refund"), ask("*")])
+    assert [each.rule for each in send(gate).asks] == ["rule 1", "rule 3", "rule 4", "rule 5"]
+
+
 def test_with_no_rule_a_read_runs_and_a_write_asks(sqlite_gates):
     gate = sqlite_gates(TOOLS)
     assert (send(gate).state, gate.call_sync("lookup", {}, user="u").state) == ("waiting", "done")

@@ -72,6 +72,8 @@ class Catalogue:
 
     def now(self) -> Snapshot:
         seen, snapshot = self._latest
+        if not seen:
+            return snapshot
         parts = [toolset.current() for toolset in self.toolsets]
         if any(part is not old for part, old in zip(parts, seen, strict=True)):
             # A name stays with its source: a tool that turns up later can't take over another's, in any spelling.

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
-from functools import lru_cache
-from typing import Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
@@ -36,6 +35,27 @@ class Mismatch(ConfigError):
     absent: Callable[[str], bool]
 
 
+class _Index(Generic[Named]):
+    """Finds a tool's entries without trying every one on it."""
+
+    def __init__(self, entries: Sequence[Named]) -> None:
+        self._entries: Sequence[Named] = entries
+        self._positions: dict[str, list[int]] = {}
+        for position, entry in enumerate(entries):
+            for pattern in entry.tools:
+                self._positions.setdefault(pattern, []).append(position)
+        self._globs = [pattern for pattern in self._positions if not set(pattern).isdisjoint("*?[")]
+        self._found: dict[str, Sequence[Named]] = {}
+
+    def covering(self, tool: str) -> Sequence[Named]:
+        """In the policy's order."""
+        if tool not in self._found:
+            patterns = [tool, *(glob for glob in self._globs if fnmatchcase(tool, glob))]
+            positions = {position for pattern in patterns for position in self._positions.get(pattern, ())}
+            self._found[tool] = [self._entries[position] for position in sorted(positions)]
+        return self._found[tool]
+
+
 class Policy:
     def __init__(self, source: PolicySource = None) -> None:
         entries = list(read_policy(source))
@@ -46,7 +66,7 @@ class Policy:
             raise ConfigError("The policy has its top-level settings twice. Keep them in one place.")
         self.settings = given[0] if given else Settings()
         self._blanket = [rule for rule in self.rules if _is_blanket(rule)]
-        self._by_tool: dict[str, tuple[Sequence[Rule], Sequence[Limit]]] = {}
+        self._rules, self._limits = _Index(self.rules), _Index(self.limits)
 
     def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool] = lambda _: False) -> None:
         """Refuse a name or an argument that matches nothing. `absent` excuses names that may come later."""
@@ -57,6 +77,11 @@ class Policy:
 
     def faults(self, tools: Mapping[str, Tool], absent: Callable[[str], bool]) -> Iterator[Fault]:
         entries: list[Rule | Limit] = [*self.rules, *self.limits]
+        covered: dict[Rule | Limit, list[Tool]] = {}
+        for index in (self._rules, self._limits):
+            for tool in tools.values():
+                for found in index.covering(tool.name):
+                    covered.setdefault(found, []).append(tool)
         for entry in entries:
             for pattern in entry.tools:
                 known = pattern in tools or any(fnmatchcase(name, pattern) for name in tools)
@@ -64,13 +89,13 @@ class Policy:
                     yield Fault(entry, "tool", f"no tool matches {pattern!r}.{did_you_mean(pattern, tools)}")
             expression = entry.when if isinstance(entry, Rule) else entry.sum
             if expression and not any(map(absent, entry.tools)):
-                yield from _unknown_arguments(entry, expression, [t for t in tools.values() if _covers(entry, t.name)])
+                yield from _unknown_arguments(entry, expression, covered.get(entry, []))
 
     def rules_for(self, tool: str) -> Sequence[Rule]:
-        return self._entries_for(tool)[0]
+        return self._rules.covering(tool)
 
     def limits_for(self, tool: str) -> Sequence[Limit]:
-        return self._entries_for(tool)[1]
+        return self._limits.covering(tool) or _DEFAULT_LIMITS
 
     def decide(self, facts: Facts) -> Verdict:
         """The rules' verdict, before the conversation's past is taken into account."""
@@ -137,15 +162,6 @@ class Policy:
         reason = rule.reason or f"{rule.name} asks for approval."
         return Ask(rule.name, reason, rule.approvers or self.settings.approvers, rule.self_approval, rule.expires)
 
-    def _entries_for(self, tool: str) -> tuple[Sequence[Rule], Sequence[Limit]]:
-        if tool not in self._by_tool:
-            limits = [limit for limit in self.limits if _covers(limit, tool)]
-            self._by_tool[tool] = (
-                [rule for rule in self.rules if _covers(rule, tool)],
-                limits or _DEFAULT_LIMITS,
-            )
-        return self._by_tool[tool]
-
 
 def amount(expression: Expression, facts: Facts) -> Decimal:
     value = expression.evaluate(facts)
@@ -175,15 +191,6 @@ def _asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:
 def _is_blanket(rule: Rule) -> bool:
     """Whether it denies without a look at the arguments."""
     return rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text))
-
-
-def _covers(entry: Rule | Limit, tool: str) -> bool:
-    return tool in entry.tools or any(fnmatchcase(tool, pattern) for pattern in _globs(entry.tools))
-
-
-@lru_cache(maxsize=4096)
-def _globs(patterns: tuple[str, ...]) -> list[str]:
-    return [pattern for pattern in patterns if not set(pattern).isdisjoint("*?[")]
 
 
 def _numbered(entries: list[Named], kind: str) -> list[Named]:

@@ -117,16 +117,18 @@ class Tool:
     def read(self, arguments: Any, ctx: Context) -> Arguments:
         """Validate what the model sent, or raise `Invalid`."""
         values = strict_json.parse(arguments)
-        if sent := [name for name in self.bind if name in values]:
-            raise refusals.refuse(f"{name}: is not a known field" for name in sent)
         if self.bind:
+            if sent := [name for name in self.bind if name in values]:
+                raise refusals.refuse(f"{name}: is not a known field" for name in sent)
             values |= strict_json.parse({name: _look_up(ctx, source) for name, source in self.bind.items()})
         self.schema.check(values)
         return self._convert(values)
 
     def fingerprint(self, values: Json) -> str:
         """Equal for calls that repeat each other, even where a fresh id is bound into each."""
-        return digest([self.name, {k: v for k, v in values.items() if self.bind.get(k) not in _FRESH_EACH_TIME}])
+        if self.bind:
+            values = {name: value for name, value in values.items() if self.bind.get(name) not in _FRESH_EACH_TIME}
+        return digest([self.name, values])
 
     def business_key(self, values: Json, tenant: str) -> str | None:
         return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
