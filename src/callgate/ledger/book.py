@@ -46,7 +46,7 @@ class Book:
         return run
 
     def run(self, run_id: str) -> RunRow:
-        if run := self.find_run(run_id):
+        if run := self._runs.get(run_id) or self.find_run(run_id):
             return run
         raise NotFound(f"There is no run {run_id!r}.")
 
@@ -144,7 +144,7 @@ class Book:
             None,
             run.id,
             run.events,
-            self.now,
+            self.tx.now,
             kind,
             outcome,
             request_id,
@@ -155,7 +155,7 @@ class Book:
         )
         self._keys.sign(event, run.head)
         run.events, run.head, run.updated_at = run.events + 1, event.hash, event.time
-        self.tx.insert(event)
+        self.tx.append(event)
         self.tx.events.append(event)
         return event
 
@@ -180,8 +180,8 @@ class Book:
 
     def add_messages(self, messages: list[MessageRow]) -> list[MessageRow]:
         for message in messages:
-            message.created_at = self.now
-            self.tx.insert(message)
+            message.created_at = self.tx.now
+            self.tx.append(message)
         return messages
 
 

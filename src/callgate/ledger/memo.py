@@ -25,12 +25,15 @@ class Memo:
             self._others_commits = commits
             self.clear()
 
-    def rows(self, expected_changes: int = 0) -> dict[Key, Values]:
-        """To read or add to. `expected_changes` are those that the caller has just made, and will enter."""
-        changes = self._connection.total_changes
-        if changes != self._own_changes + expected_changes:
+    def expect_change(self) -> None:
+        """The caller has just changed one row, and keeps its entry true."""
+        self._own_changes += 1
+
+    def rows(self) -> dict[Key, Values]:
+        """To read or add to."""
+        if (changes := self._connection.total_changes) != self._own_changes:
+            self._own_changes = changes
             self._rows.clear()
-        self._own_changes = changes
         return self._rows
 
     def clear(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from callgate.errors import Conflict
 from callgate.ledger.memo import Memo, Values
-from callgate.ledger.rows import EventRow, Row
+from callgate.ledger.rows import EventRow, MessageRow, Row
 
 R = TypeVar("R", bound=Row)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,9 +58,10 @@ def shape(kind: type[Row]) -> _Shape:
 
 
 @_once_a_kind
-def _insert(kind: type[Row], given: bytes) -> str:
+def _insert(kind: type[Row], given: bytes, unless_taken: bool) -> str:
     names = list(compress(shape(kind).names, given))
-    return f"INSERT INTO {kind.table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+    sql = f"INSERT INTO {kind.table} ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+    return sql + " ON CONFLICT DO NOTHING" * unless_taken
 
 
 @_once_a_kind
@@ -122,27 +123,37 @@ class Transaction:
     def get(self, kind: type[R], *key: Any, lock: bool = False) -> R | None:
         """A row by its key; with `lock`, held until the transaction ends."""
         known, name = self._memo.rows() if self._memo else {}, (kind.table, *key)
-        if name in known:
+        if is_known := name in known:
             stored = known[name]
         else:
             found = self._connection.execute(shape(kind).by_key + self.dialect.for_update * lock, key).fetchall()
             stored = found[0] if found else None
-        row = kind(*stored) if stored else None
-        if row is None or row.is_read_again():
+        if stored is None:
+            known[name] = None
+            return None
+        row = kind(*stored)
+        self._stored[id(row)] = row, stored
+        if not is_known and row.is_read_again():
             known[name] = stored
-        if row and stored:
-            self._stored[id(row)] = row, stored
         return row
 
     def insert(self, row: Row, unless_taken: bool = False) -> bool:
         values = shape(type(row)).values(row)
-        # Empty columns are left out: the database then numbers an event, and None is slow to bind.
-        given = bytes(map(is_not, values, repeat(None)))
-        sql = _insert(type(row), given) + " ON CONFLICT DO NOTHING" * unless_taken
         self._stored[id(row)] = row, values
-        if inserted := bool(self._connection.execute(sql, [*compress(values, given)]).rowcount):
+        if inserted := bool(self._insert(type(row), values, unless_taken).rowcount):
             self._note(row, None, values)
         return inserted
+
+    def append(self, row: EventRow | MessageRow) -> None:
+        """Insert a row of a kind that nobody changes or gets by its key, and so nobody needs to remember."""
+        self._insert(type(row), shape(type(row)).values(row), False)
+        if self._memo:
+            self._memo.expect_change()
+
+    def _insert(self, kind: type[Row], values: tuple[Any, ...], unless_taken: bool) -> Any:
+        # Empty columns are left out: the database then numbers an event, and None is slow to bind.
+        given = bytes(map(is_not, values, repeat(None)))
+        return self._connection.execute(_insert(kind, given, unless_taken), [*compress(values, given)])
 
     def save(self, row: Row, *guard: str) -> None:
         """Insert or update. The update holds only if the `guard` columns are still as they were read."""
@@ -162,7 +173,8 @@ class Transaction:
 
     def _note(self, row: Row, before: Values, after: Values) -> None:
         if self._memo:
-            known, name = self._memo.rows(expected_changes=1), shape(type(row)).key(row)
+            self._memo.expect_change()
+            known, name = self._memo.rows(), shape(type(row)).key(row)
             if known.pop(name, None) == before and row.is_read_again():
                 known[name] = after
 
