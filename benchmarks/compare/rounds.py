@@ -58,7 +58,11 @@ def warm_up(take: Callable[[str, int], Sample], name: str) -> int:
     take(name, 1)
     if (at_once := WORKLOADS[name].at_once) > 1:
         return at_once
-    return max(1, round(SAMPLE_SECONDS / take(name, 1)["cpu"]))
+    runs, spent = 0, 0.0
+    while spent < SAMPLE_SECONDS:  # One run is no guide: a full garbage collection may fall into it.
+        more = max(1, runs // 2)
+        runs, spent = runs + more, spent + take(name, more)["cpu"]
+    return max(1, round(runs * SAMPLE_SECONDS / spent))
 
 
 def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> Samples:
