@@ -38,15 +38,16 @@ class Book:
             self.tx.save(run)
 
     def find_run(self, run_id: str) -> RunRow | None:
-        run = self._runs.get(run_id) or self.tx.get(RunRow, run_id)
-        if run:
+        if run := self._runs.get(run_id):
+            return run
+        if run := self.tx.get(RunRow, run_id):
             if (run.tenant, run.conversation) != self._here:
                 raise Conflict(f"The run id {run_id!r} is taken by another user or conversation. Use a new one.")
             self._runs[run_id] = run
         return run
 
     def run(self, run_id: str) -> RunRow:
-        if run := self._runs.get(run_id) or self.find_run(run_id):
+        if run := self.find_run(run_id):
             return run
         raise NotFound(f"There is no run {run_id!r}.")
 
@@ -144,7 +145,7 @@ class Book:
             None,
             run.id,
             run.events,
-            self.tx.now,
+            self.now,
             kind,
             outcome,
             request_id,
@@ -180,7 +181,7 @@ class Book:
 
     def add_messages(self, messages: list[MessageRow]) -> list[MessageRow]:
         for message in messages:
-            message.created_at = self.tx.now
+            message.created_at = self.now
             self.tx.append(message)
         return messages
 

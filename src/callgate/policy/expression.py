@@ -101,12 +101,10 @@ class Expression:
             value = self._program.eval(data=facts.variables())
         except RuntimeError as error:
             raise Undecided(_explain(error)) from None
-        plain = value.plain_value()
-        # The engine returns its errors as values, and they are truthy.
-        if type(plain) is not bool and value.type() == cel.Type.ERROR:
-            message = facts.tool.schema.secrets.scrub(str(plain), facts.arguments)
+        if value.type() == cel.Type.ERROR:  # The engine returns its errors as values, and they are truthy.
+            message = facts.tool.schema.secrets.scrub(str(value.plain_value()), facts.arguments)
             raise Undecided(message.partition(": ")[2][:160])
-        return plain
+        return value.plain_value()
 
 
 @cache

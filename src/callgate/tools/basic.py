@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
-from callgate.tools.arguments import whole
 from callgate.tools.outline import Json
 
 Fields = Mapping[str, tuple[Any, Any]]
@@ -70,18 +69,9 @@ class BasicParameters(NamedTuple):
     def validate(self, text: str) -> Any:
         return self.validator.validate_json(text)
 
-    def as_json(self, payload: Json) -> Json:
-        return {name: _plain(value) for name, value in payload.items()}
-
     def by_name(self, payload: Json) -> Json:
         return payload
 
 
 def _is_scalar(value: Any) -> bool:
     return type(value) in (str, int, bool, NoneType) or (type(value) is float and math.isfinite(value))
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is list:
-        return [_plain(item) for item in value]
-    return whole(value) if type(value) is float else value

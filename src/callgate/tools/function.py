@@ -16,6 +16,7 @@ from callgate.tools import refusals, textless
 from callgate.tools.arguments import printable
 from callgate.tools.basic import BasicParameters, Fields
 from callgate.tools.outline import Json
+from callgate.tools.plain import plain
 from callgate.tools.tool import Arguments, Context, Options, Tool
 
 P = ParamSpec("P")
@@ -30,8 +31,6 @@ class _Exposed(Protocol):
 
     def validate(self, text: str) -> Any:
         """The handler's payload. Raises Pydantic's `ValidationError`."""
-
-    def as_json(self, payload: Any) -> Json: ...
 
     def by_name(self, payload: Any) -> Json: ...
 
@@ -48,7 +47,7 @@ class FunctionTool(Tool, Generic[P, R]):
             description, described = _read_docstring(inspect.getdoc(inner))
         except (ConfigError, NameError, TypeError) as error:
             raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[0]}") from None
-        parameters = self.exposed.schema
+        parameters = self._exposed.schema
         model_description = parameters.pop("description", "")
         for parameter, schema in parameters["properties"].items():
             if described.get(parameter):
@@ -91,7 +90,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 raise ConfigError(f"parameter {parameter.name!r} has no annotation. Give it a type.")
         self._contexts = [p.name for p in self._parameters if hints[p.name] in (Context, Context | None)]
         exposed = [p for p in self._parameters if p.name not in self._contexts]
-        self.exposed = _expose({p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in exposed})
+        self._exposed = _expose({p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in exposed})
         return hints
 
     def _convert(self, values: Json) -> Arguments:
@@ -100,21 +99,19 @@ class FunctionTool(Tool, Generic[P, R]):
                 values, "{} is too deeply nested for a type with alternatives", beyond_one_pass=True
             )
         try:
-            payload = self.exposed.validate(dumps(values))
+            payload = self._exposed.validate(dumps(values))
         except ValidationError as error:
             raise refusals.refuse(self._faults(error, values)) from None
-        return Arguments(self.exposed.as_json(payload), payload)
+        return Arguments(plain(payload), payload)
 
     def _faults(self, error: ValidationError, values: Json) -> Iterator[str]:
-        from callgate.tools.typed import plain
-
         secrets = self.schema.secrets
         for detail in error.errors(include_url=False, include_context=False):
             rule = printable(secrets.scrub(detail["msg"].removeprefix("Value error, "), values), 240)
             yield refusals.fault(detail["loc"], rule, plain(detail["input"]), secrets)
 
     def _invoke(self, payload: Any, ctx: Context) -> Any:
-        named = dict.fromkeys(self._contexts, ctx) | self.exposed.by_name(payload)
+        named = dict.fromkeys(self._contexts, ctx) | self._exposed.by_name(payload)
         positional = [named.pop(p.name) for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
         return self.function(*positional, **named)
 

@@ -14,6 +14,7 @@ from callgate import databases
 from callgate.errors import ConfigError, needs_extra
 from callgate.tools.function import FunctionTool
 from callgate.tools.outline import Json
+from callgate.tools.plain import plain
 from callgate.tools.results import MAX_STORED
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
@@ -43,11 +44,11 @@ def sql_tool(
     seconds = options.get("timeout", 5.0)
     scope = dict(sys._getframe(1).f_locals)
 
-    def decorate(function: Callable[..., Any]) -> Tool:
-        def query(payload: Any, ctx: Context) -> Json:
-            rows = select(location, statement, made.exposed.as_json(payload), max_rows + 1, seconds)
-            return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
+    def query(payload: Any, ctx: Context) -> Json:
+        rows = select(location, statement, plain(payload), max_rows + 1, seconds)
+        return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
 
+    def decorate(function: Callable[..., Any]) -> Tool:
         # The database stops the query; the gate's own time-out comes later, for one that doesn't answer.
         made = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
         made.handler, made.is_async = query, False

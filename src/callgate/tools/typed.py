@@ -1,21 +1,13 @@
-"""Any annotation that Pydantic knows as JSON Schema, and validated Python values as plain JSON again."""
+"""Any annotation that Pydantic knows, as JSON Schema."""
 
-import dataclasses
 import inspect
 import typing
-from collections.abc import Mapping
-from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, create_model
-from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
-from pydantic_core import to_jsonable_python
 
 from callgate.errors import ConfigError
-from callgate.jsontext import dumps
-from callgate.tools.arguments import whole
 from callgate.tools.basic import Fields
 from callgate.tools.outline import Json
 
@@ -39,9 +31,6 @@ class TypedParameters:
 
     def validate(self, text: str) -> BaseModel:
         return self._model.model_validate_json(text)
-
-    def as_json(self, payload: BaseModel) -> Any:
-        return plain(payload)
 
     def by_name(self, payload: BaseModel) -> Json:
         if self._flattened:
@@ -84,47 +73,3 @@ def _schema_of(annotation: Any, mode: JsonSchemaMode) -> Json:
             # Pydantic would drop an unknown property; we refuse it.
             node.setdefault("additionalProperties", False)
     return schema
-
-
-def plain(value: Any) -> Any:
-    """What the function will get, as JSON. No custom serialiser runs, so none hides a field from policy."""
-    if value is None or type(value) in (str, int, bool):
-        return value
-    if isinstance(value, float):
-        return whole(value)
-    if isinstance(value, Decimal):
-        return whole(float(value)) if Decimal(repr(float(value))) == value else _digits(value)
-    if isinstance(value, BaseModel):
-        if value.__pydantic_root_model__:
-            return plain(vars(value)["root"])
-        given, extra = value.model_fields_set, value.model_extra
-        named = {
-            key: plain(getattr(value, name)) for name, key, fixed in _fields(type(value)) if fixed or name in given
-        }
-        return plain(extra) | named if extra else named
-    if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(plain(key)): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=dumps)
-    if hasattr(value, "get_secret_value"):
-        return plain(value.get_secret_value())
-    return to_jsonable_python(value, fallback=lambda other: type(other).__name__)
-
-
-def _digits(number: Decimal) -> str:
-    digits = str(number)
-    return digits.rstrip("0").rstrip(".") if "." in digits and "E" not in digits else digits
-
-
-@lru_cache(maxsize=4096)
-def _fields(model: Any) -> list[tuple[str, str, bool]]:
-    return [(name, field.alias or name, _has_fixed_default(field)) for name, field in model.model_fields.items()]
-
-
-def _has_fixed_default(field: FieldInfo) -> bool:
-    """A default such as `uuid4` or `now` differs each time, and would hide that a call is a repeat."""
-    return field.default_factory is None or isinstance(field.default_factory, type)
