@@ -4,7 +4,7 @@ import sqlite3
 import time
 from contextlib import closing
 
-from console.desk import waiting
+from service.console.desk import waiting
 
 from callgate.ledger import Transaction, audit, queries, reports
 from callgate.ledger.sqlite import DIALECT

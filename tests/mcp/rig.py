@@ -11,8 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from mcp import Client, StdioServerParameters
-from mcp_tests import raw_server
 from servers import missing
+
+from tests.mcp import raw_server
 
 PICTURE = {"type": "image", "data": "aGVsbG8=", "mimeType": "image/png"}
 

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from mcp_tests.rig import spec, until, write_config
 
 from callgate import ConfigError, allow
 from callgate.cli import main
 from callgate.mcp import connect
+from tests.mcp.rig import spec, until, write_config
 
 
 def names(*arguments, **options):

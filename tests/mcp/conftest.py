@@ -1,9 +1,9 @@
 import itertools
 
 import pytest
-from mcp_tests.rig import Raw
 
 from callgate.mcp import connect
+from tests.mcp.rig import Raw
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from console.desk import PAGES, POLICY, new_key, serving, text_of, tools, waiting
 from fastapi import FastAPI, HTTPException
+from service.console.desk import PAGES, POLICY, new_key, serving, text_of, tools, waiting
 
 from callgate import User
 from callgate.gate.gate import core_of

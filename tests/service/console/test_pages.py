@@ -7,9 +7,9 @@ import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from console.desk import PAGES, agent_of, text_of, tools, until, waiting
 from hypothesis import given
 from hypothesis import strategies as st
+from service.console.desk import PAGES, agent_of, text_of, tools, until, waiting
 
 from callgate import User, ask
 from callgate.gate.gate import core_of

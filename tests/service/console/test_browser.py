@@ -8,9 +8,9 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from console.desk import agent_of, new_key, waiting
 from playwright.sync_api import expect, sync_playwright
 from servers import missing
+from service.console.desk import agent_of, new_key, waiting
 
 from callgate import Tool, User, ask
 from callgate.testing import call

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 from mcp import types
-from mcp_tests.rig import installed, proxy_client, write_config
 
 from callgate import Agent, User
 from callgate.cli import main
 from callgate.mcp import connect
 from callgate.testing import FakeProvider, call
+from tests.mcp.rig import installed, proxy_client, write_config
 
 POLICY = """
 [[rule]]

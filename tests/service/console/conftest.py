@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
-from console.desk import POLICY, Visitor, new_key, serving, tools
+from service.console.desk import POLICY, Visitor, new_key, serving, tools
 
 from callgate.service import create_app
 

@@ -9,10 +9,10 @@ import sys
 
 import pytest
 from mcp import Client, MCPError, types
-from mcp_tests.rig import PICTURE, eventually, proxy_client, says, spec, write_config
 
 from callgate import User, allow, ask, deny, limit
 from callgate.mcp.proxy import Proxy
+from tests.mcp.rig import PICTURE, eventually, proxy_client, says, spec, write_config
 
 OPEN = [allow("*", after_untrusted=True)]
 OPEN_FILE = '[[rule]]\ntools = "*"\nthen = "allow"\nafter_untrusted = true\n'

@@ -9,9 +9,9 @@ import uvicorn
 from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
-from mcp_tests.rig import RawHttp, spec, until
 
 from callgate import allow
+from tests.mcp.rig import RawHttp, spec, until
 
 OPEN = [allow("*", after_untrusted=True)]
 

@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from mcp_tests.rig import PICTURE, is_alive, says, spec, until, write_config
 
 from callgate import Agent, ConfigError, Tool, User, allow, deny, tool
 from callgate.mcp import connect
 from callgate.testing import FakeProvider, call
+from tests.mcp.rig import PICTURE, is_alive, says, spec, until, write_config
 
 OPEN = [allow("*", after_untrusted=True)]
 COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
