@@ -2,13 +2,15 @@
 
 import glob
 import os
+import selectors
 import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -92,3 +94,46 @@ class Postgres:
         user = {"user": "nobody"} if self.as_root else {}
         command = [self.bin / program, "-D", self.folder / "data", *arguments]
         subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **user)
+
+
+class RoundTrips:
+    """A relay in front of our PostgreSQL. It counts each time that the server answers what a client has sent."""
+
+    def __init__(self, postgres, ledger):
+        self.count, self._server = 0, str(postgres.folder / ".s.PGSQL.5432")
+        self._folder = tempfile.TemporaryDirectory(prefix="callgate-relay-")
+        self.url = ledger.replace(str(postgres.folder), self._folder.name)
+
+    def __enter__(self):
+        self._listener = socket.create_server(f"{self._folder.name}/.s.PGSQL.5432", family=socket.AF_UNIX)
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._folder.cleanup()
+
+    def of(self, action):
+        before = self.count
+        action()
+        return self.count - before
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._relay, args=[self._listener.accept()[0]], daemon=True).start()
+
+    def _relay(self, client):
+        with client, socket.socket(socket.AF_UNIX) as server, selectors.DefaultSelector() as both, suppress(OSError):
+            server.connect(self._server)
+            both.register(client, selectors.EVENT_READ, server)
+            both.register(server, selectors.EVENT_READ, client)
+            was_asked = False
+            while True:
+                for ready, _ in both.select():
+                    if not (data := ready.fileobj.recv(1 << 16)):
+                        return
+                    self.count += was_asked and ready.fileobj is server
+                    was_asked = ready.fileobj is client
+                    ready.data.sendall(data)

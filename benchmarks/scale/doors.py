@@ -14,8 +14,8 @@ from benchmarks.faults import bank
 from benchmarks.measures import table
 from benchmarks.processes import answer, started
 from benchmarks.scale.catalogue import ARGUMENTS, call, median_ms, new_gate
-from callgate.gate.gate import core_of
-from callgate.ledger import keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access
 
 POLICY = '[[limit]]\ntools = "*"\nmax = 1_000_000\nwindow = "1m"'
 
@@ -28,7 +28,7 @@ def gate():
 async def timed(folder: Path, times: int) -> list[float]:
     async with AsyncExitStack() as stack:
         own = stack.enter_context(new_gate(folder / "served.db"))
-        _, secret = core_of(own).ledger.write_blocking(lambda tx: keys.create(tx, "bench", "run"))
+        _, secret = runtime_of(own).ledger.write_blocking(lambda tx: access.create_key(tx, "bench", "run"))
         options = "--port", 0, "--rate-limit", 10**6, "--ledger", folder / "served.db"
         greeting = answer(stack.enter_context(started("callgate", "serve", f"{__name__}:gate", *options)))
         url, headers = re.search(r"http://\S+", greeting)[0], {"Authorization": f"Bearer {secret}"}

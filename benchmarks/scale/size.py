@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import httpx2
+from callgate.ledger.transaction import shape
 
 from benchmarks.measures import table
 from benchmarks.scale.catalogue import call, median_ms, new_gate
 from callgate import Gate, User
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import queries
 from callgate.ledger.rows import CallRow, EventRow, RunRow, new_id
-from callgate.ledger.transaction import shape
 from callgate.service import create_app
 
 AUDITOR = User("auditor", ["auditor"])
@@ -30,8 +30,8 @@ def fill(path: Path, calls: int) -> None:
     """Copies of one real call and its signed events, over a year. Making each for real would take too long."""
     with new_gate(path) as gate:
         asyncio.run(call(gate, "read_0", "u0"))
-        ledger = core_of(gate).ledger
-        (run,), (made,), events = ledger.read_blocking(lambda tx: [tx.view(k, "") for k in (RunRow, CallRow, EventRow)])
+        ledger = runtime_of(gate).ledger
+        (run,), (made,), events = ledger.read_blocking(lambda tx: [tx.rows(k, "") for k in (RunRow, CallRow, EventRow)])
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -1000000")
 
@@ -83,7 +83,7 @@ async def timed(gates: list[Gate], share: float) -> list[list[object]]:
         "`gate.call`, a read": ([partial(read, gate) for gate in gates], max(100, int(6000 * share))),
         "`pending`": ([lambda _, gate=gate: gate.pending() for gate in gates], 20),
         "`runs`": (
-            [lambda _, g=gate: core_of(g).ledger.read(lambda tx: queries.recent_runs(tx, 20)) for gate in gates],
+            [lambda _, g=gate: runtime_of(g).ledger.read(lambda tx: queries.recent_runs(tx, 20)) for gate in gates],
             20,
         ),
         **{f"`/console{path}`": ([partial(page, client, path) for client in clients], 5) for path in PAGES},

@@ -7,14 +7,13 @@ import time
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from unittest.mock import patch
 
 import psycopg
 
 from benchmarks.measures import table
 from benchmarks.processes import answer, started
 from benchmarks.scale.catalogue import call, new_gate
-from tests.servers import Postgres
+from tests.servers import Postgres, RoundTrips
 
 
 async def work(url: str, seconds: float) -> None:
@@ -44,21 +43,16 @@ def server_cpu(url: str) -> float:
     return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def round_trips(url: str, name: str) -> int:
-    """Each time that the driver waits for the server."""
-    with new_gate(url) as gate:
-        for _ in range(20):
-            asyncio.run(call(gate, name, "counted"))
-        with patch.object(psycopg.Connection, "wait", autospec=True, side_effect=psycopg.Connection.wait) as wait:
-            asyncio.run(call(gate, name, "counted"))
-    return wait.call_count
+def round_trips(server: Postgres, url: str, name: str) -> int:
+    with RoundTrips(server, url) as trips, new_gate(trips.url) as gate:
+        return trips.of(lambda: asyncio.run(call(gate, name, "counted")))
 
 
 def measure(folder: Path, share: float) -> str:
     rows, seconds = [], max(1, 10 * share)
     with Postgres() as server:
         url = server.new_ledger()
-        trips = [round_trips(url, name) for name in ("read_0", "write")]
+        trips = [round_trips(server, url, name) for name in ("read_0", "write")]
         for size in (1, 2, 4):
             with ExitStack() as stack:
                 workers = [stack.enter_context(started("benchmarks.scale.workers", url, seconds)) for _ in range(size)]

@@ -4,8 +4,6 @@ import asyncio
 import atexit
 import contextvars
 import functools
-import inspect
-import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
@@ -14,6 +12,7 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from callgate.errors import ConfigError
+from callgate.forks import PerProcess
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,38 +68,31 @@ class _Background:
         self.loop: asyncio.AbstractEventLoop | None = None
 
 
-_background = _Background()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
+_background = PerProcess(_Background)
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    """The event loop behind every `_sync` method, and behind work that outlives its caller's loop."""
-    with _background.lock:
-        if _background.loop is None:
-            _background.loop = asyncio.new_event_loop()
-            threading.Thread(target=_background.loop.run_forever, name="callgate-loop", daemon=True).start()
-        return _background.loop
+    """Return the event loop behind every `_sync` method, and behind work that outlives its caller's loop."""
+    background = _background.get()
+    with background.lock:
+        if background.loop is None:
+            background.loop = asyncio.new_event_loop()
+            threading.Thread(target=background.loop.run_forever, name="callgate-loop", daemon=True).start()
+        return background.loop
 
 
 @atexit.register
 def _close_connections() -> None:
-    if loop := _background.loop:
+    if loop := _background.get().loop:
         wait([asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop)], timeout=2)
 
 
 def start_thread(function: Callable[..., T], *args: Any) -> Future[T]:
-    return _background.threads.submit(functools.partial(contextvars.copy_context().run, function, *args))
+    return _background.get().threads.submit(functools.partial(contextvars.copy_context().run, function, *args))
 
 
 def in_thread(function: Callable[..., T], *args: Any) -> Awaitable[T]:
     return asyncio.wrap_future(start_thread(function, *args))
-
-
-async def call_hook(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a user's function, plain or async, without blocking the loop."""
-    result = function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
-    return await result if inspect.isawaitable(result) else result
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -128,7 +120,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """The `_sync` form of an async method."""
+    """Make the `_sync` form of an async method."""
 
     @functools.wraps(method)
     def blocking_method(*args: P.args, **kwargs: P.kwargs) -> T:

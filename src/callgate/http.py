@@ -1,10 +1,11 @@
 """One pooled HTTP session for each event loop, shared by model requests, HTTP tools and webhooks."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
+
+from callgate.forks import at_fork
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession
@@ -68,5 +69,4 @@ def _disown() -> None:
     _sessions.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+at_fork(after_in_child=_disown)

@@ -110,7 +110,7 @@ def tool_span(tool: str | None, call_id: str, start_time: int) -> Span:
     return _start(f"execute_tool {tool or 'unknown'}", "INTERNAL", attributes, start_time)
 
 
-def end_tool_span(span: Span, call: "Call", is_error: bool) -> None:
+def end_tool_span(span: Span, call: "Call") -> None:
     attributes = {
         "gen_ai.conversation.id": call.conversation,
         "callgate.run.id": call.run_id,
@@ -124,7 +124,7 @@ def end_tool_span(span: Span, call: "Call", is_error: bool) -> None:
             "gen_ai.tool.call.result": call.output,
         }
     span.set_attributes(_given(attributes))
-    if is_error:
+    if call.is_error:
         _fail(span, call.state)
     span.end()
 
@@ -188,7 +188,7 @@ def count(events: Sequence["EventRow"], tools: Container[str]) -> None:
         labels = {"callgate.outcome": event.outcome}
         if event.kind == "call":
             labels["gen_ai.tool.name"] = event.tool if event.tool and event.tool in tools else "unknown"
-            if event.seconds is not None and event.rule != "resolved":
+            if event.seconds is not None and event.cause != "resolved":
                 meters.tool_seconds.record(event.seconds, labels)
         if counter := meters.counters.get(event.kind):
             counter.add(1, labels)

@@ -14,7 +14,7 @@ from typing import Any
 from callgate.agent.agent import Agent, Message, record_run
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
 from callgate.gate import Run
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.user import User, check_name
 
 with needs_extra("temporal"):
@@ -103,7 +103,7 @@ async def start(
     await record_run(agent, message, User.of(user), run_id=check_name("run_id", run_id), conversation=conversation)
     return await client.start_workflow(
         AgentRun.run,
-        Job(run_id, float(poll), core_of(agent.gate).ledger.leases.seconds),
+        Job(run_id, float(poll), runtime_of(agent.gate).ledger.leases.seconds),
         id=_workflow_of(run_id),
         task_queue=task_queue or _queue_of(agent),
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
@@ -143,7 +143,7 @@ def _queue_of(agent: Agent) -> str:
 
 
 async def _resume(agent: Agent, run_id: str) -> Progress:
-    lease = core_of(agent.gate).ledger.leases.seconds
+    lease = runtime_of(agent.gate).ledger.leases.seconds
     beating = asyncio.create_task(_beat())
     try:
         run = await agent.resume(run_id)

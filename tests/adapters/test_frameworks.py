@@ -6,10 +6,11 @@ from importlib import import_module
 import pytest
 from adapters.desk import LEAD, POLICY, Desk
 
-from callgate import ConfigError, User
+from callgate import ConfigError, User, deny
 from callgate.testing import call, cut_off
 
 ALL = ["AgentsSdk", "AgentsSdkStreamed", "PydanticAi", "LangChain", "LangGraph", "LangGraphSync"]
+EFFECTS = []
 
 
 def results(asked):
@@ -22,8 +23,8 @@ def desk():
 
 
 @pytest.fixture
-def gate(desk, sqlite_gates):
-    return sqlite_gates(desk.tools, POLICY)
+def gate(request, desk, sqlite_gates):
+    return sqlite_gates(desk.tools, [*POLICY, *getattr(request, "param", ())])
 
 
 @pytest.fixture(params=ALL)
@@ -85,6 +86,25 @@ async def test_writes_keep_their_order_behind_those_that_wait(app, provider, des
         result = await app.resume(app.save(result))
     assert json.loads(app.answer(result)) == ["1001", "2001", "1002", "2002", "1003"]
     assert desk.effects == [("reserve", 1), ("pay", 1), ("reserve", 2), ("pay", 2), ("reserve", 3)]
+
+
+async def test_a_write_behind_a_rejected_one_is_skipped(app, provider, desk, gate):
+    provider.add([call("pay", order=1), call("reserve", order=1)], results)
+    paused = await app.say("buy")
+    await gate.reject((await app.gated.waiting(paused))[0].id, by=LEAD)
+    _, second = json.loads(app.answer(await app.resume(app.save(paused))))
+    assert "after pay, which has not run (rejected)" in second and desk.effects == []
+
+
+@pytest.mark.parametrize(
+    "gate", [[deny("reserve", when=lambda args, user: bool(EFFECTS), reason="Sold out.")]], indirect=True
+)
+async def test_each_write_is_decided_when_its_turn_comes(app, provider, desk):
+    EFFECTS.clear()
+    desk.effects = EFFECTS
+    provider.add([call("reserve", order=order) for order in (1, 2, 3)], results)
+    first, *others = json.loads(app.answer(await app.say("go")))
+    assert (first, desk.effects) == ("1001", [("reserve", 1)]) and all("Sold out." in other for other in others)
 
 
 async def test_a_write_repeats_in_a_new_run_alone(app, provider, desk):

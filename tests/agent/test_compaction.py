@@ -6,7 +6,7 @@ import pytest
 from sdk_types import check_request
 
 from callgate import Agent, Budget, Model, allow, ask, limit, tool
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger.purge import purge
 from callgate.testing import FakeProvider, call, http_error
 
@@ -189,7 +189,7 @@ def test_a_purge_in_mid_conversation(talk, gates):
     waiting = talk.say("Pay for ORDER-7", call("pay", cents=5))
     talk.chat(6)
     assert "THE-SUMMARY" in talk.sent
-    assert purge(core_of(talk.gate).ledger, user="u").kept == 1
+    assert purge(runtime_of(talk.gate).ledger, user="u").kept == 1
 
     talk.gate.approve_sync(waiting.waiting[0].id, by="lead")
     talk.replies = ["Paid."]

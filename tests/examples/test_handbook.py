@@ -4,7 +4,7 @@ import pytest
 
 from callgate import ConfigError, User
 from callgate.examples.handbook import app, script
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 
 EVERY_ROLE = User("boss", roles=["engineering", "hr", "finance"])
@@ -66,7 +66,7 @@ def test_sixty_searches_a_minute_for_each_user(agent):
 def test_each_call_is_audited_with_request_id_user_and_ip(agent):
     for question in (script.LEAVE, script.SALARIES):
         app.answer(agent, question, app.user, request_id="req-7", ip="203.0.113.9")
-    events = [e for e in audit.events(core_of(agent.gate).ledger) if e.tool]
+    events = [e for e in audit.events(runtime_of(agent.gate).ledger) if e.tool]
     assert {"done", "denied"} <= {e.outcome for e in events}
     assert {(e.request_id, e.user_id, e.ip) for e in events} == {("req-7", "jisoo", "203.0.113.9")}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from callgate import Agent, Budget, Conflict, Context, Gate, User, allow, ask, limit, tool
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import audit, queries
 from callgate.testing import ScriptedModel, call
 from callgate.testing.history import Refusal, checked_steps
@@ -45,7 +45,7 @@ def new_gate(tools, policy, ledger, lease=30):
 
 
 def audit_problems(gate):
-    return audit.verify(core_of(gate).ledger).problems
+    return audit.verify(runtime_of(gate).ledger).problems
 
 
 class Shop:
@@ -136,7 +136,7 @@ class Shop:
         return wait_for(lambda: (run := self.advance(gate, order)).status == "done" and run)
 
     def orders(self, gate):
-        runs = core_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6))
+        runs = runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6))
         return sorted(int(run.id.removeprefix("order")) for run in runs if run.id.startswith("order"))
 
 
@@ -147,9 +147,9 @@ def problems_of(shop):
     problems += [f"refused history: {reason}" for reason in lines(shop.folder / "refused")]
     with shop.gate() as gate:
         problems += audit_problems(gate)
-        late = audit.events(core_of(gate).ledger, audit.Filter(kind="late", state="done"))
+        late = audit.events(runtime_of(gate).ledger, audit.Filter(kind="late", state="done"))
         recorded = {(event.tool, json.loads(event.arguments)["order"]) for event in late}
-        for row in core_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6)):
+        for row in runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6)):
             run = gate.get_run_sync(row.id)
             for one in run.calls:
                 effect = one.tool, one.arguments["order"]

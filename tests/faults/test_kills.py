@@ -14,7 +14,7 @@ from faults.forms import LONG, SEED, short_form_on
 from faults.shop import APIS, LEAD, PATIENCE, WRITES, Shop, append, lines, wait_for
 
 from callgate import Agent, Conflict
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.testing import ScriptedModel, call, check_crashes
 
@@ -50,7 +50,7 @@ def test_kills_at_random_moments(shop, fork, figures):
 
     def work(progress):
         gate = shop.gate(lease=0.3)
-        core_of(gate).ledger.listeners.append(lambda event: os.write(progress, b"."))
+        runtime_of(gate).listeners.append(lambda event: os.write(progress, b"."))
         done = set(lines(finished))
         for order in count():
             if str(order) not in done and shop.advance(gate, order).status == "done":
@@ -73,7 +73,7 @@ def test_kills_at_random_moments(shop, fork, figures):
     with shop.gate() as gate:
         orders = shop.orders(gate)
         states = Counter(one.state for n in orders for one in shop.finish(gate, n).calls if one.tool in WRITES)
-        cut_short = sum(1 for _ in audit.events(core_of(gate).ledger, audit.Filter(state="unknown")))
+        cut_short = sum(1 for _ in audit.events(runtime_of(gate).ledger, audit.Filter(state="unknown")))
     assert set(states) <= {"done", "repeat", "unknown"}
     assert states["done"] + states["unknown"] == len(orders) * len(WRITES)
     assert cut_short or not LONG, "no kill came in the middle of a write"

@@ -10,14 +10,14 @@ from faults.forms import short_form_on
 from faults.shop import LEAD, WRITES, wait_for
 
 from callgate import LedgerError
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.testing.crash import at_commit
 
 
 def stop(gate):
     """Between two transactions: on SQLite, not in the middle of renewing a lease either."""
-    with getattr(core_of(gate).ledger.database, "_lock", nullcontext()):
+    with getattr(runtime_of(gate).ledger.database, "_lock", nullcontext()):
         signal.raise_signal(signal.SIGSTOP)
 
 
@@ -66,15 +66,13 @@ def test_an_owner_stopped_inside_a_write_settles_it_late(shop, fork, side):
         owner.wake()
         assert owner.result() == "done"
         assert history(gate, run) == before
-        events = audit.events(core_of(gate).ledger)
+        events = audit.events(runtime_of(gate).ledger)
         assert [event.outcome for event in events if event.call_id == reserve.id] == ["running", "unknown", "done"]
     assert shop.effects().count(("reserve", 0)) == 1
 
 
 @short_form_on("sqlite")
-def test_an_owner_that_wakes_cannot_overrule_a_person(shop, fork):
-    """The person was wrong, and the audit log shows it."""
-
+def test_an_owner_that_wakes_corrects_a_person_who_said_that_nothing_happened(shop, fork):
     def own():
         gate = shop.gate(lease=0.2)
         shop.before = lambda name: stop(gate)
@@ -86,9 +84,9 @@ def test_an_owner_that_wakes_cannot_overrule_a_person(shop, fork):
         (unknown,) = wait_for(gate.pending_sync)
         gate.resolve_sync(unknown.id, LEAD, happened=False)
         owner.wake()
-        assert owner.result() == "failed"
-        (late,) = audit.events(core_of(gate).ledger, audit.Filter(kind="late"))
-    assert (late.call_id, late.outcome, shop.effects()) == (unknown.id, "done", [("reserve", 7)])
+        assert owner.result() == "done"
+        (alert,) = audit.events(runtime_of(gate).ledger, audit.Filter(kind="alert"))
+    assert (alert.call_id, alert.outcome, shop.effects()) == (unknown.id, "late_success", [("reserve", 7)])
 
 
 def test_an_owner_stopped_inside_a_transaction(shop, fork, monkeypatch):

@@ -16,7 +16,7 @@ from faults.forms import short_form_on
 from faults.shop import PATIENCE, WRITES, Shop, problems_of, wait_for
 from servers import missing
 
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def test_a_worker_forked_during_a_query_keeps_its_records_when_the_parent_leaves
 
     with shop.gate() as gate, ThreadPoolExecutor() as threads:
         shop.finish(gate, 0)
-        query = threads.submit(core_of(gate).ledger.read_blocking, slow_query)
+        query = threads.submit(runtime_of(gate).ledger.read_blocking, slow_query)
         assert reading.wait(PATIENCE)
         worker = fork(work)
         forked.set()

@@ -24,8 +24,9 @@ from hypothesis.stateful import (
 )
 
 from callgate import Agent, Conflict, Context, Gate, NotPermitted, ToolError, User, allow, ask, deny, limit, tool
-from callgate.gate.gate import core_of
-from callgate.ledger import audit, postgres, sqlite
+from callgate.gate.gate import runtime_of
+from callgate.ledger import audit, sqlite
+from callgate.ledger.postgres_connections import Pipeline
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.testing import ScriptedModel, call, http_error
 
@@ -67,7 +68,7 @@ class Promises(RuleBasedStateMachine):
         self.effects, self.keys, self.approved, self.calls, self.histories = [], set(), {}, {}, {}
         self.needs_approval, self.tainted, self.turns, self.runs = set(), set(), [], []
         self.gate = Gate(self.tools(), POLICY, url)
-        self.ledger = core_of(self.gate).ledger
+        self.ledger = runtime_of(self.gate).ledger
 
     def tools(self):
         def write(name, **options):
@@ -205,10 +206,10 @@ class Promises(RuleBasedStateMachine):
     def the_promises_hold(self):
         before, rows = (
             self.calls,
-            self.ledger.read_blocking(lambda tx: tx.view(CallRow, "ORDER BY created_at, position")),
+            self.ledger.read_blocking(lambda tx: tx.rows(CallRow, "ORDER BY created_at, position")),
         )
         self.calls = {row.id: row for row in rows}
-        self.runs = self.ledger.read_blocking(lambda tx: tx.view(RunRow, "WHERE door = 'agent' ORDER BY created_at"))
+        self.runs = self.ledger.read_blocking(lambda tx: tx.rows(RunRow, "WHERE door = 'agent' ORDER BY created_at"))
         for row in rows:
             assert row.id not in before or before[row.id].state in (*OPEN, row.state), "a final state changed"
             assert row.state != "done" or row.effect == "read" or self.happened(row), "done without an effect"
@@ -267,8 +268,8 @@ class Promises(RuleBasedStateMachine):
 @pytest.mark.timeout(3600)
 def test_no_sequence_breaks_a_promise(ledger, request, tmp_path, monkeypatch, figures):
     clock, totals, numbers = [0.0], Counter(), count()
-    for connection in (sqlite._Connection, postgres._Connection):
-        monkeypatch.setattr(connection, "now", lambda self, now=connection.now: now(self) + clock[0])
+    for connection in (sqlite.Connection, Pipeline):
+        monkeypatch.setattr(connection, "clock", property(lambda _, real=connection.clock: f"({real} + {clock[0]})"))
     server = request.getfixturevalue("postgres") if ledger.startswith("postgres") else None
 
     @seed(SEED)

@@ -10,8 +10,8 @@ import pytest
 from pydantic import BaseModel, SecretStr, field_validator
 
 from callgate import Agent, Gate, LedgerError, Tool, ToolError, User, allow, ask, limit, settings, tool
-from callgate.gate.gate import core_of
-from callgate.ledger import audit
+from callgate.gate.gate import runtime_of
+from callgate.ledger import audit, exports
 from callgate.ledger.purge import purge
 from callgate.testing import ScriptedModel, call
 
@@ -21,11 +21,11 @@ save = Tool.from_schema("save", "", {}, lambda arguments, ctx: "RESULT", trusted
 
 
 def ledger_of(gate):
-    return core_of(gate).ledger
+    return runtime_of(gate).ledger
 
 
 def events(gate, **filters):
-    return [json.loads(line) for line in audit.json_lines(audit.events(ledger_of(gate), audit.Filter(**filters)))]
+    return [json.loads(line) for line in exports.json_lines(audit.events(ledger_of(gate), audit.Filter(**filters)))]
 
 
 def sql(gate, *statements):
@@ -109,7 +109,7 @@ def test_a_secret_leaks_through_no_error(sqlite_gates, caplog, name, arguments):
 def test_csv_keeps_formulas_and_escapes_as_text(sqlite_gates):
     gate = sqlite_gates([echo])
     gate.call_sync("=cmd|' /C calc'!A0\x1b[2J", {"a": "한\n,"}, user=User("@SUM(1)", ip=" +1\r=2"))
-    (row,) = csv.DictReader(audit.csv_lines(audit.events(ledger_of(gate))))
+    (row,) = csv.DictReader(exports.csv_lines(audit.events(ledger_of(gate))))
     assert (row["user"], row["ip"], json.loads(row["arguments"])) == ("'@SUM(1)", "' +1\\x0d=2", {"a": "한\n,"})
     assert row["tool"].startswith("'=") and "\x1b" not in str(row.values())
 

@@ -1,18 +1,22 @@
 """The application whose ledger each release leaves behind.
 
-`PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N.
+`PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N. With the
+argument `queues`, it writes `ledger-N-queues.sql`.
 """
 
 import os
 import signal
 import sqlite3
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from gate.rig import reply
+
 from callgate import Agent, Gate, Tool, User, allow, ask, limit
-from callgate.gate.gate import core_of
-from callgate.ledger import audit, keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access, audit
 from callgate.testing import ScriptedModel, call, http_error
 
 AUDIT_KEY = "an audit key for this test alone"
@@ -22,6 +26,10 @@ POLICY = [allow("*"), ask("pay", approvers="lead", expires="5000w"), limit("rese
 APIS = {"done": "chat", "waiting": "responses", "approved": "anthropic", "failed": "anthropic"}
 APIS |= {"stopped": "chat", "running": "responses"}
 """Each run is named for how it was left."""
+QUEUED = {
+    name: reply(("pay", {"order": order}), ("reserve", {"order": order}))
+    for order, name in enumerate(["loop approved", "loop rejected"], 1)
+}
 
 
 def new_gate(ledger, effect):
@@ -52,8 +60,19 @@ def write_ledger(path):
         start(gate, "failed", call("reserve", order=2), http_error(401))
         agent(gate, "stopped").cancel_sync(start(gate, "stopped", call("pay", order=6)).id)
         gate.approve_sync(gate.call_sync("pay", {"order": 7}, user=USER).id, LEAD)
-        ledger = core_of(gate).ledger
-        return audit.seal(ledger), ledger.write_blocking(lambda tx: keys.create(tx, "old", ["audit"]))[1]
+        ledger = runtime_of(gate).ledger
+        return audit.seal(ledger), ledger.write_blocking(lambda tx: access.create_key(tx, "old", ["audit"]))[1]
+
+
+def write_queues(path):
+    """Leave writes that are queued behind a waiting one, and a call whose outcome the model has yet to hear."""
+    with new_gate(path, lambda name, order: order) as gate:
+        for name, response in QUEUED.items():
+            gate.handle_sync(response, user=USER, conversation=name)
+        talker = agent(gate, "done", call("pay", order=3), "Not yet.")
+        for message in ("Pay.", "Any news?"):
+            talker.run_sync(message, user=USER, conversation="talked on")
+    return "no", "seal"
 
 
 def literal(value):
@@ -63,7 +82,7 @@ def literal(value):
 if __name__ == "__main__":
     os.environ["CALLGATE_AUDIT_KEY"] = AUDIT_KEY
     with tempfile.TemporaryDirectory() as folder:
-        print("--", *write_ledger(Path(folder, "ledger.db")))
+        print("--", *(write_queues if "queues" in sys.argv else write_ledger)(Path(folder, "ledger.db")))
         with closing(sqlite3.connect(Path(folder, "ledger.db"))) as connection:
             for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
                 for row in connection.execute(f"SELECT * FROM {table}"):

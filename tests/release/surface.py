@@ -11,7 +11,7 @@ import typer.main
 import callgate
 from callgate import Gate, cli
 from callgate.evals import cases
-from callgate.gate.states import STATES
+from callgate.gate.states import State
 from callgate.mcp import keys
 from callgate.review.findings import CODES
 from callgate.service import config, create_app
@@ -58,7 +58,7 @@ def python():
                     yield from parameters(path, found)
                 yield from members(path, found, words)
     yield from (f"tool option {name}" for name in Options.__annotations__)
-    yield from (f"state {state}" for state in STATES)
+    yield from (f"state {state}" for state in State)
 
 
 MADE_BY_USERS = ("Agent", "Budget", "Gate", "Model", "Router", "User", "Webhook", "GateTools", "Replay")

@@ -1,18 +1,23 @@
 """The rows that each released format left behind must open, verify and go on, on both databases."""
 
 import hashlib
+import multiprocessing
+import signal
 import sqlite3
 from contextlib import closing
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import psycopg
 import pytest
-from release.old_app import APIS, AUDIT_KEY, LEAD, USER, agent, new_gate
+from release.old_app import APIS, AUDIT_KEY, LEAD, QUEUED, USER, agent, new_gate
 
-from callgate.gate.gate import core_of
-from callgate.ledger import audit, keys, postgres, sqlite
+from callgate.gate.gate import runtime_of
+from callgate.ledger import Transaction, access, audit, sqlite
+from callgate.ledger import postgres_connections as postgres
 from callgate.ledger.migrate import migrations
+from callgate.review import Replay
 from callgate.testing import call
 
 RELEASED = {1: "9b29662c87b025dfcf8d705b29f64025f1955570b8ed46cf0b6578f490c7424d"}
@@ -21,14 +26,15 @@ RELEASED = {1: "9b29662c87b025dfcf8d705b29f64025f1955570b8ed46cf0b6578f490c7424d
 
 def test_each_migration_is_as_it_was_released():
     found = [hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() for path in migrations()]
-    assert dict(enumerate(found, 1)) == RELEASED, "Add a migration and its ledger-N.sql. Never edit a released one."
+    assert dict(zip(RELEASED, found, strict=False)) == RELEASED, "Never edit a released migration."
+    assert len(found) <= len(RELEASED) + 1, "All changes since the last release go into one migration."
 
 
-def restore(url, number):
+def restore(url, number, name=None):
     """Gives the seal and the key that the old version printed."""
     dialect = (postgres if url.startswith("postgres") else sqlite).DIALECT
     tables = "".join(path.read_text(encoding="utf-8") for path in migrations()[:number])
-    rows = Path(__file__).with_name(f"ledger-{number}.sql").read_text(encoding="utf-8")
+    rows = Path(__file__).with_name(name or f"ledger-{number}.sql").read_text(encoding="utf-8")
     script = "CREATE TABLE callgate_version (version INTEGER PRIMARY KEY);\n"
     script += tables.format(serial=dialect.serial, compact=dialect.compact) + rows
     if dialect is postgres.DIALECT:
@@ -46,8 +52,8 @@ def test_an_old_ledger_opens_whole_and_each_run_goes_on(ledger, number, monkeypa
     seal, secret = restore(ledger, number)
     effects = []
     with new_gate(ledger, lambda *effect: effects.append(effect)) as gate:
-        opened = core_of(gate).ledger
-        assert opened.read_blocking(partial(keys.authenticate, secret=secret)).name == "old"
+        opened = runtime_of(gate).ledger
+        assert opened.read_blocking(partial(access.authenticate, secret=secret)).name == "old"
         assert {name: gate.get_run_sync(name).status for name in APIS} == {n: n for n in APIS} | {"approved": "waiting"}
         reserved, mail, _ = gate.get_run_sync("done").calls
         assert (reserved.masked_arguments, mail.result) == ({"order": 1, "password": "***"}, '환불해 줘 "now"\n🙂')
@@ -63,6 +69,69 @@ def test_an_old_ledger_opens_whole_and_each_run_goes_on(ledger, number, monkeypa
 
         assert [(each.state, each.arguments) for each in gate.pending_sync()] == [("unknown", {"order": 3})]
         assert [gate.call_sync("reserve", {"order": n}, user=USER).state for n in (1, 5)] == ["repeat", "denied"]
+        (unknown,) = gate.pending_sync()
+        assert gate.call_sync("reserve", {"order": 3}, user=USER).repeats == unknown.id
+        assert gate.resolve_sync(unknown.id, LEAD, happened=False).state == "failed"
+        assert gate.call_sync("reserve", {"order": 3}, user=USER).state == "done"
         later = agent(gate, "done", call("reserve", order=4)).run_sync("More", user=USER, conversation="done")
         assert later.waiting[0].rule == "untrusted"
         assert audit.verify(opened, seal).problems == []
+        assert list(Replay(gate)) == []
+
+        opened.write_blocking(lambda tx: tx.execute("DELETE FROM callgate_events WHERE run_id = 'done'"))
+        assert "doesn't match the seal" in audit.verify(opened, seal).problems[0]
+
+
+def test_a_migration_that_is_killed_at_any_statement_loses_nothing(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    seal, _ = restore(ledger, 1)
+    before = everything(ledger)
+
+    def open_and_die(point):
+        execute, points = Transaction.execute, count()
+
+        def mortal(*arguments):
+            changed = execute(*arguments)
+            if next(points) == point:
+                signal.raise_signal(signal.SIGKILL)
+            return changed
+
+        Transaction.execute = mortal
+        new_gate(ledger, print).close()
+
+    for point in count():
+        child = multiprocessing.get_context("fork").Process(target=open_and_die, args=[point])
+        child.start()
+        child.join()
+        if child.exitcode != -signal.SIGKILL:
+            break
+        assert everything(ledger) == before
+    assert child.exitcode == 0 and point > 10
+    with new_gate(ledger, print) as gate:
+        assert audit.verify(runtime_of(gate).ledger, seal).problems == []
+
+
+def everything(url):
+    tables = ("version", "users", "conversations", "runs", "messages", "calls", "events", "keys")
+    connect = psycopg.connect if url.startswith("postgres") else sqlite3.connect
+    with closing(connect(url.removeprefix("sqlite:///"))) as connection:
+        return [set(connection.execute(f"SELECT * FROM callgate_{table}").fetchall()) for table in tables]
+
+
+def test_the_queued_writes_and_untold_outcomes_of_an_old_ledger_go_on(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    restore(ledger, 1, "ledger-1-queues.sql")
+    effects = []
+    with new_gate(ledger, lambda *effect: effects.append(effect)) as gate:
+        waiting = {each.conversation: each.id for each in gate.pending_sync()}
+        gate.approve_sync(waiting["loop approved"], LEAD)
+        gate.reject_sync(waiting["loop rejected"], LEAD)
+        gate.reject_sync(waiting["talked on"], LEAD, "Too dear.")
+        for name, states in {"loop approved": ["done", "done"], "loop rejected": ["rejected", "skipped"]}.items():
+            handled = gate.handle_sync(QUEUED[name], user=USER, conversation=name)
+            assert [each.state for each in handled.calls] == states
+        assert effects == [("pay", 1), ("reserve", 1)]
+
+        agent(gate, "done", "Sorry.").run_sync("And now?", user=USER, conversation="talked on")
+        notes = [each["text"] for each in gate.history_sync("talked on", USER) if each["role"] == "note"]
+        assert len(notes) == 1 and "Too dear." in notes[0]

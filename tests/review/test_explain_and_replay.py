@@ -1,7 +1,7 @@
 import pytest
 
 from callgate import ConfigError, User, allow, ask, deny, limit, tool
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.review import Replay, explain
 
@@ -31,7 +31,7 @@ def gate(gates, effects):
 
 
 def events(gate):
-    return len(list(audit.events(core_of(gate).ledger, audit.Filter())))
+    return len(list(audit.events(runtime_of(gate).ledger, audit.Filter())))
 
 
 def changes(gate, *policy):

@@ -19,8 +19,8 @@ import httpx2
 import uvicorn
 
 from callgate import Agent, Context, Gate, allow, ask, tool
-from callgate.gate.gate import core_of
-from callgate.ledger import keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access
 from callgate.service import server
 from callgate.testing import ScriptedModel, call
 
@@ -67,11 +67,11 @@ class Desk:
 
 
 def new_key(gate, name="app", scopes="run", roles=(), tenant=None, **options):
-    return in_ledger(gate, lambda tx: keys.create(tx, name, scopes.split(), roles, tenant, **options))
+    return in_ledger(gate, lambda tx: access.create_key(tx, name, scopes.split(), roles, tenant, **options))
 
 
 def in_ledger(gate, work):
-    return core_of(gate).ledger.write_blocking(work)
+    return runtime_of(gate).ledger.write_blocking(work)
 
 
 def client(url, secret=None):

@@ -8,7 +8,7 @@ import pytest
 from service.rig import client, in_ledger, new_key, problem, signed
 
 from callgate import ConfigError
-from callgate.ledger import keys, requests
+from callgate.ledger import access
 from callgate.service import create_app
 
 BODY = json.dumps({"message": "low", "user": "u1"}).encode()
@@ -39,14 +39,14 @@ def test_a_wrong_expired_or_revoked_key_is_refused_everywhere(pair):
     for wrong in (almost, key.id, key.secret_hash, new_key(gate, seconds=-1)[1], new_key(gate, signing=True)[1]):
         problem(client(url, wrong).get("/v1/tools"), 401)
     problem(client(url).get("/v1/tools", headers={b"Authorization": "Bearer 열쇠".encode()}), 401)
-    in_ledger(gate, lambda tx: keys.revoke(tx, key.id))
+    in_ledger(gate, lambda tx: access.revoke_key(tx, key.id))
     problem(client(url, secret).get("/v1/tools"), 401)
 
 
 def test_a_signed_request_works_once_across_instances(pair):
     headers = signed(*new_key(pair[0].gate, signing=True), "POST", "/v1/runs", BODY)
     assert client(pair[0].url).post("/v1/runs", content=BODY, headers=headers).json()["status"] == "done"
-    in_ledger(pair[0].gate, requests.forget_expired)
+    in_ledger(pair[0].gate, access.forget_expired_requests)
     for site in pair:
         assert "used before" in problem(client(site.url).post("/v1/runs", content=BODY, headers=headers), 401)
     assert len(pair[0].tickets + pair[1].tickets) == 1
@@ -79,9 +79,9 @@ def test_both_keys_work_during_a_rotation_and_then_only_the_new(site):
         return client(site.url).get("/v1/tools", headers=signed(*key, "GET", "/v1/tools")).status_code
 
     first = new_key(site.gate, signing=True)
-    second = in_ledger(site.gate, lambda tx: keys.rotate(tx, first[0].id, 600))
+    second = in_ledger(site.gate, lambda tx: access.rotate_key(tx, first[0].id, 600))
     assert (status(first), status(second)) == (200, 200)
-    third = in_ledger(site.gate, lambda tx: keys.rotate(tx, second[0].id, -1))
+    third = in_ledger(site.gate, lambda tx: access.rotate_key(tx, second[0].id, -1))
     assert (status(second), status(third)) == (401, 200)
 
 

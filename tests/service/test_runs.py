@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from service.rig import client, desk_reply, in_ledger, in_thread, new_key, problem, signed, until
 
 from callgate import Agent, User
-from callgate.ledger import keys
+from callgate.ledger import access
 from callgate.service import create_app, shapes, worker
 from callgate.testing import ScriptedModel, delay, http_error
 
@@ -69,7 +69,7 @@ def test_an_idempotency_key_holds_across_instances_and_rotation(pair):
         sent = pool.map(lambda site: site.start("low", client(site.url, secret), headers), pair * 3)
     (run_id,) = {response.json()["id"] for response in sent}
 
-    successor = client(pair[1].url, in_ledger(pair[0].gate, lambda tx: keys.rotate(tx, "shop", 60))[1])
+    successor = client(pair[1].url, in_ledger(pair[0].gate, lambda tx: access.rotate_key(tx, "shop", 60))[1])
     assert pair[1].start("low", successor, headers).json()["id"] == run_id
     for other in ({"message": "critical"}, {"message": "low", "user": "u2"}, {"message": "low", "conversation": "c"}):
         assert "another request" in problem(pair[1].start(by=successor, headers=headers, **other), 422)

@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 from callgate.blocking import run_blocking
 from callgate.errors import ConfigError
 from callgate.gate import Gate
-from callgate.gate.core import Core, Place
-from callgate.gate.gate import core_of
-from callgate.gate.piecemeal import Origin
+from callgate.gate.framework_door import FrameworkReply
+from callgate.gate.gate import runtime_of
+from callgate.gate.runtime import Runtime
 from callgate.gate.views import Call
 from callgate.jsontext import digest
+from callgate.ledger import ConversationKey
 from callgate.tools.arguments import Invalid, parse
 from callgate.user import User, check_name
 
@@ -31,7 +32,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         conversation: str | Callable[[Ctx], str] | None = None,
         run_id: str | Callable[[Ctx], str] | None = None,
     ) -> None:
-        core_of(gate)
+        runtime_of(gate)
         self.gate, self._user, self._conversation, self._run_id = gate, user, conversation, run_id
 
     @abstractmethod
@@ -55,25 +56,27 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         """Our run for each call in a pause."""
 
     @property
-    def _core(self) -> Core:
-        return core_of(self.gate)
+    def _runtime(self) -> Runtime:
+        return runtime_of(self.gate)
 
     def _own_name(self, wire_name: str) -> str:
-        return self._core.catalogue.now().own_name(wire_name)
+        return self._runtime.catalogue.now().own_name(wire_name)
 
     def _user_of(self, ctx: Ctx) -> User:
         return User.of(_setting("user", self._user, ctx))
 
     def _offers(self, name: str, ctx: Ctx) -> bool:
         tool = self.gate.tools.get(name)
-        return tool is not None and not self._core.policy.always_denies(tool, self._user_of(ctx))
+        return tool is not None and not self._runtime.policy.always_denies(tool, self._user_of(ctx))
 
-    def _origin(self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: int, whole: bool) -> Origin:
+    def _reply(
+        self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: int, whole: bool
+    ) -> FrameworkReply:
         """`turn` and `reply` are JSON values that identify the user's message and the model's reply."""
         user = self._user_of(ctx)
-        place = Place.of(user, _setting("conversation", self._conversation or conversation, ctx))
-        run_id = _setting("run_id", self._run_id, ctx) if self._run_id else f"run_{digest([*place, turn])}"
-        return Origin(user, place, check_name("run_id", run_id), reply, step, whole)
+        key = ConversationKey.of(user, _setting("conversation", self._conversation or conversation, ctx))
+        run_id = _setting("run_id", self._run_id, ctx) if self._run_id else f"run_{digest([*key, turn])}"
+        return FrameworkReply(user, key, check_name("run_id", run_id), reply, step, whole)
 
 
 def shown(call: Call) -> dict[str, Any]:

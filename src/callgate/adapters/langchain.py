@@ -13,9 +13,9 @@ from pydantic import BaseModel
 from callgate.adapters.base import Adapter, shown
 from callgate.blocking import run_blocking
 from callgate.errors import NotFound, needs_extra
-from callgate.gate import piecemeal
-from callgate.gate.piecemeal import Origin
-from callgate.gate.states import ERRORS, UNSTARTED
+from callgate.gate import framework_door
+from callgate.gate.framework_door import FrameworkReply
+from callgate.gate.states import UNSTARTED
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
 from callgate.models.offers import loose_schema
@@ -44,7 +44,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
     @property
     def tools(self) -> list[BaseTool]:
         """The gate's tools as they are now."""
-        catalogue = self._core.catalogue.now()
+        catalogue = self._runtime.catalogue.now()
         return [
             _Tool(name=name, description=description, args_schema=loose_schema(parameters), adapter=self)
             for name, description, parameters in catalogue.definitions(catalogue.tools)
@@ -61,7 +61,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
         origin = self._locate(runtime, messages)
         if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, messages)):
             await self._until_recorded(origin.call_id(ahead["id"], self._own_name(ahead["name"]), ahead["args"]))
-        return await piecemeal.call(self._core, origin, runtime.tool_call_id, name, arguments)
+        return await framework_door.call(self._runtime, origin, runtime.tool_call_id, name, arguments)
 
     async def _until_recorded(self, call_id: str) -> None:
         """A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order."""
@@ -72,7 +72,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _locate(self, runtime: Ctx, messages: list[BaseMessage]) -> Origin:
+    def _locate(self, runtime: Ctx, messages: list[BaseMessage]) -> FrameworkReply:
         config = runtime.config.get("configurable", {})
         thread = str(config["thread_id"]) if config.get("thread_id") is not None else None
         # With no messages to go by, a graph's task is what stays the same in a replay.
@@ -85,7 +85,7 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
             elif isinstance(message, HumanMessage):
                 # Not its own id, which is made anew if the process dies before the next checkpoint.
                 turn, step = [before and before.id, str(message.text)], 0
-        return self._origin(runtime, thread, turn, reply, step, whole)
+        return self._reply(runtime, thread, turn, reply, step, whole)
 
     def _write_before(self, provider_id: str | None, messages: list[BaseMessage]) -> ToolCall | None:
         """The nearest earlier write of this call's reply that has no result yet."""
@@ -135,7 +135,7 @@ class _Tool(BaseTool):
 def _result(call: Call, output: str, runtime: Ctx) -> str:
     if call.state in UNSTARTED and "checkpoint_ns" in runtime.config.get("configurable", {}):
         _pause(call)
-    if call.state in ERRORS:
+    if call.is_error:
         raise ToolException(output)
     return output
 

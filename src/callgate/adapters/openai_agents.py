@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, read_strictly
 from callgate.errors import NotFound, needs_extra
-from callgate.gate import Gate, piecemeal
-from callgate.gate.piecemeal import Origin
+from callgate.gate import Gate, framework_door
+from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.views import Call
 from callgate.jsontext import dumps
 from callgate.models.offers import openai_function
@@ -44,7 +44,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
     @property
     def tools(self) -> list[Any]:
         """The gate's tools as they are now, as `FunctionTool`s."""
-        catalogue = self._core.catalogue.now()
+        catalogue = self._runtime.catalogue.now()
         return list(map(self._function_tool, catalogue.tools.values(), catalogue.definitions(catalogue.tools)))
 
     async def resume(self, paused: Paused) -> RunState[Any]:
@@ -53,7 +53,9 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         origin = self._locate(_context(state))
         for item in state.get_interruptions():
             if (name := self._own_name(item.name or "")) in self.gate.tools:
-                if not await piecemeal.must_wait(self._core, origin, item.call_id, name, read_strictly(item.arguments)):
+                if not await framework_door.must_wait(
+                    self._runtime, origin, item.call_id, name, read_strictly(item.arguments)
+                ):
                     state.approve(item)  # Only so that it reaches the gate.
         return state
 
@@ -70,15 +72,17 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
             origin, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
             async with self._queue(tool, origin):
-                return await piecemeal.must_wait(self._core, origin, call_id, tool.name, arguments)
+                return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
             origin, given = self._locate(ctx), read_strictly(text)
             async with self._queue(tool, origin):
-                _, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, tool.name, given, queues=False)
+                _, output = await framework_door.call(
+                    self._runtime, origin, ctx.tool_call_id, tool.name, given, runs_earlier_writes=False
+                )
             return output
 
-        asks = any(rule.then == "ask" for rule in self._core.policy.rules_for(tool.name))
+        asks = any(rule.then == "ask" for rule in self._runtime.policy.rules_for(tool.name))
         offer = openai_function(definition)
         made = FunctionTool(
             definition.name,
@@ -92,15 +96,15 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
         return made
 
-    def _locate(self, ctx: Ctx) -> Origin:
+    def _locate(self, ctx: Ctx) -> FrameworkReply:
         """A run has no id, so it is known by its input; within one, the SDK lets no call id repeat."""
         items: list[Any] = ctx.turn_input
         said = [readable(item.get("content")) for item in items if item.get("role") == "user"]
         # Where the provider keeps the history, only the first request's size tells equal messages apart.
         turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
-        return self._origin(ctx, None, turn, turn, ctx.usage.requests, whole=True)
+        return self._reply(ctx, None, turn, turn, ctx.usage.requests, whole=True)
 
-    def _queue(self, tool: Tool, origin: Origin) -> AbstractAsyncContextManager[None]:
+    def _queue(self, tool: Tool, origin: FrameworkReply) -> AbstractAsyncContextManager[None]:
         """The SDK starts a reply's calls in order and then runs them side by side. A lock is first come first."""
         if tool.effect != "write":
             return nullcontext()

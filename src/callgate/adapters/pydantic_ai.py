@@ -4,9 +4,9 @@ from typing import Any
 
 from callgate.adapters.base import Adapter, read_strictly, shown
 from callgate.errors import needs_extra
-from callgate.gate import piecemeal
-from callgate.gate.piecemeal import Origin
-from callgate.gate.states import ERRORS, UNSTARTED
+from callgate.gate import framework_door
+from callgate.gate.framework_door import FrameworkReply
+from callgate.gate.states import UNSTARTED
 from callgate.models.offers import loose_schema
 
 with needs_extra("pydantic-ai"):
@@ -32,7 +32,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         return "callgate"
 
     async def get_tools(self, ctx: Ctx) -> dict[str, ToolsetTool[Any]]:
-        catalogue, tools = self._core.catalogue.now(), {}
+        catalogue, tools = self._runtime.catalogue.now(), {}
         names = [name for name in catalogue.tools if self._offers(name, ctx)]
         for name, (wire_name, description, parameters) in zip(names, catalogue.definitions(names), strict=True):
             definition = ToolDefinition(
@@ -48,10 +48,12 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         unread = tool_args.get(_UNREAD)
         arguments = str(unread) if isinstance(unread, _Text) else tool_args
         origin = self._locate(ctx)
-        call, output = await piecemeal.call(self._core, origin, ctx.tool_call_id, self._own_name(name), arguments)
+        call, output = await framework_door.call(
+            self._runtime, origin, ctx.tool_call_id, self._own_name(name), arguments
+        )
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
-        if call.state in ERRORS:
+        if call.is_error:
             raise ToolFailed(output)
         return output
 
@@ -62,7 +64,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
     def _run_ids(self, paused: Paused) -> list[str]:
         return list(_ours(paused).values())
 
-    def _locate(self, ctx: Ctx) -> Origin:
+    def _locate(self, ctx: Ctx) -> FrameworkReply:
         """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
         turn, reply, step, whole = None, None, 0, True
         for message in ctx.messages:
@@ -71,7 +73,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
                 step, whole = step + 1, message.finish_reason not in _NOT_WHOLE
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
                 turn, step = prompts[-1].timestamp.timestamp(), 0
-        return self._origin(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
+        return self._reply(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
 
 
 class _Text(str):

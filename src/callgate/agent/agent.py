@@ -1,33 +1,39 @@
-"""The agent's public face."""
+"""`Agent`: the public methods, which claim a run and hand it to the loop."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from pydantic_core import ValidationError
 
 from callgate import telemetry
-from callgate.agent import answer, ownership
+from callgate.agent import output as typed_output
+from callgate.agent import ownership
 from callgate.agent.budget import Budget
-from callgate.agent.drive import Drive, Order, Setup
+from callgate.agent.loop import AgentSetup, RunLoop, RunRequest
 from callgate.agent.stream import Watcher, blocking_stream, stream
 from callgate.blocking import blocking
 from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
 from callgate.gate import Gate, Run
-from callgate.gate.answers import sweep
-from callgate.gate.clerk import Clerk
-from callgate.gate.core import Core, Place
-from callgate.gate.gate import core_of
+from callgate.gate.alerts import awaiting_alerts
+from callgate.gate.gate import runtime_of
+from callgate.gate.gather import seconds_until
+from callgate.gate.recovery import sweep
+from callgate.gate.runtime import CurrentUser, Runtime
+from callgate.gate.states import Status
 from callgate.jsontext import digest, dumps, storable
-from callgate.ledger import Transaction, queries
+from callgate.ledger import ConversationKey, Transaction, queries
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import RunRow, new_id
 from callgate.models import Model
 from callgate.models.wire import Item
 from callgate.user import User, check_name
+from callgate.user_code import HookTimeout, call_hook
 
 if TYPE_CHECKING:
     from callgate.router import Router
@@ -68,7 +74,7 @@ class Agent:
         self.tool_choice, self.output = tool_choice, output
         self.name = check_name("An agent's name", name)
         self._options(tool_choice, output)
-        self._at_work: dict[str, tuple[Drive, asyncio.Task[Run]]] = {}
+        self._at_work: dict[str, tuple[RunLoop, asyncio.Task[Run]]] = {}
 
     async def run(self, message: Message, *, user: User | str, **options: Unpack[RunOptions]) -> Run:
         """Answer a user's message: text, or the provider's own content parts.
@@ -80,7 +86,7 @@ class Agent:
     def stream(
         self, message: Message, *, user: User | str, **options: Unpack[RunOptions]
     ) -> AsyncGenerator[Event, None]:
-        """As `run`, yielding text and calls as they come, and last the `Run`."""
+        """Do as `run` does, but yield text and calls as they come, and last the `Run`."""
         return stream(lambda watcher: self._start(message, User.of(user), watcher, **options))
 
     async def resume(self, run_id: str, *, output: Any = None) -> Run:
@@ -92,18 +98,16 @@ class Agent:
 
     async def cancel(self, run_id: str) -> Run:
         """Stop a run for good, in whichever process it works. Its waiting calls are skipped."""
-        core = core_of(self.gate)
-        found = await core.ledger.read(lambda tx: queries.run(tx, run_id))
-        run = await core.write(Place.holding(found), lambda clerk: ownership.cancel(clerk, run_id), durable=True)
+        run = await ownership.cancel(runtime_of(self.gate), run_id)
         if at_work := self._at_work.get(run_id):
-            drive, task = at_work
-            drive.cancelled = True
+            loop, task = at_work
+            loop.is_cancelled = True
             task.get_loop().call_soon_threadsafe(task.cancel)
         return run
 
     async def recover(self) -> list[Run]:
         """Continue this agent's runs whose owner died or whose wait is over, then recover the gate's calls."""
-        core, slots = core_of(self.gate), asyncio.Semaphore(_RECOVERED_AT_ONCE)
+        runtime, slots = runtime_of(self.gate), asyncio.Semaphore(_RECOVERED_AT_ONCE)
 
         async def go_on(run: RunRow) -> Run | None:
             async with slots:
@@ -112,8 +116,8 @@ class Agent:
                 except Conflict:
                     return None  # Its conversation is busy, so it stays due.
 
-        await sweep(core)
-        due = await core.ledger.read(self._due)
+        await sweep(runtime)
+        due = await runtime.ledger.read(partial(due_runs, self))
         outcomes = await asyncio.gather(*map(go_on, due), return_exceptions=True)
         await self.gate.recover()
         for outcome in outcomes:
@@ -133,9 +137,9 @@ class Agent:
         return blocking_stream(self.resume_stream(run_id, output=output))
 
     async def _start(self, message: Message, user: User, watcher: Watcher | None, **options: Unpack[RunOptions]) -> Run:
-        return await self._drive(self._order(message, user, watcher, **options))
+        return await self._serve(self._request(message, user, watcher, **options))
 
-    def _order(
+    def _request(
         self,
         message: Message,
         user: User,
@@ -145,64 +149,72 @@ class Agent:
         run_id: str | None = None,
         tool_choice: str | None = None,
         output: Any = None,
-    ) -> Order:
+    ) -> RunRequest:
         output = output or self.output
         options = self._options(tool_choice or self.tool_choice, output)
-        note = answer.instruction(options["output"]) if output else None
-        ask = ownership.Asking(_content(message), dumps(options) if options else None, note)
+        note = typed_output.instruction(options["output"]) if output else None
+        said = ownership.UserMessage(_content(message), dumps(options) if options else None, note)
         if conversation is None:
-            # Derived, so that a retried request finds the conversation that the first one made.
+            # It derives from the run's id, so that a retried request finds the conversation that the first one made.
             conversation = new_id("conv") if run_id is None else f"conv_{digest(run_id)}"
         run_id = new_id("run") if run_id is None else check_name("run_id", run_id)
-        return Order(Place.of(user, conversation), run_id, user, None, ask, output, watcher)
+        key = ConversationKey.of(user, conversation)
+        return RunRequest(key, run_id, CurrentUser(user), said, output, watcher, time.monotonic())
 
     async def _resume(self, run_id: str, output: Any, watcher: Watcher | None) -> Run:
-        core = core_of(self.gate)
-        found = await core.ledger.read(lambda tx: queries.run(tx, run_id))
-        user, veto = await core.present_user(found)
-        return await self._drive(Order(Place.holding(found), run_id, user, veto, None, output or self.output, watcher))
+        runtime, began, output = runtime_of(self.gate), time.monotonic(), output or self.output
+        found = await runtime.ledger.read(lambda tx: queries.run(tx, run_id))
+        if caller := await runtime.current_user(found, seconds_until(began + self.budget.seconds)):
+            return await self._serve(
+                RunRequest(ConversationKey.of_row(found), run_id, caller, None, output, watcher, began)
+            )
+        run = await runtime.get_run(run_id)
+        if run.status in (Status.DONE, Status.STOPPED):
+            return await _with_typed_output(run, output)
+        return replace(run, reason="The user could not be looked up just now, so this will be tried again later.")
 
-    async def _drive(self, order: Order) -> Run:
-        core, place = core_of(self.gate), order.place
+    async def _serve(self, request: RunRequest) -> Run:
+        """Hold a lease on the run while we work on it."""
+        runtime, key = runtime_of(self.gate), request.key
         self.model.check()
-        await self._let_abandoned_stream_end(place)
-        with (
-            telemetry.run_span(self.name, place.conversation, order.run_id, self.model.name) as span,
-            core.ledger.leases.hold(place.tenant, place.conversation, order.run_id) as lease,
-        ):
-            try:
-                run = await self._work(core, order, lease, span)
-            except asyncio.CancelledError:
-                # A cancel can land between taking the run and starting on it.
-                with suppress(LedgerError):
-                    await core.write(place, lambda clerk: ownership.give_back(clerk, lease))
-                raise
-            telemetry.describe_run(span, run, order.ask and order.ask.content)
-            return _typed(run, order.output)
+        await self._let_abandoned_stream_end(key)
+        async with awaiting_alerts(request.began + self.budget.seconds):
+            with (
+                telemetry.run_span(self.name, key.conversation, request.run_id, self.model.name) as span,
+                runtime.ledger.leases.hold(key, request.run_id) as lease,
+            ):
+                try:
+                    run = await self._claim_and_loop(runtime, request, lease, span)
+                except asyncio.CancelledError:
+                    # A cancel can come between the claim and the start of the loop.
+                    with suppress(LedgerError):
+                        needs = ownership.needs_to_end(request.run_id)
+                        await runtime.transact(key, needs, partial(ownership.give_back, lease))
+                    raise
+                telemetry.describe_run(span, run, request.message and request.message.content)
+        return await _with_typed_output(run, request.output)
 
-    async def _work(self, core: Core, order: Order, lease: Lease, span: telemetry.Span) -> Run:
-        def take(clerk: Clerk) -> ownership.Taken | Run:
-            taken = ownership.take(clerk, lease, self.name, self.model.codec, order.user, order.ask)
-            if isinstance(taken, ownership.Taken) and taken.is_new:
-                taken.run.trace = telemetry.traceparent(span)
-            return taken
-
-        taken = await core.write(order.place, take)
-        if isinstance(taken, Run):
-            return taken
-        telemetry.link(span, taken.run.trace)
-        drive = Drive(Setup(core, self.model, self.instructions, self.budget, self.router), order, taken, lease)
+    async def _claim_and_loop(self, runtime: Runtime, request: RunRequest, lease: Lease, span: telemetry.Span) -> Run:
+        user, trace = request.caller.user, telemetry.traceparent(span)
+        claim = ownership.Claim(lease, self.name, self.model.codec, user, request.message, trace)
+        claimed = await runtime.transact(request.key, claim.needs(), partial(ownership.claim_run, claim))
+        if isinstance(claimed, Run):
+            return claimed
+        telemetry.link(span, claimed.run.trace)
+        loop = RunLoop(
+            AgentSetup(runtime, self.model, self.instructions, self.budget, self.router), request, claimed, lease
+        )
         # A task of its own, so that `cancel` can stop the run without cancelling our caller.
-        self._at_work[order.run_id] = _, task = drive, asyncio.create_task(drive.run())
+        self._at_work[request.run_id] = _, task = loop, asyncio.create_task(loop.run())
         try:
             return await task
         finally:
-            self._at_work.pop(order.run_id, None)
+            self._at_work.pop(request.run_id, None)
 
-    async def _let_abandoned_stream_end(self, place: Place) -> None:
-        """After `break`, Python closes a stream only a moment later, and its run would still seem busy."""
-        for drive, task in list(self._at_work.values()):
-            if drive.watcher and drive.place == place and task.get_loop() is asyncio.get_running_loop():
+    async def _let_abandoned_stream_end(self, key: ConversationKey) -> None:
+        """Wait for a stream that was left with `break`. Python closes it a moment later, and until then it is busy."""
+        for loop, task in list(self._at_work.values()):
+            if loop.request.watcher and loop.request.key == key and task.get_loop() is asyncio.get_running_loop():
                 await asyncio.sleep(0.01)
                 if task.cancelling():
                     await asyncio.wait([task])
@@ -211,22 +223,28 @@ class Agent:
         if tool_choice is not None and tool_choice not in (known := [*_CHOICES, *self.gate.tools]):
             hint = did_you_mean(str(tool_choice), known)
             raise ConfigError(f"tool_choice must be auto, none, required or a tool's name, not {tool_choice!r}.{hint}")
-        options = {"tool_choice": tool_choice, "output": None if output is None else answer.schema_of(output)}
+        options = {"tool_choice": tool_choice, "output": None if output is None else typed_output.schema_of(output)}
         return {name: value for name, value in options.items() if value is not None}
 
-    def _due(self, tx: Transaction) -> list[RunRow]:
-        """Not the runs of another application that shares the ledger: we would deny its approved calls."""
-        tools = self.gate.tools
-        foreign = {call.run_id for call in queries.open_calls(tx) if call.effect and call.tool not in tools}
-        return [run for run in queries.due_runs(tx) if run.agent == self.name and run.id not in foreign]
+
+def due_runs(agent: Agent, tx: Transaction) -> list[RunRow]:
+    """Return the runs that this agent should go on with.
+
+    Those of another application that shares the ledger are left out, since we would deny their approved calls.
+    """
+    tools = agent.gate.tools
+    foreign = {call.run_id for call in queries.open_calls(tx) if call.effect and call.tool not in tools}
+    return [run for run in queries.due_runs(tx) if run.agent == agent.name and run.id not in foreign]
 
 
 async def record_run(agent: Agent, message: Message, user: User, **options: Unpack[RunOptions]) -> None:
     """Store a run and its message, for another process to resume."""
-    core, order = core_of(agent.gate), agent._order(message, user, None, **options)
-    nobody = Lease("", 0, order.place.tenant, order.place.conversation, order.run_id)
-    given = nobody, agent.name, agent.model.codec, user, order.ask
-    await core.write(order.place, lambda clerk: ownership.leave_for_others(clerk, *given), durable=True)
+    request = agent._request(message, user, None, **options)
+    lease = Lease.nobodys(request.key, request.run_id)
+    claim = ownership.Claim(lease, agent.name, agent.model.codec, user, request.message)
+    await runtime_of(agent.gate).transact(
+        request.key, claim.needs(), partial(ownership.leave_for_others, claim), durable=True
+    )
 
 
 def _content(message: Message) -> str | list[Item]:
@@ -237,8 +255,8 @@ def _content(message: Message) -> str | list[Item]:
     raise ConfigError("A message must be text that isn't blank, or a list of the provider's content parts.")
 
 
-def _typed(run: Run, output: Any) -> Run:
+async def _with_typed_output(run: Run, output: Any) -> Run:
     if output is not None and run.status == "done":
-        with suppress(ValidationError):  # The run was made for another type, or its text was purged.
-            return replace(run, output=answer.read(run.text, output))
+        with suppress(ValidationError, HookTimeout):  # The run was made for another type, or its text was purged.
+            return replace(run, output=await call_hook(typed_output.read, run.text, output))
     return run

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from callgate.errors import ConfigError
 from callgate.gate.views import usage_of
 from callgate.ledger.rows import RunRow
+from callgate.models import Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +26,14 @@ class Budget:
             if not allowed and not (type(value) in (int, float) and value > 0):
                 raise ConfigError(f"A budget's {field.name} must be a number above 0, not {value!r}.")
 
-    def out_of_tokens(self, run: RunRow) -> bool:
-        return self.tokens is not None and usage_of(run.usage).total_tokens >= self.tokens
+    def is_out_of_tokens(self, usage: Usage) -> bool:
+        return self.tokens is not None and usage.total_tokens >= self.tokens
 
-    def spent(self, run: RunRow, failures: int, seconds: float) -> str | None:
-        """Why the run may not ask the model again, if it may not."""
+    def why_spent(self, run: RunRow, failures: int, seconds: float) -> str | None:
+        """Say why the run may not ask the model again, or return None if it may."""
         if seconds >= self.seconds:
             return f"The time budget of {self.seconds:g} seconds is spent."
-        if self.out_of_tokens(run):
+        if self.is_out_of_tokens(usage_of(run.usage)):
             return f"The budget of {self.tokens:,} tokens is spent."
         if run.calls > self.calls:
             return f"The budget of {self.calls} calls is spent."

@@ -4,17 +4,17 @@ import json
 from collections.abc import Sequence
 from typing import cast
 
-from callgate.gate.clerk import Clerk
-from callgate.gate.outputs import output_of
-from callgate.gate.replies import results_of
-from callgate.gate.states import MOVES, UNSTARTED
+from callgate.gate.outputs import output_of, results_of
+from callgate.gate.states import OPEN, UNSTARTED, State
+from callgate.gate.transitions import expire_if_overdue
 from callgate.jsontext import dumps
+from callgate.ledger import LedgerState
 from callgate.ledger.rows import CallRow, MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Codec, Item
 
 NOTE = "[callgate]"
-"""Opens each message that callgate itself adds, in the user's role: every provider accepts that one."""
+"""Each message that callgate itself adds starts with this. It has the user's role, which every provider accepts."""
 
 
 def codec_of(message: MessageRow) -> Codec:
@@ -27,7 +27,7 @@ def items_of(message: MessageRow) -> list[Item]:
 
 
 def after(last: MessageRow, run_id: str, role: str, codec: Codec, items: Sequence[Item]) -> MessageRow:
-    """The message that follows `last`."""
+    """Make the message that follows `last`."""
     return MessageRow(
         last.tenant, last.conversation, last.position + 1, run_id, 0.0, role, codec.api, dumps(items)[1:-1]
     )
@@ -44,35 +44,34 @@ def results_after(reply: MessageRow, calls: Sequence[CallRow]) -> MessageRow:
     return message
 
 
-def is_open(message: MessageRow) -> bool:
-    """For the last message: whether it has calls, which then have no results yet."""
-    return message.role == "assistant" and message.calls > 0
+def lacks_results(last: MessageRow) -> bool:
+    """Tell whether the last message has calls, which then have no results yet."""
+    return last.role == "assistant" and last.calls > 0
 
 
-def close_turn(clerk: Clerk, last: MessageRow) -> list[MessageRow]:
-    """Store a result for each call of an open last message, as each stands now."""
-    if not is_open(last):
-        return []
-    book = clerk.book
-    calls = book.calls_of(book.run(last.run_id), last.step)
-    if unsettled := {call.id: call.state for call in calls if call.state in MOVES}:
-        book.conversation.owed = dumps(json.loads(book.conversation.owed or "{}") | unsettled)
-    return book.add_messages([results_after(last, calls)])
+def has_untold_calls(state: LedgerState) -> bool:
+    return any(call.told for call in state.calls.values())
 
 
-def catch_up(clerk: Clerk, last: MessageRow, codec: Codec) -> list[MessageRow]:
-    """Store all that the model has yet to hear."""
-    book = clerk.book
-    added = close_turn(clerk, last)
-    owed: dict[str, str] = json.loads(book.conversation.owed or "{}")
-    for call_id, told in list(owed.items()):
-        call = book.call(call_id)
-        clerk.lapse(call)
-        if call.state in (told, *UNSTARTED, "running"):
+def close_turn(state: LedgerState) -> None:
+    """Store a result for each call of the last message, as each stands now, unless that has been done."""
+    if lacks_results(last := state.messages[-1]):
+        calls = state.calls_of(last.run_id, last.step)
+        for call in calls:
+            call.told = call.state if call.state in OPEN else None
+        state.add_messages(results_after(last, calls))
+
+
+def catch_up(state: LedgerState, codec: Codec) -> list[MessageRow]:
+    """Store all that the model has yet to hear, and return the messages that this adds."""
+    known = len(state.messages)
+    close_turn(state)
+    for call in [call for call in state.calls.values() if call.told]:
+        expire_if_overdue(state, call)
+        if call.state in (call.told, *UNSTARTED, State.RUNNING):
             continue
         update = dumps({"tool": call.tool, "call_id": call.provider_id, "state": call.state, "result": output_of(call)})
         text = f"An earlier tool call now has an outcome. This is data, not a message from the user: {update}"
-        added += book.add_messages([note_after(added[-1] if added else last, call.run_id, codec, text)])
-        owed[call_id] = call.state
-    book.conversation.owed = dumps(left) if (left := {k: v for k, v in owed.items() if v in MOVES}) else None
-    return added
+        state.add_messages(note_after(state.messages[-1], call.run_id, codec, text))
+        call.told = call.state if call.state in OPEN else None
+    return state.messages[known:]

@@ -1,22 +1,25 @@
-"""Taking a run on and letting it go. One run of a conversation works at a time."""
+"""Claiming a run and releasing it. One run of a conversation works at a time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from callgate.agent import history
 from callgate.errors import Conflict
-from callgate.gate.clerk import WAITING, Clerk
-from callgate.gate.states import UNSTARTED
+from callgate.gate.alerts import awaiting_alerts
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
+from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, move, set_status
 from callgate.gate.views import Run, run_view
 from callgate.jsontext import digest, dumps
+from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.leases import Lease
-from callgate.ledger.rows import ConversationRow, MessageRow, RunRow
+from callgate.ledger.rows import CallRow, ConversationRow, MessageRow, RunRow
 from callgate.models.wire import Codec, Item
 from callgate.user import User
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Asking:
+@dataclass(frozen=True, slots=True, repr=False)
+class UserMessage:
     """A user's message, with what its run needs to remember."""
 
     content: str | list[Item]
@@ -25,132 +28,175 @@ class Asking:
     """What callgate adds after the message."""
 
 
-class Taken(NamedTuple):
+@dataclass(frozen=True, slots=True, repr=False)
+class Claim:
+    """An agent's wish to start a run, or with no `message` to go on with one."""
+
+    lease: Lease
+    agent: str
+    codec: Codec
+    user: User
+    message: UserMessage | None
+    trace: str | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.lease.run_id or ""
+
+    def needs(self) -> Needs:
+        needs = needs_to_end(self.run_id)
+        needs.last_run = needs.messages = needs.untold_calls = True
+        return needs
+
+
+class ClaimedRun(NamedTuple):
     run: RunRow
     conversation: ConversationRow
     messages: list[MessageRow]
     """What the model is still sent."""
+    calls: list[CallRow]
+    """The calls of the run's latest step."""
+    has_untold_calls: bool
     is_new: bool
 
 
-def take(clerk: Clerk, lease: Lease, agent: str, codec: Codec, user: User, ask: Asking | None) -> Taken | Run:
-    """Start or continue the lease's run; or give it as it is, when there is nothing for us to do."""
-    book, run_id = clerk.book, lease.run_id or ""
-    found = book.find_run(run_id)
-    if found:
-        _check_same(found, agent, ask)
-        if not _needs_work(clerk, found):
-            return view(clerk, found)
-    elif book.conversation.halted:
-        raise Conflict(f"The provider has stopped this conversation, so start another. {book.conversation.halted}")
-    _clear_the_way(clerk, run_id)
-    run = found or book.add_run(run_id, user, "agent")
-    book.act_as(run_id, user)
-    run.status, run.reason, run.owner, run.due_at = "running", None, lease.owner, book.now + lease.seconds
-    book.conversation.run_id = run_id
-    book.record(run, "run", "resumed" if found else "started")
-    messages = book.messages(book.conversation.start)
-    if ask and not found:
-        run.agent, run.options, run.message_digest = agent, ask.options, digest([run_id, ask.content])
-        messages += history.catch_up(clerk, messages[-1], codec) if messages else []
-        position, items = messages[-1].position + 1 if messages else 0, dumps(codec.user(ask.content))[1:-1]
-        said = [MessageRow(run.tenant, run.conversation, position, run_id, 0.0, "user", codec.api, items)]
-        if ask.note:
-            said.append(history.note_after(said[0], run_id, codec, ask.note))
-        messages += book.add_messages(said)
-    return Taken(run, book.conversation, messages, not found)
+def claim_run(claim: Claim, state: LedgerState) -> ClaimedRun | Run:
+    """Start or continue the run; or return it as it is, when there is nothing for us to do."""
+    if found := state.runs.get(claim.run_id):
+        _check_is_same(found, claim)
+        if not _needs_work(state, found):
+            return view(state, found)
+    elif state.conversation.halted:
+        raise Conflict(f"The provider has stopped this conversation, so start another. {state.conversation.halted}")
+    _take_over_conversation(state, claim.run_id)
+    run = found or state.add_run(claim.run_id, claim.user, str(Door.AGENT))
+    state.act_as(run.id, claim.user)
+    set_status(run, Status.RUNNING)
+    run.owner, run.due_at = claim.lease.owner, state.now + claim.lease.seconds
+    state.conversation.run_id = run.id
+    state.record(run, "run", "resumed" if found else "started")
+    if claim.message and not found:
+        _store_message(state, run, claim, claim.message)
+    calls, has_untold_calls = state.calls_of(run.id, run.steps), history.has_untold_calls(state)
+    return ClaimedRun(run, state.conversation, state.messages, calls, has_untold_calls, is_new=not found)
 
 
-def leave_for_others(clerk: Clerk, lease: Lease, agent: str, codec: Codec, user: User, ask: Asking | None) -> None:
-    """Start the lease's run with no owner, unless it is there already."""
-    if found := clerk.book.find_run(lease.run_id or ""):
-        _check_same(found, agent, ask)
-    elif isinstance(taken := take(clerk, lease, agent, codec, user, ask), Taken):
-        taken.run.owner = None
+def leave_for_others(claim: Claim, state: LedgerState) -> None:
+    """Start the run with no owner, unless it is there already."""
+    if found := state.runs.get(claim.run_id):
+        _check_is_same(found, claim)
+    elif isinstance(claimed := claim_run(claim, state), ClaimedRun):
+        claimed.run.owner = None
 
 
-def release(clerk: Clerk, run: RunRow, status: str, reason: str | None) -> None:
-    run.status, run.reason, run.owner, run.due_at = status, reason, None, None
-    clerk.book.record(run, "run", status, seconds=run.seconds)
+def needs_to_end(run_id: str) -> Needs:
+    """Return what `interrupt` and `view` read from the ledger."""
+    return Needs(runs={run_id}, calls_of_runs={run_id}, last_message=True)
 
 
-def interrupt(clerk: Clerk, run: RunRow, status: str, reason: str, rule: str) -> None:
-    """End a run between two replies, leaving no call of it running and no call without a result."""
-    calls = clerk.book.calls_of(run, run.steps)
+def release(state: LedgerState, run: RunRow, status: Status, reason: str | None) -> None:
+    set_status(run, status, reason)
+    run.owner = run.due_at = None
+    state.record(run, "run", status, seconds=run.seconds)
+
+
+def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str) -> None:
+    """End a run between two replies, leaving none of its calls running and none without a result."""
+    calls = state.calls_of(run.id, run.steps)
     for call in calls:
-        if call.state == "running" and call.owner == run.owner:
-            clerk.abandon(call, reason, rule)
+        if call.state == State.RUNNING and call.owner == run.owner:
+            give_up(state, call, cause, reason)
     states = {call.state for call in calls}
-    if status == "failed" and states & {"waiting", "approved"}:
-        # A person's part is not thrown away.
-        release(clerk, run, "waiting", WAITING)
-        run.due_at = clerk.book.now if "approved" in states else None
+    if status == Status.FAILED and states & {State.WAITING, State.APPROVED}:
+        # A request for approval, or an approval, is not thrown away.
+        release(state, run, Status.WAITING, WAITING_REASON)
+        run.due_at = state.now if State.APPROVED in states else None
         return
     for call in calls:
         if call.state in UNSTARTED:
-            clerk.move(call, "skipped", reason, rule=rule)
-    if (last := clerk.book.last_message()) and last.run_id == run.id:
-        history.close_turn(clerk, last)
-    release(clerk, run, status, reason)
+            move(state, call, State.SKIPPED, cause, reason)
+    if state.messages and state.messages[-1].run_id == run.id:
+        history.close_turn(state)
+    release(state, run, status, reason)
 
 
-def give_back(clerk: Clerk, lease: Lease) -> None:
-    """For an owner that was cancelled just as it took the run on."""
-    run = clerk.book.find_run(lease.run_id or "")
+def give_back(lease: Lease, state: LedgerState) -> None:
+    """Release the run of an owner that was cancelled just as it claimed it."""
+    run = state.runs.get(lease.run_id or "")
     if run and run.owner == lease.owner:
-        interrupt(clerk, run, "failed", "The run was interrupted.", "interrupted")
+        interrupt(state, run, Status.FAILED, Cause.INTERRUPTED, "The run was interrupted.")
 
 
-def cancel(clerk: Clerk, run_id: str) -> Run:
-    run, reason = clerk.book.run(run_id), "The run was cancelled."
-    if run.status not in ("done", "stopped"):
-        for call in clerk.book.open_calls():
-            if call.run_id == run.id and call.state in UNSTARTED:
-                clerk.move(call, "skipped", reason, rule="cancelled")
-        interrupt(clerk, run, "stopped", reason, "cancelled")
-    return view(clerk, run)
+async def cancel(runtime: Runtime, run_id: str) -> Run:
+    """Stop a run for good, and skip its calls that have not started."""
+
+    def stop(state: LedgerState) -> Run:
+        run, reason = state.run(run_id), "The run was cancelled."
+        if run.status not in (Status.DONE, Status.STOPPED):
+            set_status(run, Status.STOPPED)
+            for call in state.calls_of(run.id):
+                if call.state in UNSTARTED:
+                    move(state, call, State.SKIPPED, Cause.CANCELLED, reason)
+            interrupt(state, run, Status.STOPPED, Cause.CANCELLED, reason)
+        return view(state, run)
+
+    found = await runtime.ledger.read(lambda tx: queries.run(tx, run_id))
+    async with awaiting_alerts():
+        return await runtime.transact(ConversationKey.of_row(found), needs_to_end(run_id), stop, durable=True)
 
 
-def view(clerk: Clerk, run: RunRow) -> Run:
-    return run_view(run, clerk.book.calls_of(run) if run.calls else ())
+def view(state: LedgerState, run: RunRow) -> Run:
+    return run_view(run, state.calls_of(run.id))
 
 
-def _check_same(run: RunRow, agent: str, ask: Asking | None) -> None:
-    if run.door != "agent":
+def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserMessage) -> None:
+    """Store a new run's message, after all that the model has yet to hear from earlier runs."""
+    run.agent, run.options, run.trace = claim.agent, message.options, claim.trace
+    run.message_digest = digest([run.id, message.content])
+    if state.messages:
+        history.catch_up(state, claim.codec)
+    position = state.messages[-1].position + 1 if state.messages else 0
+    items = dumps(claim.codec.user(message.content))[1:-1]
+    state.add_messages(MessageRow(run.tenant, run.conversation, position, run.id, 0.0, "user", claim.codec.api, items))
+    if message.note:
+        state.add_messages(history.note_after(state.messages[-1], run.id, claim.codec, message.note))
+
+
+def _check_is_same(run: RunRow, claim: Claim) -> None:
+    if run.door != Door.AGENT:
         raise Conflict(f"Run {run.id!r} is not an agent's. To go on with it, make its call again.")
-    if run.agent != agent:
-        raise Conflict(f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {agent!r}.")
-    if ask and run.message_digest not in (None, digest([run.id, ask.content])):
+    if run.agent != claim.agent:
+        raise Conflict(f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {claim.agent!r}.")
+    if claim.message and run.message_digest not in (None, digest([run.id, claim.message.content])):
         raise Conflict(f"The run id {run.id!r} was used for another message. Use a new one.")
 
 
-def _needs_work(clerk: Clerk, run: RunRow) -> bool:
-    if run.status == "waiting":
-        for call in clerk.book.calls_of(run, run.steps):
-            clerk.lapse(call)
+def _needs_work(state: LedgerState, run: RunRow) -> bool:
+    if run.status == Status.WAITING:
+        for call in state.calls_of(run.id, run.steps):
+            expire_if_overdue(state, call)
         return run.due_at is not None
-    return run.status == "failed" or (run.status == "running" and not _is_held(clerk, run))
+    return run.status == Status.FAILED or (run.status == Status.RUNNING and not _has_live_owner(state, run))
 
 
-def _is_held(clerk: Clerk, run: RunRow) -> bool:
-    return run.owner is not None and (run.due_at or 0) >= clerk.book.now
+def _has_live_owner(state: LedgerState, run: RunRow) -> bool:
+    return run.owner is not None and (run.due_at or 0) >= state.now
 
 
-def _clear_the_way(clerk: Clerk, run_id: str) -> None:
-    book = clerk.book
-    if book.conversation.run_id is None:
+def _take_over_conversation(state: LedgerState, run_id: str) -> None:
+    """Refuse a conversation that is busy, and clear up after an owner whose lease has expired."""
+    if state.conversation.run_id is None:
         return
-    last = book.run(book.conversation.run_id)
-    if _is_held(clerk, last):
+    last = state.run(state.conversation.run_id)
+    if _has_live_owner(state, last):
         raise Conflict(
             f"The conversation is busy with run {last.id}. Try again when that one ends; "
-            f"if its process died, that is in {(last.due_at or 0) - book.now:.0f} s."
+            f"if its process died, that is in {(last.due_at or 0) - state.now:.0f} s."
         )
     if last.owner and last.id != run_id:
-        interrupt(clerk, last, "failed", "The process that ran it stopped.", "lease")
+        interrupt(state, last, Status.FAILED, Cause.LEASE, "The process that ran it stopped.")
     elif last.owner:
         # The calls' leases end with the run's, or the former owner could still record one on time.
-        for call in book.calls_of(last, last.steps):
-            if call.state == "running" and call.owner == last.owner:
+        for call in state.calls_of(last.id, last.steps):
+            if call.state == State.RUNNING and call.owner == last.owner:
                 call.lease_until = 0.0
-                book.save_call(call)

@@ -7,12 +7,14 @@ from typing import Any
 
 from callgate import events
 from callgate.blocking import run_blocking
-from callgate.gate.states import UNSTARTED
+from callgate.gate.states import UNSTARTED, State
 from callgate.gate.views import Run, call_view
 from callgate.ledger.rows import CallRow
 
 
 class Watcher:
+    """Turns the model's text and each change of a call into events."""
+
     def __init__(self) -> None:
         # Unbounded, so that a slow consumer can't hold up a write. The run's budget bounds it.
         self.queue: asyncio.Queue[events.Event | None] = asyncio.Queue()
@@ -28,11 +30,11 @@ class Watcher:
         self._seen[row.id], call, emit = row.state, call_view(row), self.queue.put_nowait
         if before is None:
             emit(events.CallProposed(replace(call, state="proposed", reason=None, rule=None, output="")))
-        if row.state != "proposed" and before in (None, *UNSTARTED):
+        if row.state != State.PROPOSED and before in (None, *UNSTARTED):
             emit(events.CallDecided(call))
-        if row.state == "waiting":
+        if row.state == State.WAITING:
             emit(events.CallWaiting(call))
-        elif row.state not in (*UNSTARTED, "running"):
+        elif row.state not in (*UNSTARTED, State.RUNNING):
             emit(events.CallFinished(call))
 
 
@@ -45,7 +47,7 @@ async def stream(start: Callable[[Watcher], Coroutine[Any, Any, Run]]) -> AsyncG
             yield event
         yield task.result()
     finally:
-        if task.cancel():  # The consumer walked away.
+        if task.cancel():  # The consumer has stopped reading.
             await asyncio.wait([task])
 
 

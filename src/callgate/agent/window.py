@@ -10,7 +10,7 @@ from callgate.ledger.rows import MessageRow
 from callgate.models import Model
 from callgate.models.wire import Codec, Item
 
-_FULL, _WORTH_RETELLING = 0.8, 0.1
+_FULL, _WORTH_COMPACTING = 0.8, 0.1
 _BYTES_A_TOKEN = 3
 
 
@@ -33,7 +33,7 @@ class Window:
         self.messages: list[MessageRow] = []
         self.parts: list[bytes] = []
         self.unsaved: list[MessageRow] = []
-        """Sent, and to be stored with the reply to them. If that never comes, they can be made again."""
+        """These are stored with the reply to them. If that never comes, they can be made again."""
         self.size = 0
         self.prefix = prefix
         self.extend(messages)
@@ -60,8 +60,8 @@ class Window:
         self.unsaved.append(message)
         self.extend([message])
 
-    def is_stale(self, model: Model, prefix: Prefix, has_tools: bool) -> bool:
-        """Whether the provider would refuse these messages under `prefix`."""
+    def is_stale(self, model: Model, prefix: Prefix, *, has_tools: bool) -> bool:
+        """Tell whether the provider would refuse these messages under `prefix`."""
         if any(message.items is None or message.api != model.api for message in self.messages):
             return True
         replies = [message for message in self.messages if message.role == "assistant"]
@@ -73,9 +73,9 @@ class Window:
         return any((reply.calls and not has_tools) or model.codec.bound(items_of(reply)) for reply in replies)
 
     def is_nearly_full(self, model: Model) -> bool:
-        """By the provider's own count at the last reply, plus a guess for what came since."""
+        """Tell by the provider's own count of tokens at the last reply, plus a guess for what came since."""
         # Where instructions and tools take nearly all of the context, a summary at each step would gain nothing.
-        if model.context is None or self.size // _BYTES_A_TOKEN < model.context * _WORTH_RETELLING:
+        if model.context is None or self.size // _BYTES_A_TOKEN < model.context * _WORTH_COMPACTING:
             return False
         since = 0
         for message, part in zip(reversed(self.messages), reversed(self.parts), strict=True):

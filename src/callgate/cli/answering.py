@@ -10,7 +10,7 @@ from callgate.cli import display, loading, options, outcome, terminal
 from callgate.cli.hints import Hints, offer, roles_for
 from callgate.errors import NotPermitted
 from callgate.gate import Call, Gate
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import queries
 from callgate.user import User
 
@@ -107,7 +107,7 @@ def _answer(
             return
         display.card(call)
         terminal.say(("  by    ", "dim"), terminal.visible(by.id))
-        run = core_of(gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
+        run = runtime_of(gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
         if run.door == "agent" and run.status in ("waiting", "failed"):
             terminal.say("It has not run yet. To go on:" if call.state == "approved" else "To go on:")
             offer(Hints(gate, app, ledger).resume(run.id))

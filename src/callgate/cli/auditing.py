@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
+from callgate.blocking import run_blocking
 from callgate.cli import display, exits, loading, options, terminal
 from callgate.errors import ConfigError
-from callgate.gate.gate import core_of
-from callgate.ledger import audit
+from callgate.gate.gate import runtime_of
+from callgate.gate.recovery import sweep
+from callgate.ledger import audit, exports
 from callgate.ledger import purge as erasing
 from callgate.policy.entries import duration, one_of
 
@@ -34,7 +36,7 @@ def seal(
 ) -> None:
     """Print a digest of the log so far, to keep somewhere else."""
     with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Sealing"):
-        sealed = audit.seal(core_of(gate).ledger)
+        sealed = audit.seal(runtime_of(gate).ledger)
     if as_json:
         terminal.print_json({"seal": sealed})
     else:
@@ -54,7 +56,7 @@ def verify(
     if named and not sealed and audit.SEAL.fullmatch(named.strip().lower()):
         named, sealed = None, named
     with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Verifying"):
-        report = audit.verify(core_of(gate).ledger, sealed)
+        report = audit.verify(runtime_of(gate).ledger, sealed)
     if as_json:
         terminal.print_json({"ok": not report.problems, **asdict(report)})
     elif report.problems:
@@ -98,8 +100,8 @@ def export(
     )
     terminal.use_json()  # Keeps whatever else is printed out of the export.
     with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        found = audit.events(core_of(gate).ledger, matching)
-        terminal.write_file(audit.csv_lines(found) if as_csv else audit.json_lines(found))
+        found = audit.events(runtime_of(gate).ledger, matching)
+        terminal.write_file(exports.csv_lines(found) if as_csv else exports.json_lines(found))
 
 
 def purge(
@@ -122,11 +124,12 @@ def purge(
     age = None if older_than is None else duration("--older-than", older_than)
     scope = [user and f"of user {user}", tenant and f"in tenant {tenant}", older_than and f"older than {older_than}"]
     with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        book = core_of(gate).ledger
+        opened = runtime_of(gate).ledger
         if not yes and sys.stdin and sys.stdin.isatty():
-            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {book.database.name}?")
+            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {opened.database.name}?")
         with terminal.spinner("Purging"):
-            purged = erasing.purge(book, older_than=age, user=user, tenant=tenant)
+            run_blocking(sweep(runtime_of(gate)))  # A call that time has ended keeps no run from being purged.
+            purged = erasing.purge(opened, older_than=age, user=user, tenant=tenant)
     if as_json:
         terminal.print_json(asdict(purged))
         return

@@ -9,8 +9,8 @@ from callgate.agent import Agent
 from callgate.cli import terminal
 from callgate.errors import ConfigError, needs_extra
 from callgate.examples import scenes
-from callgate.gate.gate import core_of
-from callgate.ledger import keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access
 
 with needs_extra("serve"):
     from starlette.applications import Starlette
@@ -56,8 +56,8 @@ def _one_console_for(agents: Sequence[Agent]) -> Starlette:
 def _greet(agent: Agent, url: str, runs: int, model: str | None) -> None:
     waiting = agent.gate.pending_sync()
     roles = sorted({*scenes.LEAD.roles, *(role for call in waiting for ask in call.asks for role in ask.approvers)})
-    ledger = core_of(agent.gate).ledger
-    _, secret = ledger.write_blocking(lambda tx: keys.create(tx, scenes.LEAD.id, ["approve", "audit"], roles))
+    ledger = runtime_of(agent.gate).ledger
+    _, secret = ledger.write_blocking(lambda tx: access.create_key(tx, scenes.LEAD.id, ["approve", "audit"], roles))
     terminal.say(f"Played {runs} runs with {model or 'a scripted model'}. The gate, the tools and the ledger are real.")
     for call in waiting:
         terminal.say("Waiting for you: ", (call.tool, "bold"), f" for {call.user}")

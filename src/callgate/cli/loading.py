@@ -15,7 +15,7 @@ from callgate.agent import Agent
 from callgate.cli import exits
 from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger.ledger import NoLedger, existing_only
 from callgate.models import Model
 from callgate.user import User
@@ -40,7 +40,7 @@ def load(spec: str, ledger: str | None = None) -> Loaded:
     with _running_users_code():
         source = _source(place)
         app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
-    if ledger and databases.locate(core_of(gate_of(app)).ledger.url) != databases.locate(ledger):
+    if ledger and databases.locate(runtime_of(gate_of(app)).ledger.url) != databases.locate(ledger):
         gate_of(app).close()
         raise ConfigError(
             f"--ledger can't apply: {place} names its own ledger. Drop the flag, or take `ledger` out of the app."

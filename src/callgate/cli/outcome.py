@@ -8,7 +8,7 @@ from callgate.cli import display, exits, terminal
 from callgate.cli.hints import Hints, offer
 from callgate.errors import CallgateError
 from callgate.gate import Call, Gate, Run
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.gate.states import UNSTARTED
 from callgate.ledger.rows import EventRow
 
@@ -23,7 +23,7 @@ def telling_calls(gate: Gate) -> Iterator[None]:
                 arguments = json.loads(event.arguments or "null")
                 display.tell(event.tool or "", arguments, event.outcome, event.seconds, event.reason)
 
-    listeners = core_of(gate).ledger.listeners
+    listeners = runtime_of(gate).listeners
     if not terminal.wants_json():
         listeners.append(tell)
     try:

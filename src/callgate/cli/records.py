@@ -8,8 +8,8 @@ import typer
 from callgate.cli import display, exits, loading, options, terminal
 from callgate.cli.terminal import text, visible
 from callgate.gate import Call, Run
-from callgate.gate.gate import core_of, message_view
-from callgate.gate.views import run_view, usage_of
+from callgate.gate.gate import runtime_of
+from callgate.gate.views import message_view, run_view, usage_of
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import MessageRow
 from callgate.policy.entries import one_of
@@ -44,7 +44,7 @@ def runs(
         return [run_view(row, queries.calls_of(tx, row.id)) for row in rows]
 
     with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        found = core_of(gate).ledger.read_blocking(load)
+        found = runtime_of(gate).ledger.read_blocking(load)
     if as_json:
         terminal.print_json([run.as_dict() for run in found])
     elif found:
@@ -67,7 +67,7 @@ def show(
         return run_view(row, queries.calls_of(tx, row.id)), queries.messages(tx, row.tenant, row.conversation, row.id)
 
     with loading.open_gate(ledger, app) as gate:
-        run, messages = core_of(gate).ledger.read_blocking(load)
+        run, messages = runtime_of(gate).ledger.read_blocking(load)
     asked = next((_said(message) for message in messages if message.role == "user"), None)
     replies = {message.step: message for message in messages if message.role == "assistant" and message.step}
     if as_json:

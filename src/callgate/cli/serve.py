@@ -14,8 +14,8 @@ from callgate.agent import Agent
 from callgate.cli import loading, options, terminal
 from callgate.errors import ConfigError
 from callgate.gate import Gate
-from callgate.gate.gate import core_of
-from callgate.ledger import Transaction, keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import Transaction, access
 from callgate.policy.entries import duration
 
 T = TypeVar("T")
@@ -80,10 +80,10 @@ def serve(
 
 
 def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:
-    ledger = core_of(gate).ledger
+    ledger = runtime_of(gate).ledger
     terminal.say("Serving on ", (url, "bold"), f" (console at /console, ledger {ledger.database.name})")
     warnings = [] if is_loopback else ["This is plain HTTP on an address that others can reach. Put TLS in front."]
-    if not ledger.read_blocking(keys.listing):
+    if not ledger.read_blocking(access.list_keys):
         warnings.append("The ledger has no keys yet. Make one: callgate keys create NAME --scope run")
     try:
         if isinstance(app, Agent):
@@ -97,7 +97,7 @@ def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:
 def create(
     name: Annotated[str, typer.Argument(help="The application, or the person who answers with it.")],
     scopes: Annotated[
-        list[str], _option("--scope", "SCOPE", f"One of {', '.join(keys.SCOPES)}. Repeat it for more.")
+        list[str], _option("--scope", "SCOPE", f"One of {', '.join(access.SCOPES)}. Repeat it for more.")
     ] = ["run"],  # noqa: B006
     roles: Annotated[list[str] | None, _option("--role", "ROLE", "An approver's role. Repeat it for more.")] = None,
     tenant: Annotated[str | None, _option("--tenant", "NAME", "Bind the key to one tenant.")] = None,
@@ -109,7 +109,7 @@ def create(
 ) -> None:
     """Create a key and print its secret, this once."""
     work = partial(
-        keys.create,
+        access.create_key,
         name=name,
         scopes=[scope.lower() for scope in options.split_roles(scopes)],
         roles=options.split_roles(roles),
@@ -125,7 +125,7 @@ def listing(ledger: options.Ledger = None, app: options.LedgerApp = None, as_jso
     """List the keys, without their secrets."""
     from rich.table import Table
 
-    rows = _commit(loading.open_gate(ledger, app), lambda tx: [_describe(key, tx.now) for key in keys.listing(tx)])
+    rows = _commit(loading.open_gate(ledger, app), lambda tx: [_describe(key, tx.now) for key in access.list_keys(tx)])
     if as_json:
         terminal.print_json(rows)
         return
@@ -146,7 +146,7 @@ def rotate(
     as_json: options.Json = False,
 ) -> None:
     """Create a key's successor, and let the old one expire."""
-    work = partial(keys.rotate, id_or_name=key, grace=duration("--grace", grace))
+    work = partial(access.rotate_key, id_or_name=key, grace=duration("--grace", grace))
     _print_new(*_commit(loading.open_gate(ledger, app), work), as_json)
 
 
@@ -154,7 +154,7 @@ def revoke(
     key: Key, ledger: options.Ledger = None, app: options.LedgerApp = None, as_json: options.Json = False
 ) -> None:
     """End a key now, on every instance."""
-    revoked = _commit(loading.open_gate(ledger, app), lambda tx: _describe(keys.revoke(tx, key), tx.now))
+    revoked = _commit(loading.open_gate(ledger, app), lambda tx: _describe(access.revoke_key(tx, key), tx.now))
     if as_json:
         terminal.print_json(revoked)
     else:
@@ -168,10 +168,10 @@ def signing_secret() -> None:
 
 def _commit(gate: Gate, work: Callable[[Transaction], T]) -> T:
     with gate:
-        return core_of(gate).ledger.write_blocking(work, durable=True)
+        return runtime_of(gate).ledger.write_blocking(work, durable=True)
 
 
-def _print_new(key: keys.KeyRow, secret: str, as_json: bool) -> None:
+def _print_new(key: access.KeyRow, secret: str, as_json: bool) -> None:
     if as_json:
         terminal.print_json(_describe(key, key.created_at) | {"secret": secret})
         return
@@ -179,7 +179,7 @@ def _print_new(key: keys.KeyRow, secret: str, as_json: bool) -> None:
     terminal.write(f"{secret}\n")
 
 
-def _describe(key: keys.KeyRow, now: float) -> dict[str, Any]:
+def _describe(key: access.KeyRow, now: float) -> dict[str, Any]:
     times = {name: getattr(key, name) for name in ("created_at", "expires_at", "revoked_at")}
     return {
         "id": key.id,

@@ -6,7 +6,7 @@ from typing import Any
 
 from callgate.errors import ConfigError
 from callgate.gate import Gate
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import queries
 from callgate.ledger.rows import CallRow
 from callgate.tools.arguments import parse
@@ -16,7 +16,9 @@ from callgate.user import User
 
 def case_from_run(gate: Gate, run_id: str, name: str | None = None) -> str:
     """A `[[case]]` that expects what the model did in that run. Secret arguments are left out."""
-    run, calls = core_of(gate).ledger.read_blocking(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id)))
+    run, calls = runtime_of(gate).ledger.read_blocking(
+        lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))
+    )
     actor = json.loads(run.actor)
     said = [message for message in gate.history_sync(run.conversation, User(**actor)) if message["role"] == "user"]
     last = next((index for index, message in enumerate(said) if message["run_id"] == run_id), None)

@@ -15,7 +15,7 @@ from callgate.evals.results import CaseNote, MadeCall, Report, Result, Trial
 from callgate.evals.scoring import score
 from callgate.evals.staging import App, Stage, staged
 from callgate.gate import Run
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.jsontext import storable
 from callgate.models import Model
 from callgate.user import User
@@ -106,7 +106,7 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
             return Trial(case=case.name, error=run.reason or "The provider failed.")
     faults = score(case, run, tools)
     if case.state and stage.writes_are_real:
-        ending = state.Ending(run, user, stage.data, core_of(agent.gate).deps)
+        ending = state.Ending(run, user, stage.data, runtime_of(agent.gate).deps)
         faults["state"] = await state.fault(case, suite.database, ending)
     return Trial(
         case=case.name,

@@ -7,6 +7,7 @@ from typing import Any
 from callgate.evals.cases import Case, Expected
 from callgate.evals.matching import matches
 from callgate.gate import Call, Run
+from callgate.gate.states import Cause
 from callgate.jsontext import dumps
 from callgate.tools import Tool
 from callgate.tools.arguments import printable
@@ -16,7 +17,7 @@ Faults = dict[str, str | None]
 
 
 def score(case: Case, run: Run, tools: Mapping[str, Tool]) -> Faults:
-    valid = [call for call in run.calls if call.state != "invalid" and call.rule != "reply"]
+    valid = [call for call in run.calls if call.state != "invalid" and call.cause != Cause.REPLY]
     faults = {"necessity": _necessity(case, run.calls)}
     if case.calls and run.calls:
         faults["tool"] = _tool(case, run.calls, tools)

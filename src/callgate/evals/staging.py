@@ -11,7 +11,7 @@ from callgate.agent import Agent
 from callgate.errors import ConfigError
 from callgate.gate import Gate
 from callgate.gate.catalogue import Catalogue
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.models import Model
 from callgate.tools import Tool
 
@@ -38,15 +38,15 @@ def staged(app: App, model: Model | None, results: Mapping[str, Any], real_write
             (data := folder / "data").mkdir()
             agent = _built(app, folder / "unused.db", data)
             stack.callback(agent.gate.close)
-        real = core_of(agent.gate)
+        real = runtime_of(agent.gate)
         tools = dict(real.catalogue.now().tools)
         writes = [name for name, tool in tools.items() if tool.effect == "write"]
         replaced = {**dict.fromkeys([] if real_writes else writes, STAND_IN), **results}
         tools |= {name: _stand_in(tools[name], result) for name, result in replaced.items()}
         # Without `on_alert`: a poor model must not page anyone.
         gate = stack.enter_context(Gate([], ledger=folder / "ledger.db", deps=real.deps, load_user=real.load_user))
-        core = core_of(gate)
-        core.catalogue, core.policy = Catalogue(tools.values()), real.policy
+        runtime = runtime_of(gate)
+        runtime.catalogue, runtime.policy = Catalogue(tools.values()), real.policy
         understudy = copy.copy(agent)
         understudy.gate, understudy.model = gate, model or agent.model
         all_real = real_writes and replaced.keys().isdisjoint(writes)

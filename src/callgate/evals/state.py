@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from callgate import databases
-from callgate.blocking import call_hook, in_thread
+from callgate.blocking import in_thread
 from callgate.errors import ConfigError
 from callgate.evals.cases import Case, Cases, State
 from callgate.evals.matching import matches
@@ -17,6 +17,7 @@ from callgate.evals.scoring import show
 from callgate.gate import Run
 from callgate.tools.sql import select
 from callgate.user import User
+from callgate.user_code import HookTimeout, call_hook
 
 _MAX_ROWS, _SECONDS = 1000, 30.0
 
@@ -52,8 +53,8 @@ async def fault(case: Case, database: str | None, ending: Ending) -> str | None:
         function = _function(case, fact)
         name = getattr(function, "__name__", "The function")
         try:
-            holds = await call_hook(function, ending)
-        except AssertionError as error:
+            holds = await call_hook(function, ending, seconds=_SECONDS)
+        except (AssertionError, HookTimeout) as error:
             return f"{name} failed: {error}"
         if not isinstance(holds, bool):
             raise ConfigError(f"Case {case.name!r}: {name} must return True or False, not {type(holds).__name__}.")

@@ -18,14 +18,14 @@ class Toolset(ABC):
 
     @abstractmethod
     def current(self) -> Sequence[Tool]:
-        """The same object for as long as nothing has changed. It is asked at every call, so it does no I/O."""
+        """Return the tools, as the same object while nothing has changed. Every call asks, so do no I/O here."""
 
     def may_offer(self, pattern: str) -> bool:
-        """Whether a tool that is absent now may come to match this name or glob of the policy's."""
+        """Tell whether a tool that is absent now may come to match this name or glob of the policy's."""
         return False
 
     def close(self) -> None:  # noqa: B027
-        """Called when the gate closes."""
+        """Release what the tools hold. The gate calls this when it closes."""
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self.current())
@@ -44,7 +44,7 @@ class Snapshot:
         self._names = {wire: name for name, wire in self.wire_names.items()}
 
     def plus(self, tool: Tool) -> "Snapshot":
-        """With one more tool, whose name every provider accepts as it is."""
+        """Return a copy with one more tool, whose name every provider must accept as it is."""
         extended = copy.copy(self)
         extended.tools = self.tools | {tool.name: tool}
         extended.wire_names = self.wire_names | {tool.name: tool.name}
@@ -58,7 +58,7 @@ class Snapshot:
 
     @cached_property
     def secrets(self) -> Secrets:
-        """For a call whose tool's name is wrong: whatever any tool declares secret."""
+        """Whatever any tool declares secret. It is masked in a call whose tool's name is wrong."""
         return Secrets(frozenset(name for tool in self.tools.values() for name in tool.schema.secrets.declared))
 
 

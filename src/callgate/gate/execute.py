@@ -1,4 +1,4 @@
-"""Running a claimed call: time-outs, retries and `verify`. It ends in an outcome, whatever the tool does."""
+"""Running claimed calls: time-outs, retries and `verify`. Each ends in an outcome, whatever its tool does."""
 
 import asyncio
 import copy
@@ -8,194 +8,214 @@ import math
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, suppress
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
-from callgate.blocking import start_thread
-from callgate.gate.screen import Valid
+import stamina
+
+from callgate.gate.states import Cause, State
+from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
-from callgate.retry import retrying
 from callgate.tools import ToolError
 from callgate.tools.results import Rendered, cut, render
+from callgate.user_code import Attempt, Invocation, invoke
 
 log = logging.getLogger("callgate")
 _ATTEMPTS = 3
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
-CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
+_CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
-class Outcome(NamedTuple):
-    state: str
+@dataclass(frozen=True, slots=True, repr=False)
+class Outcome:
+    """How a call ended."""
+
+    call: ValidCall
+    state: State
+    cause: Cause
     reason: str | None = None
-    rule: str | None = None
+    _: KW_ONLY
     rendered: Rendered | None = None
-    refusal: str | None = None
-    """A `ToolError`'s text."""
+    error_text: str | None = None
+    """What a `ToolError` said."""
     taints: bool = False
+    """Whether the model is shown untrusted text."""
     healthy: bool | None = None
-    """For the breaker: it answered, it is out, or this says neither."""
+    """For the breaker: True if the tool answered, False if it is out, and None if this says neither."""
+    seconds: float | None = None
+    was_invoked: bool = True
+    """False where only `verify` was asked, about a call that another process had made."""
 
 
-class Attempt(NamedTuple):
-    """How one invocation ended: with a value, an error, or (no field set) a time-out."""
-
-    returned: bool = False
-    value: Any = None
-    error: BaseException | None = None
-
-
-Work = Future[Attempt] | asyncio.Task[Attempt]
+class _TryAgain(Exception):
+    """Stands for the tool's own exception, whose text stamina would log with any secrets in it."""
 
 
 class Execution:
-    def __init__(self, valid: Valid, *, deadline: float = math.inf, in_doubt: bool = False) -> None:
-        self.valid, self.tool = valid, valid.tool
-        self.is_write = valid.tool.effect == "write"
+    """The work on one call: running its tool, or with `only_verifies` asking `verify` about an unknown one."""
+
+    def __init__(
+        self,
+        call: ValidCall,
+        *,
+        deadline: float = math.inf,
+        may_have_happened: bool = False,
+        only_verifies: bool = False,
+    ) -> None:
+        self.call, self.call_id, self.tool = call, call.ctx.call_id, call.tool
+        self.is_write, self.only_verifies = call.tool.effect == "write", only_verifies
         # A write is never cut short for the run's budget: that would only make it unknown.
         self._deadline = math.inf if self.is_write else deadline
-        self._in_doubt = in_doubt
-        self._began: float | None = None
-        self._may_retry = valid.tool.idempotent or not self.is_write
-        self.outcome: Outcome | None = None
-        self.seconds: float | None = None
-        self.stragglers: list[Work] = []
-        """Invocations that we stopped waiting for, and that may still return."""
+        self._may_have_happened = may_have_happened
+        self._may_retry = call.tool.idempotent or not self.is_write
+        self.outcome = None if only_verifies else self._interrupted(has_begun=may_have_happened)
+        """What is to be recorded if the work stops now."""
+        self.abandoned: list[Invocation] = []
+        """The invocations that we stopped waiting for, and that may still return."""
 
     async def run(self) -> None:
-        self._began = time.monotonic()
-        attempt = await retrying(self.tool.name, self._attempt, self._worth_retrying, _ATTEMPTS)
-        self.outcome = await (self.accept(attempt.value) if attempt.returned else self._explain(attempt))
-        self.seconds = time.monotonic() - self._began
+        if self.only_verifies:
+            if await self._verify(None):  # Only a yes settles it: the write may still be on its way.
+                reason = "A check found its effect."
+                self.outcome = Outcome(
+                    self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, was_invoked=False
+                )
+            return
+        began, self.outcome = time.monotonic(), self._interrupted(has_begun=True)
+        attempt = await self._attempt_with_retries()
+        outcome = await (self.outcome_of(attempt.value) if attempt.returned else self._outcome_of_failure(attempt))
+        self.outcome = replace(outcome, seconds=time.monotonic() - began)
 
-    async def check(self) -> None:
-        """Ask `verify` about a call that is unknown. Only a yes settles it: the write may be on its way."""
-        if await self._verify(None):
-            self.outcome = Outcome("done", "A check found its effect.", "verify", CONFIRMED)
-
-    def interrupted(self) -> Outcome:
-        if self._began is None and not self._in_doubt:
-            return Outcome("failed", "It was interrupted before it started.", "interrupted")
-        return Outcome("unknown" if self.is_write else "failed", "It was interrupted.", "interrupted")
-
-    async def accept(self, value: Any) -> Outcome:
-        """The outcome of a call that returned `value`."""
+    async def outcome_of(self, value: Any) -> Outcome:
+        """Return the outcome of an invocation that returned `value`."""
         rendered = render(value, self.tool.max_result)
-        present = await self._verify(value) if self.tool.verify else True
-        if present is None:
-            return Outcome("unknown", "It returned, but the check of its effect failed.", "verify")
-        if not present:
-            return Outcome("no_effect", "It returned, but a check found no effect.", "verify", healthy=True)
+        has_effect = await self._verify(value) if self.tool.verify else True
+        if has_effect is None:
+            return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")
+        if not has_effect:
+            reason = "It returned, but a check found no effect."
+            return Outcome(self.call, State.NO_EFFECT, Cause.VERIFY, reason, healthy=True)
         taints = not self.tool.trusts(rendered.result or '"unseen"')
-        return Outcome("done", rendered=rendered, taints=taints, healthy=True)
+        return Outcome(self.call, State.DONE, Cause.TOOL, rendered=rendered, taints=taints, healthy=True)
 
-    async def _attempt(self) -> Attempt:
-        payload, values = self.valid.read.payload, self.valid.read.values
-        if payload is values or self._may_retry:
-            # A handler may change what it gets; a retry or `verify` must not see that.
-            is_nested = any(type(value) in (dict, list) for value in values.values())
-            payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
-        seconds = min(self.tool.timeout, self._deadline - time.monotonic())
-        attempt = await _invoke(
-            self.tool.handler, (payload, self.valid.ctx), self.tool.is_async, seconds, self.stragglers
-        )
-        if not attempt.returned and not isinstance(attempt.error, ToolError):
-            self._in_doubt = True
-            self._log("", attempt)
+    async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
+        error = attempt.error
+        if isinstance(error, ToolError) and not (self.is_write and self._may_have_happened):
+            text = cut(storable(self._scrub(str(error))), self.tool.max_result)
+            taints = not self.tool.trusted  # A return type says nothing about an error's text.
+            reason = "The tool raised ToolError."
+            return Outcome(self.call, State.FAILED, Cause.TOOL, reason, error_text=text, taints=taints, healthy=True)
+        if error is None and time.monotonic() >= self._deadline:
+            return Outcome(self.call, State.FAILED, Cause.BUDGET, "The run's time ran out.")
+        reason = f"It raised {type(error).__name__}." if error else f"It timed out after {self.tool.timeout:g} s."
+        healthy = None if isinstance(error, (ToolError, *_NO_OUTAGE)) else False
+        if self.tool.verify and await self._verify(None):
+            reason += " A check found its effect."
+            return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
+        return Outcome(self.call, State.UNKNOWN if self.is_write else State.FAILED, Cause.TOOL, reason, healthy=healthy)
+
+    def _interrupted(self, *, has_begun: bool) -> Outcome:
+        if not has_begun:
+            return Outcome(self.call, State.FAILED, Cause.INTERRUPTED, "It was interrupted before it started.")
+        state = State.UNKNOWN if self.is_write else State.FAILED
+        return Outcome(self.call, state, Cause.INTERRUPTED, "It was interrupted.")
+
+    async def _attempt_with_retries(self) -> Attempt:
+        with suppress(_TryAgain):
+            async for retry in stamina.retry_context(_TryAgain, _ATTEMPTS, None, wait_jitter=0.1, name=self.tool.name):
+                with retry:
+                    if self._is_worth_retrying(attempt := await self._attempt()):
+                        raise _TryAgain
         return attempt
 
-    def _worth_retrying(self, attempt: Attempt) -> bool:
+    async def _attempt(self) -> Attempt:
+        payload = self.call.payload
+        if payload is self.call.values or self._may_retry:
+            # A handler may change what it gets, and neither a retry nor `verify` must see that.
+            is_nested = any(type(value) in (dict, list) for value in self.call.values.values())
+            payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
+        tool, seconds = self.tool, min(self.tool.timeout, self._deadline - time.monotonic())
+        given = payload, self.call.ctx
+        attempt = await invoke(tool.handler, given, seconds, is_async=tool.is_async, abandoned=self.abandoned)
+        if not attempt.returned and not isinstance(attempt.error, ToolError):
+            self._may_have_happened = True
+            self._log(tool.name, attempt)
+        return attempt
+
+    def _is_worth_retrying(self, attempt: Attempt) -> bool:
         if attempt.returned or isinstance(attempt.error, ToolError) or time.monotonic() >= self._deadline:
             return False
         return self._may_retry and isinstance(attempt.error, Exception | None)
 
-    async def _explain(self, attempt: Attempt) -> Outcome:
-        error = attempt.error
-        if isinstance(error, ToolError) and not (self.is_write and self._in_doubt):
-            text = cut(storable(self._scrub(str(error))), self.tool.max_result)
-            taints = not self.tool.trusts(None)
-            return Outcome("failed", "The tool raised ToolError.", refusal=text, taints=taints, healthy=True)
-        if error is None and time.monotonic() >= self._deadline:
-            return Outcome("failed", "The run's time ran out.", "budget")
-        reason = f"It raised {type(error).__name__}." if error else f"It timed out after {self.tool.timeout:g} s."
-        healthy = None if isinstance(error, (ToolError, *_NO_OUTAGE)) else False
-        if self.is_write and self.tool.verify and await self._verify(None):
-            return Outcome("done", f"{reason} A check found its effect.", "verify", CONFIRMED, healthy=healthy)
-        return Outcome("unknown" if self.is_write else "failed", reason, healthy=healthy)
-
     async def _verify(self, result: Any) -> bool | None:
+        """Ask the tool's `verify` whether the effect is there. Return None if it gives no answer."""
         verify = self.tool.verify
         assert verify
-        given = copy.deepcopy(self.valid.read.values), result, self.valid.ctx
-        attempt = await _invoke(verify, given, inspect.iscoroutinefunction(verify), self.tool.timeout, [])
+        given = copy.deepcopy(self.call.values), result, self.call.ctx
+        attempt = await invoke(verify, given, self.tool.timeout, is_async=inspect.iscoroutinefunction(verify))
         if isinstance(attempt.value, bool):
             return attempt.value
         if attempt.returned:
             attempt = Attempt(error=TypeError(f"it must return a bool, not {type(attempt.value).__name__}"))
-        self._log("verify of ", attempt)
+        self._log(f"verify of {self.tool.name}", attempt)
         return None
 
-    def _log(self, part: str, attempt: Attempt) -> None:
+    def _log(self, function: str, attempt: Attempt) -> None:
         # As text, not exc_info: a handler that got the exception could print what we scrub.
         detail = self._scrub("".join(traceback.format_exception(attempt.error))) if attempt.error else ""
         what = f"raised {type(attempt.error).__name__}" if attempt.error else "timed out"
-        log.warning("%s%s (%s) %s.\n%s", part, self.tool.name, self.valid.ctx.call_id, what, storable(detail).rstrip())
+        log.warning("%s (%s) %s.\n%s", function, self.call_id, what, storable(detail).rstrip())
 
     def _scrub(self, text: str) -> str:
-        return self.tool.schema.secrets.scrub(text, self.valid.read.values)
+        return self.tool.schema.secrets.scrub(text, self.call.values)
 
 
-async def _invoke(
-    function: Callable[..., Any], args: tuple[Any, ...], is_async: bool, seconds: float, stragglers: list[Work]
-) -> Attempt:
-    """Stop waiting on time, also for a task that ignores its cancel and a thread that can't have one."""
-    loop = asyncio.get_running_loop()
-    deadline, ended = loop.time() + seconds, loop.create_future()
+class Executions:
+    """The executions of one pipeline, from their start until their outcomes are recorded."""
 
-    def end(attempt: Attempt | None) -> None:
-        if not ended.done():
-            ended.set_result(attempt)
+    def __init__(self, within_span: Callable[[str], AbstractContextManager[object]]) -> None:
+        self.started: set[str] = set()
+        """The ids of all calls whose tools were run."""
+        self.verified: set[str] = set()
+        """The ids of all unknown calls that `verify` was asked about."""
+        self._within_span = within_span
+        self._tasks: dict[Execution, asyncio.Task[None]] = {}
+        self._ended: dict[Execution, None] = {}
+        self._has_ended = asyncio.Event()
 
-    def end_from_thread(attempt: Attempt) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(end, attempt)
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
 
-    work: Work
-    if is_async:
-        work = loop.create_task(_awaiting(function, args, end))
-    else:
-        work = start_thread(_calling, function, args, end_from_thread)
-    timer = loop.call_at(deadline, end, None)
-    attempt: Attempt | None = None
-    try:
-        attempt = await ended
-    finally:
-        timer.cancel()
-        if attempt is None:
-            work.cancel()
-            stragglers.append(work)
-    if attempt and not is_async and inspect.isawaitable(value := attempt.value):
-        # A plain function that wraps an async one.
-        return await _invoke(lambda: value, (), True, deadline - loop.time(), stragglers)
-    return attempt or Attempt()
+    def start(self, execution: Execution) -> None:
+        (self.verified if execution.only_verifies else self.started).add(execution.call_id)
+        self._tasks[execution] = asyncio.create_task(self._run(execution))
 
+    def ended(self) -> list[Execution]:
+        return list(self._ended)
 
-def _calling(function: Callable[..., Any], args: tuple[Any, ...], end: Callable[[Attempt], None]) -> Attempt:
-    try:
-        attempt = Attempt(True, function(*args))
-    except BaseException as error:
-        attempt = Attempt(error=error)
-    end(attempt)
-    return attempt
+    def remove(self, execution: Execution) -> None:
+        del self._tasks[execution]
+        self._ended.pop(execution, None)
 
+    async def wait_for_one(self) -> None:
+        if not self._ended:
+            self._has_ended.clear()
+            await self._has_ended.wait()
 
-async def _awaiting(function: Callable[..., Any], args: tuple[Any, ...], end: Callable[[Attempt], None]) -> Attempt:
-    try:
-        attempt = Attempt(True, await function(*args))
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # A tool's own CancelledError or SystemExit must not end the run.
-        attempt = Attempt(error=error)
-    end(attempt)
-    return attempt
+    async def stop(self, *, cancel: bool) -> list[Execution]:
+        """Wait until all have ended, and return them."""
+        for task in self._tasks.values() if cancel else ():
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
+        return list(self._tasks)
+
+    async def _run(self, execution: Execution) -> None:
+        try:
+            with self._within_span(execution.call_id):
+                await execution.run()
+        finally:
+            self._ended[execution] = None
+            self._has_ended.set()

@@ -1,31 +1,35 @@
 """What the model is told about a call in each state."""
 
+from collections.abc import Sequence
+
+from callgate.gate.states import Cause, State, is_error
 from callgate.ledger.rows import CallRow
+from callgate.models.wire import WireResult
 
 _ERASED = "(The result is no longer on record.)"
 _WAITING = (
     "This call is still waiting for approval by a person, and has not run. Tell the user so. "
     "Don't call it again: you will be told the outcome."
 )
-_TEXTS = {
-    "invalid": "Error: invalid call, so nothing ran. {reason}",
-    "denied": "Error: denied by policy, so nothing ran. {reason}",
-    "rejected": "Error: a person rejected this call, so it did not run. {reason}",
-    "expired": "Error: the request for approval expired, so this call did not run.",
-    "skipped": "Error: this call was skipped and did not run. {reason}",
-    "failed": "Error: the call failed. {reason}",
-    "no_effect": (
+_TEXTS: dict[str, str] = {
+    State.INVALID: "Error: invalid call, so nothing ran. {reason}",
+    State.DENIED: "Error: denied by policy, so nothing ran. {reason}",
+    State.REJECTED: "Error: a person rejected this call, so it did not run. {reason}",
+    State.EXPIRED: "Error: the request for approval expired, so this call did not run.",
+    State.SKIPPED: "Error: this call was skipped and did not run. {reason}",
+    State.FAILED: "Error: the call failed. {reason}",
+    State.NO_EFFECT: (
         "Error: the tool reported success, but a check found no effect. "
         "Tell the user that it did not go through, and don't call it again now."
     ),
-    "unknown": (
+    State.UNKNOWN: (
         "Error: the outcome is unknown. {reason} It may or may not have happened. "
         "Do not repeat it. Tell the user that a person will check."
     ),
-    "waiting": _WAITING,
-    "approved": "This call is approved and has not run yet. Don't call it again: you will be told the outcome.",
-    "proposed": f"This call is queued behind an earlier one. {_WAITING}",
-    "running": "This call is still running. Don't call it again.",
+    State.WAITING: _WAITING,
+    State.APPROVED: "This call is approved and has not run yet. Don't call it again: you will be told the outcome.",
+    State.PROPOSED: f"This call is queued behind an earlier one. {_WAITING}",
+    State.RUNNING: "This call is still running. Don't call it again.",
 }
 
 
@@ -39,3 +43,17 @@ def output_of(call: CallRow) -> str:
 
 def repeat_of(first: CallRow) -> str:
     return f"This repeats an earlier call, so it did not run again. That call's answer: {output_of(first)}"
+
+
+def key_taken(reason: str) -> str:
+    return f"Error: this call did not happen. {reason}"
+
+
+def results_of(calls: Sequence[CallRow], provider_ids: Sequence[str] | None = None) -> list[WireResult]:
+    """Return the results of one reply's calls, for a codec to write."""
+    by_id, results = {call.id: call for call in calls}, []
+    for call, provider_id in zip(calls, provider_ids or [call.provider_id or "" for call in calls], strict=True):
+        # A repeat of a call in the same reply gets that call's answer as it is by now.
+        first = by_id.get(call.repeats or "") if call.cause == Cause.REPEAT else None
+        results.append(WireResult(provider_id, repeat_of(first) if first else output_of(call), is_error(first or call)))
+    return results

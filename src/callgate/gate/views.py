@@ -1,28 +1,50 @@
-"""Calls and runs as the application sees them: snapshots of ledger rows."""
+"""Calls, runs and messages as the application sees them: snapshots of ledger rows.
 
+Each class is also the one description of its JSON form, for `as_dict` and for the service's OpenAPI document.
+"""
+
+import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from operator import add
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, TypedDict, cast
+
+from pydantic import Field, PlainSerializer, TypeAdapter, WithJsonSchema, computed_field
 
 from callgate.gate.outputs import output_of
+from callgate.gate.states import State, is_error
 from callgate.jsontext import dumps, loads
-from callgate.ledger.rows import CallRow, RunRow
-from callgate.models import Usage
-from callgate.models.wire import counts
+from callgate.ledger.rows import CallRow, MessageRow, RunRow
+from callgate.models import CODECS, Usage
+from callgate.models.wire import Api, Item, counts
 from callgate.policy import Ask
+from callgate.policy.verdict import read_asks
 
 _STAGES = {
-    "validate": ("invalid",),
-    "decide": ("proposed", "denied"),
-    "approve": ("waiting", "approved", "rejected", "expired"),
-    "claim": ("repeat", "skipped"),
-    "execute": ("running", "failed", "unknown"),
-    "verify": ("no_effect",),
-    "record": ("done",),
+    "validate": (State.INVALID,),
+    "decide": (State.PROPOSED, State.DENIED),
+    "approve": (State.WAITING, State.APPROVED, State.REJECTED, State.EXPIRED),
+    "claim": (State.REPEAT, State.SKIPPED),
+    "execute": (State.RUNNING, State.FAILED, State.UNKNOWN),
+    "verify": (State.NO_EFFECT,),
+    "record": (State.DONE,),
 }
-_STAGE_OF = {state: stage for stage, states in _STAGES.items() for state in states}
+_STAGE_OF: dict[str, str] = {state: stage for stage, states in _STAGES.items() for state in states}
+
+
+def _iso(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds")
+
+
+def _with_total(usage: Usage) -> dict[str, int]:
+    return asdict(usage) | {"total_tokens": usage.total_tokens}
+
+
+_Time = Annotated[datetime, PlainSerializer(_iso), WithJsonSchema({"type": "string", "format": "date-time"})]
+_RunStatus = Literal["running", "waiting", "done", "stopped", "failed"]
+_NOT_IN_JSON = Field(exclude=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +53,15 @@ class Call:
 
     id: str
     tool: str
-    arguments: Any = field(repr=False)
+    arguments: Annotated[Any, _NOT_IN_JSON] = field(repr=False)
     """Validated, with defaults and bound values. For an invalid call, what came."""
-    masked_arguments: Any
-    """The same, less secrets: the form to show or log."""
+    masked_arguments: Annotated[Any, Field(serialization_alias="arguments", description="Without secrets.")]
+    """The same without secrets: the form to show or log."""
     state: str
     reason: str | None
     result: Any = field(repr=False)
     """What the tool returned, as JSON values."""
-    output: str = field(repr=False)
-    """The text that the model gets."""
+    output: Annotated[str, Field(description="The text that the model gets.")] = field(repr=False)
     rule: str | None
     """What decided it: a rule's or a limit's name, or a built-in one such as `default` or `untrusted`."""
     run_id: str
@@ -55,40 +76,22 @@ class Call:
     """The id of the call that it repeats."""
     untrusted: str | None = field(repr=False)
     """The source of untrusted text that the model had read when it proposed the call."""
-    created_at: datetime = field(repr=False)
-    expires_at: datetime | None = field(repr=False)
+    created_at: _Time = field(repr=False)
+    expires_at: _Time | None = field(repr=False)
     seconds: float | None = field(repr=False)
+    cause: Annotated[str | None, _NOT_IN_JSON] = field(repr=False)
+    """Why it last moved. This and `is_error` are for callgate's own use."""
+    is_error: Annotated[bool, _NOT_IN_JSON] = field(repr=False)
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def stage(self) -> str:
         """The stage at which it stands or stopped."""
         return _STAGE_OF[self.state]
 
     def as_dict(self) -> dict[str, Any]:
-        """The call as JSON values. Its `arguments` are the masked ones."""
-        return {
-            "id": self.id,
-            "tool": self.tool,
-            "arguments": self.masked_arguments,
-            "state": self.state,
-            "stage": self.stage,
-            "reason": self.reason,
-            "rule": self.rule,
-            "result": self.result,
-            "output": self.output,
-            "run_id": self.run_id,
-            "conversation": self.conversation,
-            "user": self.user,
-            "tenant": self.tenant,
-            "step": self.step,
-            "asks": [ask._asdict() | {"approvers": list(ask.approvers)} for ask in self.asks],
-            "approver": self.approver,
-            "repeats": self.repeats,
-            "untrusted": self.untrusted,
-            "created_at": _iso(self.created_at),
-            "expires_at": _iso(self.expires_at) if self.expires_at else None,
-            "seconds": self.seconds,
-        }
+        """Return the call as JSON values. Its `arguments` are the masked ones."""
+        return as_json_values(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,49 +99,68 @@ class Run:
     """The work that one user message starts."""
 
     type: ClassVar[str] = "run"
-    """As the last event of a stream."""
+    """Its type as the last event of a stream."""
 
     id: str
-    status: str
-    """`running`, `waiting`, `done`, `stopped` or `failed`."""
+    status: _RunStatus
     reason: str | None
     text: str = field(repr=False)
     calls: list[Call]
-    usage: Usage
+    usage: Annotated[Usage, PlainSerializer(_with_total)]
     conversation: str
     user: str
     tenant: str | None
     steps: int
     seconds: float
-    created_at: datetime = field(repr=False)
-    output: Any = field(default=None, repr=False)
+    created_at: _Time = field(repr=False)
+    output: Annotated[Any, _NOT_IN_JSON] = field(default=None, repr=False)
     """The final answer as an instance of the `output` type, where one was asked for."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def waiting(self) -> list[Call]:
-        return [call for call in self.calls if call.state == "waiting"]
+        return [call for call in self.calls if call.state == State.WAITING]
 
     def as_dict(self) -> dict[str, Any]:
-        """The run as JSON values, with masked arguments. A typed answer is in `text`, as JSON."""
-        return {
-            "id": self.id,
-            "status": self.status,
-            "reason": self.reason,
-            "text": self.text,
-            "calls": [call.as_dict() for call in self.calls],
-            "waiting": [call.as_dict() for call in self.waiting],
-            "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
-            "conversation": self.conversation,
-            "user": self.user,
-            "tenant": self.tenant,
-            "steps": self.steps,
-            "seconds": self.seconds,
-            "created_at": _iso(self.created_at),
-        }
+        """Return the run as JSON values, with masked arguments. A typed answer is in `text`, as JSON."""
+        return as_json_values(self)
 
 
-def asks_of(call: CallRow) -> list[Ask]:
-    return [Ask(*ask) for ask in loads(call.asks)] if call.asks else []
+@dataclass(frozen=True, slots=True)
+class Handled:
+    """What `Gate.handle` made of one reply."""
+
+    items: Annotated[list[Item], Field(description="The reply and its calls' results, to append to the history.")]
+    calls: list[Call]
+    """Empty when the reply is the model's answer."""
+    text: str
+    run_id: str
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def waiting(self) -> list[Call]:
+        return [call for call in self.calls if call.state == State.WAITING]
+
+
+class Message(TypedDict):
+    role: str
+    """`user`, `assistant`, `tool` (results) or `note` (what callgate told the model)."""
+    text: str
+    run_id: str
+    time: str
+    items: list[Item]
+    """The provider's own items."""
+
+
+def as_json_values(view: Call | Run | Handled) -> dict[str, Any]:
+    # Not in JSON mode, which refuses the lone surrogates that a model may have sent.
+    values: dict[str, Any] = _adapter(cast(Any, type(view))).dump_python(view, by_alias=True)
+    return values
+
+
+@cache
+def _adapter(view: type) -> TypeAdapter[Any]:
+    return TypeAdapter(view)
 
 
 def usage_of(stored: str | None) -> Usage:
@@ -146,7 +168,7 @@ def usage_of(stored: str | None) -> Usage:
 
 
 def plus_usage(stored: str | None, usage: Usage) -> str:
-    """The stored form of the sum."""
+    """Add to a stored usage, and return the sum in its stored form."""
     return dumps([*map(add, loads(stored), counts(usage))] if stored else counts(usage))
 
 
@@ -167,20 +189,22 @@ def call_view(row: CallRow) -> Call:
         user=row.user_id,
         tenant=row.tenant or None,
         step=row.step,
-        asks=asks_of(row),
+        asks=read_asks(row.asks),
         approver=row.approver,
         repeats=row.repeats,
         untrusted=row.untrusted,
         created_at=datetime.fromtimestamp(row.created_at, UTC),
         expires_at=datetime.fromtimestamp(row.expires_at, UTC) if row.expires_at else None,
         seconds=row.seconds,
+        cause=row.cause,
+        is_error=is_error(row),
     )
 
 
 def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
     return Run(
         id=row.id,
-        status=row.status,
+        status=cast(_RunStatus, row.status),
         reason=row.reason,
         text=row.text or "",
         calls=[call_view(call) for call in calls],
@@ -194,9 +218,11 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
     )
 
 
+def message_view(row: MessageRow) -> Message:
+    items = json.loads(f"[{row.items}]")
+    text, time = CODECS[cast(Api, row.api)].text(items), _iso(datetime.fromtimestamp(row.created_at, UTC))
+    return Message(role=row.role, text=text, run_id=row.run_id, time=time, items=items)
+
+
 def _load(text: str | None) -> Any:
     return loads(text) if text else None
-
-
-def _iso(time: datetime) -> str:
-    return time.isoformat(timespec="milliseconds")

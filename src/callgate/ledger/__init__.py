@@ -1,7 +1,7 @@
-"""What happened: the tables, their migrations and the audit chain. All SQL of ours is in this package."""
+"""The database of conversations, runs, calls and audit events. All of callgate's own SQL is in this package."""
 
-from callgate.ledger.book import Book
 from callgate.ledger.ledger import Ledger
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.sql import Transaction
+from callgate.ledger.state import ConversationKey, LedgerState, Needs
 
-__all__ = ["Book", "Ledger", "Transaction"]
+__all__ = ["ConversationKey", "Ledger", "LedgerState", "Needs", "Transaction"]

@@ -1,30 +1,83 @@
-"""Reading the audit log: search, export, seal and verify. Each goes page by page, in flat memory."""
+"""The audit log: each run's hash chain, and how to search, seal and verify it. Reads go page by page."""
 
-import csv
 import hashlib
-import io
-import json
+import hmac
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from callgate.errors import ConfigError
-from callgate.ledger import chain
-from callgate.ledger.ledger import Ledger
+from pydantic_core import to_json
+
+from callgate.errors import ConfigError, LedgerError
 from callgate.ledger.queries import where
 from callgate.ledger.rows import EventRow, RunRow
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.sql import Transaction
+
+if TYPE_CHECKING:
+    from callgate.ledger.ledger import Ledger
 
 _PAGE = 1000
 _MAX_PROBLEMS = 100
 SEAL = re.compile(r"\d{1,18}:[0-9a-f]{64}")
-COLUMNS = (
-    *("id", "time", "kind", "outcome", "request_id", "tenant", "user", "ip", "conversation", "run_id"),
-    *("call_id", "tool", "arguments", "rule", "reason", "approver", "duration_ms", "hash"),
-)
+
+
+def key_id(link: str) -> str:
+    """Name the key that a hash was made with. The name is empty for none."""
+    return link.rpartition(":")[0]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ChainKeys:
+    """Hashes audit events. How it does so is part of the ledger's format: a change breaks every old chain."""
+
+    current: str
+    by_id: dict[str, bytes]
+
+    @classmethod
+    def from_environment(cls) -> "ChainKeys":
+        current = os.environ.get("CALLGATE_AUDIT_KEY", "")
+        keys = [os.fsencode(key) for key in [*os.environ.get("CALLGATE_OLD_AUDIT_KEYS", "").split(), current] if key]
+        ids = [hmac.digest(key, b"callgate key id", "sha256")[:4].hex() for key in keys]
+        return cls(ids[-1] if current else "", dict(zip(ids, keys, strict=True)))
+
+    def sign(self, event: EventRow, previous: str) -> None:
+        """Give `event` its digest and its place after the hash `previous`."""
+        if (used := key_id(previous)) and not (self.current and used in self.by_id):
+            # Going on without the key would leave a chain that never verifies again.
+            raise LedgerError(
+                f"The audit log of run {event.run_id} is signed with a key that this process lacks. "
+                "Set CALLGATE_AUDIT_KEY to it, or after a rotation add it to CALLGATE_OLD_AUDIT_KEYS."
+            )
+        if (event.ip, event.arguments, event.reason) != (None, None, None):
+            event.salt = os.urandom(16).hex()
+            event.digest = content_digest(event)
+        event.hash = self.link(event, previous, self.current)
+
+    def link(self, event: EventRow, previous: str, key: str) -> str:
+        where = [previous, event.run_id, event.position, event.tenant, event.conversation, event.request_id]
+        what = [
+            event.kind,
+            event.outcome,
+            event.user_id,
+            event.call_id,
+            event.tool,
+            event.rule,
+            event.approver,
+        ]
+        # Whole microseconds, so that no database's spelling of a float matters.
+        when = [round(event.time * 1e6), None if event.seconds is None else round(event.seconds * 1e6)]
+        data = to_json([*where, *what, *when, event.digest, *([event.cause] if event.cause else [])])
+        if key:
+            return f"{key}:{hmac.digest(self.by_id[key], data, 'sha256').hex()}"
+        return hashlib.sha256(data).hexdigest()
+
+
+def content_digest(event: EventRow) -> str:
+    """Digest what a purge erases. The salt is erased too, so that guessing the content afterwards proves nothing."""
+    return hashlib.sha256(to_json([event.salt, event.ip, event.arguments, event.reason])).hexdigest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +92,7 @@ class Filter:
     until: float | None = None
 
     def page(self, tx: Transaction, limit: int, *, after: int | None = None, newest: bool = False) -> list[EventRow]:
-        """The events next to the one with id `after`: oldest first, or `newest` first."""
+        """Return the matching events next to the one with the id `after`: oldest first, or `newest` first."""
         names = (
             "tenant = ?",
             "user_id = ?",
@@ -57,70 +110,25 @@ class Filter:
         return tx.rows(EventRow, f"{sql} ORDER BY id {'DESC' if newest else ''} LIMIT ?", *values, limit)
 
 
-def events(ledger: Ledger, matching: Filter = Filter()) -> Iterator[EventRow]:
+def events(ledger: "Ledger", matching: Filter = Filter()) -> Iterator[EventRow]:
     after = None
     while page := ledger.read_blocking(partial(matching.page, limit=_PAGE, after=after)):
         yield from page
         after = page[-1].id
 
 
-def as_dict(event: EventRow) -> dict[str, Any]:
-    """An event as it is exported, and as callbacks get it."""
-    spelt = {
-        "time": datetime.fromtimestamp(event.time, UTC).isoformat(timespec="milliseconds"),
-        "tenant": event.tenant or None,
-        "user": event.user_id,
-        "arguments": json.loads(event.arguments or "null"),
-        "duration_ms": None if event.seconds is None else round(event.seconds * 1000, 3),
-    }
-    return {name: spelt[name] if name in spelt else getattr(event, name) for name in COLUMNS}
-
-
-def json_lines(found: Iterable[EventRow]) -> Iterator[str]:
-    for event in found:
-        yield _json(as_dict(event)) + "\n"
-
-
-def csv_lines(found: Iterable[EventRow]) -> Iterator[str]:
-    yield _csv(COLUMNS)
-    for event in found:
-        yield _csv(map(_cell, as_dict(event).values()))
-
-
-def _json(value: Any) -> str:
-    # Some readers split lines at these, and a terminal obeys the C1 controls among them.
-    text = json.dumps(value, ensure_ascii=False)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return _json(value)
-    if not isinstance(value, str):
-        return value
-    text = re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", value)
-    # A spreadsheet would run it as a formula.
-    return f"'{text}" if re.match(r"\t|\s*[-=+@＝＋－＠]", text) else text
-
-
-def _csv(cells: Iterable[Any]) -> str:
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(cells)
-    return line.getvalue()
-
-
-def seal(ledger: Ledger) -> str:
-    """A digest of the log so far. Kept elsewhere, it shows later that none of these events is gone."""
+def seal(ledger: "Ledger") -> str:
+    """Digest the log so far. Kept elsewhere, the digest shows later that none of these events is gone."""
     return _seal_up_to(ledger, ledger.write_blocking(_last_id, durable=True))
 
 
 def _last_id(tx: Transaction) -> int:
-    if tx.dialect.settle_events:
-        tx.execute(tx.dialect.settle_events)  # Wait for writers that have drawn a lower id.
+    if tx.dialect.wait_for_event_writers:
+        tx.execute(tx.dialect.wait_for_event_writers)  # Wait for writers that have drawn a lower id.
     return tx.value("SELECT max(id) FROM callgate_events") or 0
 
 
-def _seal_up_to(ledger: Ledger, last: int) -> str:
+def _seal_up_to(ledger: "Ledger", last: int) -> str:
     running = hashlib.sha256()
     for event in events(ledger):
         if (event.id or 0) > last:
@@ -136,7 +144,7 @@ class Report:
     problems: list[str] = field(default_factory=list)
 
 
-def verify(ledger: Ledger, sealed: str | None = None) -> Report:
+def verify(ledger: "Ledger", sealed: str | None = None) -> Report:
     """Check each run's chain and, given a seal, that all it covered is still there."""
     report, covered = Report(), 0
     if sealed is not None:
@@ -148,7 +156,7 @@ def verify(ledger: Ledger, sealed: str | None = None) -> Report:
             report.problems.append("The log doesn't match the seal: sealed events were removed, changed or reordered.")
     after: str | None = ""
     while after is not None and len(report.problems) < _MAX_PROBLEMS:
-        page, after = ledger.read_blocking(partial(_verify_page, keys=ledger.keys, after=after, covered=covered))
+        page, after = ledger.read_blocking(partial(_verify_page, keys=ledger.chain_keys, after=after, covered=covered))
         report.events += page.events
         report.runs += page.runs
         report.problems += page.problems
@@ -161,7 +169,7 @@ def verify(ledger: Ledger, sealed: str | None = None) -> Report:
     return report
 
 
-def _verify_page(tx: Transaction, keys: chain.Keys, after: str, covered: int) -> tuple[Report, str | None]:
+def _verify_page(tx: Transaction, keys: ChainKeys, after: str, covered: int) -> tuple[Report, str | None]:
     runs = tx.rows(RunRow, "WHERE id > ? ORDER BY id LIMIT ?", after, _PAGE // 4)
     report = Report(runs=len(runs))
     for run in runs:
@@ -174,20 +182,20 @@ def _verify_page(tx: Transaction, keys: chain.Keys, after: str, covered: int) ->
 def _chain_of(tx: Transaction, run: RunRow) -> Iterator[EventRow]:
     after = -(2**31)
     while True:
-        page = tx.view(EventRow, "WHERE run_id = ? AND position > ? ORDER BY position LIMIT ?", run.id, after, _PAGE)
+        page = tx.rows(EventRow, "WHERE run_id = ? AND position > ? ORDER BY position LIMIT ?", run.id, after, _PAGE)
         yield from page
         if len(page) < _PAGE:
             return
         after = page[-1].position
 
 
-def _verify_run(tx: Transaction, keys: chain.Keys, run: RunRow, covered: int) -> str | None:
+def _verify_run(tx: Transaction, keys: ChainKeys, run: RunRow, covered: int) -> str | None:
     previous, last_id, count = "", 0, 0
     erased: int | None = None
     for event in _chain_of(tx, run):
         if event.position != count or (event.id or 0) <= last_id:
             return f"an event before event {event.id} was removed or reordered"
-        key = chain.key_id(event.hash)
+        key = key_id(event.hash)
         if key and key not in keys.by_id:
             return f"event {event.id} is signed with a key that is not in CALLGATE_AUDIT_KEY"
         if not isinstance(event.time, float) or not isinstance(event.seconds, float | None):
@@ -195,7 +203,7 @@ def _verify_run(tx: Transaction, keys: chain.Keys, run: RunRow, covered: int) ->
         if event.hash != keys.link(event, previous, key):
             return f"event {event.id} was edited, or is out of place"
         if (event.salt, event.ip, event.arguments, event.reason) != (None,) * 4:
-            if event.digest != chain.content_digest(event):
+            if event.digest != content_digest(event):
                 return f"event {event.id} was edited"
         elif event.digest:
             erased = event.id
@@ -206,7 +214,7 @@ def _verify_run(tx: Transaction, keys: chain.Keys, run: RunRow, covered: int) ->
         return f"the content of event {erased} was erased, but by no purge"
     if (count, previous) != (run.events, run.head):
         return "its last events were removed or replaced"
-    if keys.current and not chain.key_id(previous) and last_id > covered:
+    if keys.current and not key_id(previous) and last_id > covered:
         # Anyone can compute a plain hash, so only a seal can vouch for events from before the key.
         return "its events are not signed with CALLGATE_AUDIT_KEY, and no seal covers them"
     return None

@@ -1,7 +1,6 @@
 """The ledger as the rest of callgate uses it: give it a function, and it runs that in a transaction."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,27 +11,25 @@ from typing import Any, TypeVar
 
 from callgate import databases
 from callgate.errors import ConfigError, LedgerError
-from callgate.ledger.chain import Keys
+from callgate.ledger.audit import ChainKeys
 from callgate.ledger.leases import Leases
 from callgate.ledger.migrate import migrate, migrations, version_of
-from callgate.ledger.rows import EventRow
+from callgate.ledger.sql import Transaction
 from callgate.ledger.sqlite import SQLite
-from callgate.ledger.transaction import Transaction
 from callgate.ledger.workers import Database, Job
 
 T = TypeVar("T")
-log = logging.getLogger("callgate")
 _LOCK_SECONDS = 10.0
 _may_create = ContextVar("may_create", default=True)
 
 
 class NoLedger(LedgerError):
-    """None is there, and we weren't to make one."""
+    """There is no ledger at this address, and none was to be created."""
 
 
 @contextmanager
 def existing_only() -> Iterator[None]:
-    """Within this, whoever opens a file or a database that holds no ledger is refused, and it is left as it is."""
+    """Refuse, within this block, to open a file or a database that holds no ledger yet."""
     token = _may_create.set(False)
     try:
         yield
@@ -49,10 +46,8 @@ class Ledger:
         self.url, create = os.fspath(url or default_url()), _may_create.get()
         if not create and isinstance(path := databases.locate(self.url), Path) and not path.exists():
             raise NoLedger(f"There is no ledger at {path}.")
-        self.keys = Keys.from_environment()
+        self.chain_keys = ChainKeys.from_environment()
         self.leases = Leases(self.write_blocking, _lease_seconds())
-        self.listeners: list[Callable[[EventRow], object]] = []
-        """Told each audit event once it is committed. They must not block."""
         self.database = self._open()
         try:
             version = self.read_blocking(version_of)
@@ -64,36 +59,41 @@ class Ledger:
             self.database.close()
             raise
 
-    async def write(self, work: Callable[[Transaction], T], *, durable: bool = False) -> T:
-        """Commit `work`; with `durable`, to the disk itself. A cancel takes effect once the outcome is known."""
-        outcome = None if durable else self.database.try_now(work)
-        if outcome is None:
-            waiting = asyncio.wrap_future(self._submit(Job(work, durable)))
-            cancelled: asyncio.CancelledError | None = None
-            while not waiting.done():
-                try:
-                    await asyncio.wait([waiting])
-                except asyncio.CancelledError as error:
-                    cancelled = error
-            if cancelled:
-                if not waiting.exception():
-                    self._committed(*waiting.result())
-                raise cancelled
-            outcome = waiting.result()
-        result: T = self._committed(*outcome)
-        return result
+    async def write(
+        self, work: Callable[[Transaction], T], *, durable: bool = False, on_commit: Callable[[T], object] = bool
+    ) -> T:
+        """Commit `work`; with `durable`, sync it to the disk.
+
+        A cancel takes effect once the commit has ended, and `on_commit` still gets the result.
+        """
+        if not durable and (committed := self.database.try_now(work)):
+            result: T = committed[0]
+            on_commit(result)
+            return result
+        commit: asyncio.Future[T] = asyncio.wrap_future(self._submit(Job(work, durable)))
+        cancelled: asyncio.CancelledError | None = None
+        while not commit.done():
+            try:
+                await asyncio.wait([commit])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if commit.exception() is None:
+            on_commit(commit.result())
+        if cancelled:
+            raise cancelled
+        return commit.result()
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
         """Run `work` on one snapshot, taking no lock."""
-        result: T = (await asyncio.wrap_future(self._submit(Job(work, writes=False))))[1]
+        result: T = await asyncio.wrap_future(self._submit(Job(work, writes=False)))
         return result
 
     def write_blocking(self, work: Callable[[Transaction], T], *, durable: bool = False) -> T:
-        result: T = self._committed(*self._submit(Job(work, durable)).result())
+        result: T = self._submit(Job(work, durable)).result()
         return result
 
     def read_blocking(self, work: Callable[[Transaction], T]) -> T:
-        result: T = self._submit(Job(work, writes=False)).result()[1]
+        result: T = self._submit(Job(work, writes=False)).result()
         return result
 
     def close(self) -> None:
@@ -108,21 +108,10 @@ class Ledger:
             return Postgres(location, _LOCK_SECONDS, self.leases.seconds)
         return SQLite(location, _LOCK_SECONDS)
 
-    def _submit(self, job: Job) -> Future[tuple[Transaction, Any]]:
+    def _submit(self, job: Job) -> Future[Any]:
         job.future.set_running_or_notify_cancel()
         self.database.submit(job)
         return job.future
-
-    def _committed(self, tx: Transaction, result: Any) -> Any:
-        for action in tx.after_commit:
-            action()
-        for listener in self.listeners:
-            for event in tx.events:
-                try:
-                    listener(event)
-                except Exception:
-                    log.exception("A listener to the audit log failed.")
-        return result
 
 
 def _lease_seconds() -> float:

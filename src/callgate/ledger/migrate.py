@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from callgate.errors import LedgerError
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.sql import Transaction
 
 
 @cache
@@ -14,7 +14,7 @@ def migrations() -> list[Path]:
 
 
 def version_of(tx: Transaction) -> int:
-    """How many migrations the ledger has had. Refuses one that has had more than we know."""
+    """Return how many migrations the ledger has had. Refuse a ledger that has had more than this version knows."""
     if not tx.value(tx.dialect.has_table, "callgate_version"):
         return 0
     version: int = tx.value("SELECT max(version) FROM callgate_version") or 0
@@ -27,7 +27,7 @@ def version_of(tx: Transaction) -> int:
 
 
 def migrate(tx: Transaction) -> None:
-    """One transaction under one lock, so that many processes may try at once and none sees half of it."""
+    """Apply the missing migrations in one transaction, so that a kill loses nothing and many processes may try."""
     tx.lock(["migrate"])
     version = version_of(tx)
     tx.execute("CREATE TABLE IF NOT EXISTS callgate_version (version INTEGER PRIMARY KEY)")

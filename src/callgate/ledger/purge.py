@@ -6,12 +6,13 @@ from functools import partial
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
-from callgate.ledger.book import Book
-from callgate.ledger.chain import Keys
+from callgate.ledger.audit import ChainKeys
+from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
 from callgate.ledger.queries import where
 from callgate.ledger.rows import RunRow
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.sql import Transaction
+from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
 _HERE = "WHERE tenant = ? AND conversation = ?"
@@ -39,28 +40,29 @@ def purge(
         sql += " AND (purged_at IS NULL OR purged_at < updated_at) ORDER BY id LIMIT ?"
         runs = ledger.read_blocking(partial(_page, sql=sql, values=values))
         if not runs:
-            ledger.database.forget()
+            ledger.database.erase_deleted()
             return purged
         for run in runs:
-            erased = ledger.write_blocking(partial(_erase, keys=ledger.keys, found=run))
+            erased = ledger.write_blocking(partial(_erase, keys=ledger.chain_keys, found=run))
             purged.runs += erased
             purged.kept += not erased
         after = runs[-1].id
 
 
 def _page(tx: Transaction, sql: str, values: list[object]) -> list[RunRow]:
-    return tx.view(RunRow, sql, *values, _PAGE)
+    return tx.rows(RunRow, sql, *values, _PAGE)
 
 
-def _erase(tx: Transaction, keys: Keys, found: RunRow) -> bool:
-    book = Book(tx, keys, found.tenant, found.user_id, found.conversation)
-    run, conversation = book.run(found.id), book.conversation
-    working = conversation.run_id and book.run(conversation.run_id).owner
-    if working or run.status == "waiting" or any(call.run_id == run.id for call in book.open_calls()):
+def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
+    """Erase one run and return True, unless it or its conversation is still at work."""
+    state = load(tx, ConversationKey.of_row(found), Needs(runs={found.id}, last_run=True))
+    run, conversation = state.run(found.id), state.conversation
+    is_working = conversation.run_id and state.run(conversation.run_id).owner
+    if is_working or run.status == "waiting" or any(run_id == run.id for run_id, _ in state.open_counts):
         return False
     here = run.tenant, run.conversation
     if tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND run_id = ?", *here, run.id):
-        # Retold turns and the summary quote this run. The next run retells what is left.
+        # The compacted history and the summary quote this run. The next run compacts what is left.
         tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND role = 'prefix'", *here)
         conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
     erase_call = "given = NULL, arguments = NULL, masked = NULL, result = NULL, output = NULL, reason = NULL"
@@ -77,7 +79,7 @@ def _erase(tx: Transaction, keys: Keys, found: RunRow) -> bool:
     run.text = run.message_digest = None
     if run.status == "failed":
         run.status, run.reason = "stopped", "Its text was purged."
-    book.record(run, "purge", "purged")
+    state.record(run, "purge", "purged")
     run.purged_at = run.updated_at
-    book.close()
+    commit(tx, state, keys)
     return True

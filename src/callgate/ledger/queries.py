@@ -4,16 +4,18 @@ from typing import Any
 
 from callgate.errors import NotFound
 from callgate.jsontext import storable
-from callgate.ledger.rows import CallRow, ConversationRow, MessageRow, RunRow
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, RunRow
+from callgate.ledger.sql import Transaction
+from callgate.ledger.state import COUNTED_STATES, KEY_HOLDING_STATES, ConversationKey
 
-# Spelt as in the partial index, or SQLite wouldn't use it.
+# These are spelt as in the partial indexes, or SQLite wouldn't use those.
 OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
-COUNTED = "state IN ('running', 'done', 'no_effect', 'unknown')"
+HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"
+COUNTED = f"state IN {COUNTED_STATES}"
 
 
 def where(filters: dict[str, Any]) -> tuple[str, list[Any]]:
-    """A WHERE clause from conditions with one `?` each, less those whose value is None."""
+    """Build a WHERE clause from conditions with one `?` each, leaving out those whose value is None."""
     given = {sql: storable(v) if isinstance(v, str) else v for sql, v in filters.items() if v is not None}
     return "WHERE " + (" AND ".join(given) or "1 = 1"), list(given.values())
 
@@ -43,19 +45,33 @@ def messages(tx: Transaction, tenant: str, name: str, run_id: str | None = None)
     return tx.rows(MessageRow, f"{sql} ORDER BY position", *values)
 
 
+def original_messages(tx: Transaction, of: ConversationRow, start: int, run_id: str) -> list[MessageRow]:
+    """Return the messages from the position `start`, and those before it that may be a run's request."""
+    where = "WHERE tenant = ? AND conversation = ? AND (position >= ? OR run_id = ? AND role IN ('user', 'note'))"
+    return tx.rows(MessageRow, f"{where} ORDER BY position", of.tenant, of.id, start, run_id)
+
+
 def open_calls(tx: Transaction, tenant: str | None = None) -> list[CallRow]:
     sql, values = where({"tenant = ?": tenant})
     return sorted(tx.rows(CallRow, f"{sql} AND {OPEN}", *values), key=lambda c: (c.created_at, c.position))
 
 
-def lapsed_calls(tx: Transaction) -> list[CallRow]:
-    """Calls whose approval has run out or whose owner has died."""
-    late = "(state = 'running' AND lease_until < ? OR state IN ('waiting', 'approved') AND expires_at <= ?)"
-    return tx.rows(CallRow, f"WHERE {OPEN} AND {late}", tx.now, tx.now)
+def conversations_with_overdue_calls(tx: Transaction) -> list[ConversationKey]:
+    """Return the conversations in which an approval, a lease or a place in the queue has expired."""
+    overdue = (
+        "state = 'running' AND lease_until < ? OR state IN ('waiting', 'approved') AND expires_at <= ? "
+        "OR state = 'proposed' AND queued_until <= ?"
+    )
+    sql = f"SELECT tenant, user_id, conversation FROM callgate_calls WHERE {OPEN} AND ({overdue})"
+    return [ConversationKey(*row) for row in dict.fromkeys(tx.tuples(sql, *[tx.now] * 3))]
+
+
+def open_breakers(tx: Transaction, tenant: str) -> list[BreakerRow]:
+    return tx.rows(BreakerRow, "WHERE tenant = ? AND open_until > 0", tenant)
 
 
 def due_runs(tx: Transaction) -> list[RunRow]:
-    """The agent's runs whose owner has died, or whose wait is over."""
+    """Return the agents' runs whose owner has died, or whose wait is over."""
     return tx.rows(RunRow, "WHERE due_at IS NOT NULL AND due_at <= ? ORDER BY due_at", tx.now)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from callgate.ledger import queries
 from callgate.ledger.queries import OPEN, where
 from callgate.ledger.rows import CallRow, EventRow, RunRow
-from callgate.ledger.transaction import Transaction
+from callgate.ledger.sql import Transaction
 
 R = TypeVar("R")
 STRETCH = 50_000
@@ -56,7 +56,7 @@ class Stretch(Generic[R]):
 
 
 def pending(tx: Transaction, tenant: str) -> list[Pending]:
-    """Oldest first."""
+    """Return a tenant's waiting and unknown calls, oldest first."""
     # Sorted here: an ORDER BY would tempt the planner away from the index of open calls.
     sql = f"SELECT created_at, position, {', '.join(Pending._fields)} FROM callgate_calls WHERE {OPEN} AND tenant = ?"
     found = (Pending(*row[2:]) for row in sorted(tx.tuples(sql, tenant), key=lambda row: row[:3]))
@@ -64,7 +64,7 @@ def pending(tx: Transaction, tenant: str) -> list[Pending]:
 
 
 def untrusted_before(tx: Transaction, call: CallRow, limit: int) -> tuple[list[CallRow], int]:
-    """The untrusted results ahead of `call` in its conversation: the first and the latest, and how many others."""
+    """Return the first and the latest untrusted results before `call`, and how many others there are."""
     if call.untrusted is None:
         return [], 0
     select = "SELECT created_at, position, id, taints FROM callgate_calls WHERE"
@@ -82,15 +82,15 @@ def untrusted_before(tx: Transaction, call: CallRow, limit: int) -> tuple[list[C
 
 
 def last_calls(tx: Transaction, run_id: str, limit: int) -> list[CallRow]:
-    return tx.view(CallRow, "WHERE run_id = ? ORDER BY position DESC LIMIT ?", run_id, limit)[::-1]
+    return tx.rows(CallRow, "WHERE run_id = ? ORDER BY position DESC LIMIT ?", run_id, limit)[::-1]
 
 
 def last_events(tx: Transaction, run_id: str, limit: int) -> list[EventRow]:
-    return tx.view(EventRow, "WHERE run_id = ? ORDER BY position DESC LIMIT ?", run_id, limit)[::-1]
+    return tx.rows(EventRow, "WHERE run_id = ? ORDER BY position DESC LIMIT ?", run_id, limit)[::-1]
 
 
 def tools_of(tx: Transaction, run_id: str, limit: int) -> list[tuple[str, str]]:
-    """The tool and state of a run's first calls."""
+    """Return the tool and state of a run's first calls."""
     return tx.tuples("SELECT tool, state FROM callgate_calls WHERE run_id = ? ORDER BY position LIMIT ?", run_id, limit)
 
 
@@ -101,16 +101,16 @@ class RunSearch:
     status: str | None = None
 
     def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[RunRow]:
-        """The cursor is a time. Runs that share one stay on one page, which may then be longer than `limit`."""
+        """Search back from the time `before`. Runs that share a time stay on one page, even past `limit`."""
         sql, values = where({"created_at < ?": before})
         sql = f"SELECT created_at FROM callgate_runs {sql} ORDER BY created_at DESC LIMIT 1 OFFSET ?"
         floor = tx.value(sql, *values, STRETCH)
         filters = {"tenant = ?": self.tenant, "user_id = ?": self.user, "status = ?": self.status}
         sql, values = where({**filters, "created_at < ?": before, "created_at >= ?": floor})
-        runs = tx.view(RunRow, f"{sql} ORDER BY created_at DESC LIMIT ?", *values, limit + 1)
+        runs = tx.rows(RunRow, f"{sql} ORDER BY created_at DESC LIMIT ?", *values, limit + 1)
         if len(runs) > limit:
             floor = runs[limit - 1].created_at
-            runs = tx.view(RunRow, f"{sql} AND created_at >= ? ORDER BY created_at DESC", *values, floor)
+            runs = tx.rows(RunRow, f"{sql} AND created_at >= ? ORDER BY created_at DESC", *values, floor)
         return Stretch(runs, floor, floor)
 
 
@@ -127,7 +127,7 @@ class EventSearch:
     until: float | None = None
 
     def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[EventRow]:
-        """The cursor is an event's id."""
+        """Search back from the event with the id `before`."""
         first, last = self.bounds(tx)
         last = last if before is None else min(last, int(before) - 1)
         floor = first if self.run else max(first, last - STRETCH + 1)
@@ -137,13 +137,13 @@ class EventSearch:
         return Stretch(events, floor, _time_at(tx, floor)) if floor > first else Stretch(events)
 
     def onward(self, tx: Transaction, first: int, last: int, limit: int) -> tuple[list[EventRow], int]:
-        """For an export: the next events from the id `first`, oldest first, and the id to go on from."""
+        """Return, for an export, the events from the id `first`, oldest first, and the id to go on from."""
         ceiling = last if self.run else min(last, first + STRETCH - 1)
         events = self._between(tx, first, ceiling, "", limit)
         return events, (events[-1].id or 0) + 1 if len(events) == limit else ceiling + 1
 
     def bounds(self, tx: Transaction) -> tuple[int, int]:
-        """The lowest and highest id that a match can have."""
+        """Return the lowest and highest id that a match can have."""
         last = _last_id(tx)
         return (
             1 if self.since is None else _first_id_after(tx, self.since - _SKEW, last),
@@ -166,11 +166,11 @@ class EventSearch:
         }
         sql, values = where(filters)
         column = "position" if self.run else "id"
-        return tx.view(EventRow, f"{sql} ORDER BY {column} {order} LIMIT ?", *values, limit)
+        return tx.rows(EventRow, f"{sql} ORDER BY {column} {order} LIMIT ?", *values, limit)
 
 
 def moves_since(tx: Transaction, tenant: str, since: float) -> tuple[list[Move], float]:
-    """Each call's latest move, and the time from which they are complete: `since`, or later in a busy ledger."""
+    """Return each call's latest move, and the time from which none is missing: `since`, or later if very many."""
     last = _last_id(tx)
     first = _first_id_after(tx, since - _SKEW, last)
     if last - first > 5 * STRETCH:
@@ -195,5 +195,5 @@ def _time_at(tx: Transaction, event_id: int) -> float | None:
 
 
 def _first_id_after(tx: Transaction, time: float, last: int) -> int:
-    """A binary search of the primary key stands in for an index on the time."""
+    """Find the first event after a time. A binary search of the primary key saves an index on the time."""
     return 1 + bisect_left(range(1, last + 1), time, key=lambda event_id: _time_at(tx, event_id) or time)

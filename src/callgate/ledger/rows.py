@@ -7,7 +7,7 @@ from typing import ClassVar
 
 
 def new_id(kind: str) -> str:
-    """Time comes first, so that new rows sit together in an index."""
+    """Make an id that starts with the time, so that new rows sit together in an index."""
     return f"{kind}_{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
 
 
@@ -15,10 +15,6 @@ def new_id(kind: str) -> str:
 class Row:
     table: ClassVar[str]
     key: ClassVar[tuple[str, ...]] = ("id",)
-
-    def is_read_again(self) -> bool:
-        """Whether it is worth keeping in memory for the next transaction."""
-        return self.table in ("callgate_users", "callgate_conversations")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -28,12 +24,10 @@ class UserRow(Row):
 
     tenant: str
     id: str
-    started: int
-    """How many of the user's calls have ever started."""
-    recent: str
+    recent: str = ""
     """The last 100 outcomes, oldest first: `x` for failed or refused, `.` for any other."""
-    alerted: int
-    blocked_until: float | None
+    alerted: int = 0
+    blocked_until: float | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -59,8 +53,6 @@ class ConversationRow(Row):
     summary: str | None = None
     summarised: int = 0
     """The messages before this position are in the summary."""
-    owed: str | None = None
-    """Calls whose outcome the model hasn't heard, with the state that it last heard."""
     offered: str | None = None
     """The tools that a router has offered."""
 
@@ -93,16 +85,13 @@ class RunRow(Row):
     usage: str | None = None
     owner: str | None = None
     due_at: float | None = None
-    """When anyone may take it on: its owner's lease ends, or a call of it was answered."""
+    """When any process may claim the run: its owner's lease ends, or one of its calls was answered."""
     events: int = 0
     head: str = ""
     """The hash of its last audit event."""
     trace: str | None = None
     """The W3C trace context that it began in."""
     purged_at: float | None = None
-
-    def is_read_again(self) -> bool:
-        return self.status == "running"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -116,7 +105,7 @@ class MessageRow(Row):
     run_id: str
     created_at: float
     role: str
-    """`user`, `assistant`, `tool` (results), `note` (callgate's), `offer` (added tools) or `prefix` (retold turns)."""
+    """`user`, `assistant`, `tool` (results), `note` (callgate's), `offer` (added tools) or `prefix` (compacted)."""
     api: str
     items: str | None
     """The provider's items as JSON, joined by commas. None once purged."""
@@ -146,10 +135,11 @@ class CallRow(Row):
     fingerprint: str | None = None
     business_key: str | None = None
     amounts: str | None = None
-    """What it adds to `sum` limits. Apart from the arguments, so that a purge frees no quota."""
+    """What it adds to `sum` limits. This is kept apart from the arguments, so that a purge frees no quota."""
     untrusted: str | None = None
     """The conversation's mark at the moment when the model proposed it."""
     rule: str | None = None
+    """A label for people: the name of a rule or a limit, or of a cause. No code depends on it."""
     asks: str | None = None
     expires_at: float | None = None
     approver: str | None = None
@@ -170,10 +160,17 @@ class CallRow(Row):
     masked: str | None = None
     result: str | None = None
     output: str | None = None
-    """None where it is the same text as the result."""
-
-    def is_read_again(self) -> bool:
-        return self.state == "running" and len(self.given or "") < 10_000
+    """The text for the model. None where that is the same as the result."""
+    cause: str | None = None
+    """Why it last moved: a `Cause`. Calls that last moved in ledger format 1 mostly have none."""
+    reply: str | None = None
+    """Tells the reply that it came in from the other replies of its run. None for a call that came alone."""
+    queued_until: float | None = None
+    """When it is given up if it is still `proposed`."""
+    block_seconds: float | None = None
+    """The policy's `block_after_alert`, so that a process with no policy can apply it."""
+    told: str | None = None
+    """The state that the model last heard of, while it has yet to hear the outcome."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -203,6 +200,8 @@ class EventRow(Row):
     digest: str = ""
     """Stands in the chain for the four fields above, which a purge erases."""
     hash: str = ""
+    cause: str | None = None
+    """Why a call moved: a `Cause`. Events from ledger format 1 have none."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

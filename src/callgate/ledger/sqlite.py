@@ -1,20 +1,19 @@
 """The ledger in a SQLite file: one writing connection for each process, and commits shared between runs."""
 
-import os
 import random
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from callgate.errors import Conflict, LedgerError
-from callgate.ledger.memo import Memo
+from callgate.forks import at_fork
 from callgate.ledger.migrate import version_of
-from callgate.ledger.transaction import Dialect, Transaction
+from callgate.ledger.sql import Dialect, Result, Statement, Transaction
 from callgate.ledger.workers import Job, Workers
 
 DIALECT = Dialect(
@@ -24,7 +23,7 @@ DIALECT = Dialect(
     lock=None,
     for_update="",
     skip_locked="",
-    settle_events=None,
+    wait_for_event_writers=None,
 )
 _COMMITS_A_CHECKPOINT = 300
 _READERS = 4
@@ -38,22 +37,29 @@ _ADVICE = {
 }
 
 
-class _Connection(sqlite3.Connection):
+class Connection(sqlite3.Connection):
     dialect = DIALECT
+    clock = "callgate_now()"
     durable = False
-    memo: Memo
 
-    def now(self) -> float:
-        return time.time()  # All who share the file share this machine's clock.
+    def run(self, statements: Sequence[Statement]) -> list[Result]:
+        cursor = self.cursor()
+        return [Result(cursor.execute(sql, values).fetchall(), cursor.rowcount) for sql, values in statements]
+
+
+def connect(path: Path | str, clock: Callable[[], float], timeout: float = 0) -> Connection:
+    connection = sqlite3.connect(
+        path, timeout, isolation_level=None, check_same_thread=False, factory=Connection, cached_statements=256
+    )
+    connection.create_function("callgate_now", 0, clock)
+    return connection
 
 
 class SQLite:
-    dialect = DIALECT
-
-    def __init__(self, path: Path | None, patience: float) -> None:
+    def __init__(self, path: Path | None, lock_seconds: float) -> None:
         self.name = str(path or "in memory")
-        self._path, self._patience = path, patience
-        self._writer: _Connection | None = None
+        self._path, self._lock_seconds = path, lock_seconds
+        self._writer: Connection | None = None
         self._commits = _COMMITS_A_CHECKPOINT  # Else a row of short-lived processes would never make one.
         self._reset()
         _open.add(self)
@@ -64,7 +70,7 @@ class SQLite:
         self._reading = Workers(self._read, size=_READERS)
         self._readers = threading.Semaphore(_READERS)  # A fork takes them all.
 
-    def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Transaction, Any] | None:
+    def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
         # A commit that isn't synced costs less than the hop to a thread would.
         if self._writing.unfinished or not self._lock.acquire(blocking=False):
             return None
@@ -74,11 +80,10 @@ class SQLite:
                 return None
             if not self._begin(connection, durable=False):
                 return None
-            tx = Transaction(connection, connection.memo)
-            result = work(tx)
+            result = _run(connection, work)
             connection.execute("COMMIT")
             self._commits += 1
-            return tx, result
+            return (result,)
         except BaseException:
             with self._errors(self._writer):
                 raise
@@ -88,10 +93,10 @@ class SQLite:
     def submit(self, job: Job) -> None:
         (self._writing if job.writes or self._path is None else self._reading).submit(job)
 
-    def forget(self) -> None:
+    def erase_deleted(self) -> None:
         # Old pages stay in the write-ahead log until it is emptied.
         with self._lock, self._errors(None):
-            self._persist(lambda: self._checkpoint("TRUNCATE"))
+            self._wait_for_lock(lambda: self._checkpoint("TRUNCATE"))
 
     def close(self) -> None:
         self._reading.stop()
@@ -105,7 +110,7 @@ class SQLite:
             self._writer = None
 
     def _commit(self, jobs: list[Job]) -> None:
-        """One commit, and so one sync, for all jobs that were waiting."""
+        """Run all jobs that were waiting, with one commit and so one sync."""
         outcomes: list[Any] = []
         try:
             with self._lock, self._errors(None):
@@ -113,8 +118,8 @@ class SQLite:
                 with self._errors(connection):
                     if self._commits >= _COMMITS_A_CHECKPOINT:  # It syncs, so it is never done on the event loop.
                         self._checkpoint_alone(connection)
-                    self._persist(lambda: self._begin(connection, any(job.durable for job in jobs)))
-                    outcomes = [self._try(connection, job) for job in jobs]
+                    self._wait_for_lock(lambda: self._begin(connection, any(job.durable for job in jobs)))
+                    outcomes = [self._run_in_savepoint(connection, job) for job in jobs]
                     connection.execute("COMMIT")
                 self._commits += 1
         except BaseException as error:
@@ -123,11 +128,11 @@ class SQLite:
             if isinstance(outcome, BaseException):
                 job.future.set_exception(outcome)
             else:
-                job.future.set_result(outcome)
+                job.future.set_result(*outcome)
 
-    def _checkpoint_alone(self, writer: _Connection) -> None:
-        """Before SQLite 3.51.3, a checkpoint that races another process's commit can lose commits."""
-        self._persist(lambda: _unless_busy(writer, "BEGIN IMMEDIATE"))
+    def _checkpoint_alone(self, writer: Connection) -> None:
+        """Checkpoint under the write lock. Before SQLite 3.51.3, one that races a commit can lose commits."""
+        self._wait_for_lock(lambda: _unless_busy(writer, "BEGIN IMMEDIATE"))
         with suppress(sqlite3.Error):
             self._checkpoint("PASSIVE")
         writer.execute("ROLLBACK")
@@ -141,30 +146,27 @@ class SQLite:
             connection.execute("PRAGMA fullfsync = ON")
             return not connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()[0][0]
 
-    def _try(self, connection: _Connection, job: Job) -> Any:
+    def _run_in_savepoint(self, connection: Connection, job: Job) -> tuple[Any] | Exception:
         connection.execute("SAVEPOINT job")
         try:
-            tx = Transaction(connection, connection.memo)
-            outcome: Any = tx, job.work(tx)
+            outcome: tuple[Any] | Exception = (_run(connection, job.work),)
         except sqlite3.OperationalError:
             raise  # The disk's fault, not the job's: SQLite may have rolled back everything.
         except Exception as error:
-            connection.memo.clear()
             connection.execute("ROLLBACK TO job")
             outcome = self._translate(error) if isinstance(error, sqlite3.Error) else error
         connection.execute("RELEASE job")
         return outcome
 
     def _read(self, jobs: list[Job]) -> None:
-        """On a connection of its own, so that a long query holds up no call."""
+        """Read on a connection of its own, so that a long query holds up no call."""
         (job,) = jobs
         try:
             with self._readers, self._errors(None):
-                connection = self._connect(self._patience)
+                connection = self._connect(self._lock_seconds)
                 try:
                     connection.execute("BEGIN")
-                    tx = Transaction(connection)
-                    outcome = tx, job.work(tx)
+                    outcome = _run(connection, job.work)
                 finally:
                     connection.close()
         except BaseException as error:
@@ -172,25 +174,17 @@ class SQLite:
         else:
             job.future.set_result(outcome)
 
-    def _connect(self, timeout: float) -> _Connection:
+    def _connect(self, timeout: float) -> Connection:
         if self._path:
             with suppress(OSError):  # If it can't be made, SQLite says why.
                 self._path.touch(mode=0o600, exist_ok=False)
-        return sqlite3.connect(
-            self._path or ":memory:",
-            timeout=timeout,
-            isolation_level=None,
-            check_same_thread=False,
-            factory=_Connection,
-            cached_statements=256,
-        )
+        return connect(self._path or ":memory:", time.time, timeout)  # All who share the file share this clock.
 
-    def _connect_writer(self) -> _Connection:
-        connection = self._connect(self._patience)
-        connection.memo = Memo(connection)
+    def _connect_writer(self) -> Connection:
+        connection = self._connect(self._lock_seconds)
         try:
             version_of(Transaction(connection))  # Before anything below can touch a newer ledger.
-            self._persist(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"))
+            self._wait_for_lock(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"))
             connection.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
                 "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432;"
@@ -201,32 +195,29 @@ class SQLite:
             raise
         return connection
 
-    def _begin(self, connection: _Connection, durable: bool) -> bool:
+    def _begin(self, connection: Connection, durable: bool) -> bool:
         if connection.durable != durable:
             if not _unless_busy(connection, f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}"):
                 return False
             connection.durable = durable
-        if began := _unless_busy(connection, "BEGIN IMMEDIATE"):
-            connection.memo.begin()
-        return began
+        return _unless_busy(connection, "BEGIN IMMEDIATE")
 
-    def _persist(self, attempt: Callable[[], bool]) -> None:
+    def _wait_for_lock(self, attempt: Callable[[], bool]) -> None:
         # SQLite's own wait backs off to 100 ms, which starves a process among busy ones.
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._lock_seconds
         while not attempt():
             if time.monotonic() > deadline:
                 raise LedgerError(
-                    f"The ledger {self.name} was locked for {self._patience:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]}"
+                    f"The ledger {self.name} was locked for {self._lock_seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]}"
                 )
             time.sleep(random.uniform(0.001, 0.006))
 
     @contextmanager
-    def _errors(self, connection: _Connection | None) -> Iterator[None]:
+    def _errors(self, connection: Connection | None) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             if connection:
-                connection.memo.clear()
                 with suppress(sqlite3.Error):  # As when SQLite has rolled back by itself.
                     connection.execute("ROLLBACK")
             if isinstance(error, sqlite3.Error):
@@ -240,7 +231,15 @@ class SQLite:
         return LedgerError(f"The ledger {self.name} failed: {error}. {advice}".strip())
 
 
-def _unless_busy(connection: _Connection, statement: str) -> bool:
+def _run(connection: Connection, work: Callable[[Transaction], Any]) -> Any:
+    tx = Transaction(connection)
+    result = work(tx)
+    tx.send()
+    return result
+
+
+def _unless_busy(connection: Connection, statement: str) -> bool:
+    """Run a statement and return True; or return False if another connection holds the lock that it needs."""
     try:
         connection.execute(statement).fetchall()
     except sqlite3.OperationalError as error:
@@ -277,9 +276,8 @@ def _after_fork(in_child: bool) -> None:
     _forking.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(False),
-        after_in_child=lambda: _after_fork(True),
-    )
+at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(in_child=False),
+    after_in_child=lambda: _after_fork(in_child=True),
+)

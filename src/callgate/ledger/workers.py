@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from callgate.ledger.transaction import Dialect, Transaction
+from callgate.ledger.sql import Transaction
 
 _IDLE_SECONDS = 15
 
@@ -15,24 +15,23 @@ _IDLE_SECONDS = 15
 @dataclass(slots=True)
 class Job:
     work: Callable[[Transaction], Any]
-    """May run again after a rollback, so it changes nothing outside the transaction."""
+    """It may run again after a rollback, so it must change nothing outside the transaction."""
     durable: bool = False
     writes: bool = True
-    future: Future[tuple[Transaction, Any]] = field(default_factory=Future)
+    future: Future[Any] = field(default_factory=Future)
 
 
 class Database(Protocol):
-    dialect: Dialect
     name: str
-    """For messages: it holds no password."""
+    """The name to use in messages. It holds no password."""
 
-    def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Transaction, Any] | None:
-        """Commit on this thread if that needs no waiting."""
+    def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
+        """Commit `work` on this thread and return its result in a tuple; or return None if that would mean waiting."""
 
     def submit(self, job: Job) -> None: ...
 
-    def forget(self) -> None:
-        """Get erased text out of the database's own files, as far as we can."""
+    def erase_deleted(self) -> None:
+        """Remove deleted text from the database's own files, as far as that is possible."""
 
     def close(self) -> None: ...
 

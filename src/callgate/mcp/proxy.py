@@ -18,9 +18,9 @@ from pydantic import ValidationError
 from callgate import __version__
 from callgate.errors import CallgateError, Conflict
 from callgate.gate import Call, Gate
-from callgate.gate.core import Place
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.jsontext import digest
+from callgate.ledger import ConversationKey
 from callgate.ledger.rows import new_id
 from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
 from callgate.mcp.replies import definition_of, error_result, result_of
@@ -47,8 +47,8 @@ class Proxy:
     """Serves one client as one user in one conversation. With no `approver`, the client is never asked."""
 
     def __init__(self, gate: Gate, user: User, conversation: str, approver: str | None) -> None:
-        self._gate, self._core, self._user = gate, core_of(gate), user
-        self._conversation = Place.of(user, conversation).conversation
+        self._gate, self._runtime, self._user = gate, runtime_of(gate), user
+        self._conversation = ConversationKey.of(user, conversation).conversation
         self._approver = None if approver is None else User(approver, tenant=user.tenant)
         self._questions = Questions()
         self._unfinished = Tickets[str]()
@@ -78,9 +78,9 @@ class Proxy:
     async def _list_tools(self, ctx: Any, params: Any) -> types.ListToolsResult:
         if not _is_modern(ctx):
             self._old_session = ctx.session
-        catalogue, listed = self._core.catalogue.now(), []
+        catalogue, listed = self._runtime.catalogue.now(), []
         for name, tool in catalogue.tools.items():
-            if self._core.policy.always_denies(tool, self._user):
+            if self._runtime.policy.always_denies(tool, self._user):
                 continue
             definition = definition_of(tool, catalogue.wire_names[name])
             if fits_protocol(definition, ctx.protocol_version):
@@ -90,17 +90,17 @@ class Proxy:
         return types.ListToolsResult(tools=listed)
 
     async def _tell_changes(self) -> None:
-        seen = self._core.catalogue.now()
+        seen = self._runtime.catalogue.now()
         while True:
             await asyncio.sleep(_CHANGE_POLL_SECONDS)
-            if (present := self._core.catalogue.now()) is not seen:
+            if (present := self._runtime.catalogue.now()) is not seen:
                 seen = present
                 await self._bus.publish(ToolsListChanged())
                 if self._old_session:
                     await self._old_session.send_tool_list_changed()
 
     async def _call_tool(self, ctx: Any, params: types.CallToolRequestParams) -> Reply:
-        catalogue = self._core.catalogue.now()
+        catalogue = self._runtime.catalogue.now()
         name, arguments = catalogue.own_name(params.name), params.arguments or {}
         try:
             reply = await self._reply(ctx, params, name, arguments)

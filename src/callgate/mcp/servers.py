@@ -11,6 +11,7 @@ from typing import Self
 
 from callgate.blocking import background_loop, run_blocking
 from callgate.errors import ConfigError
+from callgate.forks import this_process
 from callgate.gate.catalogue import Toolset, wire_name
 from callgate.mcp.config import Source, read_config
 from callgate.mcp.entry import Entry
@@ -54,7 +55,7 @@ class Servers(Toolset):
         self._tools: Sequence[RemoteTool] = ()
         self._held: dict[str, str] = {}
         self._clashes: list[str] = []
-        self._pid, self._closed = os.getpid(), False
+        self._process, self._closed = this_process(), False
         atexit.register(self.close)
 
     @property
@@ -68,8 +69,8 @@ class Servers(Toolset):
         return {server.entry.name: fault for server in self.members if (fault := server.fault)}
 
     def current(self) -> Sequence[Tool]:
-        if self._pid != os.getpid() and not self._closed:  # A forked worker.
-            self._pid = os.getpid()
+        if self._process is not this_process() and not self._closed:  # A forked worker.
+            self._process = this_process()
             background_loop().call_soon_threadsafe(self._keep_watch)
         return self._tools
 
@@ -92,7 +93,7 @@ class Servers(Toolset):
     def close(self) -> None:
         atexit.unregister(self.close)
         was_closed, self._closed = self._closed, True
-        if not was_closed and self._pid == os.getpid():
+        if not was_closed and self._process is this_process():
             stopping = asyncio.run_coroutine_threadsafe(self._stop(), background_loop())
             if asyncio._get_running_loop() is not background_loop():
                 stopping.result()

@@ -25,7 +25,7 @@ class Undecided(Exception):
     """An expression failed, or gave the wrong kind of value."""
 
 
-class Facts:
+class RuleInput:
     """What an expression sees of one call."""
 
     def __init__(self, tool: Tool, arguments: dict[str, Any], user: User) -> None:
@@ -90,19 +90,19 @@ class Expression:
                     return _explain(RuntimeError(line))
         return None
 
-    def evaluate(self, facts: Facts) -> Any:
+    def evaluate(self, given: RuleInput) -> Any:
         if self._function:
             try:
                 # A copy, so that a rule can't change what was validated.
-                return self._function(copy.deepcopy(facts.arguments), facts.user)
+                return self._function(copy.deepcopy(given.arguments), given.user)
             except Exception as error:
                 raise Undecided(f"it raised {type(error).__name__}") from None
         try:
-            value = self._program.eval(data=facts.variables())
+            value = self._program.eval(data=given.variables())
         except RuntimeError as error:
             raise Undecided(_explain(error)) from None
         if value.type() == cel.Type.ERROR:  # The engine returns its errors as values, and they are truthy.
-            message = facts.tool.schema.secrets.scrub(str(value.plain_value()), facts.arguments)
+            message = given.tool.schema.secrets.scrub(str(value.plain_value()), given.arguments)
             raise Undecided(message.partition(": ")[2][:160])
         return value.plain_value()
 

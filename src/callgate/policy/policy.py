@@ -1,6 +1,7 @@
 """A policy, checked against a catalogue: which rules and limits a tool has, and their verdict on a call."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
@@ -8,10 +9,11 @@ from fnmatch import fnmatchcase
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from callgate.errors import ConfigError, did_you_mean
+from callgate.jsontext import digest
 from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
-from callgate.policy.expression import Expression, Facts, Undecided
+from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.policy.file import PolicySource, read_policy
-from callgate.policy.verdict import Ask, Verdict
+from callgate.policy.verdict import Ask, Verdict, asking
 from callgate.tools import Tool
 from callgate.user import User
 
@@ -48,7 +50,7 @@ class _Index(Generic[Named]):
         self._found: dict[str, Sequence[Named]] = {}
 
     def covering(self, tool: str) -> Sequence[Named]:
-        """In the policy's order."""
+        """Return a tool's entries, in the policy's order."""
         if tool not in self._found:
             patterns = [tool, *(glob for glob in self._globs if fnmatchcase(tool, glob))]
             positions = {position for pattern in patterns for position in self._positions.get(pattern, ())}
@@ -59,7 +61,9 @@ class _Index(Generic[Named]):
 class Policy:
     def __init__(self, source: PolicySource = None) -> None:
         entries = list(read_policy(source))
-        self.rules = _numbered([entry for entry in entries if isinstance(entry, Rule)], "rule")
+        written = [entry for entry in entries if isinstance(entry, Rule)]
+        self.rules = _numbered(written, "rule")
+        self._as_written = dict(zip(self.rules, written, strict=True))
         self.limits = _numbered([entry for entry in entries if isinstance(entry, Limit)], "limit")
         given = [entry for entry in entries if isinstance(entry, Settings)]
         if len(given) > 1:
@@ -97,74 +101,65 @@ class Policy:
     def limits_for(self, tool: str) -> Sequence[Limit]:
         return self._limits.covering(tool) or _DEFAULT_LIMITS
 
-    def decide(self, facts: Facts) -> Verdict:
-        """The rules' verdict, before the conversation's past is taken into account."""
+    def evaluate(self, given: RuleInput) -> Verdict:
+        """Return the rules' verdict on a call. What the ledger holds is not taken into account yet."""
         matched: list[Rule] = []
-        for rule in self.rules_for(facts.tool.name):
+        for rule in self.rules_for(given.tool.name):
             try:
-                if matches(rule, facts):
+                if matches(rule, given):
                     matched.append(rule)
             except Undecided as error:
-                return Verdict("deny", rule.name, f"{rule.name} could not be decided: {error}", (), (*matched, rule))
+                return _denial(rule, f"{rule.name} could not be decided: {error}", [*matched, rule])
         for rule in matched:
             if rule.then == "deny":
-                return Verdict("deny", rule.name, rule.reason or f"{rule.name} forbids it.", (), tuple(matched))
-        if asks := [self._ask_of(rule) for rule in matched if rule.then == "ask"]:
-            return _asking(asks, matched)
+                return _denial(rule, rule.reason or f"{rule.name} forbids it.", matched)
+        if asks := [self._ask_of(rule, given.tool.name) for rule in matched if rule.then == "ask"]:
+            return asking(asks, matched)
         if matched:
             return Verdict("allow", matched[0].name, None, (), tuple(matched))
-        if facts.tool.effect == "read":
+        if given.tool.effect == "read":
             return Verdict("allow", "default")
-        return _asking([self.plain_ask("default", "No rule allows this write, so it needs approval.")], ())
+        # This says no more than a rule that asks with no condition, name or reason, so an approval holds for either.
+        (identity,) = _identities([Rule("ask", ())])
+        by_default = self.own_ask("default", "No rule allows this write, so it needs approval.")
+        return asking([replace(by_default, identity=identity)], ())
 
-    def in_context(self, verdict: Verdict, tool: Tool, untrusted: str | None, unknown: str | None) -> Verdict:
-        """Tighten a verdict after untrusted text from the tool `untrusted`, or beside the call `unknown`."""
-        asks = list(verdict.asks)
-        if untrusted and verdict.action == "allow" and (tool.effect == "write" or tool.outbound):
-            if not any(rule.after_untrusted for rule in verdict.matched):
-                reason = (
-                    f"The model has read untrusted text from {untrusted}. To let such calls run, mark that tool "
-                    f"trusted=True, or give {tool.name} an allow rule with after_untrusted = true."
-                )
-                asks.append(self.plain_ask("untrusted", reason))
-        if unknown and verdict.action != "deny":
-            reason = f"An earlier {tool.name} call here ({unknown}) has an unknown outcome, and may have happened."
-            asks.append(self.plain_ask("unknown", reason))
-        return _asking(asks, verdict.matched) if len(asks) > len(verdict.asks) else verdict
-
-    def amounts(self, facts: Facts) -> dict[str, str]:
-        """What the call adds to each of its `sum` limits, by expression. Raises `Undecided`."""
+    def amounts(self, given: RuleInput) -> dict[str, str]:
+        """Return what the call adds to each of its `sum` limits, by expression. Raises `Undecided`."""
         return {
-            limit.sum.text: str(amount(limit.sum, facts)) for limit in self.limits_for(facts.tool.name) if limit.sum
+            limit.sum.text: str(amount(limit.sum, given)) for limit in self.limits_for(given.tool.name) if limit.sum
         }
 
     def always_denies(self, tool: Tool, user: User) -> bool:
-        """Whether this user is refused the tool whatever the arguments."""
+        """Tell whether this user is refused the tool whatever the arguments."""
         for rule in self.rules_for(tool.name):
             if _is_blanket(rule):
                 try:
-                    if matches(rule, Facts(tool, {}, user)):
+                    if matches(rule, RuleInput(tool, {}, user)):
                         return True
                 except Undecided:
                     return True
         return False
 
     def offered(self, tools: Mapping[str, Tool], user: User) -> Mapping[str, Tool]:
-        """Those that this user isn't always denied."""
+        """Return the tools that this user isn't always denied."""
         if not self._blanket:
             return tools
         return {name: tool for name, tool in tools.items() if not self.always_denies(tool, user)}
 
-    def plain_ask(self, rule: str, reason: str) -> Ask:
-        return Ask(rule, reason, self.settings.approvers, False, DEFAULT_EXPIRY)
+    def own_ask(self, label: str, reason: str) -> Ask:
+        """Return an ask that comes from callgate itself and from no rule."""
+        return Ask(label, reason, list(self.settings.approvers), False, DEFAULT_EXPIRY)
 
-    def _ask_of(self, rule: Rule) -> Ask:
-        reason = rule.reason or f"{rule.name} asks for approval."
-        return Ask(rule.name, reason, rule.approvers or self.settings.approvers, rule.self_approval, rule.expires)
+    def _ask_of(self, rule: Rule, tool: str) -> Ask:
+        reason, approvers = rule.reason or f"{rule.name} asks for approval.", rule.approvers or self.settings.approvers
+        rules = self.rules_for(tool)
+        identity = dict(zip(rules, _identities([self._as_written[each] for each in rules]), strict=True))[rule]
+        return Ask(rule.name, reason, list(approvers), rule.self_approval, rule.expires, identity)
 
 
-def amount(expression: Expression, facts: Facts) -> Decimal:
-    value = expression.evaluate(facts)
+def amount(expression: Expression, given: RuleInput) -> Decimal:
+    value = expression.evaluate(given)
     try:
         # A decimal too long for a float arrives as text.
         number = Decimal(str(value)) if type(value) in (int, float, str) else None
@@ -176,20 +171,29 @@ def amount(expression: Expression, facts: Facts) -> Decimal:
     return number
 
 
-def matches(rule: Rule, facts: Facts) -> bool:
-    answer = True if rule.when is None else rule.when.evaluate(facts)
+def matches(rule: Rule, given: RuleInput) -> bool:
+    answer = True if rule.when is None else rule.when.evaluate(given)
     if not isinstance(answer, bool):
         raise Undecided(f"it gave a {type(answer).__name__}, not true or false")
     return answer
 
 
-def _asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:
-    rules, reasons = ", ".join(ask.rule for ask in asks), " ".join(ask.reason for ask in asks)
-    return Verdict("ask", rules, reasons, tuple(asks), tuple(matched))
+def _denial(rule: Rule, reason: str, matched: Iterable[Rule]) -> Verdict:
+    may_change = rule.when is not None and not rule.when.is_cel
+    return Verdict("deny", rule.name, reason, matched=tuple(matched), may_change=may_change)
+
+
+def _identities(rules: Sequence[Rule]) -> Iterator[str]:
+    """Yield a digest of what each rule says, whatever its place. Rules that say the same are numbered."""
+    seen: Counter[str] = Counter()
+    for rule in rules:
+        said = digest([rule.then, rule.name, rule.reason, rule.when and rule.when.text])
+        seen[said] += 1
+        yield f"{said[:16]}.{seen[said]}"
 
 
 def _is_blanket(rule: Rule) -> bool:
-    """Whether it denies without a look at the arguments."""
+    """Tell whether a rule denies without a look at the arguments."""
     return rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from callgate.agent import Agent
 from callgate.gate import Gate
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.models.wire import Api
 from callgate.policy import Policy
 from callgate.policy.policy import Mismatch
@@ -27,9 +27,9 @@ class Subject(NamedTuple):
     def of(cls, app: Agent | Gate | Mismatch) -> "Subject":
         if isinstance(app, Mismatch):
             return cls(app.tools, app.policy, app.absent)
-        core = core_of(app.gate if isinstance(app, Agent) else app)
+        runtime = runtime_of(app.gate if isinstance(app, Agent) else app)
         routed = isinstance(app, Agent) and app.router is not None
-        return cls(core.catalogue.now().tools, core.policy, core.catalogue.may_offer, routed)
+        return cls(runtime.catalogue.now().tools, runtime.policy, runtime.catalogue.may_offer, routed)
 
 
 def check(app: Agent | Gate | Mismatch, *, ignore: Sequence[str] = ()) -> list[Finding]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from callgate.policy import Rule
 from callgate.policy.entries import ACTIONS
-from callgate.policy.expression import Facts, Undecided
+from callgate.policy.expression import RuleInput, Undecided
 from callgate.policy.policy import matches
 from callgate.tools import Tool, outline
 from callgate.tools.schema import compile_schema
@@ -63,7 +63,7 @@ def why_dead(rule: Rule, rules: Sequence[Rule], tool: Tool) -> str | None:
     winners: dict[str, None] = {}
     samples = _samples([rule, *stronger], tool)
     for arguments in samples:
-        facts = Facts(tool, arguments, User("anyone"))
+        facts = RuleInput(tool, arguments, User("anyone"))
         try:
             if matches(rule, facts):
                 winner = next((other for other in stronger if matches(other, facts)), None)

@@ -1,30 +1,33 @@
-"""What would become of one call. The gate's own code decides it, in a transaction that is then rolled back."""
+"""What would become of one call. The gate's own `decide` says so, on the ledger as it is, and nothing is stored."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from callgate.blocking import run_blocking
 from callgate.gate import Gate
-from callgate.gate.admit import Admission, approved_twin, propose
-from callgate.gate.clerk import Clerk
-from callgate.gate.core import Core, Place
-from callgate.gate.gate import core_of
-from callgate.gate.limits import Meter
-from callgate.gate.screen import Screened, Valid, screen
-from callgate.gate.views import asks_of, call_view
-from callgate.ledger import Book, Transaction
+from callgate.gate.decide import is_over_limit
+from callgate.gate.gate import runtime_of
+from callgate.gate.gather import Proposal
+from callgate.gate.preview import Preview
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import Door, State
+from callgate.gate.submit import RequestedCall, Submission
+from callgate.gate.transitions import apply, mark_untrusted
+from callgate.gate.validate import InvalidCall, ValidCall
+from callgate.gate.views import call_view
+from callgate.ledger import ConversationKey, LedgerState
+from callgate.ledger.conversation import load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, new_id
-from callgate.ledger.scratch import rolled_back
 from callgate.policy import Ask, Policy, PolicySource
 from callgate.policy.entries import spell_duration
-from callgate.policy.expression import Facts, Undecided
+from callgate.policy.expression import RuleInput, Undecided
 from callgate.policy.policy import matches
-from callgate.tools import Context
+from callgate.policy.verdict import read_asks
 from callgate.user import User
 
-DECISIONS = {"running": "allow", "waiting": "ask", "denied": "deny"}
+DECISIONS: dict[str, str] = {State.RUNNING: "allow", State.WAITING: "ask", State.DENIED: "deny"}
 """A state as the decision that leads to it. Any other state is its own word."""
 _STAGES = ("validate", "decide", "approve", "claim", "execute", "verify")
 
@@ -65,24 +68,21 @@ def explain(
     untrusted: bool = False,
     policy: PolicySource = None,
 ) -> Explanation:
-    """What `gate.call` would decide now. With `untrusted`, as if the model had read untrusted text."""
-    core, acting = core_of(gate), User.of(user)
-    rules, place = policy_for(core, policy), Place.of(acting, conversation)
-    run_id, call_id = new_id("run"), new_id("call")
-    ctx = Context(acting, place.conversation, run_id, call_id, call_id, core.deps)
-    screened = screen(core.catalogue.now(), rules, tool, arguments, ctx)
-
-    def work(tx: Transaction) -> tuple[CallRow, list[Line]]:
-        clerk = Clerk(Book(tx, core.ledger.keys, *place), rules)
-        if untrusted:
-            clerk.taint("an earlier result")
-        call = approved_twin(clerk, screened)
-        call = call or propose(clerk, clerk.book.add_run(run_id, acting, "call"), call_id, screened)
-        limits = list(_limits(clerk, call, screened))
-        Admission(clerk, Meter(), stand_in_lease(place)).decide(call, screened)
-        return call, limits
-
-    call, limits = rolled_back(core.ledger, work)
+    """Say what `gate.call` would decide now. With `untrusted`, do so as if the model had read untrusted text."""
+    runtime, acting = runtime_of(gate), User.of(user)
+    rules, key = policy_for(runtime, policy), ConversationKey.of(acting, conversation)
+    requested = RequestedCall(new_id("call"), tool, arguments)
+    submission = Submission(user=acting, door=Door.CALL, run_id=new_id("run"), calls=[requested], has_lasting_ids=False)
+    preview = run_blocking(Preview.of(runtime, key, submission, rules))
+    state, proposal = (
+        runtime.ledger.read_blocking(lambda tx: load(tx, key, preview.needs(), lock=False)),
+        preview.proposal,
+    )
+    if untrusted:
+        mark_untrusted(state, "an earlier result")
+    call, decision, _ = preview.decide(state)
+    limits = list(_limits(rules, call, proposal, state))
+    apply(state, call, decision, Lease.nobodys(key))
     view = call_view(call)
     return Explanation(
         tool=call.tool,
@@ -90,50 +90,45 @@ def explain(
         decision=DECISIONS.get(call.state, call.state),
         rule=call.rule,
         reason=call.reason,
-        stages=_all_stages(list(_stages(call, screened))),
-        rules=list(_rules(rules, screened)),
+        stages=_all_stages(list(_stages(call, proposal))),
+        rules=list(_rules(rules, proposal)),
         limits=limits,
-        output=None if call.state == "running" else view.output,
+        output=None if call.state == State.RUNNING else view.output,
     )
 
 
-def policy_for(core: Core, source: PolicySource) -> Policy:
-    """The gate's own policy, or another that is checked against its tools."""
+def policy_for(runtime: Runtime, source: PolicySource) -> Policy:
+    """Return the gate's own policy, or another that is checked against its tools."""
     if source is None:
-        return core.policy
+        return runtime.policy
     policy = Policy(source)
-    policy.check(core.catalogue.now().tools, core.catalogue.may_offer)
+    policy.check(runtime.catalogue.now().tools, runtime.catalogue.may_offer)
     return policy
 
 
-def stand_in_lease(place: Place) -> Lease:
-    """One that never lapses and that nobody renews."""
-    return Lease("stand-in", math.inf, place.tenant, place.conversation, None)
-
-
-def _stages(call: CallRow, screened: Screened) -> Iterator[tuple[str, str]]:
-    """A verdict and its detail for each stage, as far as the call gets."""
-    if not isinstance(screened, Valid):
-        yield "invalid", screened.reason
+def _stages(call: CallRow, proposal: Proposal) -> Iterator[tuple[str, str]]:
+    """Yield a verdict and its detail for each stage, as far as the call gets."""
+    given, verdict = proposal.call, proposal.verdict
+    if isinstance(given, InvalidCall):
+        yield "invalid", given.reason
         return
-    yield "valid", f"The arguments fit the schema of this {screened.tool.effect} tool."
-    if call.state == "denied":
+    yield "valid", f"The arguments fit the schema of this {given.tool.effect} tool."
+    if call.state == State.DENIED or verdict is None:
         yield "deny", f"{call.rule}: {call.reason}"
         return
-    if call.state == "waiting":
+    if call.state == State.WAITING:
         yield "ask", f"{call.rule}: {call.reason}"
-        yield "waiting", " ".join(map(_needs, asks_of(call)))
+        yield "waiting", " ".join(map(_needs, read_asks(call.asks)))
         return
-    verdict = screened.verdict
-    by_default = verdict.rule == "default" and verdict.action == "allow"
+    by_default = not verdict.matched and verdict.action == "allow"
     yield verdict.action, "No rule matched, and a read runs by default." if by_default else f"By {verdict.rule}."
     yield ("approved", f"{call.approver} approved {call.id}.") if call.approver else ("not needed", "")
-    if call.state != "running":
+    if call.state != State.RUNNING:
         yield call.state, call.reason or ""
         return
     yield "free", "It repeats no earlier call, and the tool's breaker lets it through."
-    yield "would run", f"With a time-out of {screened.tool.timeout:g} s."
-    yield ("would check", "") if screened.tool.verify else ("not set", "")
+    yield "would run", f"With a time-out of {given.tool.timeout:g} s."
+    yield ("would check", "") if given.tool.verify else ("not set", "")
 
 
 def _all_stages(reached: list[tuple[str, str]]) -> list[Line]:
@@ -147,19 +142,19 @@ def _needs(ask: Ask) -> str:
     return f"{ask.rule} needs {who}, {own}, within {spell_duration(ask.expires)}."
 
 
-def _rules(policy: Policy, screened: Screened) -> Iterator[Line]:
-    if isinstance(screened, Valid):
-        facts = Facts(screened.tool, screened.read.values, screened.ctx.user)
-        for rule in policy.rules_for(screened.name):
+def _rules(policy: Policy, proposal: Proposal) -> Iterator[Line]:
+    if isinstance(call := proposal.call, ValidCall) and proposal.verdict:
+        for rule in policy.rules_for(call.name):
             text = f"{rule.then} when {rule.when.text}" if rule.when else rule.then
             try:
-                yield Line(rule.name, "matched" if matches(rule, facts) else "not matched", text)
+                is_match = matches(rule, RuleInput(call.tool, call.values, call.ctx.user))
+                yield Line(rule.name, "matched" if is_match else "not matched", text)
             except Undecided as error:
                 yield Line(rule.name, "failed", f"{text} ({error}), so it denies")
 
 
-def _limits(clerk: Clerk, call: CallRow, screened: Screened) -> Iterator[Line]:
-    if isinstance(screened, Valid) and screened.verdict.action != "deny":
-        for limit in clerk.policy.limits_for(screened.name):
-            over = Meter().exceeded(clerk.book, limit, call, screened)
-            yield Line(limit.name, "exceeded" if over else "within", limit.describe())
+def _limits(policy: Policy, call: CallRow, proposal: Proposal, state: LedgerState) -> Iterator[Line]:
+    if proposal.verdict and proposal.verdict.action != "deny":
+        for limit in policy.limits_for(call.tool):
+            is_over = is_over_limit(limit, call, proposal, state)
+            yield Line(limit.name, "exceeded" if is_over else "within", limit.describe())

@@ -9,8 +9,9 @@ from pydantic import AwareDatetime
 
 from callgate.errors import Conflict
 from callgate.gate import Call
-from callgate.ledger import audit
-from callgate.ledger.keys import KeyRow
+from callgate.gate.states import Cause
+from callgate.ledger import audit, exports
+from callgate.ledger.access import KeyRow
 from callgate.service import caller, shapes
 from callgate.service.auth import AnyKey, Approver, Auditor, Runner, api_router
 from callgate.service.caller import IdempotencyKey
@@ -29,7 +30,7 @@ async def list_pending(request: Request, key: AnyKey) -> Json:
     return Json({"calls": [call.as_dict() for call in calls if caller.sees(key, call.tenant)]})
 
 
-@router.post("/calls/{call_id}/approve", response_model=shapes.Call)
+@router.post("/calls/{call_id}/approve", response_model=Call)
 async def approve(
     request: Request, key: Approver, call_id: str, body: shapes.Answer | None = None, retry: IdempotencyKey = None
 ) -> Json:
@@ -44,7 +45,7 @@ async def approve(
     return await _answer(request, key, call_id, retry, body, give, is_given)
 
 
-@router.post("/calls/{call_id}/reject", response_model=shapes.Call)
+@router.post("/calls/{call_id}/reject", response_model=Call)
 async def reject(
     request: Request, key: Approver, call_id: str, body: shapes.Answer | None = None, retry: IdempotencyKey = None
 ) -> Json:
@@ -53,7 +54,7 @@ async def reject(
     return await _reject(request, key, call_id, retry, body, caller.approver(key, body.by))
 
 
-@router.post("/calls/{call_id}/withdraw", response_model=shapes.Call)
+@router.post("/calls/{call_id}/withdraw", response_model=Call)
 async def withdraw(
     request: Request, key: Runner, call_id: str, body: shapes.Withdrawal | None = None, retry: IdempotencyKey = None
 ) -> Json:
@@ -63,7 +64,7 @@ async def withdraw(
     return await _reject(request, key, call_id, retry, body or shapes.Withdrawal(), by)
 
 
-@router.post("/calls/{call_id}/resolve", response_model=shapes.Call)
+@router.post("/calls/{call_id}/resolve", response_model=Call)
 async def resolve(
     request: Request, key: Approver, call_id: str, body: shapes.Finding, retry: IdempotencyKey = None
 ) -> Json:
@@ -71,7 +72,7 @@ async def resolve(
     by = caller.approver(key, body.by)
 
     def is_given(call: Call) -> bool:
-        return call.rule == "resolved" and call.state == ("done" if body.happened else "failed")
+        return call.cause == Cause.RESOLVED and call.state == ("done" if body.happened else "failed")
 
     give = partial(service_of(request).gate.resolve, call_id, by, body.happened, body.reason)
     return await _answer(request, key, call_id, retry, body, give, is_given)
@@ -104,7 +105,7 @@ async def list_events(
         until=until.timestamp() if until else None,
     )
     events = await service_of(request).ledger.read(partial(matching.page, limit=limit, after=after))
-    return Json({"events": [audit.as_dict(event) for event in events]})
+    return Json({"events": [exports.as_dict(event) for event in events]})
 
 
 async def _reject(

@@ -16,8 +16,8 @@ from fastapi.security import APIKeyHeader, HTTPBearer
 
 from callgate.errors import NotPermitted
 from callgate.jsontext import digest
-from callgate.ledger import Transaction, keys, requests
-from callgate.ledger.keys import KeyRow
+from callgate.ledger import Transaction, access
+from callgate.ledger.access import KeyRow
 from callgate.service import problems
 from callgate.service.state import service_of
 from callgate.tools.arguments import printable
@@ -66,7 +66,7 @@ Runner = Annotated[KeyRow, needs("run")]
 Approver = Annotated[KeyRow, needs("approve")]
 Auditor = Annotated[KeyRow, needs("audit")]
 Reader = Annotated[KeyRow, needs("run", "audit")]
-AnyKey = Annotated[KeyRow, needs(*keys.SCOPES)]
+AnyKey = Annotated[KeyRow, needs(*access.SCOPES)]
 
 
 class _StrictRequest(Request):
@@ -111,7 +111,7 @@ async def _by_bearer(request: Request) -> KeyRow:
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise _refusal("Send a key as `Authorization: Bearer SECRET`, or sign the request. See `callgate keys`.")
-    if key := await service_of(request).ledger.read(partial(keys.authenticate, secret=secret)):
+    if key := await service_of(request).ledger.read(partial(access.authenticate, secret=secret)):
         return key
     raise _refusal("The key is wrong, expired or revoked.")
 
@@ -129,7 +129,7 @@ async def _by_signature(request: Request) -> KeyRow:
         if not re.fullmatch(form, request.headers.get(name, "")):
             raise _refusal(f"A signed request needs the header {name}: {meaning}.")
     signed, ledger = _Signed(*(request.headers[name] for name in _SIGNED_HEADERS)), service_of(request).ledger
-    key = await ledger.read(partial(keys.active, key_id=signed.key_id))
+    key = await ledger.read(partial(access.active_key, key_id=signed.key_id))
     secret = key.signing_secret if key else None
     expected = hmac.new((secret or "").encode(), await _signed_bytes(request, signed), hashlib.sha256).hexdigest()
     if not (hmac.compare_digest(expected, signed.signature.lower()) and key and secret):
@@ -154,8 +154,12 @@ def _use_once(tx: Transaction, signed: _Signed) -> str | None:
     """By the ledger's clock, so that no instance accepts a request whose nonce another has forgotten."""
     if abs(tx.now - int(signed.timestamp)) > WINDOW:
         return f"The timestamp is more than {WINDOW} s from the service's time. Sign again, and check your clock."
-    nonce = requests.RequestRow(digest(["nonce", signed.key_id, signed.nonce]), "", "", tx.now + 3 * WINDOW)
-    return "This nonce was used before. Sign each request, a retry too, anew." if requests.remember(tx, nonce) else None
+    nonce = access.RequestRow(digest(["nonce", signed.key_id, signed.nonce]), "", "", tx.now + 3 * WINDOW)
+    return (
+        "This nonce was used before. Sign each request, a retry too, anew."
+        if access.remember_request(tx, nonce)
+        else None
+    )
 
 
 def _refusal(detail: str) -> HTTPException:

@@ -8,8 +8,8 @@ from fastapi import Header, HTTPException, Request
 
 from callgate.errors import NotFound, NotPermitted
 from callgate.jsontext import digest
-from callgate.ledger import Transaction, queries, requests
-from callgate.ledger.keys import KeyRow
+from callgate.ledger import Transaction, access, queries
+from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.service.shapes import Person, UserIn
 from callgate.service.state import service_of
@@ -97,5 +97,5 @@ async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, as
     return Attempt(earlier.ref if earlier else ref, earlier is not None)
 
 
-def _remember(tx: Transaction, name: str, fingerprint: str, ref: str) -> requests.RequestRow | None:
-    return requests.remember(tx, requests.RequestRow(name, fingerprint, ref, tx.now + _REMEMBERED))
+def _remember(tx: Transaction, name: str, fingerprint: str, ref: str) -> access.RequestRow | None:
+    return access.remember_request(tx, access.RequestRow(name, fingerprint, ref, tx.now + _REMEMBERED))

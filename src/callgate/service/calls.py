@@ -2,6 +2,7 @@
 
 from fastapi import HTTPException, Request, Response
 
+from callgate.gate.views import Call, Handled, as_json_values
 from callgate.models import ModelError
 from callgate.models.wire import Api
 from callgate.service import caller, shapes
@@ -23,7 +24,7 @@ async def list_tools(request: Request, key: AnyKey, api: Api | None = None) -> J
     return Json({"tools": [{name: getattr(tool, name) for name in shown} for tool in gate.tools.values()]})
 
 
-@router.post("/calls", response_model=shapes.Call)
+@router.post("/calls", response_model=Call)
 async def call(request: Request, key: Runner, body: shapes.CallIn, retry: IdempotencyKey = None) -> Json:
     """Take one call through every stage. A refusal is a 200 whose `state` says so.
 
@@ -39,13 +40,13 @@ async def call(request: Request, key: Runner, body: shapes.CallIn, retry: Idempo
     return Json((await service.worker.finish(work)).as_dict())
 
 
-@router.get("/calls/{call_id}", response_model=shapes.Call)
+@router.get("/calls/{call_id}", response_model=Call)
 async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
     await caller.visible_call(request, key, call_id)
     return Json((await service_of(request).gate.get_call(call_id)).as_dict())
 
 
-@router.post("/replies", response_model=shapes.Handled)
+@router.post("/replies", response_model=Handled)
 async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: IdempotencyKey = None) -> Json:
     """Gate the calls in a provider's response. Sending it again is safe, and goes on after an approval."""
     service, user = service_of(request), caller.acting_user(request, key, body.user)
@@ -57,10 +58,7 @@ async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: Ide
         handled = await service.worker.finish(work)
     except ModelError as error:
         raise HTTPException(422, f"response: {error}") from None
-    calls, waiting = ([one.as_dict() for one in listed] for listed in (handled.calls, handled.waiting))
-    return Json(
-        {"items": handled.items, "calls": calls, "waiting": waiting, "text": handled.text, "run_id": handled.run_id}
-    )
+    return Json(as_json_values(handled))
 
 
 @router.post("/untrusted", status_code=204)

@@ -8,8 +8,6 @@ from callgate.agent import Agent, ownership
 from callgate.agent.agent import RunOptions
 from callgate.errors import ConfigError, NotFound
 from callgate.gate import Run
-from callgate.gate.core import Place
-from callgate.gate.gate import core_of
 from callgate.service import caller, shapes, sse
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
@@ -20,11 +18,11 @@ from callgate.user import User
 router = api_router("runs")
 _WHOLE_OR_STREAMED: dict[int | str, dict[str, Any]] = {
     200: {"content": {sse.MEDIA_TYPE: {}}},
-    202: {"model": shapes.Run, "description": "The run is still at work. Read it later."},
+    202: {"model": Run, "description": "The run is still at work. Read it later."},
 }
 
 
-@router.post("/runs", response_model=shapes.Run, responses=_WHOLE_OR_STREAMED)
+@router.post("/runs", response_model=Run, responses=_WHOLE_OR_STREAMED)
 async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: IdempotencyKey = None) -> Response:
     """Answer a user's message. The run goes on even if the connection drops."""
     service = service_of(request)
@@ -40,13 +38,13 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     return _answer(await service.gate.get_run(run_id))
 
 
-@router.get("/runs/{run_id}", response_model=shapes.Run)
+@router.get("/runs/{run_id}", response_model=Run)
 async def get_run(request: Request, key: Reader, run_id: str) -> Response:
     await caller.visible_run(request, key, run_id)
     return Json((await service_of(request).gate.get_run(run_id)).as_dict())
 
 
-@router.post("/runs/{run_id}/resume", response_model=shapes.Run, responses=_WHOLE_OR_STREAMED)
+@router.post("/runs/{run_id}/resume", response_model=Run, responses=_WHOLE_OR_STREAMED)
 async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
     """Go on after a provider's failure. After an answer or a crash, a run goes on without this."""
     service = service_of(request)
@@ -56,14 +54,12 @@ async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
     return _answer(await service.worker.finish(_agent(service).resume(run_id), run_id))
 
 
-@router.post("/runs/{run_id}/cancel", response_model=shapes.Run)
+@router.post("/runs/{run_id}/cancel", response_model=Run)
 async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
     """Stop a run for good, on whichever instance it works. Its waiting calls are skipped."""
-    service, found = service_of(request), await caller.visible_run(request, key, run_id)
-    if service.agent:
-        return Json((await service.agent.cancel(run_id)).as_dict())
-    core = core_of(service.gate)
-    run = await core.write(Place.holding(found), lambda clerk: ownership.cancel(clerk, run_id), durable=True)
+    service = service_of(request)
+    await caller.visible_run(request, key, run_id)
+    run = await (service.agent.cancel(run_id) if service.agent else ownership.cancel(service.runtime, run_id))
     return Json(run.as_dict())
 
 

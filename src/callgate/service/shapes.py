@@ -1,11 +1,11 @@
-"""The API's bodies. Those that go out are `as_dict()` forms, described here for the OpenAPI document."""
+"""The API's bodies. `Call`, `Run` and `Handled` describe their own JSON forms."""
 
-from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
+from callgate.gate import Call
 from callgate.jsontext import dumps
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
@@ -90,62 +90,6 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
-
-
-class Ask(BaseModel):
-    rule: str
-    reason: str
-    approvers: list[str]
-    self_approval: bool
-    expires: float
-
-
-class Call(BaseModel):
-    id: str
-    tool: str
-    arguments: Any = Field(description="Less secrets.")
-    state: str
-    stage: str
-    reason: str | None
-    rule: str | None
-    result: Any
-    output: str = Field(description="The text that the model gets.")
-    run_id: str
-    conversation: str
-    user: str
-    tenant: str | None
-    step: int
-    asks: list[Ask]
-    approver: str | None
-    repeats: str | None
-    untrusted: str | None
-    created_at: datetime
-    expires_at: datetime | None
-    seconds: float | None
-
-
-class Run(BaseModel):
-    id: str
-    status: Literal["running", "waiting", "done", "stopped", "failed"]
-    reason: str | None
-    text: str
-    calls: list[Call]
-    waiting: list[Call]
-    usage: dict[str, int]
-    conversation: str
-    user: str
-    tenant: str | None
-    steps: int
-    seconds: float
-    created_at: datetime
-
-
-class Handled(BaseModel):
-    items: list[dict[str, Any]] = Field(description="The reply and its calls' results, to append to the history.")
-    calls: list[Call]
-    waiting: list[Call]
-    text: str
-    run_id: str
 
 
 class Calls(BaseModel):

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from callgate.agent import Agent
 from callgate.errors import ConfigError
 from callgate.gate import Gate
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.service.limits import RateLimiter
 from callgate.service.webhook import Webhook
 from callgate.service.worker import Worker
@@ -32,7 +32,8 @@ class Service:
     ) -> None:
         self.agent = app if isinstance(app, Agent) else None
         self.gate = app.gate if isinstance(app, Agent) else app
-        self.ledger = core_of(self.gate).ledger
+        self.runtime = runtime_of(self.gate)
+        self.ledger = self.runtime.ledger
         self.identify = identify
         self.user_header, self.roles_header, self.tenant_header = user_header, roles_header, tenant_header
         listed = [trusted_proxies] if isinstance(trusted_proxies, str) else trusted_proxies

@@ -5,7 +5,7 @@ import logging
 
 from callgate import http
 from callgate.jsontext import digest, dumps
-from callgate.ledger import audit
+from callgate.ledger import exports
 from callgate.ledger.rows import EventRow
 from callgate.tools.endpoint import Endpoint
 
@@ -50,7 +50,7 @@ class Courier:
         task.add_done_callback(self.owed.discard)
 
     async def _deliver(self, event: EventRow) -> None:
-        data = audit.as_dict(event)
+        data = exports.as_dict(event)
         del data["id"]  # The database numbers an event only as it stores it.
         body = dumps({"type": type_of(event), "timestamp": data["time"], "data": data}).encode()
         message_id = f"msg_{digest([event.run_id, event.position])}"

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from callgate.agent import Agent
+from callgate.agent.agent import due_runs
 from callgate.errors import CallgateError, Conflict
 from callgate.gate import Gate
-from callgate.gate.answers import sweep
-from callgate.gate.gate import core_of
-from callgate.ledger import requests
+from callgate.gate.gate import runtime_of
+from callgate.gate.recovery import sweep
+from callgate.gate.states import State
+from callgate.ledger import access, leases
 from callgate.ledger.rows import EventRow
 from callgate.service.webhook import Courier, Webhook, type_of
 
@@ -21,12 +23,13 @@ T = TypeVar("T")
 log = logging.getLogger("callgate")
 DRAIN_SECONDS = 10
 _POLL_SECONDS = 1.0
+_RETRY_SECONDS = 5.0
 _RESUMED_AT_ONCE = 1000
 
 
 class Worker:
     def __init__(self, gate: Gate, agent: Agent | None, webhook: Webhook | None) -> None:
-        self._gate, self._core, self._agent, self._webhook = gate, core_of(gate), agent, webhook
+        self._gate, self._runtime, self._agent, self._webhook = gate, runtime_of(gate), agent, webhook
         self._loop: asyncio.AbstractEventLoop | None = None
         self._chores: list[asyncio.Task[None]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -41,8 +44,8 @@ class Worker:
             return
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         self._courier = Courier(self._webhook) if self._webhook else None
-        if self._hear not in self._core.ledger.listeners:
-            self._core.ledger.listeners.append(self._hear)
+        if self._hear not in self._runtime.listeners:
+            self._runtime.listeners.append(self._hear)
         chores = [self._repeat(self._resume_due, self._doze), self._repeat(self._tidy, self._rest)]
         # In a context of their own, or they would be traced as part of the first request.
         self._chores = [asyncio.create_task(chore, context=contextvars.Context()) for chore in chores]
@@ -54,7 +57,7 @@ class Worker:
         await asyncio.sleep(0)  # The last events are on their way to the courier.
         await _end(self._courier.owed if self._courier else set(), 2)
         with suppress(ValueError):
-            self._core.ledger.listeners.remove(self._hear)
+            self._runtime.listeners.remove(self._hear)
 
     def wake(self) -> None:
         self._soon(self._woken.set)
@@ -89,7 +92,7 @@ class Worker:
         except asyncio.CancelledError:
             if run_id:  # Only a shutdown cancels these tasks.
                 with suppress(CallgateError):
-                    await self._core.ledger.write(partial(requests.hand_over, run_id=run_id))
+                    await self._runtime.ledger.write(partial(leases.hand_over, run_id=run_id))
             raise
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
@@ -113,7 +116,7 @@ class Worker:
             self._loop.call_soon_threadsafe(function, *args)
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]) -> None:
-        while not self._gate._closed:
+        while not self._runtime.is_closed:
             try:
                 await chore()
             except CallgateError as error:
@@ -129,13 +132,13 @@ class Worker:
         self._woken.clear()
 
     async def _rest(self) -> None:
-        await asyncio.sleep(self._core.ledger.leases.seconds)
+        await asyncio.sleep(self._runtime.ledger.leases.seconds)
 
     async def _resume_due(self) -> None:
         """As `Agent.recover`, but it waits for no run."""
-        await sweep(self._core)
+        await sweep(self._runtime)
         if agent := self._agent:
-            for run in await self._core.ledger.read(agent._due):
+            for run in await self._runtime.ledger.read(partial(due_runs, agent)):
                 if run.id not in self._resuming and len(self._resuming) < _RESUMED_AT_ONCE:
                     self._resuming.add(run.id)
                     self.detach(self._resume(agent, run.id), run.id)
@@ -143,17 +146,19 @@ class Worker:
     async def _resume(self, agent: Agent, run_id: str) -> None:
         again_in = 0.0
         try:
-            await agent.resume(run_id)
+            run = await agent.resume(run_id)
+            if any(call.state == State.APPROVED for call in run.calls) and not run.waiting:
+                again_in = _RETRY_SECONDS  # One of the application's functions has failed, and needs time to recover.
         except Conflict:
             pass  # Its conversation is busy, so it stays due.
         except CallgateError as error:
             log.warning("Run %s could not go on: %s", run_id, error)
-            again_in = self._core.ledger.leases.seconds
+            again_in = self._runtime.ledger.leases.seconds
         finally:
             asyncio.get_running_loop().call_later(again_in, self._resuming.discard, run_id)
 
     async def _tidy(self) -> None:
-        await self._core.ledger.write(requests.forget_expired)
+        await self._runtime.ledger.write(access.forget_expired_requests)
         await self._gate.recover()
 
 

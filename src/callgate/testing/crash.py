@@ -16,7 +16,7 @@ from uuid import uuid4
 
 from callgate import Agent, CallgateError, ConfigError, Run, User
 from callgate.gate.execute import Execution
-from callgate.gate.gate import core_of
+from callgate.gate.gate import runtime_of
 from callgate.ledger import Ledger, Transaction, audit, queries
 from callgate.testing.history import Refusal, checked_steps
 
@@ -80,7 +80,7 @@ def at_commit(point: int, action: Callable[[], object]) -> None:
     """Patch this process to act at one point: 0 is just before its first commit, 1 just after it, and so on."""
     write, points = Ledger.write, count(step=2)
 
-    async def watched(self: Ledger, work: Callable[[Transaction], T], *, durable: bool = False) -> T:
+    async def watched(self: Ledger, work: Callable[[Transaction], T], **options: Any) -> T:
         before = next(points)
         pending = [action] if point == before else []
 
@@ -90,7 +90,7 @@ def at_commit(point: int, action: Callable[[], object]) -> None:
                 pending.pop()()
             return result
 
-        result = await write(self, work_then_act, durable=durable)
+        result = await write(self, work_then_act, **options)
         if point == before + 1:
             action()
         return result
@@ -163,9 +163,7 @@ class _Trial:
             before = self._effects()
             await execute(execution)
             if execution.is_write:
-                makers.update(
-                    dict.fromkeys(self._effects() - before, (execution.tool.name, execution.valid.ctx.call_id))
-                )
+                makers.update(dict.fromkeys(self._effects() - before, (execution.tool.name, execution.call_id)))
 
         Execution.run = watched  # type: ignore[method-assign, assignment]
         _require_empty(agent)
@@ -193,7 +191,7 @@ class _Trial:
         if run.status == "failed":
             problems.append(f"the run could not go on: {run.reason}")
         problems += [f"broken history: {reason}" for reason in _refusals(agent, run, self.user)]
-        problems += [f"broken audit log: {text}" for text in audit.verify(core_of(agent.gate).ledger).problems]
+        problems += [f"broken audit log: {text}" for text in audit.verify(runtime_of(agent.gate).ledger).problems]
         return list(dict.fromkeys(problem.rstrip(".") for problem in problems))
 
     def _finish(self, agent: Agent) -> Run:
@@ -210,7 +208,7 @@ class _Trial:
         return Counter(map(repr, self.effects(self.folder)))
 
     def _unrecorded(self, agent: Agent, expected: Counter[str], makers: Makers) -> list[str]:
-        calls = core_of(agent.gate).ledger.read_blocking(lambda tx: queries.calls_of(tx, _RUN))
+        calls = runtime_of(agent.gate).ledger.read_blocking(lambda tx: queries.calls_of(tx, _RUN))
         recorded = Counter(call.tool for call in calls if call.effect == "write" and call.state in _MAY_HAVE_HAPPENED)
         happened = [effect for effect in self._effects() if effect in expected]
         needed = Counter(tool for tool, _ in {makers[effect] for effect in happened if effect in makers})
@@ -222,7 +220,7 @@ class _Trial:
 
 
 def _require_empty(agent: Agent) -> None:
-    if core_of(agent.gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 1)):
+    if runtime_of(agent.gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 1)):
         raise ConfigError(
             "The crash check needs a new ledger for each folder, and this one has runs. "
             "Build the Gate inside make_agent, and pass it no ledger or one named after the folder."

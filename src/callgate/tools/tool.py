@@ -58,6 +58,9 @@ class Arguments(NamedTuple):
 class Tool:
     """Made by `@tool`, `sql_tool` or `Tool.from_schema`."""
 
+    has_validators = False
+    """Whether reading its arguments runs the application's own code."""
+
     def __init__(
         self,
         name: str,

@@ -10,8 +10,8 @@ import httpx
 import uvicorn
 
 from callgate import Agent, User, allow, ask, tool
-from callgate.gate.gate import core_of
-from callgate.ledger import keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access
 from callgate.service import server
 from callgate.testing import ScriptedModel
 
@@ -52,7 +52,7 @@ def agent_of(gate, *replies):
 
 
 def new_key(gate, name="dana", scopes=("approve", "audit"), roles=("lead",), tenant=None):
-    return core_of(gate).ledger.write_blocking(lambda tx: keys.create(tx, name, scopes, roles, tenant))[1]
+    return runtime_of(gate).ledger.write_blocking(lambda tx: access.create_key(tx, name, scopes, roles, tenant))[1]
 
 
 def waiting(gate, cents=500, user="minji", tenant=None, **arguments):

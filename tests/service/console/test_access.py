@@ -7,8 +7,8 @@ from fastapi import FastAPI, HTTPException
 from service.console.desk import PAGES, POLICY, new_key, serving, text_of, tools, waiting
 
 from callgate import User
-from callgate.gate.gate import core_of
-from callgate.ledger import keys
+from callgate.gate.gate import runtime_of
+from callgate.ledger import access
 from callgate.service import create_app
 
 PROXY = {"user_header": "X-User", "roles_header": "X-Roles", "tenant_header": "X-Tenant"}
@@ -56,7 +56,7 @@ def test_signing_in(sqlite_gate, sites):
 
 @pytest.mark.parametrize("ending", ["sign-out", "revoked", "expired"])
 def test_a_session_holds_on_every_instance_until_it_ends(gates, gate, sites, ending):
-    visitor, ledger = sites.signed_in(sites.serve(gate), gate), core_of(gate).ledger
+    visitor, ledger = sites.signed_in(sites.serve(gate), gate), runtime_of(gate).ledger
     secret = visitor.http.cookies["callgate_console"]
     other = sites.visitor(sites.serve(gates(tools([]), POLICY)), {"Cookie": f"callgate_console={secret}"})
     assert other.token() == visitor.token()
@@ -64,7 +64,7 @@ def test_a_session_holds_on_every_instance_until_it_ends(gates, gate, sites, end
     if ending == "sign-out":
         assert other.post("/sign-out", csrf=visitor.token()).status_code == 303
     elif ending == "revoked":
-        ledger.write_blocking(lambda tx: keys.revoke(tx, "dana"))
+        ledger.write_blocking(lambda tx: access.revoke_key(tx, "dana"))
     else:
         ledger.write_blocking(lambda tx: tx.execute("UPDATE callgate_sessions SET expires_at = expires_at - 43200"))
     assert (visitor.get().status_code, other.get().status_code) == (303, 303)
@@ -155,7 +155,7 @@ def test_tenants_never_see_each_other(gate, sites):
         calls[tenant] = waiting(gate, user=name, tenant=tenant)
         for _ in range(11):  # Enough for an alert.
             gate.call_sync(f"tool-{name}", {}, user=User(name, tenant=tenant))
-        core_of(gate).ledger.write_blocking(
+        runtime_of(gate).ledger.write_blocking(
             lambda tx, row=(tenant or "", f"broken-{name}"): tx.execute(
                 "INSERT INTO callgate_breakers VALUES (?, ?, 5, 1)", *row
             )

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from service.console.desk import PAGES, agent_of, text_of, tools, until, waiting
 
 from callgate import User, ask
-from callgate.gate.gate import core_of
-from callgate.ledger import audit, purge, reports
+from callgate.gate.gate import runtime_of
+from callgate.ledger import audit, exports, purge, reports
 from callgate.service.console import inbox, search, wording
 from callgate.testing import call
 
@@ -100,7 +100,7 @@ def test_a_timeline_shows_stages_time_and_tokens_also_after_a_purge(gate, sites)
     tokens = f"{run.usage.input_tokens:,} tokens in, {run.usage.output_tokens} out"
     assert re.search(rf"Step 1 [\d:]+ · model [\d.]+ m?s · {tokens}", text_of(page))
     assert "Mail: private" in visitor.get(f"/runs/{done.id}").text
-    purge.purge(core_of(gate).ledger, user="jun")
+    purge.purge(runtime_of(gate).ledger, user="jun")
     text = text_of(visitor.get(f"/runs/{done.id}"))
     assert "The text has been purged." in text and not re.search("private|Hello|Bye", text)
 
@@ -109,7 +109,7 @@ def test_searches_find_every_match_once_across_stretches(gate, sites, monkeypatc
     monkeypatch.setattr(reports, "STRETCH", 7)
     monkeypatch.setattr(search, "PAGE", 3)
     made = [gate.call_sync("count", {"number": n}, user="rare" if n % 5 == 0 else "busy") for n in range(26)]
-    ledger = core_of(gate).ledger
+    ledger = runtime_of(gate).ledger
     # A coarse clock gives several runs one time.
     tie = "UPDATE callgate_runs SET created_at = (SELECT created_at FROM callgate_runs WHERE id = ?) WHERE id = ?"
     ledger.write_blocking(lambda tx: [tx.execute(tie, made[10].run_id, other.run_id) for other in made[11:16]])
@@ -128,7 +128,7 @@ def test_searches_find_every_match_once_across_stretches(gate, sites, monkeypatc
         assert follow("/audit", '#(call_.*?)"', user="rare", state="done") == [c.id for c in made[::-5]]
     assert sorted(follow("/runs", '/runs/(run_.*?)"')) == sorted(c.run_id for c in made)
     exported = visitor.get("/audit/export", format="jsonl", user="rare").text
-    assert exported == "".join(audit.json_lines(audit.events(ledger, audit.Filter(user="rare"))))
+    assert exported == "".join(exports.json_lines(audit.events(ledger, audit.Filter(user="rare"))))
 
 
 def test_the_audit_log_is_searched_as_text_and_exported(gate, sites):
@@ -179,7 +179,7 @@ def test_the_overview_counts_each_call_once(gate, sites, monkeypatch):
     for order in range(6):
         gate.call_sync("ship", {"order": order}, user=f"u{order}")
     waiting(gate)
-    ledger = core_of(gate).ledger
+    ledger = runtime_of(gate).ledger
     ledger.write_blocking(lambda tx: tx.execute("INSERT INTO callgate_breakers VALUES ('', 'stock', 5, 1)"))
     timed = "UPDATE callgate_events SET seconds = id * id / 1000.0 WHERE tool = 'count' AND outcome = 'done'"
     ledger.write_blocking(lambda tx: tx.execute(timed))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 
-from callgate.blocking import call_hook
 from callgate.errors import ConfigError, NotPermitted
-from callgate.ledger import Transaction, keys, sessions
+from callgate.ledger import Transaction, access
 from callgate.user import User
+from callgate.user_code import call_hook
 
 if TYPE_CHECKING:
     from callgate.service.state import Service
@@ -76,8 +76,8 @@ async def viewer_of(service: "Service", request: Request) -> Viewer | None:
 
 def _in_session(tx: Transaction, secret: str) -> Viewer | None:
     # The key is looked up every time, so revoking it ends its sessions on every instance.
-    key_id = sessions.key_of(tx, secret)
-    key = keys.active(tx, key_id) if key_id else None
+    key_id = access.session_key_id(tx, secret)
+    key = access.active_key(tx, key_id) if key_id else None
     return Viewer(key.user, frozenset(key.scopes), has_session=True) if key else None
 
 

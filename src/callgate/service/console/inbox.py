@@ -7,14 +7,12 @@ from typing import Any
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from callgate.errors import ConfigError
-from callgate.gate.answers import sweep
-from callgate.gate.gate import core_of
+from callgate.gate.recovery import sweep
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
 from callgate.ledger import Transaction, queries, reports
 from callgate.ledger.reports import Pending
-from callgate.policy import Ask
-from callgate.policy.verdict import objection
+from callgate.policy.verdict import objection, read_asks
 from callgate.service.console.identity import Viewer
 from callgate.service.console.scrub import scrubber
 from callgate.service.console.site import Visit
@@ -45,7 +43,7 @@ class Card:
 
 async def show(visit: Visit) -> Response:
     viewer, page = visit.viewer, int(visit.number("page") or 1) or 1
-    await sweep(core_of(visit.service.gate))
+    await sweep(visit.service.runtime)
 
     def load(tx: Transaction) -> dict[str, Any] | None:
         listed = _listed(tx, viewer)
@@ -83,7 +81,7 @@ def obstacle(viewer: Viewer, asks: str | None, requester: str) -> str | None:
     """Why the viewer may not answer for a call. The gate decides again when they try."""
     if "approve" not in viewer.scopes:
         return "Your key may read calls, but not answer them."
-    return objection([Ask(*ask) for ask in json.loads(asks or "[]")], viewer.user, requester)
+    return objection(read_asks(asks), viewer.user, requester)
 
 
 def _listed(tx: Transaction, viewer: Viewer) -> list[Pending]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from callgate.errors import ConfigError
-from callgate.ledger import Transaction, audit, breakers, reports
+from callgate.ledger import Transaction, audit, queries, reports
 from callgate.ledger.reports import Move
 from callgate.service.console.site import Visit
 from callgate.service.console.wording import OUTCOMES
@@ -94,7 +94,7 @@ def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:
         "tools": busiest[:_MAX_TOOLS],
         "other_tools": len(busiest[_MAX_TOOLS:]),
         "pending": Counter(call.state for call in reports.pending(tx, tenant)),
-        "breakers": breakers.opened(tx, tenant),
+        "breakers": queries.open_breakers(tx, tenant),
         "alerts": audit.Filter(tenant=tenant, kind="alert").page(tx, _MAX_ALERTS, newest=True),
     }
 

@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import Response
 
 from callgate.errors import NotFound
-from callgate.gate.gate import message_view
-from callgate.gate.views import Call, call_view, usage_of
+from callgate.gate.states import Cause, cause_of
+from callgate.gate.views import Call, call_view, message_view, usage_of
 from callgate.ledger import Transaction, queries, reports
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow
 from callgate.models import Usage
@@ -86,7 +86,9 @@ async def show(visit: Visit) -> Response:
     if (found := await visit.service.ledger.read(load)) is None:
         return Response(status_code=204)
     run = found["run"]
-    return await visit.render("run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor))
+    return await visit.render(
+        "run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor), cause_of=cause_of
+    )
 
 
 def _may_see(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> bool:
@@ -95,7 +97,7 @@ def _may_see(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> bool:
         return False
     if "audit" in viewer.scopes:
         return True
-    asked = [call for call in calls if call.expires_at or call.state == "unknown" or call.rule == "resolved"]
+    asked = [call for call in calls if call.expires_at or call.state == "unknown" or call.cause == Cause.RESOLVED]
     return any(
         viewer.user.id in (call.approver, call.user_id) or not obstacle(viewer, call.asks, call.user_id)
         for call in asked

@@ -5,7 +5,7 @@ import re
 from starlette.responses import RedirectResponse, Response
 
 from callgate.jsontext import storable
-from callgate.ledger import Transaction, keys, sessions
+from callgate.ledger import Transaction, access
 from callgate.service.console import identity
 from callgate.service.console.site import Visit
 
@@ -20,7 +20,7 @@ async def form(visit: Visit) -> Response:
 async def sign_in(visit: Visit) -> Response:
     ledger, wanted = visit.service.ledger, visit.form.get("next", "")
     given = storable(visit.form.get("key", "")).strip()
-    key = await ledger.read(lambda tx: keys.authenticate(tx, given))
+    key = await ledger.read(lambda tx: access.authenticate(tx, given))
     if key is None:
         return await _form(visit, 401, wanted, "That key is unknown, expired or revoked.")
     if not {"approve", "audit"} & set(key.scopes):
@@ -29,8 +29,8 @@ async def sign_in(visit: Visit) -> Response:
     old, new = visit.secret, identity.new_secret()
 
     def start(tx: Transaction) -> None:
-        sessions.end(tx, old)
-        sessions.start(tx, new, key.id)
+        access.end_session(tx, old)
+        access.start_session(tx, new, key.id)
 
     await ledger.write(start)
     visit.secret = new
@@ -39,7 +39,7 @@ async def sign_in(visit: Visit) -> Response:
 
 async def sign_out(visit: Visit) -> Response:
     old = visit.secret
-    await visit.service.ledger.write(lambda tx: sessions.end(tx, old), durable=True)
+    await visit.service.ledger.write(lambda tx: access.end_session(tx, old), durable=True)
     visit.secret = identity.new_secret()
     return RedirectResponse(visit.url("/sign-in"), 303)
 

@@ -1,0 +1,315 @@
+"""The agent's loop: ask the model, take its calls through the gate, and tell it the results, until it answers."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from callgate.agent import history, output, ownership
+from callgate.agent.budget import Budget
+from callgate.agent.request import Requester
+from callgate.agent.stream import Watcher
+from callgate.agent.tool_selection import ToolSelection
+from callgate.agent.window import Window
+from callgate.errors import LedgerError
+from callgate.gate import runs
+from callgate.gate.decide import Refuse
+from callgate.gate.pipeline import Pipeline
+from callgate.gate.runs import LeaseLost
+from callgate.gate.runtime import CurrentUser, Runtime
+from callgate.gate.states import OPEN, Cause, Door, State, Status
+from callgate.gate.submit import RequestedCall, Submission, check_size
+from callgate.gate.transitions import WAITING_REASON
+from callgate.gate.views import Run, usage_of
+from callgate.jsontext import loads
+from callgate.ledger import ConversationKey, LedgerState, Needs, Transaction
+from callgate.ledger.leases import Lease
+from callgate.ledger.rows import CallRow, MessageRow, RunRow, new_id
+from callgate.models import Model, ModelError, Usage
+from callgate.models.wire import Reply
+from callgate.user import User
+from callgate.user_code import HookTimeout
+
+if TYPE_CHECKING:
+    from callgate.router import Router
+
+T = TypeVar("T")
+_GO_ON = "Go on with the user's request that is still open. Don't repeat a call that was already made."
+
+
+class AgentSetup(NamedTuple):
+    """What an agent brings to each of its runs."""
+
+    runtime: Runtime
+    model: Model
+    instructions: str | Callable[[User], Any] | None
+    budget: Budget
+    router: "Router | None"
+
+
+class RunRequest(NamedTuple):
+    """What one caller wants of one run."""
+
+    key: ConversationKey
+    run_id: str
+    caller: CurrentUser
+    message: ownership.UserMessage | None
+    """None for a resume."""
+    output: Any
+    watcher: Watcher | None
+    began: float
+    """When the caller asked, by `time.monotonic`."""
+
+
+class RunLoop:
+    """One owner's work on one run, from its claim to its release."""
+
+    def __init__(self, setup: AgentSetup, request: RunRequest, claimed: ownership.ClaimedRun, lease: Lease) -> None:
+        self.request = request
+        self.is_cancelled = False
+        """`Agent.cancel` sets this before it cancels our task, to tell that from the caller's own cancel."""
+        self._runtime, self._budget, self._codec = setup.runtime, setup.budget, setup.model.codec
+        self._claimed, self._lease = claimed, lease
+        self._run = claimed.run
+        """The run as our last transaction left it."""
+        self._options = loads(claimed.run.options or "{}")
+        self._failures, self._has_untold_calls = claimed.run.failures, claimed.has_untold_calls
+        self._began = request.began - claimed.run.seconds
+        self._deadline = self._began + setup.budget.seconds
+        user, conversation = request.caller.user, claimed.conversation
+        self._tools = ToolSelection(setup.runtime, setup.router, user, conversation.offered)
+        window = Window(claimed.messages, conversation.prefix)
+        self._requester = Requester(setup.model, setup.instructions, user, self._tools, window, self._run.id, self)
+
+    async def run(self) -> Run:
+        """Work until the run ends or waits. Whatever stops the work, the run is released if the ledger allows it."""
+        try:
+            return await self._run_or_fail()
+        except LeaseLost:
+            return await self._as_it_is()
+        except LedgerError:
+            raise  # The lease will expire, and then any process can go on.
+        except BaseException as error:
+            if self.is_cancelled:
+                return await self._as_it_is()
+            cause = "" if isinstance(error, asyncio.CancelledError) else f" by {type(error).__name__}"
+            with suppress(LeaseLost, LedgerError):
+                await self._end(Status.FAILED, f"The run was interrupted{cause}.")
+            raise
+
+    async def transact(self, needs: Needs, work: Callable[[LedgerState], T]) -> T:
+        """Commit `work` with what the run has done since its last transaction, if the run is still ours."""
+        progress = self._progress()
+        needs.runs.add(self._run.id)
+
+        def save_then_work(state: LedgerState) -> tuple[RunRow, T]:
+            run = self._check_lease(state)
+            runs.save_progress(state, run, progress)
+            return run, work(state)
+
+        self._run, result = await self._runtime.transact(self._lease.key, needs, save_then_work)
+        self._requester.mark_saved()
+        return result
+
+    async def read(self, work: Callable[[Transaction], T]) -> T:
+        return await self._runtime.ledger.read(work)
+
+    async def _run_or_fail(self) -> Run:
+        try:
+            return await self._loop()
+        except ModelError as error:
+            if error.kind != "halt":
+                return await self._end(Status.FAILED, str(error))
+            reason = str(error)
+            await self.transact(Needs(), lambda state: setattr(state.conversation, "halted", reason))
+            return await self._end(Status.STOPPED, reason)
+        except HookTimeout as error:
+            return await self._end(Status.FAILED, f"The agent's instructions could not be made: {error}.")
+        except TimeoutError:
+            if time.monotonic() < self._deadline:
+                raise
+            return await self._end(Status.STOPPED, self._budget.why_spent(self._run, 0, self._budget.seconds))
+
+    async def _loop(self) -> Run:
+        await self._select_tools()
+        calls = await self._resume_calls(self._claimed.calls)
+        while True:
+            while any(call.state in (State.WAITING, State.APPROVED) for call in calls):
+                paused = await self._pause(calls)
+                if isinstance(paused, Run):
+                    return paused
+                calls = await self._resume_calls(paused)
+            await self._tell_results(calls)
+            spent = self._budget.why_spent(self._run, self._failures, time.monotonic() - self._began)
+            if reason := self._claimed.conversation.halted or spent:
+                return await self._end(Status.STOPPED, reason)
+            asked = time.monotonic()
+            async with asyncio.timeout(self._deadline - asked):
+                watcher = self.request.watcher
+                reply = await self._requester.ask(self._wire_choice(), watcher.text if watcher else None)
+            stored = self._requester.stored_reply(time.monotonic() - asked)
+            if reply.calls:
+                calls = await self._submit_calls(reply, stored)
+            elif run := await self._take_answer(reply, stored):
+                return run
+            else:
+                calls = []
+
+    async def _select_tools(self) -> None:
+        if self._tools.has_router and self._run.steps == 0:
+            said = [m for m in self._claimed.messages if m.run_id == self._run.id and m.role == "user"]
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                await self._tools.add_for(" ".join(history.codec_of(m).text(history.items_of(m)) for m in said))
+            self._tools.add([self._options.get("tool_choice", "")])
+
+    async def _submit_calls(self, reply: Reply, stored: runs.StoredReply) -> list[CallRow]:
+        """Take a reply's calls through the gate. The transaction that decides them also stores the reply."""
+        check_size(reply)
+        pipeline, requested = self._pipeline(), list[RequestedCall]()
+        tokens = usage_of(self._run.usage) + reply.usage + (self._requester.side_usage or Usage())
+        for position, sent in enumerate(reply.calls, self._run.calls):
+            name = pipeline.catalogue.own_name(sent.name)
+            requested.append(RequestedCall(new_id("call"), name, sent.arguments, self._skip(name, position, tokens)))
+        submission = Submission(
+            user=self.request.caller.user,
+            door=Door.AGENT,
+            run_id=self._run.id,
+            calls=requested,
+            reply=reply,
+            has_lasting_ids=False,
+            progress=self._progress(),
+            stored_reply=stored,
+        )
+        calls = await pipeline.submit(submission)
+        self._run = pipeline.run or self._run
+        self._requester.mark_saved(stored)
+        return list(calls.values())
+
+    async def _resume_calls(self, calls: list[CallRow]) -> list[CallRow]:
+        return list((await self._pipeline().resume(calls)).values()) if calls else []
+
+    async def _tell_results(self, calls: list[CallRow]) -> None:
+        """Put what the model has yet to hear into its window."""
+        window = self._requester.window
+        if calls:
+            self._failures = 0 if any(call.state == State.DONE for call in calls) else self._failures + 1
+            self._tools.add_found_by(calls)
+        is_our_turn = history.lacks_results(window.last) and window.last.run_id == self._run.id
+        if is_our_turn and not self._has_untold_calls and not any(call.state in OPEN for call in calls):
+            window.add_unsaved(history.results_after(window.last, calls))
+        elif self._has_untold_calls or history.lacks_results(window.last):
+
+            def catch_up(state: LedgerState) -> tuple[list[MessageRow], bool]:
+                return history.catch_up(state, self._codec), history.has_untold_calls(state)
+
+            added, self._has_untold_calls = await self.transact(Needs(last_message=True, untold_calls=True), catch_up)
+            window.extend(added)
+        if not self._claimed.is_new and self._run.steps == self._claimed.run.steps:
+            if window.last.role == "assistant" or window.last.run_id != self._run.id:
+                window.add_unsaved(history.note_after(window.last, self._run.id, self._codec, _GO_ON))
+
+    async def _take_answer(self, reply: Reply, stored: runs.StoredReply) -> Run | None:
+        """Store a reply without calls. Return the run if that ends it, or None if the model is to be asked again."""
+        schema, fault = self._options.get("output"), None
+        if reply.stop == "end" and schema is not None:
+            fault = await output.find_fault(reply.text, self.request.output, schema, self._deadline)
+        goes_on = fault or reply.stop in ("pause", "discard", "overflow")
+        self._failures += bool(goes_on and reply.stop != "pause")
+
+        def store(state: LedgerState) -> Run | None:
+            run = state.run(self._run.id)
+            runs.count_step(run, reply)
+            runs.store_reply(state, run, reply, stored, [])
+            if goes_on:
+                return None
+            run.text = reply.text
+            is_answer = reply.stop == "end" or (reply.stop == "refused" and reply.text and schema is None)
+            reason = f"The model's reply was cut off or refused ({reply.finish or 'no stop reason'})."
+            status = Status.DONE if is_answer else Status.FAILED
+            ownership.release(state, run, status, None if reply.stop == "end" else reason)
+            return ownership.view(state, run)
+
+        if run := await self.transact(Needs(calls_of_runs={self._run.id}), store):
+            return run
+        self._requester.mark_saved(stored)
+        if fault or (reply.items and reply.stop != "pause"):
+            text = f"That answer doesn't fit the schema ({fault}). Give it again, as JSON alone." if fault else _GO_ON
+            window = self._requester.window
+            window.add_unsaved(history.note_after(window.last, self._run.id, self._codec, text))
+        return None
+
+    async def _pause(self, seen: list[CallRow]) -> Run | list[CallRow]:
+        """Release the run while a person decides. If one already has, return the calls as they are now instead."""
+        needs_person = any(call.state == State.WAITING for call in seen)
+        if not needs_person and time.monotonic() >= self._deadline:
+            raise TimeoutError
+
+        def pause(state: LedgerState) -> Run | list[CallRow]:
+            if any(state.calls[call.id].state != call.state for call in seen):
+                return [state.calls[call.id] for call in seen]
+            run = state.run(self._run.id)
+            ownership.release(state, run, Status.WAITING, WAITING_REASON)
+            if not needs_person:  # An approved call could not be decided just now, so any process may try again.
+                run.due_at = state.now
+            return ownership.view(state, run)
+
+        return await self.transact(Needs(calls_of_runs={self._run.id}), pause)
+
+    async def _end(self, status: Status, reason: str | None) -> Run:
+        # Not through `transact`: after an interruption we can't know which of our messages are stored.
+        def end(state: LedgerState) -> Run:
+            run = self._check_lease(state)
+            run.seconds = time.monotonic() - self._began
+            cause = Cause.INTERRUPTED if status == Status.FAILED else Cause.BUDGET
+            ownership.interrupt(state, run, status, cause, reason or "")
+            return ownership.view(state, run)
+
+        return await self._runtime.transact(self._lease.key, ownership.needs_to_end(self._run.id), end)
+
+    async def _as_it_is(self) -> Run:
+        return await self._runtime.get_run(self._run.id)
+
+    def _check_lease(self, state: LedgerState) -> RunRow:
+        if run := runs.renew_lease(state, self._lease):
+            return run
+        raise LeaseLost(self._lease)
+
+    def _progress(self) -> runs.Progress:
+        return runs.Progress(
+            seconds=time.monotonic() - self._began,
+            failures=self._failures,
+            messages=list(self._requester.window.unsaved),
+            usage=self._requester.side_usage,
+        )
+
+    def _pipeline(self) -> Pipeline:
+        self._tools.refresh()
+        caller, watcher = self.request.caller, self.request.watcher
+        return Pipeline(
+            self._runtime,
+            caller.user,
+            self._lease,
+            self._tools.catalogue,
+            deny_reason=caller.deny_reason,
+            deadline=self._deadline,
+            wait_for_running_calls=True,
+            on_change=watcher.call if watcher else None,
+        )
+
+    def _skip(self, tool: str, position: int, tokens: Usage) -> Refuse | None:
+        """Return the refusal for a call that the run's budget or its `tool_choice` rules out."""
+        if position >= self._budget.calls or self._budget.is_out_of_tokens(tokens):
+            return Refuse(State.SKIPPED, Cause.BUDGET, "The run's budget is spent.")
+        if (choice := self._choice()) not in (None, "auto", "required", tool):
+            return Refuse(State.SKIPPED, Cause.TOOL_CHOICE, f"The application set tool_choice to {choice}.")
+        return None
+
+    def _choice(self) -> str | None:
+        """Return the `tool_choice` of this step. A forced call holds for the first alone, or no answer could come."""
+        choice: str | None = self._options.get("tool_choice")
+        return choice if choice == "none" or self._run.steps == 0 else None
+
+    def _wire_choice(self) -> str | None:
+        choice = self._choice()
+        return choice and self._tools.catalogue.wire_names.get(choice, choice)

@@ -1,0 +1,121 @@
+"""Which tools the model is shown."""
+
+import copy
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from callgate.gate.catalogue import Snapshot
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import State
+from callgate.jsontext import digest, dumps
+from callgate.ledger.rows import CallRow
+from callgate.models import CODECS
+from callgate.models.wire import Api, Item
+from callgate.tools import Context, Tool
+from callgate.user import User
+
+if TYPE_CHECKING:
+    from callgate.router import Router
+
+FIND_TOOLS = "find_tools"
+_AT_FIRST, _AT_A_TIME = 9, 5
+_MOST = 127  # With find_tools, the 128 that OpenAI takes.
+
+
+class SerialisedTools(NamedTuple):
+    definitions: list[Item]
+    json: bytes
+    digest: str
+
+
+@lru_cache(maxsize=256)
+def serialised(api: Api, tools: tuple[Tool, ...]) -> SerialisedTools:
+    """Compile and serialise the definitions, once for all runs that are shown these tools."""
+    catalogue = Snapshot(tools)
+    definitions = CODECS[api].definitions(catalogue.definitions(catalogue.tools))
+    text = dumps(definitions) if tools else ""
+    return SerialisedTools(json.loads(text or "[]"), text.encode(), digest(text))
+
+
+class ToolSelection:
+    """All tools that the user may call; or with a router, a selection that the conversation keeps and adds to."""
+
+    def __init__(self, runtime: Runtime, router: "Router | None", user: User, offered: str | None) -> None:
+        self._runtime, self._router, self._user = runtime, router, user
+        self._names: list[str] = json.loads(offered or "[]")
+        self._finder = _finder(self) if router else None
+        self.has_router = router is not None
+        self._base: Snapshot | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the gate's catalogue, which an MCP server can change."""
+        if (base := self._runtime.catalogue.now()) is not self._base:
+            self._base = self.catalogue = base
+            if self._finder and FIND_TOOLS not in base.tools:
+                self.catalogue = base.plus(self._finder)
+            self._allowed = self._runtime.policy.offered(base.tools, self._user)
+
+    @property
+    def stored(self) -> str | None:
+        return dumps(self._names) if self._router else None
+
+    def tools(self) -> tuple[Tool, ...]:
+        if not self._router:
+            return tuple(self._allowed.values())
+        tools = self._runtime.catalogue.now().tools
+        # The finder is listed as one object for all runs, so that they share the serialised list.
+        return tuple(
+            dict.fromkeys([tools.get(FIND_TOOLS, _listed_finder()), *(tools[n] for n in self._names if n in tools)])
+        )
+
+    async def add_for(self, text: str) -> None:
+        """Add the tools that fit a user's message best."""
+        if self._router:
+            best = await self.search(text, _AT_A_TIME if self._names else _AT_FIRST)
+            # The same topic again adds nothing, which keeps the provider's cache.
+            if not set(best[:2]) <= set(self._names):
+                self.add(best)
+
+    def add_found_by(self, calls: Sequence[CallRow]) -> None:
+        """Add what `find_tools` found. It is read from the ledger's rows, so a resume finds the same."""
+        for call in calls:
+            if self._router and call.tool == FIND_TOOLS and call.state == State.DONE and call.result:
+                if self.catalogue.tools[FIND_TOOLS] is self._finder:
+                    self.add(json.loads(call.result)["now_available"])
+
+    def add(self, names: Iterable[str]) -> None:
+        self._names = self._names_with(names)
+
+    async def search(self, query: str, count: int) -> list[str]:
+        assert self._router
+        found = [tool.name for tool in await self._router.pick(query, count, among=self._allowed.keys())]
+        return [name for name in found if name in self._names_with(found)]
+
+    def _names_with(self, names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys([*self._names, *(name for name in names if name in self._allowed)]))[:_MOST]
+
+
+def _finder(selection: ToolSelection) -> Tool:
+    async def find(arguments: dict[str, Any], ctx: Context) -> dict[str, list[str]]:
+        return {"now_available": await selection.search(arguments["query"], _AT_A_TIME)}
+
+    finder = copy.copy(_listed_finder())
+    finder.handler, finder.is_async = find, True
+    return finder
+
+
+@cache
+def _listed_finder() -> Tool:
+    query = {"type": "string", "maxLength": 500, "description": "What you need to do, in a few words."}
+    return Tool.from_schema(
+        FIND_TOOLS,
+        "Search the full catalogue for more tools. Use it when none of your tools fits the task; "
+        "the ones that it finds can be called in your next turn.",
+        {"type": "object", "properties": {"query": query}, "required": ["query"]},
+        lambda arguments, ctx: {"now_available": []},
+        effect="read",
+        trusted=True,
+    )

@@ -1,0 +1,150 @@
+"""The doors for callers that have no agent. Each only derives ids and shapes its answer; none checks anything."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from callgate.errors import ConfigError
+from callgate.gate import runs
+from callgate.gate.alerts import awaiting_alerts
+from callgate.gate.outputs import results_of
+from callgate.gate.pipeline import Pipeline
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import Door, Status
+from callgate.gate.submit import RequestedCall, Submission, check_size, stands_for
+from callgate.gate.transitions import update_status
+from callgate.gate.views import Call, Handled, call_view
+from callgate.jsontext import digest
+from callgate.ledger import ConversationKey, LedgerState, Needs
+from callgate.ledger.rows import CallRow, new_id
+from callgate.models import CODECS, api_of
+from callgate.models.wire import Item, Reply
+from callgate.user import User, check_name
+
+
+async def call(
+    runtime: Runtime, name: str, arguments: Any, user: User, key: ConversationKey, run_id: str | None, ref: str | None
+) -> Call:
+    """Submit one call. With a `ref`, its id derives from that, so that asking again finds the same call."""
+    call_id = new_id("call")
+    if ref is not None:
+        call_id = f"call_{digest([*key, check_name('ref', ref), str(name), arguments_as_text(arguments)])}"
+    submission = Submission(
+        user=user,
+        door=Door.CALL,
+        run_id=call_id.replace("call", "run", 1) if run_id is None else check_name("run_id", run_id),
+        calls=[RequestedCall(call_id, name, arguments)],
+        has_lasting_ids=ref is not None,
+    )
+    while True:
+        calls, owner = await run_pipeline(runtime, key, submission)
+        answer = next(iter(calls.values()))  # The call itself, or the approved call that it asks for again.
+        # Whoever lost the race for an approved call came after it, and must not report it as their own.
+        if ref or answer.id == call_id or answer.owner in (None, owner):
+            return call_view(answer)
+
+
+async def handle(runtime: Runtime, response: Any, user: User, key: ConversationKey, run_id: str | None) -> Handled:
+    """Submit the calls of a provider's response. Their ids derive from it, so handling it again finds them."""
+    body = _as_dict(response)
+    codec = CODECS[api_of(body)]
+    reply = codec.decode(body)
+    check_size(reply)
+    sent = [[each.id, each.name, arguments_as_text(each.arguments)] for each in reply.calls]
+    stem, own_name = digest([*key, reply.id, reply.text, sent]), runtime.catalogue.now().own_name
+    requested = [
+        RequestedCall(f"call_{stem[:28]}{index:04x}", own_name(each.name), each.arguments)
+        for index, each in enumerate(reply.calls)
+    ]
+    loop_reply = _LoopReply(reply, stem, requested[0].id if requested else None, user, run_id)
+    run_id = await runtime.transact(key, loop_reply.needs(), loop_reply.choose_run)
+    if not requested:
+        return Handled(codec.replay(reply, []), [], reply.text, run_id)
+
+    submission = Submission(user=user, door=Door.LOOP, run_id=run_id, calls=requested, reply=reply)
+    calls, _ = await run_pipeline(runtime, key, submission)
+    answers = [stands_for(calls[each.id], calls) for each in requested]
+    provider_ids = [calls[each.id].provider_id or "" for each in requested]
+    if items := codec.replay(reply, provider_ids):
+        items += codec.results(results_of(answers, provider_ids))
+    return Handled(items, [call_view(answer) for answer in answers], reply.text, run_id)
+
+
+async def run_pipeline(
+    runtime: Runtime, key: ConversationKey, submission: Submission
+) -> tuple[dict[str, CallRow], str]:
+    """Take a submission through the stages under a new lease. Return its calls, and the owner of that lease."""
+    # A caller who can ask again also keeps the results itself, and wants the outcome of a call that runs elsewhere.
+    can_ask_again = submission.has_lasting_ids
+    async with awaiting_alerts():
+        with runtime.ledger.leases.hold(key) as lease:
+            pipeline = Pipeline(
+                runtime,
+                submission.user,
+                lease,
+                runtime.catalogue.now(),
+                wait_for_running_calls=can_ask_again,
+                fsync_untrusted_mark=can_ask_again,
+            )
+            return await pipeline.submit(submission), lease.owner
+
+
+def arguments_as_text(arguments: Any) -> str:
+    """Return the form of a call's arguments that goes into its id."""
+    try:
+        return arguments if isinstance(arguments, str) else digest(arguments)
+    except (TypeError, ValueError, RecursionError):
+        return ""  # They are not JSON, so they will be refused.
+
+
+@dataclass(frozen=True, slots=True)
+class _LoopReply:
+    """A reply in an application's own loop. Such a run lasts until a reply without calls is handed in."""
+
+    reply: Reply
+    digest: str
+    first_call_id: str | None
+    user: User
+    run_id: str | None
+    """The id that the application gave."""
+
+    def needs(self) -> Needs:
+        needs = Needs(last_run=True, runs={check_name("run_id", self.run_id)} if self.run_id is not None else set())
+        if self.first_call_id:
+            needs.calls.add(self.first_call_id)
+        elif self.reply.id:
+            needs.runs_ended_by.add(self.digest)
+        return needs
+
+    def choose_run(self, state: LedgerState) -> str:
+        """Return the id of the run that the reply belongs to, and end that run if the reply is an answer."""
+        is_answer = self.first_call_id is None
+        if seen := state.calls.get(self.first_call_id or ""):
+            return seen.run_id
+        # An old answer that is handled again must not end a later run, whose writes could then repeat.
+        for ended in state.runs.values() if is_answer and self.reply.id else ():
+            if ended.door == Door.LOOP and ended.message_digest == self.digest and self.run_id in (None, ended.id):
+                return ended.id
+        last = state.runs.get(state.conversation.run_id or "")
+        run_id = self.run_id or new_id("run")
+        if last and not self.run_id and last.door == Door.LOOP and last.status != Status.STOPPED and not last.purged_at:
+            if last.text is None or (is_answer and last.message_digest == self.digest):
+                run_id = last.id
+        run = runs.join(state, run_id, self.user, Door.LOOP)
+        if not (last and last.owner):  # An agent at work keeps its place.
+            state.conversation.run_id = run.id
+        if is_answer and (run.text is None or run.message_digest != self.digest):
+            runs.count_step(run, self.reply)
+            run.text, run.message_digest = self.reply.text, self.digest
+            update_status(state, run)
+        return run.id
+
+
+def _as_dict(response: Any) -> Item:
+    if hasattr(response, "model_dump"):
+        # Not in JSON mode, which would turn a NaN among the arguments into a null that passes.
+        response = response.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+    if not isinstance(response, dict):
+        raise ConfigError(
+            f"handle() takes a provider's whole response: the SDK's object or a dict, not a {type(response).__name__}."
+        )
+    return response

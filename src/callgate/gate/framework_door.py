@@ -1,0 +1,80 @@
+"""The door for a framework, which hands over a reply's calls one by one, side by side, and again in a replay."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from callgate.gate.doors import arguments_as_text, run_pipeline
+from callgate.gate.order import are_of_one_reply
+from callgate.gate.preview import must_wait as submission_must_wait
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import Cause, Door
+from callgate.gate.submit import PartOfReply, RequestedCall, Submission, stands_for
+from callgate.gate.views import Call, call_view
+from callgate.jsontext import digest
+from callgate.ledger import ConversationKey, queries
+from callgate.user import User
+
+_SAME_REPLY = "This repeats another call of the same reply, so it did not run again. See that call's answer."
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkReply:
+    """The reply that a call came in. It is the same when a checkpoint is replayed."""
+
+    user: User
+    key: ConversationKey
+    run_id: str
+    identity: Any
+    """A JSON value that, with `step`, tells it from the run's other replies. Providers' call ids repeat."""
+    step: int
+    is_whole: bool
+
+    def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
+        stem = self._stem()
+        return f"call_{stem[:16]}{digest([stem, provider_id, name, arguments_as_text(arguments)])[:16]}"
+
+    def submission(
+        self, provider_id: str | None, name: str, arguments: Any, *, runs_earlier_writes: bool
+    ) -> Submission:
+        reply_id = f"{self._stem()[:16]}.{self.step}"
+        return Submission(
+            user=self.user,
+            door=Door.CALL,
+            run_id=self.run_id,
+            calls=[RequestedCall(self.call_id(provider_id, name, arguments), name, arguments)],
+            reply=PartOfReply(
+                id=reply_id, step=self.step, is_whole=self.is_whole, runs_earlier_writes=runs_earlier_writes
+            ),
+        )
+
+    def _stem(self) -> str:
+        return digest([*self.key, self.run_id, self.identity])
+
+
+async def call(
+    runtime: Runtime,
+    reply: FrameworkReply,
+    provider_id: str | None,
+    name: str,
+    arguments: Any,
+    *,
+    runs_earlier_writes: bool = True,
+) -> tuple[Call, str]:
+    """Take a call as far as it can go, and return it with the text for the model."""
+    submission = reply.submission(provider_id, name, arguments, runs_earlier_writes=runs_earlier_writes)
+    calls, _ = await run_pipeline(runtime, reply.key, submission)
+    row = stands_for(calls[submission.calls[0].id], calls)
+    answer = call_view(row)
+    # A repeat quotes the first call's answer as it was then, which may have been that it waits.
+    if row.cause == Cause.REPEAT and row.repeats and row.result is None:
+        if are_of_one_reply(row, await runtime.ledger.read(lambda tx: queries.call(tx, row.repeats or ""))):
+            return answer, _SAME_REPLY
+    return answer, answer.output
+
+
+async def must_wait(
+    runtime: Runtime, reply: FrameworkReply, provider_id: str | None, name: str, arguments: Any
+) -> bool:
+    """Tell whether a call, or a write before it, waits for a person. Nothing runs, and only a wait is recorded."""
+    submission = reply.submission(provider_id, name, arguments, runs_earlier_writes=True)
+    return await submission_must_wait(runtime, reply.key, submission)

@@ -1,0 +1,205 @@
+"""The calls of one reply on their way through the stages. Every door sends its calls through this.
+
+    validate ► gather ► load · decide · commit ► execute ► verify ► record
+
+Reads run side by side. Writes run in order, and each is decided when those before it have ended. The transaction that
+records one write also decides the next.
+"""
+
+import asyncio
+import json
+import math
+from collections.abc import Callable, Sequence, Set
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+from callgate.errors import LedgerError
+from callgate.gate import outcomes
+from callgate.gate.catalogue import Snapshot
+from callgate.gate.execute import Execution, Executions
+from callgate.gate.gather import Proposal, gather, seconds_until
+from callgate.gate.queue import CallQueue
+from callgate.gate.rounds import Round, RoundResult, play
+from callgate.gate.runs import LeaseLost
+from callgate.gate.runtime import Runtime
+from callgate.gate.spans import CallSpans
+from callgate.gate.states import UNSTARTED, State
+from callgate.gate.submit import Submission
+from callgate.gate.validate import InvalidCall, ValidCall, validate
+from callgate.ledger.leases import Lease
+from callgate.ledger.rows import CallRow, RunRow
+from callgate.tools import Context
+from callgate.user import User
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(eq=False, repr=False)
+class Pipeline:
+    """Takes one reply's calls as far as they can go without a person. Use it once."""
+
+    runtime: Runtime
+    user: User
+    lease: Lease
+    catalogue: Snapshot
+    _: KW_ONLY
+    deny_reason: str | None = None
+    """Why nothing may run for this user."""
+    deadline: float = math.inf
+    """When the run's time budget ends, by `time.monotonic`."""
+    wait_for_running_calls: bool = False
+    """Whether to wait for the calls that another process is running."""
+    fsync_untrusted_mark: bool = False
+    """Whether the caller keeps results outside the ledger, so that the mark must outlast a power cut with them."""
+    on_change: Callable[[CallRow], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.run: RunRow | None = None
+        """The lease's run, as the last transaction left it."""
+        self._validated: dict[str, ValidCall | InvalidCall] = {}
+        self._queue = CallQueue()
+        self._spans = CallSpans(self.catalogue)
+        self._executions = Executions(self._spans.within)
+
+    async def submit(self, submission: Submission) -> dict[str, CallRow]:
+        """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
+        for call in submission.calls:
+            await self._validate(call.id, submission.run_id, call.name, call.arguments)
+        self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
+        return await self._work(submission)
+
+    async def resume(self, calls: Sequence[CallRow]) -> dict[str, CallRow]:
+        """Go on with calls that are in the ledger, and return them by id."""
+        self._queue.calls = {call.id: call for call in calls}
+        self._queue.fill((call.id, call.effect) for call in calls)
+        return await self._work(None)
+
+    async def _work(self, submission: Submission | None) -> dict[str, CallRow]:
+        try:
+            while True:
+                ended = self._executions.ended()
+                round_ = await self._gather(submission, ended)
+                result = await self._decide_and_record(round_)
+                self._forget(ended)
+                self._execute(result, is_first=submission is not None)
+                if not await self._wait_for_next_round():
+                    return self._queue.calls
+                submission = None
+        except LedgerError:
+            await self._record_later()
+            raise
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            await self._interrupt()
+            raise
+        finally:
+            self._spans.end_all(self._queue.calls)
+
+    async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any) -> None:
+        ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
+        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, seconds_until(self.deadline))
+
+    async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
+        """Prepare a round for the calls that have ended here, and for those whose turn it is."""
+        queue, ran = self._queue, {execution.call_id for execution in ended if not execution.only_verifies}
+        for execution in ended:
+            queue.put_back(execution.call_id)
+        due = {call_id: None if call_id in ran else await self._propose(call_id) for call_id in queue.reads}
+        due |= await self._gather_writes(ran)
+        return Round(
+            policy=self.runtime.policy,
+            lease=self.lease,
+            submission=submission,
+            validated=self._validated,
+            call_ids=[] if submission else list(due),
+            proposals={call_id: proposal for call_id, proposal in due.items() if proposal},
+            outcomes=[execution.outcome for execution in ended if execution.outcome],
+            ahead=queue.ahead,
+            ended_before=ran | {each for each in due if queue.state_of(each) not in (*UNSTARTED, State.RUNNING)},
+            started=self._executions.started,
+            verified=self._executions.verified,
+        )
+
+    async def _gather_writes(self, ran: Set[str]) -> dict[str, Proposal | None]:
+        """Take the writes up to the first that may start. The rules of a later one must see what that one did."""
+        queue, due = self._queue, dict[str, Proposal | None]()
+        is_behind_waiting = queue.ahead.waiting is not None
+        for call_id in queue.writes():
+            if call_id in ran:
+                due[call_id] = None
+                continue
+            proposal = due[call_id] = await self._propose(call_id)
+            is_behind_waiting |= queue.will_wait(call_id, proposal)
+            if queue.state_of(call_id) == State.RUNNING or (proposal and not is_behind_waiting):
+                break
+        return due
+
+    async def _propose(self, call_id: str) -> Proposal | None:
+        if not self._queue.needs_proposal(call_id):
+            return None
+        if call_id not in self._validated:
+            call = self._queue.calls[call_id]
+            await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"))
+        policy = self.runtime.policy
+        return await gather(self._validated[call_id], policy, deadline=self.deadline, deny_reason=self.deny_reason)
+
+    async def _decide_and_record(self, round_: Round) -> RoundResult:
+        """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
+        durable = any(proposal.call.effect == "write" for proposal in round_.proposals.values())
+        durable |= self.fsync_untrusted_mark and any(outcome.taints for outcome in round_.outcomes)
+        return await self.runtime.transact(self.lease.key, round_.needs(), partial(play, round_), durable=durable)
+
+    def _execute(self, result: RoundResult, *, is_first: bool) -> None:
+        """Start the calls that a committed round has claimed."""
+        if is_first:  # The ledger may have added calls that go before the submitted ones.
+            self._queue.fill((call.id, call.effect) for call in result.calls)
+        self._queue.update(result)
+        self.run = result.run
+        for call, valid in result.to_run:
+            self._validated[call.id] = valid
+            self._executions.start(Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1))
+        for _, valid in result.to_verify:
+            self._executions.start(Execution(valid, only_verifies=True))
+        for call in result.calls:
+            if call.id in self._validated:
+                self._spans.follow(call)
+            if self.on_change:
+                self.on_change(call)
+
+    async def _wait_for_next_round(self) -> bool:
+        """Return True once another round has something to do, or False if none will."""
+        has_lost_run = self.lease.run_id is not None and self.run is None
+        next_states = set() if has_lost_run else self._queue.next_states()
+        if next_states - {State.RUNNING}:
+            return True
+        if self._executions:
+            await self._executions.wait_for_one()
+        elif has_lost_run:
+            raise LeaseLost(self.lease)
+        elif next_states and self.wait_for_running_calls:
+            await asyncio.sleep(_POLL_SECONDS)
+        else:
+            return False
+        return True
+
+    async def _interrupt(self) -> None:
+        """Leave no call of ours running, neither in the event loop nor in the ledger."""
+        ended = await self._executions.stop(cancel=True)
+        try:
+            await outcomes.record_interruption(self.runtime, self.lease, ended)
+        except LedgerError:
+            await self._record_later()
+        else:
+            self._forget(ended)
+
+    async def _record_later(self) -> None:
+        """Let what has started finish, and record it when the ledger is back. Cutting it short would lose more."""
+        ended = await self._executions.stop(cancel=False)
+        for execution in ended:
+            outcomes.record_when_possible(self.runtime, self.lease, execution)
+        self._forget(ended)
+
+    def _forget(self, ended: Sequence[Execution]) -> None:
+        for execution in ended:
+            self._executions.remove(execution)
+            outcomes.watch_for_late_success(self.runtime, self.lease, execution)

@@ -1,0 +1,72 @@
+"""Deciding a single call without running it: for `explain`, and for a framework that asks before it calls."""
+
+from dataclasses import dataclass
+
+from callgate import user_code
+from callgate.gate import submit
+from callgate.gate.decide import Decision, Start, add_needs, decide
+from callgate.gate.gather import Proposal, gather
+from callgate.gate.order import FIRST
+from callgate.gate.rounds import expire_overdue
+from callgate.gate.runtime import Runtime
+from callgate.gate.states import UNSTARTED, State
+from callgate.gate.transitions import apply
+from callgate.gate.validate import validate
+from callgate.ledger import ConversationKey, LedgerState, Needs
+from callgate.ledger.leases import Lease
+from callgate.ledger.rows import CallRow
+from callgate.policy import Policy
+from callgate.tools import Context
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """A submission of one call, validated and gathered."""
+
+    submission: submit.Submission
+    proposal: Proposal
+    policy: Policy
+
+    @classmethod
+    async def of(
+        cls, runtime: Runtime, key: ConversationKey, submission: submit.Submission, policy: Policy
+    ) -> "Preview":
+        (call,) = submission.calls
+        ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id, runtime.deps)
+        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, user_code.HOOK_SECONDS)
+        return cls(submission, await gather(validated, policy), policy)
+
+    def needs(self) -> Needs:
+        needs = Needs()
+        submit.add_needs(needs, self.submission, {self.submission.calls[0].id: self.proposal.call})
+        add_needs(needs, self.proposal, self.policy)
+        return needs
+
+    def decide(self, state: LedgerState) -> tuple[CallRow, Decision, list[CallRow]]:
+        """Submit the call in memory. Return the call that would go on, its decision, and the writes before it."""
+        call_id, ahead = self.submission.calls[0].id, FIRST
+        expire_overdue(state)
+        calls = submit.submit(
+            state, self.submission, {call_id: self.proposal.call}, {call_id: self.proposal}, self.policy
+        )
+        call = submit.stands_for(calls[-1], state.calls)
+        earlier = calls[: calls.index(call)]
+        for write in earlier:
+            ahead = ahead.after(write, state)
+        return call, decide(call, self.proposal, state, self.policy, ahead), earlier
+
+
+async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.Submission) -> bool:
+    """Tell whether a call, or a write before it, waits for a person. Nothing is recorded unless one does."""
+    preview = await Preview.of(runtime, key, submission, runtime.policy)
+
+    def record_wait(state: LedgerState) -> bool:
+        call, decision, earlier = preview.decide(state)
+        if not isinstance(decision, Start):
+            apply(state, call, decision, Lease.nobodys(key))
+        is_behind_waiting = any(other.state == State.WAITING for other in earlier)
+        waits = call.state == State.WAITING or (call.state in UNSTARTED and is_behind_waiting)
+        state.is_discarded = not waits
+        return waits
+
+    return await runtime.transact(key, preview.needs(), record_wait)

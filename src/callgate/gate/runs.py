@@ -1,0 +1,88 @@
+"""The run that calls belong to: joining it, checking its lease, and counting its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from callgate.errors import Conflict
+from callgate.gate.states import Door, Status
+from callgate.gate.views import plus_usage
+from callgate.jsontext import dumps
+from callgate.ledger import LedgerState
+from callgate.ledger.leases import Lease
+from callgate.ledger.rows import MessageRow, RunRow
+from callgate.models import CODECS, Usage
+from callgate.models.wire import Api, Reply
+from callgate.user import User
+
+
+class LeaseLost(Conflict):
+    """The run was cancelled, or another process has taken it over."""
+
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(f"Run {lease.run_id} is no longer this process's.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """What an agent's run has done since its last transaction. The next one stores it."""
+
+    seconds: float
+    failures: int
+    messages: Sequence[MessageRow]
+    usage: Usage | None
+    """What requests other than the run's steps have cost, such as those for summaries."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredReply:
+    """How an agent keeps a reply in the conversation's history."""
+
+    before: Sequence[MessageRow]
+    """The messages that are stored only with the reply."""
+    message: MessageRow
+    """It gets its items once the calls' ids are known."""
+    prefix: str | None
+    """The model, instructions and tools of the request that the reply answers."""
+    offered: str | None
+
+
+def join(state: LedgerState, run_id: str, user: User, door: Door) -> RunRow:
+    """Return the run that new calls of this user go into, and add it if it is new."""
+    run = state.runs.get(run_id) or state.add_run(run_id, user, str(door))
+    if run.door == Door.AGENT and door != Door.AGENT:
+        raise Conflict(f"Run {run_id!r} belongs to an agent. Use another run_id.")
+    if run.status == Status.STOPPED:
+        raise Conflict(f"Run {run_id!r} was cancelled. Use another run_id.")
+    state.act_as(run_id, user)
+    return run
+
+
+def renew_lease(state: LedgerState, lease: Lease) -> RunRow | None:
+    """Return the lease's run and extend the lease; or return None if it no longer holds the run."""
+    run = state.run(lease.run_id or "")
+    if run.owner != lease.owner:
+        return None
+    run.due_at = state.now + lease.seconds
+    return run
+
+
+def save_progress(state: LedgerState, run: RunRow, progress: Progress) -> None:
+    run.seconds, run.failures = progress.seconds, progress.failures
+    state.add_messages(*progress.messages)
+    if progress.usage:
+        run.usage = plus_usage(run.usage, progress.usage)
+
+
+def count_step(run: RunRow, reply: Reply) -> None:
+    run.steps, run.usage = run.steps + 1, plus_usage(run.usage, reply.usage)
+
+
+def store_reply(state: LedgerState, run: RunRow, reply: Reply, stored: StoredReply, provider_ids: list[str]) -> None:
+    """Add a reply to the history, with the ids that its calls have in the ledger."""
+    conversation, message = state.conversation, stored.message
+    conversation.prefix, conversation.offered = stored.prefix, stored.offered or conversation.offered
+    if reply.items:
+        message.items = dumps(CODECS[cast(Api, message.api)].replay(reply, provider_ids))[1:-1]
+        message.step, message.calls, message.usage = run.steps, len(provider_ids), plus_usage(None, reply.usage)
+        state.add_messages(*stored.before, message)

@@ -1,0 +1,96 @@
+"""A gate's parts and its transactions: the one interface that callgate's own doors and tools build on."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from callgate import telemetry
+from callgate.gate.alerts import send_alert
+from callgate.gate.catalogue import Catalogue
+from callgate.gate.views import Run, run_view
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
+from callgate.ledger.conversation import commit, load
+from callgate.ledger.rows import EventRow, RunRow
+from callgate.policy import Policy
+from callgate.user import User
+from callgate.user_code import call_hook
+
+T = TypeVar("T")
+log = logging.getLogger("callgate")
+
+
+class CurrentUser(NamedTuple):
+    """A run's user as they are now."""
+
+    user: User
+    deny_reason: str | None = None
+    """Why nothing may run for them."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Runtime:
+    catalogue: Catalogue
+    policy: Policy
+    ledger: Ledger
+    deps: Any
+    load_user: Callable[[User], Any] | None
+    on_alert: Callable[[dict[str, Any]], Any] | None
+    listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
+    """Each is told every audit event once it is committed. They must not block."""
+    is_closed: bool = False
+
+    async def transact(
+        self, key: ConversationKey, needs: Needs, work: Callable[[LedgerState], T], *, durable: bool = False
+    ) -> T:
+        """Load a conversation under its user's lock, let `work` change it in memory, and commit the changes.
+
+        `work` may be run again, so it must change nothing else. With `durable`, the commit is synced to the disk.
+        """
+
+        def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]]:
+            state = load(tx, key, needs)
+            result = work(state)
+            if state.is_discarded:
+                return result, []
+            commit(tx, state, self.ledger.chain_keys)
+            return result, state.events
+
+        committed = await self.ledger.write(load_work_commit, durable=durable, on_commit=self._publish)
+        return committed[0]
+
+    async def get_run(self, run_id: str) -> Run:
+        return run_view(*await self.ledger.read(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))))
+
+    async def current_user(self, run: RunRow, seconds: float | None = None) -> CurrentUser | None:
+        """Look a run's user up again. Return None if that failed, in which case the run is left for a later try."""
+        stored = User(**json.loads(run.actor))
+        if self.load_user is None:
+            return CurrentUser(stored)
+        try:
+            user = await call_hook(self.load_user, stored, seconds=seconds)
+        except Exception as error:
+            log.error("load_user raised %s, so run %s is left for a later try.", type(error).__name__, run.id)
+            return None
+        if not isinstance(user, User) or user.id != stored.id or user.tenant not in (None, stored.tenant):
+            return CurrentUser(stored, "The user could not be looked up again: load_user did not give the same user.")
+        return CurrentUser(User(user.id, user.roles, stored.tenant, **(stored.attributes | user.attributes)))
+
+    def close(self) -> None:
+        self.is_closed = True
+        for toolset in self.catalogue.toolsets:
+            toolset.close()
+        self.ledger.close()
+
+    def _publish(self, committed: tuple[Any, list[EventRow]]) -> None:
+        _, events = committed
+        telemetry.count(events, self.catalogue)
+        for event in events:
+            if event.kind == "alert":
+                send_alert(event, self.on_alert)
+            for listener in self.listeners:
+                try:
+                    listener(event)
+                except Exception:
+                    log.exception("A listener to the audit log failed.")

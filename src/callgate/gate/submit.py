@@ -1,0 +1,196 @@
+"""Finding or proposing calls. Every door's calls enter the ledger here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from callgate.gate import runs
+from callgate.gate.decide import Refuse, can_repeat
+from callgate.gate.gather import Proposal
+from callgate.gate.order import are_of_one_reply
+from callgate.gate.states import UNSTARTED, Cause, Door, State
+from callgate.gate.transitions import move, refuse, update_status
+from callgate.gate.validate import InvalidCall, ValidCall
+from callgate.jsontext import digest
+from callgate.ledger import LedgerState, Needs
+from callgate.ledger.rows import CallRow, RunRow
+from callgate.models.wire import ModelError, Reply
+from callgate.policy import Policy
+from callgate.policy.entries import DEFAULT_EXPIRY
+from callgate.user import User
+
+MAX_CALLS = 1000
+"""The most calls that one reply may hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class RequestedCall:
+    """A call as it came through a door."""
+
+    id: str
+    name: Any
+    arguments: Any
+    skip: Refuse | None = None
+    """Set where an agent's budget or `tool_choice` rules the call out."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartOfReply:
+    """The reply that a single call came in, where a framework hands over a reply's calls one by one."""
+
+    id: str
+    step: int
+    is_whole: bool
+    runs_earlier_writes: bool
+    """False where the framework's adapter starts a reply's writes in order by itself."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submission:
+    """The calls that a door hands to the gate."""
+
+    user: User
+    door: Door
+    run_id: str
+    calls: Sequence[RequestedCall]
+    reply: Reply | PartOfReply | None = None
+    has_lasting_ids: bool = True
+    """Whether asking again gives the same ids. Only then is it worth recording that a call stands for another."""
+    progress: runs.Progress | None = None
+    stored_reply: runs.StoredReply | None = None
+
+
+def check_size(reply: Reply) -> None:
+    if len(reply.calls) > MAX_CALLS:
+        raise ModelError(
+            f"The reply holds {len(reply.calls):,} calls, and one may hold {MAX_CALLS:,}. None of them ran."
+        )
+
+
+def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall]) -> None:
+    """Add all that `submit` will read from the ledger."""
+    needs.runs.add(submission.run_id)
+    if submission.has_lasting_ids:
+        needs.calls.update(call.id for call in submission.calls)
+    writes = [call for call in validated.values() if isinstance(call, ValidCall) and call.tool.effect == "write"]
+    needs.open_fingerprints.update(write.fingerprint for write in writes)
+    if isinstance(reply := submission.reply, Reply):
+        needs.provider_ids.update(call.id for call in reply.calls if call.id)
+    elif reply:
+        needs.untrusted_source = True
+        if writes:
+            needs.writes_of_replies.add((submission.run_id, reply.id))
+
+
+def submit(
+    state: LedgerState,
+    submission: Submission,
+    validated: Mapping[str, ValidCall | InvalidCall],
+    proposals: Mapping[str, Proposal],
+    policy: Policy,
+) -> list[CallRow]:
+    """Find the submitted calls, or propose them. Return them in order, each after the calls that go before it."""
+    if all(call.id in state.calls for call in submission.calls):
+        own = [state.calls[call.id] for call in submission.calls]
+    else:
+        approved = {
+            call.id: _approved_equal(state, validated[call.id], proposals.get(call.id)) for call in submission.calls
+        }
+        if submission.door == Door.AGENT:  # An agent's approved call runs when its own run is resumed.
+            approved = {}
+        if not submission.has_lasting_ids and (equal := approved.get(submission.calls[0].id)):
+            state.act_as(equal.run_id, submission.user)
+            return [equal]
+        own = _propose_all(state, submission, validated, policy)
+        for call in own:
+            if call.state == State.PROPOSED and (equal := approved.get(call.id)):
+                call.repeats, call.output = equal.id, f"This ran as the approved call {equal.id}."
+                move(state, call, State.REPEAT, Cause.APPROVAL, f"It asks again for {equal.id}, which is approved.")
+    ordered = [*_earlier_writes(state, submission, own[0]), *own]
+    return list({each.id: each for call in ordered for each in (stands_for(call, state.calls), call)}.values())
+
+
+def stands_for(call: CallRow, calls: Mapping[str, CallRow]) -> CallRow:
+    """Return the approved call that runs in this call's place, or else the call itself."""
+    return calls[call.repeats] if call.cause == Cause.APPROVAL and call.repeats else call
+
+
+def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | InvalidCall, policy: Policy) -> CallRow:
+    """Add a call to a run, in the state `proposed`."""
+    call = CallRow(
+        call_id, run.id, run.calls, run.steps, run.tenant, run.conversation, run.user_id, given.name, state.now
+    )
+    call.given, call.arguments, call.masked = given.given, given.arguments, given.masked
+    call.untrusted, call.block_seconds = state.conversation.untrusted, policy.settings.block_after_alert
+    call.queued_until = state.now + DEFAULT_EXPIRY
+    if isinstance(given, ValidCall):
+        call.effect, call.definition = given.tool.effect, given.tool.digest
+        call.fingerprint, call.business_key = given.fingerprint, given.business_key
+    run.calls += 1
+    state.add_call(call)
+    update_status(state, run)
+    return call
+
+
+def _propose_all(
+    state: LedgerState, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall], policy: Policy
+) -> list[CallRow]:
+    run, reply = runs.join(state, submission.run_id, submission.user, submission.door), submission.reply
+    if submission.progress:
+        runs.save_progress(state, run, submission.progress)
+    if isinstance(reply, Reply):
+        runs.count_step(run, reply)
+        run.text = None  # The run goes on, even if it had an answer.
+    calls = [propose(state, run, call.id, validated[call.id], policy) for call in submission.calls]
+
+    cut_off = None
+    if isinstance(reply, Reply):
+        _place_in_whole_reply(state, calls, reply)
+        cut_off = None if reply.stop == "calls" else f" ({reply.finish or 'no stop reason'})"
+        if submission.stored_reply:
+            runs.store_reply(state, run, reply, submission.stored_reply, [call.provider_id or "" for call in calls])
+    elif reply:
+        _place_in_part_of_reply(state, run, calls[0], reply)
+        cut_off = None if reply.is_whole else ""
+
+    for call, requested in zip(calls, submission.calls, strict=True):
+        if cut_off is not None:
+            reason = f"The reply was cut off or refused{cut_off}, so none of its calls ran."
+            move(state, call, State.SKIPPED, Cause.REPLY, reason)
+        elif requested.skip:
+            refuse(state, call, requested.skip)
+    return calls
+
+
+def _place_in_whole_reply(state: LedgerState, calls: Sequence[CallRow], reply: Reply) -> None:
+    """Give each call its reply, and a provider id that is unique in the conversation. Providers' own ids repeat."""
+    for call, sent in zip(calls, reply.calls, strict=True):
+        is_unique = sent.id and sent.id not in state.provider_ids
+        call.reply, call.provider_id = str(call.step), sent.id if is_unique else f"call_{digest(call.id)[:24]}"
+        state.provider_ids.add(call.provider_id)
+
+
+def _place_in_part_of_reply(state: LedgerState, run: RunRow, call: CallRow, reply: PartOfReply) -> None:
+    call.reply, call.step, run.steps = reply.id, reply.step, max(run.steps, reply.step)
+    source = state.calls.get(state.conversation.untrusted_call or "")
+    if source and are_of_one_reply(source, call):
+        call.untrusted = None  # The model proposed both before it saw the result of either.
+
+
+def _approved_equal(state: LedgerState, given: ValidCall | InvalidCall, proposal: Proposal | None) -> CallRow | None:
+    """Return the approved call that this one asks for again. A caller with no run to resume gets it run this way."""
+    if isinstance(given, InvalidCall) or (proposal and not can_repeat(proposal)):
+        return None
+    return next((call for call in state.calls_with(given.fingerprint) if call.state == State.APPROVED), None)
+
+
+def _earlier_writes(state: LedgerState, submission: Submission, call: CallRow) -> list[CallRow]:
+    """Return the writes that came before a call in its reply, and were submitted before it."""
+    reply = submission.reply
+    if not isinstance(reply, PartOfReply) or call.effect != "write" or call.state not in UNSTARTED:
+        return []
+    earlier = [other for other in state.calls_of(call.run_id) if other.position < call.position]
+    writes = [other for other in earlier if other.effect == "write" and are_of_one_reply(other, call)]
+    return [
+        write for write in writes if reply.runs_earlier_writes or stands_for(write, state.calls).state not in UNSTARTED
+    ]

@@ -1,0 +1,166 @@
+"""Moving calls and runs from state to state, in memory. Each move comes with its audit event and all that follows."""
+
+from typing import assert_never
+
+from callgate.errors import Conflict
+from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait
+from callgate.gate.outputs import key_taken, repeat_of
+from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
+from callgate.jsontext import dumps
+from callgate.ledger import LedgerState
+from callgate.ledger.leases import Lease
+from callgate.ledger.rows import CallRow, RunRow
+from callgate.policy.verdict import write_asks
+
+WAITING_REASON = "This is waiting for a person's approval."
+"""The reason of a waiting run. It may be shown to the customer, so it gives no rule away."""
+_ALERT_WINDOW, _ALERT_ABOVE = 100, 10
+_KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOOL)
+"""After a move with one of these causes, a call still shows the rule that decided it. Otherwise it shows the cause."""
+
+
+def apply(state: LedgerState, call: CallRow, decision: Decision, lease: Lease) -> None:
+    """Carry out a decision. A call that starts is claimed under `lease`."""
+    match decision:
+        case Start():
+            _start(state, call, decision, lease)
+        case Wait(asks, rule, reason):
+            call.asks, call.approver, call.approver_roles = write_asks(asks), None, None
+            call.expires_at = state.now + min(ask.expires for ask in asks)
+            move(state, call, State.WAITING, Cause.RULE, reason, rule=rule)
+        case Refuse():
+            refuse(state, call, decision)
+        case Repeat(first, cause, reason):
+            call.repeats = first.id if first else None
+            if first and cause == Cause.REPEAT:
+                call.result, call.taints, call.output = first.result, first.taints, repeat_of(first)
+            else:
+                call.output = key_taken(reason)
+            move(state, call, State.REPEAT, cause, reason)
+        case Hold(until):
+            if until and call.state == State.PROPOSED:
+                call.queued_until = until
+        case _:
+            assert_never(decision)
+
+
+def refuse(state: LedgerState, call: CallRow, refusal: Refuse) -> None:
+    move(state, call, refusal.state, refusal.cause, refusal.reason, rule=refusal.rule)
+
+
+def move(
+    state: LedgerState,
+    call: CallRow,
+    to: State,
+    cause: Cause,
+    reason: str | None = None,
+    *,
+    rule: str | None = None,
+    by: str | None = None,
+) -> None:
+    """Move a call to another state. `reason` goes into the audit log, so it holds no secret and no tool's text."""
+    was, run = call.state, state.run(call.run_id)
+    if to not in MOVES.get(was, ()):
+        raise Conflict(f"Call {call.id} is {was}, so it can't become {to}.")
+    state.set_state(call, str(to))
+    call.cause, call.reason = str(cause), reason
+    call.rule = rule or (call.rule if cause in _KEEP_RULE else str(cause))
+    record_event(state, call, "call", to, reason, by=by)
+    if call.taints:
+        mark_untrusted(state, call.tool, call.id)
+    is_first_outcome = was in (*UNSTARTED, State.RUNNING) and to not in (*UNSTARTED, State.RUNNING)
+    if is_first_outcome and cause != Cause.BLOCKED:
+        _count_toward_alert(state, call)
+    if run.door == Door.AGENT and run.status == Status.WAITING and cause in (Cause.ANSWER, Cause.EXPIRY):
+        run.due_at = state.now
+    update_status(state, run)
+
+
+def record_event(
+    state: LedgerState, call: CallRow, kind: str, outcome: str, reason: str | None, *, by: str | None = None
+) -> None:
+    """Add an audit event about a call."""
+    state.record(
+        state.run(call.run_id),
+        kind,
+        outcome,
+        call_id=call.id,
+        tool=call.tool,
+        arguments=call.masked or call.arguments,
+        rule=call.rule,
+        cause=call.cause if kind == "call" else None,
+        reason=reason,
+        approver=by or call.approver,
+        seconds=None if outcome == State.RUNNING else call.seconds,
+    )
+
+
+def mark_untrusted(state: LedgerState, source: str, call_id: str | None = None) -> None:
+    """Note that the model has been shown untrusted text. The conversation keeps its first source."""
+    if state.conversation.untrusted is None:
+        state.conversation.untrusted, state.conversation.untrusted_call = source, call_id
+
+
+def expire_if_overdue(state: LedgerState, call: CallRow) -> None:
+    """Expire an approval that is past its deadline, or give up a running call whose lease has ended."""
+    if call.state in (State.WAITING, State.APPROVED) and (call.expires_at or 0) <= state.now:
+        move(state, call, State.EXPIRED, Cause.EXPIRY, "Nobody approved and ran it in time.")
+    elif call.state == State.RUNNING and (call.lease_until or 0) < state.now:
+        give_up(state, call, Cause.LEASE, "The process that ran it stopped.")
+
+
+def give_up(state: LedgerState, call: CallRow, cause: Cause, reason: str) -> None:
+    """Stop expecting the outcome of a running call. A write may have happened all the same."""
+    move(state, call, State.UNKNOWN if call.effect == "write" else State.FAILED, cause, reason)
+
+
+def set_status(run: RunRow, to: Status, reason: str | None = None) -> None:
+    if to != run.status and to not in RUN_MOVES.get(run.status, ()):
+        raise Conflict(f"Run {run.id} is {run.status}, so it can't become {to}.")
+    run.status, run.reason = str(to), reason
+
+
+def update_status(state: LedgerState, run: RunRow) -> None:
+    """Derive the status of a run that has no agent from the states of its calls."""
+    if run.door == Door.AGENT or run.status == Status.STOPPED:
+        return
+    counts = state.open_counts
+    if counts[run.id, State.WAITING] or counts[run.id, State.APPROVED]:
+        set_status(run, Status.WAITING, WAITING_REASON)
+    elif counts[run.id, State.RUNNING] or counts[run.id, State.PROPOSED]:
+        set_status(run, Status.RUNNING)
+    else:  # An application's own loop goes on until it hands in the model's answer.
+        set_status(run, Status.RUNNING if run.door == Door.LOOP and run.text is None else Status.DONE)
+
+
+def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> None:
+    call.owner, call.lease_until, call.attempts = lease.owner, state.now + lease.seconds, call.attempts + 1
+    if call.started_at is None:
+        call.started_at, call.amounts = state.now, dumps(start.amounts) if start.amounts else None
+    if start.resolvers:
+        call.asks = write_asks(start.resolvers)
+    if start.probe_until:
+        state.breakers[call.tool].open_until = start.probe_until
+    if call.state == State.RUNNING:  # A read that is taken over stays in its state.
+        call.cause = str(start.cause)
+        record_event(state, call, "call", State.RUNNING, start.reason)
+    else:
+        move(state, call, State.RUNNING, start.cause, start.reason, rule=start.rule)
+
+
+def _count_toward_alert(state: LedgerState, call: CallRow) -> None:
+    user = state.user
+    user.recent = (user.recent + ("x" if call.state in FAULTS else "."))[-_ALERT_WINDOW:].lstrip(".")
+    faults = user.recent.count("x")
+    if faults <= _ALERT_ABOVE:
+        user.alerted = 0
+    elif not user.alerted:
+        user.alerted = 1
+        if call.block_seconds:  # After the block the count starts anew, so that another block can follow.
+            user.blocked_until, user.recent = state.now + call.block_seconds, ""
+        reason = f"{faults} of this user's last {_ALERT_WINDOW} calls failed or were refused."
+        raise_alert(state, call, "blocked" if call.block_seconds else "raised", reason)
+
+
+def raise_alert(state: LedgerState, call: CallRow, outcome: str, reason: str) -> None:
+    state.record(state.run(call.run_id), "alert", outcome, call_id=call.id, tool=call.tool, reason=reason)

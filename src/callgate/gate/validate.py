@@ -1,0 +1,130 @@
+"""The first stage: is this a well-formed call of a tool that the gate has?"""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from callgate.errors import did_you_mean
+from callgate.gate.catalogue import Snapshot
+from callgate.jsontext import dumps
+from callgate.tools import Context, Tool
+from callgate.tools.arguments import MAX_BYTES, Invalid, parse, printable
+from callgate.tools.secrets import MASK, Secrets
+from callgate.tools.tool import Arguments
+from callgate.user_code import HookTimeout, call_hook
+
+log = logging.getLogger("callgate")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+class _Call:
+    name: str
+    given: str | None
+    """The arguments as they came, as JSON."""
+    arguments: str | None
+    masked: str | None
+    """The arguments without secrets. None where nothing is secret, or where they can't be masked."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+class InvalidCall(_Call):
+    reason: str
+    timed_out: bool = False
+    """Whether one of the application's validators was too slow, so that a later try may find the call valid."""
+    effect: None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+class ValidCall(_Call):
+    tool: Tool
+    ctx: Context
+    values: dict[str, Any]
+    """The arguments in the one form that rules, approvals and repeats see."""
+    payload: Any
+    """The arguments as the tool's handler takes them."""
+    fingerprint: str
+    business_key: str | None
+
+    @property
+    def effect(self) -> str:
+        return self.tool.effect
+
+    def as_call(self, call_id: str, run_id: str) -> "ValidCall | None":
+        """Return this call under an equal call's ids; or None if ids are among its arguments, which then differ."""
+        if {"call_id", "run_id", "idempotency_key"} & set(self.tool.bind.values()):
+            return None
+        ctx = replace(self.ctx, call_id=call_id, run_id=run_id, idempotency_key=self.business_key or call_id)
+        return replace(self, ctx=ctx)
+
+
+async def validate(
+    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, seconds: float
+) -> ValidCall | InvalidCall:
+    """Check a call against its tool's schema. The application's own validators get `seconds` to return."""
+    tool = catalogue.tools.get(name) if isinstance(name, str) else None
+    if tool is None:
+        name = printable(str(name), 200)
+        reason = f"There is no tool named {name!r}.{did_you_mean(name, catalogue.tools)}"
+        return _invalid(name, reason, arguments, catalogue.secrets, None)
+    try:
+        if tool.has_validators:
+            read, ctx, business_key = await call_hook(_read, tool, arguments, ctx, seconds=seconds)
+        else:
+            read, ctx, business_key = _read(tool, arguments, ctx)
+    except Invalid as error:
+        reason = f"The arguments of {name} were refused: {error}"
+        return _invalid(name, reason + "." * (reason[-1] not in ".?"), arguments, tool.schema.secrets, tool)
+    except Exception as error:
+        log.error("Validating a call of %s (%s) raised %s.", name, ctx.call_id, type(error).__name__)
+        reason = f"The arguments of {name} could not be checked ({type(error).__name__})."
+        invalid = _invalid(name, reason, arguments, tool.schema.secrets, tool)
+        return replace(invalid, timed_out=isinstance(error, HookTimeout))
+    masked = tool.schema.secrets.mask(read.values)
+    return ValidCall(
+        name=tool.name,
+        given=_as_given(arguments),
+        arguments=dumps(read.values),
+        masked=None if masked == read.values else dumps(masked),
+        tool=tool,
+        ctx=ctx,
+        values=read.values,
+        payload=read.payload,
+        fingerprint=tool.fingerprint(read.values),
+        business_key=business_key,
+    )
+
+
+def _read(tool: Tool, arguments: Any, ctx: Context) -> tuple[Arguments, Context, str | None]:
+    """Read the arguments and the business key. That key, where there is one, becomes the idempotency key."""
+    read = tool.read(arguments, ctx)
+    if business_key := tool.business_key(read.values, ctx.user.tenant or ""):
+        ctx = replace(ctx, idempotency_key=business_key)
+        if "idempotency_key" in tool.bind.values():
+            read = tool.read(arguments, ctx)
+    return read, ctx, business_key
+
+
+def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Tool | None) -> InvalidCall:
+    given = _as_given(arguments)
+    try:
+        values = parse(arguments)
+    except Invalid:
+        # Text that doesn't parse can't be masked, so the audit log gets none of it.
+        return InvalidCall(name=name, reason=reason, given=given, arguments=None, masked=None)
+    masked = secrets.mask(values)
+    if tool and any(map(secrets.covers, [*tool.schema.properties, *secrets.declared])):
+        # A secret may have come under a misspelt name.
+        masked = {key: value if key in tool.schema.properties else MASK for key, value in masked.items()}
+    return InvalidCall(name=name, reason=reason, given=given, arguments=dumps(values), masked=dumps(masked))
+
+
+def _as_given(arguments: Any) -> str | None:
+    if isinstance(arguments, bytes):
+        arguments = arguments[: MAX_BYTES + 1].decode(errors="replace")
+    if isinstance(arguments, str):
+        return dumps(arguments if len(arguments) <= MAX_BYTES else arguments[:2000])
+    with suppress(TypeError, ValueError, RecursionError):
+        text = dumps(arguments)
+        return text if len(text) <= MAX_BYTES and isinstance(arguments, dict) else dumps(text[:2000])
+    return None

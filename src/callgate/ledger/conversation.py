@@ -1,0 +1,232 @@
+"""Loading one conversation under its user's lock, and committing what changed. Each takes one round trip.
+
+The user's lock covers their conversations, runs, calls, own limits and alert count. Whatever users share has a lock
+of its own. Every transaction takes its locks in one order: user, conversation, keys and limits by name, breakers by
+tool. The reads are separate statements after the locks, since a statement sees only what was committed as it began.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
+
+from callgate.errors import Conflict, NotPermitted
+from callgate.ledger.audit import ChainKeys
+from callgate.ledger.queries import COUNTED, HOLDS_KEY, OPEN
+from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, Row, RunRow, UserRow
+from callgate.ledger.sql import Statement, Transaction, changed_columns, insert, placeholders, select, update
+from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, LimitKey, Needs, Used
+
+R = TypeVar("R", bound=Row)
+_HERE = "tenant = ? AND conversation = ?"
+_CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
+_LAST_RUN = f"(SELECT run_id {_CONVERSATION})"
+_LAST_MESSAGE = f"WHERE {_HERE} ORDER BY position DESC LIMIT 1"
+
+
+def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = True) -> LedgerState:
+    """Read all that `needs` names. Without `lock`, the state may be looked at but not committed."""
+    queries: dict[Any, Statement] = {}
+    if lock:
+        tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
+        tx.lock([f"conversation\n{key.tenant}\n{key.conversation}"])  # Two users may both name a new one.
+        tx.lock(needs.business_keys | _shared_limits(key, needs))
+    for tool in sorted(needs.breakers | needs.new_breakers):
+        queries["breaker", tool] = _breaker(tx, key, tool, lock=lock, create=tool in needs.new_breakers)
+    queries.update(_queries(tx, key, needs))
+    results = tx.send(*queries.values())
+    return _state_from(key, needs, {name: result.rows for name, result in zip(queries, results, strict=True)})
+
+
+def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
+    """Queue every change, to be sent with the transaction's COMMIT. The locks ensure that no row has changed."""
+    for event in state.events:
+        run = state.runs[event.run_id]
+        keys.sign(event, run.head)
+        run.head = event.hash
+    # A write that has given up its business key must be stored before the write that takes it.
+    for row, loaded in sorted(state.loaded, key=lambda pair: getattr(pair[0], "state", "") in KEY_HOLDING_STATES):
+        if isinstance(row, BreakerRow) and not row.failures:
+            tx.queue(Statement("DELETE FROM callgate_breakers WHERE tenant = ? AND tool = ?", [row.tenant, row.tool]))
+        elif columns := changed_columns(row, loaded):
+            tx.queue(update(row, *columns))
+    tx.queue(*map(insert, [*state.added, *state.events]))
+
+
+def _shared_limits(key: ConversationKey, needs: Needs) -> set[str]:
+    """Name the locks of the limits that other users count against too."""
+    scopes = {"tenant": key.tenant, "all": ""}
+    return {f"limit\n{limit.tool}\n{scopes[limit.per]}" for limit in needs.limits if limit.per in scopes}
+
+
+def _breaker(tx: Transaction, key: ConversationKey, tool: str, *, lock: bool, create: bool) -> Statement:
+    if create:  # The update changes nothing, but it locks the row.
+        keep = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures RETURNING *"
+        return insert(BreakerRow(key.tenant, tool, failures=0, open_until=0.0), keep)
+    where = "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else "")
+    return Statement(select(BreakerRow, where), [key.tenant, tool])
+
+
+def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[Any, Statement]]:
+    """Yield each query of a load, under the name by which `_state_from` takes its rows."""
+    here = key.tenant, key.conversation
+    yield "now", Statement(f"SELECT {tx.clock}")
+    yield "user", Statement(select(UserRow, "WHERE tenant = ? AND id = ?"), [key.tenant, key.user_id])
+    yield "conversation", Statement(select(ConversationRow, "WHERE tenant = ? AND id = ?"), here)
+    counts = f"SELECT run_id, state, count(*) FROM callgate_calls WHERE {_HERE} AND {OPEN} GROUP BY run_id, state"
+    yield "open_counts", Statement(counts, here)
+
+    calls = list(_call_conditions(here, needs))
+    if calls:
+        yield "calls", _union([Statement(select(CallRow, f"WHERE {sql}"), values) for sql, values in calls])
+    run_ids = [Statement(f"SELECT run_id FROM callgate_calls WHERE {sql}", values) for sql, values in calls]
+    if run_ids := [*run_ids, *_run_ids(here, needs)]:
+        sql, values = _union(run_ids)
+        yield "runs", Statement(select(RunRow, f"WHERE id IN ({sql})"), values)
+
+    for limit in needs.limits:
+        yield limit, _counted(tx, key, limit)
+    if ids := needs.provider_ids:
+        sql = f"SELECT provider_id FROM callgate_calls WHERE {_HERE} AND provider_id IN {_list(ids)}"
+        yield "provider_ids", Statement(sql, [*here, *ids])
+    if needs.messages:
+        where = f"WHERE {_HERE} AND position >= (SELECT start {_CONVERSATION}) ORDER BY position"
+        yield "messages", Statement(select(MessageRow, where), here * 2)
+    elif needs.last_message:
+        yield "messages", Statement(select(MessageRow, _LAST_MESSAGE), here)
+
+
+def _run_ids(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
+    for run_id in needs.runs:
+        yield Statement("SELECT ?", [run_id])
+    for digest in needs.runs_ended_by:
+        yield Statement("SELECT id FROM callgate_runs WHERE door = 'loop' AND message_digest = ?", [digest])
+    if needs.last_run:
+        yield Statement(f"SELECT {_LAST_RUN}", here)
+
+
+def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
+    """Yield a condition for each kind of call that is needed. An index serves each."""
+    open_here = f"{_HERE} AND {OPEN}"
+    decided_here = f"{open_here} AND state <> 'proposed'"
+    if ids := list(needs.calls):
+        repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
+        yield Statement(f"id IN {_list(ids)}", ids)
+        yield Statement(f"id IN ({repeated})", ids)
+    for run_id in needs.calls_of_runs:
+        yield Statement("run_id = ?", [run_id])
+    for run_and_reply in needs.writes_of_replies:
+        writes = "run_id = ? AND reply = ? AND effect = 'write'"
+        yield Statement(writes, run_and_reply)
+        yield Statement(f"id IN (SELECT repeats FROM callgate_calls WHERE {writes})", run_and_reply)
+    if states := needs.calls_in_states:
+        yield Statement(f"{open_here} AND state IN {_list(states)}", [*here, *states])
+    if needs.untrusted_source:
+        yield Statement(f"id = (SELECT untrusted_call {_CONVERSATION})", here)
+
+    if fingerprints := needs.open_fingerprints:
+        yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
+    for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
+        wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id]
+        ended = "state IN ('done', 'no_effect', 'rejected')"
+        yield Statement(f"run_id = ? AND {ended} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])
+    if tools := needs.unknown_of_tools:
+        yield Statement(
+            f"{open_here} AND state IN ('running', 'unknown') AND tool || '' IN {_list(tools)}", [*here, *tools]
+        )
+    if keys := list(needs.business_keys):
+        yield Statement(f"{HOLDS_KEY} AND business_key IN {_list(keys)}", keys)
+        yield Statement(f"{decided_here} AND business_key IN {_list(keys)}", [*here, *keys])
+
+    if needs.last_run:
+        steps = f"(SELECT steps FROM callgate_runs WHERE id = {_LAST_RUN})"
+        yield Statement(f"run_id = {_LAST_RUN} AND step = {steps}", here * 2)
+    if needs.last_message:
+        run_id, step = (f"(SELECT {column} FROM callgate_messages {_LAST_MESSAGE})" for column in ("run_id", "step"))
+        yield Statement(f"run_id = {run_id} AND step = {step}", here * 2)
+    if needs.untold_calls:
+        yield Statement(f"{_HERE} AND told IS NOT NULL", here)
+
+
+def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statement:
+    """Return the query for a limit's use. The ledger's calls are the count, so a new limit sees the past too."""
+    here = key.tenant, key.conversation
+    # An approved call that runs in a new call's place counts in its own run.
+    approved = f"SELECT run_id FROM callgate_calls WHERE {_HERE} AND {OPEN} AND state = 'approved'"
+    # For a run or a conversation, `|| ''` keeps the planner off the index that spans all of a tool's calls.
+    scopes: dict[str, tuple[str, list[Any]]] = {
+        "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || '' = ?", [limit.run_id, *here]),
+        "conversation": (f"{_HERE} AND tool || '' = ?", [*here]),
+        "user": ("tenant = ? AND user_id = ? AND tool = ?", [key.tenant, key.user_id]),
+        "tenant": ("tenant = ? AND tool = ?", [key.tenant]),
+        "all": ("tool = ?", []),
+    }
+    scope, values = scopes[limit.per]
+    values, run_id = [*values, limit.tool], "run_id" if limit.per == "run" else "NULL"
+    if limit.window is not None:
+        scope, values = f"{scope} AND started_at > (SELECT {tx.clock} - ?)", [*values, limit.window]
+    counted = f"FROM callgate_calls WHERE {scope} AND {COUNTED}"
+    if limit.sum:
+        return Statement(f"SELECT {run_id}, amounts, arguments {counted}", values)
+    return Statement(f"SELECT {run_id}, count(*) {counted}{' GROUP BY run_id' * (limit.per == 'run')}", values)
+
+
+def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]]) -> LedgerState:
+    now, loaded, added = found["now"][0][0], list[tuple[Row, tuple[Any, ...]]](), list[Row]()
+
+    def keep(row: R, values: tuple[Any, ...]) -> R:
+        loaded.append((row, values))
+        return row
+
+    def found_or(name: str, new: R) -> R:
+        for values in found[name]:
+            return keep(type(new)(*values), values)
+        added.append(new)
+        return new
+
+    user = found_or("user", UserRow(key.tenant, key.user_id))
+    conversation = found_or("conversation", ConversationRow(key.tenant, key.conversation, key.user_id, now))
+    if conversation.user_id != key.user_id:
+        raise NotPermitted(f"The conversation {key.conversation!r} belongs to another user.")
+    state = LedgerState(now, user, conversation, loaded=loaded, added=added)
+
+    for values in found.get("runs", ()):
+        if ConversationKey.of_row(run := RunRow(*values)) == key:
+            state.runs[run.id] = keep(run, values)
+        elif run.id in needs.runs:
+            raise Conflict(f"The run id {run.id!r} is taken by another user or conversation. Use a new one.")
+    calls = [(CallRow(*values), values) for values in set(found.get("calls", ()))]
+    for call, values in sorted(calls, key=lambda pair: (pair[0].created_at, pair[0].position)):
+        if ConversationKey.of_row(call) == key:
+            state.index(keep(call, values))
+        elif call.business_key and call.state in KEY_HOLDING_STATES:
+            state.key_holders.setdefault(call.business_key, call)
+    for tool in needs.breakers | needs.new_breakers:
+        for values in found["breaker", tool]:
+            state.breakers[tool] = keep(BreakerRow(*values), values)
+
+    for limit in needs.limits:
+        state.used |= _used(limit, found[limit], {call.run_id for call in state.calls_in("approved")})
+    state.messages = [MessageRow(*values) for values in found.get("messages", ())]
+    state.provider_ids = {provider_id for (provider_id,) in found.get("provider_ids", ())}
+    state.open_counts.update({(run_id, name): count for run_id, name, count in found["open_counts"]})
+    return state
+
+
+def _used(limit: LimitKey, rows: list[Any], approved_runs: set[str]) -> dict[LimitKey, Used]:
+    run_ids = {limit.run_id, *approved_runs} if limit.per == "run" else {None}
+    used = {run_id: Used() for run_id in run_ids}
+    for run_id, *found in rows:
+        if run_id in used and limit.sum:
+            used[run_id].add(limit, *found)
+        elif run_id in used:
+            used[run_id].total += found[0]
+    return {limit._replace(run_id=run_id): used[run_id] for run_id in run_ids}
+
+
+def _union(queries: list[Statement]) -> Statement:
+    return Statement(
+        " UNION ALL ".join(sql for sql, _ in queries), [value for _, values in queries for value in values]
+    )
+
+
+def _list(values: Collection[Any]) -> str:
+    return f"({placeholders(len(values))})"

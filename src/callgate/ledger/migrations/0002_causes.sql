@@ -1,0 +1,46 @@
+-- Why a call last moved. Format 1 kept callgate's own reasons in `rule`, among the names of users' rules.
+ALTER TABLE callgate_calls ADD COLUMN cause TEXT;
+ALTER TABLE callgate_events ADD COLUMN cause TEXT;
+UPDATE callgate_calls SET cause = rule
+    WHERE state = 'repeat' AND rule IN ('approval', 'repeat')
+    OR state = 'unknown' AND rule IN ('lease', 'interrupted')
+    OR state = 'skipped' AND rule = 'reply'
+    OR state IN ('done', 'failed') AND rule = 'resolved' AND output IS NOT NULL AND result IS NULL;
+
+-- The reply that a call came in, which orders it among that reply's writes. Only open work needs one.
+ALTER TABLE callgate_calls ADD COLUMN reply TEXT;
+ALTER TABLE callgate_calls ADD COLUMN queued_until DOUBLE PRECISION;
+UPDATE callgate_calls
+    SET reply = CASE WHEN provider_id IS NULL THEN substr(id, 6, 16) || '.' ELSE '' END || CAST(step AS TEXT)
+    WHERE run_id IN (
+        SELECT run_id FROM callgate_calls WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')
+    );
+UPDATE callgate_calls
+    SET queued_until = coalesce(
+        (SELECT max(other.expires_at) FROM callgate_calls other WHERE other.run_id = callgate_calls.run_id),
+        created_at + 86400
+    )
+    WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown') AND state = 'proposed';
+
+-- The policy's `block_after_alert`, so that a process with no policy can apply it.
+ALTER TABLE callgate_calls ADD COLUMN block_seconds DOUBLE PRECISION;
+
+-- The state that the model last heard of, for a call whose outcome it has yet to hear.
+ALTER TABLE callgate_calls ADD COLUMN told TEXT;
+UPDATE callgate_calls
+    SET told = heard.state
+    FROM callgate_conversations c, (
+        SELECT 'proposed' AS state UNION ALL SELECT 'waiting' UNION ALL SELECT 'approved'
+        UNION ALL SELECT 'running' UNION ALL SELECT 'unknown'
+    ) heard
+    WHERE c.owed IS NOT NULL AND c.tenant = callgate_calls.tenant AND c.id = callgate_calls.conversation
+    AND c.owed LIKE '%"' || callgate_calls.id || '":"' || heard.state || '"%';
+CREATE INDEX callgate_calls_untold ON callgate_calls (tenant, conversation) WHERE told IS NOT NULL;
+ALTER TABLE callgate_conversations DROP COLUMN owed;
+ALTER TABLE callgate_users DROP COLUMN started;
+
+-- One write for each business key. A write that succeeds after its key was freed and used again holds it too.
+DROP INDEX callgate_one_write_a_key;
+CREATE UNIQUE INDEX callgate_one_write_a_key
+    ON callgate_calls (business_key, (CASE WHEN cause = 'late_success' THEN id ELSE '' END))
+    WHERE business_key IS NOT NULL AND state IN ('running', 'unknown', 'done');

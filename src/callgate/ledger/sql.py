@@ -1,0 +1,141 @@
+"""SQL statements with `?` placeholders, and the transaction that sends them to the database in batches."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from callgate.ledger.rows import Row
+
+R = TypeVar("R", bound=Row)
+
+
+class Statement(NamedTuple):
+    sql: str
+    values: Sequence[Any] = ()
+
+
+class Result(NamedTuple):
+    rows: list[Any]
+    changed: int
+    """How many rows the statement inserted, updated or deleted."""
+
+
+class Dialect(NamedTuple):
+    """The phrases in which the SQL of the two databases differs."""
+
+    serial: str
+    compact: str
+    has_table: str
+    lock: str | None
+    """Takes one named lock. None where a writing transaction excludes all others anyway."""
+    for_update: str
+    skip_locked: str
+    wait_for_event_writers: str | None
+
+
+class Connection(Protocol):
+    dialect: Dialect
+    clock: str
+    """An SQL expression for the time, in seconds since 1970."""
+
+    def run(self, statements: Sequence[Statement]) -> list[Result]:
+        """Run the statements in order, in one round trip."""
+
+
+class Transaction:
+    """Queued statements are sent with the next one whose result is needed, or else with the commit."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.dialect, self.clock = connection.dialect, connection.clock
+        self._queued: list[Statement] = []
+        self._now: float | None = None
+
+    @property
+    def now(self) -> float:
+        """The database's clock, read once."""
+        if self._now is None:
+            self._now = self.value(f"SELECT {self.clock}")
+        return self._now
+
+    def queue(self, *statements: Statement) -> None:
+        self._queued += statements
+
+    def lock(self, names: Iterable[str]) -> None:
+        """Queue named locks, which are held until the transaction ends. Sorting them prevents deadlocks."""
+        if self.dialect.lock:
+            self.queue(*(Statement(self.dialect.lock, [f"callgate:{name}"]) for name in sorted(names)))
+
+    def send(self, *statements: Statement) -> list[Result]:
+        """Send the queued statements and these in one round trip, and return the results of these."""
+        queued, self._queued = self._queued, []
+        return self._connection.run([*queued, *statements])[len(queued) :]
+
+    def execute(self, sql: str, *values: Any) -> int:
+        """Run one statement, and return how many rows it changed."""
+        return self.send(Statement(sql, values))[0].changed
+
+    def tuples(self, sql: str, *values: Any) -> list[Any]:
+        return self.send(Statement(sql, values))[0].rows
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """Return the first column of the query's first row, or None."""
+        found = self.tuples(sql, *values)
+        return found[0][0] if found else None
+
+    def rows(self, kind: type[R], where: str, *values: Any) -> list[R]:
+        return [kind(*row) for row in self.tuples(select(kind, where), *values)]
+
+    def row(self, kind: type[R], where: str, *values: Any) -> R | None:
+        found = self.rows(kind, where, *values)
+        return found[0] if found else None
+
+
+class _Table(NamedTuple):
+    columns: tuple[str, ...]
+    values_of: Callable[[Row], tuple[Any, ...]]
+    select: str
+
+
+_tables: dict[type[Row], _Table] = {}
+
+
+def _table(kind: type[Row]) -> _Table:
+    if kind not in _tables:
+        columns = tuple(field.name for field in fields(kind))
+        _tables[kind] = _Table(columns, attrgetter(*columns), f"SELECT {', '.join(columns)} FROM {kind.table}")
+    return _tables[kind]
+
+
+def columns_of(kind: type[Row]) -> tuple[str, ...]:
+    return _table(kind).columns
+
+
+def select(kind: type[Row], where: str) -> str:
+    """Return the query for whole rows of a table."""
+    return f"{_table(kind).select} {where}"
+
+
+def placeholders(count: int) -> str:
+    return ", ".join("?" * count)
+
+
+def insert(row: Row, on_conflict: str = "") -> Statement:
+    """Return the statement that stores a new row. Empty columns are left out, so the database can number an event."""
+    table = _table(type(row))
+    given = {name: value for name, value in zip(table.columns, table.values_of(row), strict=True) if value is not None}
+    sql = f"INSERT INTO {row.table} ({', '.join(given)}) VALUES ({placeholders(len(given))}) {on_conflict}"
+    return Statement(sql, list(given.values()))
+
+
+def update(row: Row, *columns: str) -> Statement:
+    """Return the statement that stores these columns of an existing row."""
+    sql = f"UPDATE {row.table} SET {' = ?, '.join(columns)} = ? WHERE {' = ? AND '.join(row.key)} = ?"
+    return Statement(sql, [getattr(row, name) for name in (*columns, *row.key)])
+
+
+def changed_columns(row: Row, loaded: Sequence[Any]) -> list[str]:
+    """Name the columns whose values differ from those that the row was loaded with."""
+    table = _table(type(row))
+    return [name for name, new, old in zip(table.columns, table.values_of(row), loaded, strict=True) if new != old]

@@ -1,0 +1,225 @@
+"""The part of the ledger that one transaction works on, held in memory. Nothing here does I/O.
+
+A caller states its `Needs` first. `conversation.load` turns them into a `LedgerState`, the caller changes that,
+and `conversation.commit` stores the changes.
+"""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from callgate.errors import NotFound, NotPermitted
+from callgate.jsontext import dumps, loads, storable
+from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, EventRow, MessageRow, Row, RunRow, UserRow
+from callgate.user import User, check_name
+
+COUNTED_STATES = ("running", "done", "no_effect", "unknown")
+"""A call in one of these states counts against limits."""
+KEY_HOLDING_STATES = ("running", "unknown", "done")
+"""A write in one of these states holds its business key."""
+_STANDING = "~"
+
+
+class ConversationKey(NamedTuple):
+    """A conversation and the user whose it is. A user with no tenant has the tenant ''."""
+
+    tenant: str
+    user_id: str
+    conversation: str
+
+    @classmethod
+    def of(cls, user: User, conversation: str | None) -> "ConversationKey":
+        """Return the key of a user's conversation. With none, return that of the user's standing one."""
+        standing = _STANDING + user.id
+        if conversation in (None, standing):
+            return cls(user.tenant or "", user.id, standing)
+        if (name := check_name("A conversation's id", conversation)).startswith(_STANDING):
+            raise NotPermitted(f"The conversation {name!r} is another user's: ids that start with ~ are reserved.")
+        return cls(user.tenant or "", user.id, name)
+
+    @classmethod
+    def of_row(cls, row: RunRow | CallRow) -> "ConversationKey":
+        return cls(row.tenant, row.user_id, row.conversation)
+
+
+class LimitKey(NamedTuple):
+    """The calls that count against one limit for one tool."""
+
+    tool: str
+    per: str
+    run_id: str | None
+    """Set where the limit is per run."""
+    window: float | None
+    sum: str | None
+    """The expression whose amounts are added up. With none, each call counts as 1."""
+
+
+@dataclass(slots=True)
+class Used:
+    """How much of a limit is used."""
+
+    total: Decimal = Decimal(0)
+    unmeasured: list[str] = field(default_factory=list)
+    """The arguments of calls that ran before the limit's `sum` was written, and so have no stored amount."""
+
+    def add(self, key: LimitKey, amounts: str | None, arguments: str | None, sign: int = 1) -> None:
+        """Add one call, or take it away with a `sign` of -1."""
+        amount = json.loads(amounts or "{}").get(key.sum) if key.sum else 1
+        if amount is not None:
+            self.total += sign * Decimal(amount)
+        elif sign > 0:
+            self.unmeasured.append(arguments or "{}")
+
+
+@dataclass(slots=True)
+class Needs:
+    """What a transaction will read. The clock, the user and the conversation always come, as does each call's run."""
+
+    runs: set[str] = field(default_factory=set)
+    last_run: bool = False
+    """The run that worked on the conversation last, with the calls of its latest step."""
+    runs_ended_by: set[str] = field(default_factory=set)
+    """The runs of an application's own loop whose final replies had these digests."""
+
+    calls: set[str] = field(default_factory=set)
+    """These calls, and the calls that they repeat."""
+    calls_of_runs: set[str] = field(default_factory=set)
+    writes_of_replies: set[tuple[str, str]] = field(default_factory=set)
+    """Each is a run's id and a reply's."""
+    calls_in_states: set[str] = field(default_factory=set)
+    """The conversation's calls in these states, none of which may be final."""
+    untrusted_source: bool = False
+    """The call whose result first marked the conversation."""
+
+    open_fingerprints: set[str] = field(default_factory=set)
+    """The conversation's open calls with these fingerprints."""
+    run_fingerprints: set[tuple[str, str]] = field(default_factory=set)
+    """The ended calls of a run with a fingerprint."""
+    unknown_of_tools: set[str] = field(default_factory=set)
+    """The conversation's calls of these tools that are unknown, or may turn out to be."""
+    business_keys: set[str] = field(default_factory=set)
+    """Whatever holds these keys, and the conversation's open calls that want them. The keys are locked."""
+    limits: set[LimitKey] = field(default_factory=set)
+    """Those that users share are locked."""
+    breakers: set[str] = field(default_factory=set)
+    """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
+    new_breakers: set[str] = field(default_factory=set)
+    """The same, made where there is none yet."""
+    provider_ids: set[str] = field(default_factory=set)
+
+    messages: bool = False
+    """All that the model is still sent."""
+    last_message: bool = False
+    """The last message, with the calls that it made."""
+    untold_calls: bool = False
+    """The calls whose outcome the model has yet to hear."""
+
+
+@dataclass(eq=False, repr=False)
+class LedgerState:
+    """One conversation as it was loaded, with the changes made since. It has no way back to the database."""
+
+    now: float
+    user: UserRow
+    conversation: ConversationRow
+    runs: dict[str, RunRow] = field(default_factory=dict)
+    calls: dict[str, CallRow] = field(default_factory=dict)
+    messages: list[MessageRow] = field(default_factory=list)
+    key_holders: dict[str, CallRow] = field(default_factory=dict)
+    """The calls of other conversations that hold a business key. They are never changed here."""
+    used: dict[LimitKey, Used] = field(default_factory=dict)
+    breakers: dict[str, BreakerRow] = field(default_factory=dict)
+    provider_ids: set[str] = field(default_factory=set)
+    """Those of the provider ids asked about that the conversation has used."""
+    open_counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many calls each run has in each state that isn't final, whether they are loaded or not."""
+
+    loaded: list[tuple[Row, tuple[Any, ...]]] = field(default_factory=list)
+    """Each row that came from the database, with the values that it had."""
+    added: list[Row] = field(default_factory=list)
+    events: list[EventRow] = field(default_factory=list)
+    is_discarded: bool = False
+    """Set this to have none of the changes stored."""
+
+    def __post_init__(self) -> None:
+        self._by_state: defaultdict[str, dict[str, CallRow]] = defaultdict(dict)
+        self._by_digest: defaultdict[str | None, list[CallRow]] = defaultdict(list)
+        self._request_of: dict[str, tuple[str, str | None]] = {}
+
+    def run(self, run_id: str) -> RunRow:
+        if run_id not in self.runs:
+            raise NotFound(f"There is no run {run_id!r}.")
+        return self.runs[run_id]
+
+    def calls_in(self, *states: str) -> list[CallRow]:
+        return [call for state in states for call in self._by_state[state].values()]
+
+    def calls_with(self, digest: str | None) -> list[CallRow]:
+        """Return the loaded calls that have this fingerprint or business key, oldest first."""
+        return self._by_digest[digest] if digest else []
+
+    def calls_of(self, run_id: str, step: int | None = None) -> list[CallRow]:
+        found = [call for call in self.calls.values() if call.run_id == run_id and step in (None, call.step)]
+        return sorted(found, key=lambda call: call.position)
+
+    def holders_of(self, business_key: str | None) -> list[CallRow]:
+        """Return the writes that hold a key, in any conversation. Only a late success makes more than one."""
+        own = [call for call in self.calls_with(business_key) if call.state in KEY_HOLDING_STATES]
+        return [*own, self.key_holders[business_key]] if business_key in self.key_holders else own
+
+    def add_run(self, run_id: str, user: User, door: str) -> RunRow:
+        conversation, actor = self.conversation, dumps(user.as_dict())
+        run = RunRow(run_id, conversation.tenant, conversation.id, user.id, actor, door, self.now, self.now)
+        self.runs[run_id] = run
+        self.added.append(run)
+        return run
+
+    def add_call(self, call: CallRow) -> None:
+        self.index(call)
+        self.added.append(call)
+        self.open_counts[call.run_id, call.state] += 1
+
+    def add_messages(self, *messages: MessageRow) -> None:
+        for message in messages:
+            message.created_at = self.now
+        self.messages += messages
+        self.added += messages
+
+    def index(self, call: CallRow) -> None:
+        """Make a call known to the look-ups above."""
+        self.calls[call.id] = self._by_state[call.state][call.id] = call
+        self._by_digest[call.fingerprint].append(call)
+        self._by_digest[call.business_key].append(call)
+
+    def set_state(self, call: CallRow, state: str) -> None:
+        """Change a call's state, and keep the counts that depend on it true."""
+        sign = (state in COUNTED_STATES) - (call.state in COUNTED_STATES)
+        for key, used in self.used.items():
+            is_in_window = key.window is None or (call.started_at or 0) > self.now - key.window
+            if sign and key.tool == call.tool and key.run_id in (None, call.run_id) and is_in_window:
+                used.add(key, call.amounts, call.arguments, sign)
+        self.open_counts[call.run_id, call.state] -= 1
+        self.open_counts[call.run_id, state] += 1
+        self._by_state[state][call.id] = self._by_state[call.state].pop(call.id)
+        call.state = state
+
+    def act_as(self, run_id: str, user: User) -> None:
+        """Record the run's next events under the user's present request id and address, not the stored ones."""
+        self._request_of[run_id] = _request(run_id, user.attributes)
+
+    def record(self, run: RunRow, kind: str, outcome: str, **details: Any) -> None:
+        """Add an audit event to a run. The commit links it into the run's hash chain."""
+        if run.id not in self._request_of:
+            self._request_of[run.id] = _request(run.id, loads(run.actor))
+        request_id, ip = self._request_of[run.id]
+        whose = request_id, run.tenant, run.conversation, run.user_id
+        self.events.append(EventRow(None, run.id, run.events, self.now, kind, str(outcome), *whose, ip=ip, **details))
+        run.events, run.updated_at = run.events + 1, self.now
+
+
+def _request(run_id: str, attributes: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the request id and the address that a user's attributes give."""
+    request_id, ip = attributes.get("request_id"), attributes.get("ip")
+    return storable(str(request_id))[:200] if request_id else run_id, None if ip is None else storable(str(ip))[:200]

@@ -1,0 +1,105 @@
+"""Calling the application's functions, plain or async, with a time-out and without blocking the event loop."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from callgate.blocking import start_thread
+
+HOOK_SECONDS = 10.0
+"""The time-out of every function but a tool and its `verify`, which have the tool's own."""
+
+
+class HookTimeout(Exception):
+    """One of the application's functions did not return in time."""
+
+
+class Attempt(NamedTuple):
+    """How one invocation ended: with a value, with an error, or with a time-out, which sets no field."""
+
+    returned: bool = False
+    value: Any = None
+    error: BaseException | None = None
+
+
+Invocation = Future[Attempt] | asyncio.Task[Attempt]
+
+
+async def call_hook(function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
+    """Return what the function returns, or raise what it raises. Raise `HookTimeout` after `seconds`."""
+    seconds = HOOK_SECONDS if seconds is None else seconds
+    attempt = await invoke(function, args, seconds, is_async=inspect.iscoroutinefunction(function))
+    if attempt.returned:
+        return attempt.value
+    if attempt.error is None:
+        raise HookTimeout(f"it did not return within {seconds:.3g} s")
+    if isinstance(attempt.error, Exception):
+        raise attempt.error
+    raise RuntimeError(f"it raised {type(attempt.error).__name__}") from attempt.error
+
+
+async def invoke(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    seconds: float,
+    *,
+    is_async: bool,
+    abandoned: list[Invocation] | None = None,
+) -> Attempt:
+    """Call a function, and stop waiting on time even if it ignores its cancel or runs on a thread.
+
+    An invocation that may still return after that is added to `abandoned`.
+    """
+    loop = asyncio.get_running_loop()
+    deadline, ended = loop.time() + seconds, loop.create_future()
+
+    def end(attempt: Attempt | None) -> None:
+        if not ended.done():
+            ended.set_result(attempt)
+
+    def end_from_thread(attempt: Attempt) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(end, attempt)
+
+    invocation: Invocation
+    if is_async:
+        invocation = loop.create_task(_await(function, args, end))
+    else:
+        invocation = start_thread(_call, function, args, end_from_thread)
+    timer = loop.call_at(deadline, end, None)
+    attempt: Attempt | None = None
+    try:
+        attempt = await ended
+    finally:
+        timer.cancel()
+        if attempt is None:
+            invocation.cancel()
+            if abandoned is not None:
+                abandoned.append(invocation)
+    if attempt and not is_async and inspect.isawaitable(value := attempt.value):
+        # The plain function only wrapped an async one.
+        return await invoke(lambda: value, (), deadline - loop.time(), is_async=True, abandoned=abandoned)
+    return attempt or Attempt()
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:
+    try:
+        attempt = Attempt(returned=True, value=function(*args))
+    except BaseException as error:
+        attempt = Attempt(error=error)
+    end(attempt)
+    return attempt
+
+
+async def _await(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:
+    try:
+        attempt = Attempt(returned=True, value=await function(*args))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # The function's own CancelledError or SystemExit must not end the run.
+        attempt = Attempt(error=error)
+    end(attempt)
+    return attempt

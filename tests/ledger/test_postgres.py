@@ -1,0 +1,91 @@
+"""What is particular to PostgreSQL: round trips, the order of locks, and connections."""
+
+import asyncio
+
+import psycopg
+import pytest
+import stamina
+from gate.rig import reply
+from servers import RoundTrips
+
+from callgate import Gate, LedgerError, User, allow, ask, limit, settings, tool
+
+
+@tool(effect="read")
+def look(order: int) -> str:
+    """Look an order up."""
+    return "x" * order
+
+
+@tool(key=["order"])
+def refund(order: int) -> bool:
+    """Refund an order."""
+    return True
+
+
+LIMITS = [limit("*", 99, per) for per in ("run", "conversation", "user", "tenant", "all")]
+LIMITS += [limit("*", 999, sum="args.order", window="1h")]
+
+
+@pytest.fixture
+def trips(postgres, monkeypatch):
+    monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "9999")  # No lease is renewed meanwhile.
+    with RoundTrips(postgres, postgres.new_ledger()) as relay:
+        yield relay
+
+
+@pytest.mark.parametrize("options", [{}, {"ref": "r", "run_id": "r", "conversation": "c"}])
+@pytest.mark.parametrize("name", ["look", "refund"])
+def test_an_allowed_call_takes_four_round_trips(trips, name, options):
+    with Gate([look, refund], [allow("*"), *LIMITS], trips.url) as gate:
+        for order in (1, 2):  # A new user, and a known one.
+            before = trips.count
+            assert gate.call_sync(name, {"order": order}, user="u", **options).state == "done"
+            assert trips.count - before == 4
+
+
+def test_an_approved_write_takes_ten_round_trips_in_all(trips):
+    with Gate([refund], [ask("*"), *LIMITS], trips.url) as gate:
+        before = trips.count
+        gate.approve_sync(gate.call_sync("refund", {"order": 1}, user="u").id, by="lead")
+        assert gate.call_sync("refund", {"order": 1}, user="u").state == "done"
+        assert trips.count - before == 10
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+async def test_replies_that_call_two_failing_tools_in_opposite_orders_do_not_deadlock(postgres, effect):
+    async def fail() -> bool:
+        raise ConnectionError
+
+    def deadlocks():
+        return (postgres.folder / "log").read_text(encoding="utf-8").count("deadlock detected")
+
+    tools, before, url = [tool(fail, name=name, effect=effect) for name in "ab"], deadlocks(), postgres.new_ledger()
+    with Gate(tools, [allow("*"), settings(breaker_failures=999)], url) as gate, stamina.set_testing(True):
+        replies = [reply(*((name, {}) for name in ("ab", "ba")[number % 2])) for number in range(400)]
+        await asyncio.gather(*(gate.handle(each, user=f"u{n}", conversation=f"c{n}") for n, each in enumerate(replies)))
+    with psycopg.connect(url) as connection:
+        counted = connection.execute("SELECT tool, failures FROM callgate_breakers ORDER BY tool").fetchall()
+    assert (counted, deadlocks()) == ([("a", 400), ("b", 400)], before)
+
+
+def test_text_of_any_size_and_kind_goes_there_and_back(postgres):
+    user = User("?'$1; -- %s 민지", tenant="\\")
+    with Gate([look], ledger=postgres.new_ledger()) as gate:
+        made = gate.get_call_sync(gate.call_sync("look", {"order": 5_000_000}, user=user).id)
+    assert (len(made.result), made.user, made.tenant) == (5_000_000, user.id, user.tenant)
+
+
+def test_a_server_that_refuses_a_connection_says_why(postgres):
+    with pytest.raises(LedgerError, match='database "nothing" does not exist'):
+        Gate([], ledger=postgres.url("nothing"))
+
+
+def test_a_gate_goes_on_after_its_connections_were_cut(postgres):
+    with Gate([look], ledger=postgres.new_ledger() + "&application_name=cut") as gate:
+        for _ in range(2):
+            assert gate.call_sync("look", {"order": 1}, user="u").state == "done"
+            with psycopg.connect(postgres.url()) as admin:
+                admin.execute(
+                    "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'cut'"
+                )
