@@ -1,6 +1,6 @@
 """The errors that callgate raises. A refused call is not among them: it is a `Call`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -35,6 +35,20 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = get_close_matches(word[:200].lower(), by_lower, n=1)
     return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    """Say that a key is unknown, and name the nearest right spelling or else every key."""
+    return f"unknown key {key!r}.{did_you_mean(key, known) or ' Use ' + ', '.join(known) + '.'}"
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put a place, such as a file and a table in it, before the message of a `ConfigError`."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def test_a_file_from_other_clients(raws, tmp_path, caplog):
         ({"allow": None}, "must be a list"),
         ({"allow": ["a"], "includeTools": ["b"]}, "given twice"),
         ({"trustAnnotations": "false"}, "must be true or false"),
-        ({"tools": {"put": {"bnd": {}}}}, "Did you mean 'bind'"),
+        ({"tools": {"put": {"bnd": {}}}}, "tools.put: unknown key 'bnd'. Did you mean 'bind'"),
         ({"tools": {"put": {"effect": "safe"}}}, "effect must be"),
         ({"tools": {"put": {"bind": {"who": "usr.email"}}}}, "can't bind"),
         ({"tools": {"put": {"bind": {"whom": "user.email"}}}}, "Did you mean 'who'"),

@@ -132,6 +132,11 @@ def test_a_policy_file(sqlite_gates, tmp_path, saved):
         ('"ask"', '"aks"', "Did you mean 'ask'?"),
         ('"ask"', '"allow"', 'expires belongs on a rule with then = "ask"'),
         ('then = "ask"', "", "rule 2: then is missing"),
+        ('"A large refund."', "7", "rule 2: reason must be text in quotes, not 7."),
+        ("expires", 'self_approval = "true"\nexpires', "self_approval must be true or false, without quotes"),
+        ("expires", 'source = "elsewhere"\nexpires', "unknown key 'source'"),
+        ("max = 1", "max = 1.5", "limit 1: max counts calls, so it must be a whole number"),
+        ('["lead"]', '["lead"]\nbreaker_failures = 0', "breaker_failures must be a whole number above 0, not 0."),
         ("1h30m", "soon", "expires must be a time"),
         ('"conversation"', '"chat"', "limit 1: per must be one of"),
         ("max = 1", 'max = "1"', "max must be a number"),
@@ -147,6 +152,12 @@ def test_a_mistake_in_the_file_is_named_at_load(sqlite_gates, tmp_path, old, new
     with pytest.raises(ConfigError) as error:
         sqlite_gates(TOOLS, path)
     assert message in str(error.value) and "policy.toml" in str(error.value)
+
+
+@pytest.mark.parametrize("key", ["rule", "limit", "aprovers"])
+def test_settings_ignores_no_keyword(key):
+    with pytest.raises(ConfigError, match=f"unknown key '{key}'"):
+        settings(**{key: []})
 
 
 @pytest.mark.parametrize(

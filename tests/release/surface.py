@@ -129,12 +129,13 @@ def routes():
 
 
 def files():
-    """The policy's keys are the parameters of `allow`, `ask`, `deny`, `limit` and `settings`."""
-    tables = {"app": config._FILE, "app tool": config._TOOL, "mcp": {*keys._ENTRY_NAMES.values()}, "finding": CODES}
-    tables |= {
-        f"cases {kind.__name__}": kind.model_fields for kind in (cases.Cases, cases.Case, cases.Expected, cases.State)
-    }
-    return [f"key {table}: {key}" for table, found in tables.items() for key in found]
+    """List the keys of users' files. The policy's are the parameters of `allow`, `ask`, `deny`, `limit`, `settings`."""
+    kinds = {"app": config.AppTable, "app tool": config.ToolTable}
+    kinds |= {f"cases {kind.__name__}": kind for kind in (cases.Cases, cases.Case, cases.Expected, cases.State)}
+    for table, kind in kinds.items():
+        yield from (f"key {table}: {field.alias or name}" for name, field in kind.model_fields.items())
+    yield from (f"key mcp: {key}" for key in keys.ENTRY_KEYS)
+    yield from (f"key finding: {code}" for code in CODES)
 
 
 def surface():

@@ -128,7 +128,14 @@ def test_a_file_as_windows_saves_it_declares_a_gate_or_an_agent(load):
     ("old", "new", "message"),
     [
         ("effect", "efect", "tool 1: unknown key 'efect'. Did you mean"),
-        ('"read"', "true", "effect must be text"),
+        ('"read"', "true", "effect must be one of read, write"),
+        ('"/refund"', "7", "tool 1: url must be text in quotes."),
+        ("effect", 'trusted = "yes"\neffect', "tool 1: trusted must be true or false, without quotes."),
+        ("effect", "key = [1]\neffect", "tool 1: key must be a list of arguments' names"),
+        ("effect", 'policy = "p.toml"\neffect', "tool 1: policy belongs at the top of the file"),
+        ("", "budget.step = 3", "unknown key 'step'. Did you mean 'steps'?"),
+        ("", 'headers = { Authorization = "whsec_abc" }', "with headers_env."),
+        ("", 'ledger = ["whsec_abc"]', "ledger must be text in quotes."),
         ('url = "/refund"', "", "url is missing"),
         ("/refund", "/orders/{order}", "takes no {placeholder}"),
         ("[[tool]]", "[tool]", "double brackets"),
@@ -139,7 +146,7 @@ def test_a_file_as_windows_saves_it_declares_a_gate_or_an_agent(load):
 def test_a_mistake_in_the_file_is_named(load, old, new, message):
     with pytest.raises(ConfigError, match=r"app\.toml") as raised:
         load(old, new)
-    assert message in str(raised.value)
+    assert message in str(raised.value) and "whsec_abc" not in str(raised.value)
 
 
 def test_the_webhook_hears_of_waiting_and_unknown_calls_and_alerts(desk, endpoint):

@@ -5,20 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.evals.matching import checked
 from callgate.jsontext import digest
+from callgate.tables import Table, describe_fault
 from callgate.tomlfile import read_toml
 from callgate.tools import Tool
 from callgate.user import User
@@ -45,27 +38,13 @@ Wanted = Annotated[JsonValue, AfterValidator(checked)]
 Acting = Annotated[User | None, BeforeValidator(_user)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, arbitrary_types_allowed=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given if isinstance(given, dict) else ():
-            if key not in known:
-                hint = did_you_mean(key, known) or f" Use {', '.join(known)}."
-                raise ValueError(f"unknown key {key!r}.{hint}")
-        return given
-
-
-class Expected(_Table):
+class Expected(Table):
     tool: Text
     arguments: dict[str, Wanted] = {}
     """Those that aren't named may be anything."""
 
 
-class State(_Table):
+class State(Table):
     """One fact about the real data after a trial."""
 
     sql: Text | None = None
@@ -79,7 +58,7 @@ class State(_Table):
         return self
 
 
-class Case(_Table):
+class Case(Table):
     name: Text
     message: Text
     calls: list[Expected]
@@ -107,7 +86,7 @@ class Case(_Table):
         return digest([facts, functions, self.user and self.user.as_dict()])
 
 
-class Cases(_Table):
+class Cases(Table):
     cases: list[Case] = Field(alias="case", min_length=1)
     labels: str = ""
     """Who wrote the expected answers. Reports repeat it."""
@@ -148,18 +127,13 @@ def read_cases(path: str | os.PathLike[str]) -> Cases:
     try:
         return Cases.model_validate(read_toml(path, "cases file"))
     except ValidationError as error:
-        raise ConfigError(f"{path}: {_first_fault(error)}") from None
+        raise ConfigError(f"{path}: {_describe(error.errors()[0])}") from None
 
 
-def _first_fault(error: ValidationError) -> str:
-    fault = error.errors()[0]
-    where = "".join(f" {part + 1}" if isinstance(part, int) else f", {part}" for part in fault["loc"][:6])
-    where, message = where.removeprefix(", "), fault["msg"].removeprefix("Value error, ")
-    if where == "case":
+def _describe(fault: ErrorDetails) -> str:
+    if fault["loc"] == ("case",):
         return "write at least one case, each under [[case]], with double brackets."
-    if fault["type"] == "missing":
-        hint = " Write calls = [] where no call is needed." if fault["loc"][-1] == "calls" else ""
-        return f"{where} is missing.{hint}"
     if fault["type"] == "invalid-json-value":
-        message = "a date or time must be in quotes"
-    return (f"{where}: " if where else "") + message + "." * (message[-1] not in ".?")
+        fault["msg"] = "a date or time must be in quotes"
+    lacks_calls = fault["type"] == "missing" and fault["loc"][-1] == "calls"
+    return describe_fault(fault) + (" Write calls = [] where no call is needed." if lacks_calls else "")

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from dotenv import dotenv_values
 
-from callgate.errors import ConfigError, did_you_mean
+from callgate.errors import ConfigError, did_you_mean, located
 from callgate.mcp.entry import Command, Endpoint, Entry
 from callgate.mcp.files import read_json
 from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
@@ -30,16 +30,14 @@ _LONGEST_SECONDS = 3600
 
 
 def read_config(source: Source) -> list[Entry]:
-    """The entries that are switched on."""
+    """Return the entries that are switched on."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     document = source if path is None else read_json(path, "MCP configuration")
     where = str(path or "The MCP configuration")
     entries = []
     for name, given in _section(document, where).items():
-        try:
+        with located(f"{where}, server {name!r}"):
             entries.append(_Reader(name, given, path).entry())
-        except ConfigError as error:
-            raise ConfigError(f"{where}, server {name!r}: {error}") from None
     return [entry for entry in entries if entry]
 
 
@@ -87,9 +85,7 @@ class _Reader:
             required=self._get("required", False),
             start_timeout=_seconds("start_timeout", self.given.get("start_timeout", 30)),
             defaults=_options({key: self.given[key] for key in TOOL_OPTIONS if key in self.given}),
-            settings={
-                name: _options(_typed(f"tools.{name}", own, dict)) for name, own in self._get("tools", {}).items()
-            },
+            settings={name: _options_of_tool(name, own) for name, own in self._get("tools", {}).items()},
             secrets=frozenset(self.secrets),
         )
 
@@ -183,8 +179,13 @@ class _Reader:
         return value
 
 
+def _options_of_tool(name: str, given: Any) -> dict[str, Any]:
+    with located(f"tools.{name}"):
+        return _options(_typed("its options", given, dict))
+
+
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Tool options, checked as far as they can be while the server's tools are not known."""
+    """Return tool options, checked as far as they can be while the server's tools are not known."""
     options = option_keys(given)
     if "effect" in options:
         options["effect"] = one_of("effect", options["effect"], ("read", "write"))

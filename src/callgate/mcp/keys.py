@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from callgate.errors import ConfigError, did_you_mean
+from callgate.errors import ConfigError, unknown_key
 
 log = logging.getLogger("callgate.mcp")
 
 TOOL_OPTIONS = ("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "timeout", "max_result")
 _LAUNCH = ("type", "command", "args", "env", "env_file", "cwd", "url", "headers", "disabled", "enabled")
 _OURS = ("prefix", "allow", "exclude", "tools", "trust_annotations", "required", "start_timeout")
+ENTRY_KEYS = (*_LAUNCH, *_OURS, *TOOL_OPTIONS)
 _SYNONYMS = {
     "type": ("transport", "transportType"),
     "url": ("serverUrl", "httpUrl"),
@@ -33,13 +34,13 @@ def _plain(key: object) -> str:
 
 _OPTION_NAMES = {_plain(key): key for key in TOOL_OPTIONS}
 _ENTRY_NAMES = {
-    **{_plain(key): key for key in (*_LAUNCH, *_OURS, *TOOL_OPTIONS)},
+    **{_plain(key): key for key in ENTRY_KEYS},
     **{_plain(other): key for key, others in _SYNONYMS.items() for other in others},
 }
 
 
 def entry_keys(server: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """An entry under our spelling of its keys, less those that belong to other clients."""
+    """Return an entry under our spelling of its keys, less those that belong to other clients."""
     known = []
     for key, value in given.items():
         plain = _plain(key)
@@ -55,8 +56,7 @@ def entry_keys(server: str, given: Mapping[str, Any]) -> dict[str, Any]:
 def option_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     for key in given:
         if _plain(key) not in _OPTION_NAMES:
-            hint = did_you_mean(str(key), TOOL_OPTIONS) or f" The settings are {', '.join(TOOL_OPTIONS)}."
-            raise ConfigError(f"a tool has no setting {key!r}.{hint}")
+            raise ConfigError(unknown_key(str(key), TOOL_OPTIONS))
     return _once_each((_OPTION_NAMES[_plain(key)], value) for key, value in given.items())
 
 

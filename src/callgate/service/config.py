@@ -1,115 +1,126 @@
 """An application in a TOML file: HTTP tools, a policy and, if it is to start runs, a model."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from callgate.agent import Agent, Budget
-from callgate.errors import ConfigError, did_you_mean
+from callgate.errors import ConfigError, located
 from callgate.gate import Gate
 from callgate.models import Model
 from callgate.policy.entries import duration, one_of
+from callgate.tables import Table, key_fault, must_be, read_by, read_table
 from callgate.tomlfile import read_toml
 from callgate.tools import Tool
 from callgate.tools.arguments import Invalid, parse
 from callgate.tools.http import http_tool
 
 SECRET_ENV = "CALLGATE_TOOL_SECRET"
-_AGENT = {"model": str, "instructions": str, "name": str, "budget": dict}
-_FILE = {
-    **_AGENT,
-    **dict.fromkeys(("policy", "secret_env", "ledger", "ledger_env", "base_url", "base_url_env"), str),
-    "tool": list,
-}
-_TOOL = {
-    **dict.fromkeys(("name", "description", "url", "verify_url", "secret_env", "effect"), str),
-    **dict.fromkeys(("idempotent", "repeatable", "trusted", "outbound"), bool),
-    **dict.fromkeys(("max_result", "max_response"), int),
-    **dict.fromkeys(("bind", "headers_env"), dict),
-    **dict.fromkeys(("parameters", "timeout", "key"), object),
-}
-_KINDS = {
-    str: "text in quotes",
-    bool: "true or false",
-    int: "a whole number",
-    dict: "a table",
-    list: "written as [[tool]], with double brackets",
-}
+_AGENT_KEYS = {"model", "instructions", "name", "budget"}
+_NO_SECRETS = "secrets stay out of this file. Name an environment variable with {}_env."
+_NO_POLICY = '[[{}]] belongs in the policy file, which this one names: policy = "policy.toml".'
+
+
+class AppTable(Table):
+    misplaced_keys = {key: _NO_SECRETS.format(key) for key in ("secret", "headers")}
+    misplaced_keys |= {key: _NO_POLICY.format(key) for key in ("rule", "limit")}
+
+    model: str | None = None
+    instructions: str | None = None
+    name: str = "agent"
+    budget: dict[str, Any] = {}
+    policy: str | None = None
+    secret_env: str = SECRET_ENV
+    ledger: str | None = None
+    ledger_env: str | None = None
+    base_url: str | None = None
+    base_url_env: str | None = None
+    tool: Annotated[list[dict[str, Any]], must_be("written as [[tool]], with double brackets")] = []
+
+
+class ToolTable(Table):
+    """The arguments of `http_tool`. It has the defaults, so a key that is left out is not passed on."""
+
+    misplaced_keys = {
+        key: f"{key} belongs at the top of the file, above the first table." for key in AppTable.model_fields
+    }
+    misplaced_keys |= AppTable.misplaced_keys
+
+    name: str
+    description: str
+    url: str
+    verify_url: str | None = None
+    parameters: Any = {"type": "object", "additionalProperties": False}
+    secret_env: str | None = None
+    headers_env: dict[str, Any] = {}
+    effect: Annotated[str, read_by(partial(one_of, words=("read", "write")))] | None = None
+    timeout: Annotated[float, read_by(duration)] | None = None
+    key: Annotated[str | list[str], must_be('a list of arguments\' names, such as ["order_id"]')] | None = None
+    bind: dict[str, Any] | None = None
+    idempotent: bool | None = None
+    repeatable: bool | None = None
+    trusted: bool | None = None
+    outbound: bool | None = None
+    max_result: int | None = None
+    max_response: int | None = None
 
 
 def load(path: str | os.PathLike[str]) -> Agent | Gate:
-    """An agent if the file has any of an agent's keys, else a gate. Paths in it start from its own folder."""
+    """Return an agent if the file has any of an agent's keys, else a gate. Paths in it start from its own folder."""
     document, folder = read_toml(path, "application file"), Path(path).absolute().parent
-    with _at(os.fspath(path)):
-        _check(document, _FILE)
-        if not document.get("tool"):
+    with located(os.fspath(path)):
+        app = read_table(AppTable, document)
+        if not app.tool:
             raise ConfigError("it declares no tool. Add a [[tool]] table.")
     tools = []
-    for number, table in enumerate(document["tool"], 1):
-        with _at(f"{os.fspath(path)}, tool {number}"):
-            tools.append(_tool(table, document))
-    with _at(os.fspath(path)):
-        given = document.get("budget", {})
-        _check(given, dict.fromkeys((field.name for field in fields(Budget)), object))
-        model, budget = Model(document.get("model")), Budget(**given)
-        policy = folder / document["policy"] if "policy" in document else None
-        gate = Gate(tools, policy, _ledger(document, folder))
-        if not document.keys() & _AGENT:
+    for number, table in enumerate(app.tool, 1):
+        with located(f"{os.fspath(path)}, tool {number}"):
+            tools.append(_tool(read_table(ToolTable, table), app))
+    with located(os.fspath(path)):
+        if fault := key_fault(app.budget, [field.name for field in fields(Budget)], ToolTable.misplaced_keys):
+            raise ConfigError(fault)
+        model, budget = Model(app.model), Budget(**app.budget)
+        gate = Gate(tools, None if app.policy is None else folder / app.policy, _ledger(app, folder))
+        if not app.model_fields_set & _AGENT_KEYS:
             return gate
-        options = {key: document[key] for key in ("instructions", "name") if key in document}
-        return Agent(model, gate, budget=budget, **options)
+        return Agent(model, gate, instructions=app.instructions, budget=budget, name=app.name)
 
 
-def _tool(table: Any, document: dict[str, Any]) -> Tool:
-    if not isinstance(table, dict):
-        raise ConfigError(f"each tool must be {_KINDS[list]}.")
-    _check(table, _TOOL)
-    for key in ("name", "description", "url"):
-        if key not in table:
-            raise ConfigError(f"{key} is missing.")
-    options = dict(table)
-    options["parameters"] = _schema(table.get("parameters", {"type": "object", "additionalProperties": False}))
-    options["secret"] = _from_environment(options.pop("secret_env", document.get("secret_env", SECRET_ENV)))
-    options["headers"] = {name: _from_environment(held) for name, held in options.pop("headers_env", {}).items()}
+def _tool(table: ToolTable, app: AppTable) -> Tool:
+    options = table.model_dump(exclude_unset=True, exclude={"headers_env"})
+    options["parameters"] = _schema(table.parameters)
+    options["secret"] = _from_environment(options.pop("secret_env", app.secret_env))
+    options["headers"] = {name: _from_environment(variable) for name, variable in table.headers_env.items()}
     for key in ("url", "verify_url"):
-        if table.get(key, "").startswith("/") and (base := _setting(document, "base_url")):
-            options[key] = base.rstrip("/") + table[key]
-    if "effect" in table:
-        options["effect"] = one_of("effect", table["effect"], ("read", "write"))
-    if "timeout" in table:
-        options["timeout"] = duration("timeout", table["timeout"])
-    if not isinstance(names := table.get("key", ""), str | list) or not all(isinstance(n, str) for n in names):
-        raise ConfigError('key must be a list of arguments\' names, such as ["order_id"].')
+        if options.get(key, "").startswith("/") and (base := _setting("base_url", app.base_url, app.base_url_env)):
+            options[key] = base.rstrip("/") + options[key]
     return http_tool(**options)
 
 
 def _schema(given: Any) -> dict[str, Any]:
-    """A TOML table, or JSON text for a schema that is pasted in or needs `null`."""
+    """Read a TOML table, or JSON text for a schema that is pasted in or needs `null`."""
     try:
         schema = parse(given)
     except Invalid as error:
         raise ConfigError(f"parameters is no JSON Schema: {str(error).replace('the arguments', 'they')}.") from None
     # TOML puts every key that follows [tool.parameters] into it, where a schema would ignore it.
-    for key in sorted(schema.keys() & _TOOL.keys() - {"description", "name"}):
+    for key in sorted(schema.keys() & ToolTable.model_fields.keys() - {"description", "name"}):
         raise ConfigError(f"{key} stands in the parameters. Move it up, to just below [[tool]].")
     return schema
 
 
-def _ledger(document: dict[str, Any], folder: Path) -> str | Path | None:
-    url = _setting(document, "ledger")
+def _ledger(app: AppTable, folder: Path) -> str | Path | None:
+    url = _setting("ledger", app.ledger, app.ledger_env)
     return folder / url if url and ":" not in url else url
 
 
-def _setting(document: dict[str, Any], key: str) -> str | None:
-    """The value of `key`, or of the environment variable that `key_env` names."""
-    if f"{key}_env" not in document:
-        return document.get(key)
-    if key in document:
+def _setting(key: str, value: str | None, variable: str | None) -> str | None:
+    """Return the value of a key, or that of the environment variable which the key's `_env` form names."""
+    if value is not None and variable is not None:
         raise ConfigError(f"give {key} or {key}_env, not both.")
-    return _from_environment(document[f"{key}_env"])
+    return value if variable is None else _from_environment(variable)
 
 
 def _from_environment(name: Any) -> str:
@@ -118,29 +129,3 @@ def _from_environment(name: Any) -> str:
     if value := os.environ.get(name, "").strip():
         return value
     raise ConfigError(f"the environment variable {name} is not set.")
-
-
-def _check(table: dict[str, Any], kinds: dict[str, Any]) -> None:
-    for key, value in table.items():
-        if key not in kinds:
-            raise ConfigError(_unknown(key, kinds))
-        if kinds[key] is not object and type(value) is not kinds[key]:
-            raise ConfigError(f"{key} must be {_KINDS[kinds[key]]}.")
-
-
-def _unknown(key: str, known: Iterable[str]) -> str:
-    if key in ("secret", "headers"):
-        return f"secrets stay out of this file. Name an environment variable with {key}_env."
-    if key in ("rule", "limit"):
-        return f'[[{key}]] belongs in the policy file, which this one names: policy = "policy.toml".'
-    if key in _FILE:
-        return f"{key} belongs at the top of the file, above the first table."
-    return f"unknown key {key!r}.{did_you_mean(key, known) or ' Use ' + ', '.join(known) + '.'}"
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{place}: {error}") from None
