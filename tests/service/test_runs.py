@@ -9,7 +9,7 @@ from service.rig import client, desk_reply, in_ledger, in_thread, new_key, probl
 
 from callgate import Agent, User
 from callgate.ledger import keys
-from callgate.service import create_app, shapes, worker
+from callgate.service import create_app, shapes, sse, worker
 from callgate.testing import ScriptedModel, delay, http_error
 
 STREAM = {"Accept": "text/event-stream"}
@@ -42,6 +42,17 @@ def test_a_run_streams(site, how):
     assert [name for name, _ in events if name != "text"] == ["started", "proposed", "decided", "finished", "run"]
     assert "".join(data["text"] for name, data in events if name == "text") == events[-1][1]["text"]
     assert events[0][1]["run_id"] == events[-1][1]["id"]
+
+
+def test_a_quiet_stream_has_a_heartbeat_and_no_event_holds_a_line_break(desk, monkeypatch):
+    monkeypatch.setattr(sse, "_HEARTBEAT_SECONDS", 0.02)
+    text = "a\u2028b\u2029c\x85d\r\ne"
+    desk.agent = Agent(ScriptedModel(delay(0.3, text)), desk.gate)
+    lines = desk.serve().start("Hello", stream=True).text.splitlines()
+
+    assert ": still working" in lines
+    assert all(line.startswith((": ", "event: ", "data: ")) for line in lines if line)
+    assert json.loads(lines[-2].removeprefix("data: "))["text"] == text
 
 
 def test_a_stream_that_cannot_start_is_an_http_error(site):
