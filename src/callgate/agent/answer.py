@@ -8,9 +8,10 @@ from pydantic_core import ValidationError
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
-from callgate.tools import effort, refusals
+from callgate.tools import refusals
 from callgate.tools.arguments import place, printable
 from callgate.tools.schema import compile_schema
+from callgate.tools.schema_walk import has_untagged_recursion, is_excessive
 from callgate.tools.secrets import Secrets
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def fault(text: str, output: Any, schema: dict[str, Any]) -> str | None:
     """What is wrong with an answer. A process that resumes without the type goes by the run's schema."""
     known = output is not None and schema_of(output) == schema
     try:
-        if effort.has_untagged_recursion(schema) and effort.is_excessive(read(text, Any), schema, beyond_one_pass=True):
+        if has_untagged_recursion(schema) and is_excessive(read(text, Any), schema, beyond_one_pass=True):
             return "it is too deeply nested for a type with alternatives"
         value = read(text, output if known else Any)
     except ValidationError as error:

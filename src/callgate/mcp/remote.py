@@ -10,7 +10,7 @@ from callgate.jsontext import digest, dumps
 from callgate.mcp.entry import Entry
 from callgate.mcp.pins import Definition
 from callgate.mcp.session import NotRun, ServerFailure
-from callgate.tools import Context, Tool, ToolError, effort
+from callgate.tools import Context, Tool, ToolError, schema_walk
 from callgate.tools.results import Shown
 from callgate.tools.schema import compile_schema
 
@@ -60,7 +60,7 @@ class RemoteTool(Tool):
         try:
             if self._output.is_valid(result.structured_content):
                 return None
-            if effort.is_excessive(result.structured_content, self._output_schema):
+            if schema_walk.is_excessive(result.structured_content, self._output_schema):
                 return "breaks its outputSchema"
             error = next(self._output.iter_errors(result.structured_content), None)
         except ValueError:

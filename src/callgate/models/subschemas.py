@@ -1,8 +1,8 @@
 """Following `$ref` and folding `allOf`, so that a schema's keywords stand in one place."""
 
 from typing import Any
-from urllib.parse import unquote
 
+from callgate import pointers
 from callgate.models.wire import Item
 
 _ANNOTATIONS = ("description", "title", "default", "examples", "deprecated", "$comment")
@@ -54,15 +54,11 @@ def merged(first: Any, second: Item, where: str) -> Item:
 
 
 def _target(ref: Any, root: Item, where: str) -> Any:
-    if not isinstance(ref, str) or not (ref == "#" or ref.startswith("#/")):
+    if not pointers.is_local(ref):
         raise NotStrict(f"{where} has a $ref that is not a local pointer")
-    found: Any = root
-    for step in unquote(ref).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            found = found[int(key)] if isinstance(found, list) else found[key]
-        except (LookupError, TypeError, ValueError):
-            raise NotStrict(f"{where} has a $ref that leads nowhere") from None
+    found = pointers.resolve(ref, root)
+    if found is None:
+        raise NotStrict(f"{where} has a $ref that leads nowhere")
     return found
 
 

@@ -16,7 +16,7 @@ from callgate.policy import Rule
 from callgate.policy.entries import ACTIONS
 from callgate.policy.expression import Facts, Undecided
 from callgate.policy.policy import matches
-from callgate.tools import Tool, outline
+from callgate.tools import Tool, schema_walk
 from callgate.tools.schema import compile_schema
 from callgate.user import User
 
@@ -41,7 +41,7 @@ def compared(text: str) -> Iterator[tuple[str, Any]]:
 def values_of(tool: Tool, name: str) -> list[Any] | None:
     """All the values that an argument can have, where its schema lists them."""
     values: list[Any] = []
-    for branch in outline.branches(tool.schema.properties.get(name), tool.schema.source):
+    for branch in schema_walk.branches(tool.schema.properties.get(name), tool.schema.source):
         if "enum" in branch or "const" in branch:
             values += branch.get("enum", [branch.get("const")])
         elif branch.get("type") == "null":
@@ -95,7 +95,7 @@ def _choices(tool: Tool, name: str, text: str) -> list[Any]:
     node, root = tool.schema.properties.get(name), tool.schema.source
     if listed := values_of(tool, name):
         return listed
-    types = outline.types(node, root)
+    types = schema_walk.types(node, root)
     null = [None] if "null" in types else []
     types -= {"null"}
     if types == {"boolean"}:
@@ -104,11 +104,11 @@ def _choices(tool: Tool, name: str, text: str) -> list[Any]:
         literals = [value for other, value in compared(text) if other == name and isinstance(value, str)]
         return [*literals, "".join(literals) + "?", *null]
     if types and types <= {"integer", "number"}:
-        return [*_numbers(list(outline.branches(node, root, certain=True)), types, text), *null]
+        return [*_numbers(list(schema_walk.branches(node, root, certain=True)), types, text), *null]
     return []
 
 
-def _numbers(branches: Sequence[outline.Json], types: set[str], text: str) -> list[float]:
+def _numbers(branches: Sequence[schema_walk.Json], types: set[str], text: str) -> list[float]:
     keywords = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
     bounds = {k: branch[k] for branch in branches for k in keywords if type(branch.get(k)) in (int, float)}
     marks = {*bounds.values(), 0}

@@ -6,8 +6,8 @@ from typing import Any
 
 from callgate.review.findings import Finding
 from callgate.review.words import words_of
-from callgate.tools import Tool, outline
-from callgate.tools.outline import Json
+from callgate.tools import Tool, schema_walk
+from callgate.tools.schema_walk import Json
 
 _IDENTITY = re.compile(
     r"(user|customer|tenant|caller|requester|actor)_(id|email|roles?)|(current|acting)_user\w*|tenant|on_behalf_of"
@@ -28,7 +28,7 @@ def review_parameters(tool: Tool) -> Iterator[Finding]:
     root = tool.parameters
     if tool.schema.is_open:
         yield Finding("open-object", tool.name, "It accepts arguments that its schema doesn't name.")
-    for name, node in outline.properties(root, root).items():
+    for name, node in schema_walk.properties(root, root).items():
         place, plain = f"{tool.name}.{name}", "_".join(words_of(name))
         if _IDENTITY.fullmatch(plain):
             yield Finding("identity-argument", place, "The model can give anyone's identity here.")
@@ -39,10 +39,10 @@ def review_parameters(tool: Tool) -> Iterator[Finding]:
 
 def _value(place: str, name: str, node: Any, root: Json, seen: set[int]) -> Iterator[Finding]:
     """Review one value and all inside it. `seen` ends the walk in a recursive schema."""
-    branches = [branch for branch in outline.branches(node, root) if id(branch) not in seen]
+    branches = [branch for branch in schema_walk.branches(node, root) if id(branch) not in seen]
     seen.update(map(id, branches))
     said: Json = {keyword: value for branch in reversed(branches) for keyword, value in branch.items()}
-    types = {kind for branch in branches for kind in outline.types({"type": branch.get("type", [])}, root)}
+    types = {kind for branch in branches for kind in schema_walk.types({"type": branch.get("type", [])}, root)}
     if "enum" in said or "const" in said:
         return
     if "string" in types:
@@ -53,7 +53,7 @@ def _value(place: str, name: str, node: Any, root: Json, seen: set[int]) -> Iter
     if "object" in types and not closed:
         yield Finding("open-object", place, "It accepts properties that its schema doesn't name.")
     for branch in branches:
-        for inner, schema in outline.members(branch, "properties").items():
+        for inner, schema in schema_walk.members(branch, "properties").items():
             yield from _value(f"{place}.{inner}", "_".join(words_of(inner)), schema, root, seen)
         yield from _value(f"{place}.items", name, branch.get("items"), root, seen)
 

@@ -8,7 +8,7 @@ from callgate.policy import Limit, Policy, Rule
 from callgate.policy.expression import Expression
 from callgate.review.conditions import compared, values_of, why_dead
 from callgate.review.findings import Finding
-from callgate.tools import Tool, outline
+from callgate.tools import Tool, schema_walk
 
 _CEL_TYPES = {"string": "STRING", "integer": "INT", "number": "DOUBLE", "boolean": "BOOL", "array": "LIST"}
 
@@ -64,14 +64,16 @@ def _cel_type(name: str, tools: Sequence[Tool]) -> str | None:
     for tool in tools:
         node = tool.schema.properties[name]
         of_values = {"string" if isinstance(value, str) else "other" for value in values_of(tool, name) or ()}
-        kinds |= outline.types(node, tool.schema.source) - {"null"} or of_values or {"any"}
+        kinds |= schema_walk.types(node, tool.schema.source) - {"null"} or of_values or {"any"}
     return _CEL_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def _always_has(tool: Tool, name: str) -> bool:
     root = tool.schema.source
-    required = any(name in branch.get("required", ()) for branch in outline.branches(root, root, certain=True))
-    filled = any("default" in node for node in outline.branches(tool.schema.properties.get(name), root, certain=True))
+    required = any(name in branch.get("required", ()) for branch in schema_walk.branches(root, root, certain=True))
+    filled = any(
+        "default" in node for node in schema_walk.branches(tool.schema.properties.get(name), root, certain=True)
+    )
     # A function's own defaults are filled in whether or not its schema shows them.
     from_function = type(tool) is not Tool and name in tool.schema.properties
     return required or filled or from_function or name in tool.bind

@@ -47,7 +47,7 @@ def parse(arguments: Any) -> dict[str, Any]:
     return checked
 
 
-def whole(number: float) -> int | float:
+def int_if_whole(number: float) -> int | float:
     """36.0 as 36, as far as policy's 64-bit integers reach."""
     return int(number) if number.is_integer() and abs(number) < 2**63 else number
 
@@ -79,7 +79,7 @@ def _checked(value: Any, path: list[str | int]) -> Any:
         # An integer of 400 digits would reach a `float` parameter as infinity.
         if not abs(value) <= sys.float_info.max:
             raise Invalid(f"{place(path)}: must be a finite number, within 1.7e308 of 0")
-        return whole(value) if isinstance(value, float) else value
+        return int_if_whole(value) if isinstance(value, float) else value
     if value is None:
         return None
     if not isinstance(value, dict | list | tuple):

@@ -10,7 +10,7 @@ from callgate import http
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
 from callgate.tools.endpoint import Endpoint
-from callgate.tools.outline import Json
+from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
 if TYPE_CHECKING:

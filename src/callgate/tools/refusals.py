@@ -23,7 +23,7 @@ def refuse(faults: Iterable[str]) -> Invalid:
     return Invalid("; ".join(dict.fromkeys(lines)))
 
 
-def fault(path: Path, rule: str, value: Any, secrets: Secrets) -> str:
+def describe_fault(path: Path, rule: str, value: Any, secrets: Secrets) -> str:
     for depth, key in enumerate(path, 1):
         if secrets.covers(key):
             return f"{place(path[:depth])}: {rule}"
@@ -47,7 +47,7 @@ def schema_faults(errors: Iterable[ValidationError], secrets: Secrets, known: It
         elif closest := _closest_branch(error):
             yield from schema_faults(closest, secrets, known)
         else:
-            yield fault(path, _rule(error), error.instance, secrets)
+            yield describe_fault(path, _rule(error), error.instance, secrets)
 
 
 def alternatives(error: ValidationError) -> list[list[ValidationError]]:

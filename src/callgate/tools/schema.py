@@ -12,9 +12,9 @@ from jsonschema_rs import ValidationError
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
-from callgate.tools import effort, outline, refusals
-from callgate.tools.arguments import Invalid, Path, place, printable, whole
-from callgate.tools.outline import Json
+from callgate.tools import refusals, schema_walk
+from callgate.tools.arguments import Invalid, Path, int_if_whole, place, printable
+from callgate.tools.schema_walk import Json
 from callgate.tools.secrets import Secrets
 
 _BACKTRACK_STEPS = 100_000
@@ -33,7 +33,7 @@ def compile_schema(schema: Json | bool) -> Any:
 class Schema:
     def __init__(self, source: Any) -> None:
         try:
-            copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: whole(float(n)))
+            copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: int_if_whole(float(n)))
             if not isinstance(copied, dict):
                 raise ConfigError(f"its parameters must be a JSON Schema object, not {type(source).__name__}")
             self._validator = compile_schema(copied)
@@ -46,24 +46,24 @@ class Schema:
         named = copied.get("type", "object")
         if "object" not in named:
             raise ConfigError(f"its schema must describe an object, not {named!r}")
-        self.properties = outline.properties(copied, copied)
+        self.properties = schema_walk.properties(copied, copied)
         self.secrets = Secrets.of(copied)
         self._names = self._compile_names()
-        self._has_defaults = any("default" in node for node in outline.descendants(copied, copied))
+        self._has_defaults = any("default" in node for node in schema_walk.descendants(copied, copied))
 
     @cached_property
     def numbers(self) -> set[str]:
         """The top-level properties that may be of type `number`."""
-        return {name for name, node in self.properties.items() if "number" in outline.types(node, self.source)}
+        return {name for name, node in self.properties.items() if "number" in schema_walk.types(node, self.source)}
 
     @cached_property
     def has_untagged_recursion(self) -> bool:
-        return effort.has_untagged_recursion(self.source)
+        return schema_walk.has_untagged_recursion(self.source)
 
     @property
     def is_open(self) -> bool:
         """Whether properties that it doesn't name may come."""
-        if any("patternProperties" in node for node in outline.branches(self.source, self.source)):
+        if any("patternProperties" in node for node in schema_walk.branches(self.source, self.source)):
             return True
         return self._names is None and self.source.get("additionalProperties") is not False
 
@@ -71,7 +71,7 @@ class Schema:
         """Raise `Invalid`, or leave `values` without the nulls that stand for absent properties."""
         errors: list[ValidationError] = []
         if not self._validator.is_valid(values):
-            self.refuse_excess(
+            self.refuse_if_too_costly(
                 values, "they don't fit the schema, and {} is too large or too deeply nested to say where"
             )
             errors = list(self._validator.iter_errors(values))
@@ -91,8 +91,8 @@ class Schema:
                 )
             )
 
-    def refuse_excess(self, values: Json, message: str, *, beyond_one_pass: bool = False) -> None:
-        if effort.is_excessive(values, self.source, beyond_one_pass=beyond_one_pass):
+    def refuse_if_too_costly(self, values: Json, message: str, *, beyond_one_pass: bool = False) -> None:
+        if schema_walk.is_excessive(values, self.source, beyond_one_pass=beyond_one_pass):
             largest = max(values, key=lambda name: len(dumps(values[name])))
             raise Invalid(message.format(printable(largest, 60)))
 
@@ -104,7 +104,7 @@ class Schema:
         added = list(self._fill(filled, self.source, ()))
         if self._validator.is_valid(filled):
             return filled
-        if effort.is_excessive(filled, self.source):
+        if schema_walk.is_excessive(filled, self.source):
             return values
         wrong = [tuple(error.instance_path) for error in self._validator.iter_errors(filled)]
         for path in added:
@@ -114,16 +114,16 @@ class Schema:
 
     def _fill(self, value: Any, node: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str | int, ...]]:
         if isinstance(value, list):
-            for branch in outline.branches(node, self.source, certain=True):
+            for branch in schema_walk.branches(node, self.source, certain=True):
                 if isinstance(branch.get("items"), dict) and "prefixItems" not in branch:
                     for index, item in enumerate(value):
                         yield from self._fill(item, branch["items"], (*path, index))
         elif isinstance(value, dict):
-            for name, inner in outline.properties(node, self.source, certain=True).items():
+            for name, inner in schema_walk.properties(node, self.source, certain=True).items():
                 if name in value:
                     yield from self._fill(value[name], inner, (*path, name))
                     continue
-                for branch in outline.branches(inner, self.source, certain=True):
+                for branch in schema_walk.branches(inner, self.source, certain=True):
                     if "default" in branch:
                         value[name] = copy.deepcopy(branch["default"])
                         yield (*path, name)
@@ -131,11 +131,11 @@ class Schema:
 
     def _compile_names(self) -> Any:
         """A validator of top-level names, where the schema names some and is silent about the rest."""
-        parts = list(outline.branches(self.source, self.source))
+        parts = list(schema_walk.branches(self.source, self.source))
         rest = ("additionalProperties", "unevaluatedProperties")
         if any(k in self.source for k in rest) or any(p.get(k, False) is not False for p in parts for k in rest):
             return None
-        patterns = {pattern: True for part in parts for pattern in outline.members(part, "patternProperties")}
+        patterns = {pattern: True for part in parts for pattern in schema_walk.members(part, "patternProperties")}
         if not self.properties and not patterns:
             return None
         names = [*self.properties, *(name for part in parts for name in part.get("required", ()))]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from callgate.tools import outline
+from callgate.tools import schema_walk
 
 MASK = "***"
 _ANYWHERE = re.compile(
@@ -38,13 +38,13 @@ class Secrets(NamedTuple):
     declared: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, schema: outline.Json) -> "Secrets":
+    def of(cls, schema: schema_walk.Json) -> "Secrets":
         return cls(
             frozenset(
                 name
-                for node in outline.descendants(schema, schema)
-                for name, inner in outline.members(node, "properties").items()
-                if any(part.get("writeOnly") for part in outline.descendants(inner, schema, named=False))
+                for node in schema_walk.descendants(schema, schema)
+                for name, inner in schema_walk.members(node, "properties").items()
+                if any(part.get("writeOnly") for part in schema_walk.descendants(inner, schema, enter_properties=False))
             )
         )
 

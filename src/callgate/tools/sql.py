@@ -12,10 +12,9 @@ from typing import Any, Unpack
 
 from callgate import databases
 from callgate.errors import ConfigError, needs_extra
-from callgate.tools.function import FunctionTool
-from callgate.tools.outline import Json
-from callgate.tools.plain import plain
+from callgate.tools.function import FunctionTool, to_json_value
 from callgate.tools.results import MAX_STORED
+from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
 _QUERY = re.compile(r"(\s|--[^\n]*\n|/\*.*?\*/|\()*+(select|with|values)\b", re.IGNORECASE | re.DOTALL)
@@ -45,7 +44,7 @@ def sql_tool(
     scope = dict(sys._getframe(1).f_locals)
 
     def query(payload: Any, ctx: Context) -> Json:
-        rows = select(location, statement, plain(payload), max_rows + 1, seconds)
+        rows = select(location, statement, to_json_value(payload), max_rows + 1, seconds)
         return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
 
     def decorate(function: Callable[..., Any]) -> Tool:

@@ -10,8 +10,8 @@ from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import digest
 from callgate.tools import arguments as strict_json
 from callgate.tools import refusals
-from callgate.tools.outline import Json
 from callgate.tools.schema import Schema
+from callgate.tools.schema_walk import Json
 from callgate.user import User, check_name
 
 _FRESH_EACH_TIME = ("run_id", "call_id", "idempotency_key")
