@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 import psycopg
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+from typing_extensions import TypedDict
 
 from callgate import ConfigError, Context, Gate, User, allow, deny, render_html, sql_tool, tool
 
@@ -104,6 +105,25 @@ def test_a_list_that_the_function_changes_stays_as_it_came_in_the_record(sqlite_
 
     call = sqlite_gates([label], [allow("label")]).call_sync("label", {"tags": ["a"]}, user="u")
     assert (call.state, call.arguments, seen) == ("done", {"tags": ["a"]}, [{"tags": ["a"]}])
+
+
+def test_a_parameter_may_be_a_dataclass_or_a_typed_dict(sqlite_gates):
+    @dataclasses.dataclass
+    class Segment:
+        p0: int
+        p1: int = 9
+
+    class Style(TypedDict):
+        width: int
+
+    @tool(effect="read")
+    def draw(segment: Segment, style: Style) -> int:
+        return segment.p0 + segment.p1 + style["width"]
+
+    gate = sqlite_gates([draw])
+    call = gate.call_sync("draw", {"segment": {"p0": 1}, "style": {"width": 2}}, user="u")
+    assert (call.result, call.arguments) == (12, {"segment": {"p0": 1, "p1": 9}, "style": {"width": 2}})
+    assert gate.call_sync("draw", {"segment": {"p0": 1, "p2": 1}, "style": {"width": 2}}, user="u").state == "invalid"
 
 
 def test_methods_partials_and_wrapped_coroutines(sqlite_gates):

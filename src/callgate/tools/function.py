@@ -156,7 +156,7 @@ class _ArgumentsModel:
     def __init__(self, parameters: list[inspect.Parameter], hints: Json) -> None:
         self._sole_parameter: str | None = None
         # The fields are numbered and aliased, because Pydantic forbids names such as `schema`, `copy` and `_id`.
-        self._names = {f"p{index}": parameter.name for index, parameter in enumerate(parameters)}
+        self._names = {f"#{index}": parameter.name for index, parameter in enumerate(parameters)}
         if len(parameters) == 1 and _is_object_model(hints[parameters[0].name]):
             self._sole_parameter = parameters[0].name
             self._model: type[BaseModel] = hints[self._sole_parameter]
@@ -165,7 +165,8 @@ class _ArgumentsModel:
                 field: (hints[p.name], ... if p.default is p.empty else p.default)
                 for field, p in zip(self._names, parameters, strict=True)
             }
-            config = ConfigDict(alias_generator=self._names.__getitem__)
+            # Nested dataclasses and typed dicts inherit this config, and their fields keep their own names.
+            config = ConfigDict(alias_generator=lambda field: self._names.get(field, field))
             self._model = create_model("Arguments", __config__=config, **fields)
         self.schema = _json_schema(self._model, "validation")
 
