@@ -12,8 +12,8 @@ from typing import Any
 from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import dumps, storable
-from callgate.models.anthropic import INLINE_TOOLS
-from callgate.models.formats import CODECS
+from callgate.models.providers import CODECS
+from callgate.models.providers.anthropic import INLINE_TOOLS
 from callgate.models.reader import Reader
 from callgate.models.sdk import SdkTransport
 from callgate.models.transport import HttpTransport, Transport

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from callgate.jsontext import storable
-from callgate.models.assemblers import ASSEMBLERS
 from callgate.models.failures import raise_if_error
 from callgate.models.payload import load
+from callgate.models.providers import CODECS
 from callgate.models.wire import Api, Item, ModelError
 
 MAX_RESPONSE_BYTES = 64 * 2**20
@@ -60,7 +60,7 @@ class _EventStream:
     """Server-sent events. Each format names an event's type in its data, so only data is read."""
 
     def __init__(self, api: Api, say: Callable[[str], None]) -> None:
-        self._assembler = ASSEMBLERS[api]()
+        self._assembler = CODECS[api].assembler()
         self._say = say
         self._line: list[bytes] = []
         self._data: list[bytes] = []

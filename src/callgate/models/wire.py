@@ -117,6 +117,16 @@ class ModelError(CallgateError):
         self.status = status
 
 
+class Assembler(Protocol):
+    """Builds, from one stream's events, the body that the same request would have got without streaming."""
+
+    def add(self, event: Item) -> str:
+        """Take one event, and return any text in it that the user should see."""
+
+    def body(self) -> Item | None:
+        """Return the response body, or None if the stream ended early."""
+
+
 class Codec(Protocol):
     """One wire format."""
 
@@ -139,6 +149,9 @@ class Codec(Protocol):
 
     def results(self, results: Sequence[WireResult]) -> list[Item]:
         """The answers to all calls of one reply."""
+
+    def assembler(self) -> Assembler:
+        """Return a new assembler for one streamed response."""
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         """Read a whole response. Raises `ModelError` for an error inside it or a shape that isn't one."""

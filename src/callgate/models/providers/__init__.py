@@ -1,9 +1,9 @@
 """The codecs by name."""
 
 from callgate.errors import ConfigError
-from callgate.models.anthropic import AnthropicCodec
-from callgate.models.chat import ChatCodec
-from callgate.models.responses import ResponsesCodec
+from callgate.models.providers.anthropic import AnthropicCodec
+from callgate.models.providers.chat import ChatCodec
+from callgate.models.providers.responses import ResponsesCodec
 from callgate.models.wire import Api, Codec, Item
 
 CODECS: dict[Api, Codec] = {"responses": ResponsesCodec(), "chat": ChatCodec(), "anthropic": AnthropicCodec()}

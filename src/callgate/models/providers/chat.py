@@ -1,6 +1,7 @@
 """Chat Completions, as OpenAI and the many compatible servers speak it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from jiter import from_json
@@ -9,6 +10,7 @@ from callgate.jsontext import dumps, storable
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import openai_function
 from callgate.models.payload import (
+    Unparsed,
     as_count,
     as_id,
     as_object,
@@ -21,8 +23,10 @@ from callgate.models.payload import (
     text_arguments,
     without_nulls,
 )
+from callgate.models.providers.deltas import PartialObject, parse_streamed_json
 from callgate.models.wire import (
     Api,
+    Assembler,
     Definition,
     Item,
     ModelError,
@@ -70,6 +74,9 @@ class ChatCodec:
         if request.instructions:
             history = [dumps({"role": "system", "content": request.instructions}).encode(), *history]
         return request_body(members, b"messages", history)
+
+    def assembler(self) -> Assembler:
+        return ChatAssembler()
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         raise_if_error(body)
@@ -149,3 +156,104 @@ def _usage(usage: Item) -> Usage:
         as_count(details.get("cache_write_tokens")),
         as_count(as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")),
     )
+
+
+@dataclass
+class _ChatCall:
+    entry: PartialObject = field(default_factory=PartialObject)
+    function: PartialObject = field(default_factory=PartialObject)
+    named: bool = False
+
+
+class ChatAssembler:
+    _JOINED = ("content", "refusal", "reasoning_content", "reasoning")
+
+    def __init__(self) -> None:
+        self._top = PartialObject()
+        self._message = PartialObject()
+        self._calls: list[_ChatCall] = []
+        self._by_index: dict[int, _ChatCall] = {}
+        self._by_id: dict[str, _ChatCall] = {}
+        self._finish: Any = None
+
+    def add(self, event: Item) -> str:
+        for key in ("id", "model", "created", "usage"):
+            if event.get(key):
+                self._top.fields[key] = event[key]
+        choice = next((each for each in as_objects(event.get("choices")) if not each.get("index")), {})
+        raise_if_error(choice)
+        # A later, milder reason must not hide that the turn was cut off.
+        if choice.get("finish_reason") and self._finish in (None, "stop", "tool_calls"):
+            self._finish = choice["finish_reason"]
+        delta = as_object(choice.get("delta"))
+        for key, value in delta.items():
+            if key == "tool_calls":
+                for entry in as_objects(value):
+                    self._add_call(entry)
+            elif key in self._JOINED and isinstance(value, str):
+                self._message.append_text(key, value)
+            elif isinstance(value, list):
+                self._message.extend_list(key, value)
+            else:
+                self._message.merge(key, value)
+        return as_text(delta.get("content")) + as_text(delta.get("refusal"))
+
+    def _add_call(self, entry: Item) -> None:
+        function = as_object(entry.get("function"))
+        index = entry["index"] if type(entry.get("index")) is int else None
+        call_id = as_text(entry.get("id"))
+        call = self._continued(index, call_id, function)
+        if call is None:
+            call = _ChatCall()
+            self._calls.append(call)
+        if index is not None:
+            self._by_index[index] = call
+        if call_id:
+            self._by_id[call_id] = call
+        call.named = call.named or bool(function.get("name"))
+        for key, value in entry.items():
+            if key not in ("index", "function"):
+                call.entry.merge(key, value)
+        for key, value in function.items():
+            if key == "arguments" and isinstance(value, str) and value:
+                call.function.append_text(key, value)
+            else:
+                call.function.merge(key, value)
+
+    def _continued(self, index: int | None, call_id: str, function: Item) -> _ChatCall | None:
+        """The call that a delta belongs to. Servers repeat or leave out ids, indexes or both."""
+        if not self._calls or (index is not None and index not in self._by_index):
+            # Only a signature or more arguments, under no known index, can't open a call.
+            opens = call_id or function.get("name") or not self._calls
+            return None if opens else self._calls[-1]
+        call = self._calls[-1] if index is None else self._by_index[index]
+        if call_id and call.entry.fields.get("id") and call.entry.fields["id"] != call_id:
+            if call_id not in self._by_id:
+                return None
+            call = self._by_id[call_id]
+        if call.named and function.get("name") and _starts_again(call.function.assemble(), function):
+            return None
+        return call
+
+    def body(self) -> Item | None:
+        if self._finish is None:
+            return None
+        message = {"role": "assistant", "content": None, **self._message.assemble()}
+        if self._calls:
+            message["tool_calls"] = [
+                {**call.entry.assemble(), "function": call.function.assemble()} for call in self._calls
+            ]
+        choice = {"index": 0, "message": message, "finish_reason": self._finish}
+        return {**self._top.assemble(), "object": "chat.completion", "choices": [choice]}
+
+
+def _starts_again(so_far: Item, function: Item) -> bool:
+    """Whether a delta with a name opens a second call, or is from a server that names every piece."""
+    if function["name"] != so_far.get("name"):
+        return True
+    arguments = so_far.get("arguments")
+    if not isinstance(arguments, str):
+        return arguments is not None
+    if not arguments.rstrip().endswith("}") or isinstance(parse_streamed_json(arguments), Unparsed):
+        return False
+    return bool(function.get("arguments"))

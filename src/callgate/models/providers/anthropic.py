@@ -1,11 +1,13 @@
 """Anthropic's Messages format."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from callgate.jsontext import storable
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import anthropic_tools
 from callgate.models.payload import (
+    Unparsed,
     as_count,
     as_id,
     as_object,
@@ -18,8 +20,10 @@ from callgate.models.payload import (
     request_body,
     without_nulls,
 )
+from callgate.models.providers.deltas import PartialObject, parse_streamed_json
 from callgate.models.wire import (
     Api,
+    Assembler,
     Definition,
     Item,
     ModelError,
@@ -79,6 +83,9 @@ class AnthropicCodec:
             if choice := request.tool_choice:
                 members.append(member("tool_choice", _CHOICES.get(choice, {"type": "tool", "name": choice})))
         return request_body(members, b"messages", request.history)
+
+    def assembler(self) -> Assembler:
+        return AnthropicAssembler()
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         raise_if_error(body)
@@ -169,3 +176,57 @@ def _usage(usage: Item) -> Usage:
         written,
         as_count(as_object(usage.get("output_tokens_details")).get("thinking_tokens")),
     )
+
+
+class AnthropicAssembler:
+    def __init__(self) -> None:
+        self._message: Item = {}
+        self._usage: Item = {}
+        self._blocks: list[PartialObject] = []
+        self._by_index: dict[int, PartialObject] = {}
+        self._stopped = False
+
+    def add(self, event: Item) -> str:
+        kind, index = event.get("type"), as_count(event.get("index"))
+        if kind == "message_start":
+            self._message = dict(as_object(event.get("message")))
+            self._usage = dict(as_object(self._message.get("usage")))
+        elif kind == "content_block_start":
+            block = self._by_index[index] = PartialObject()
+            block.fields.update(as_object(event.get("content_block")))
+            self._blocks.append(block)
+            return as_text(block.fields.get("text"))
+        elif kind == "content_block_delta" and index in self._by_index:
+            return _add_delta(self._by_index[index], as_object(event.get("delta")))
+        elif kind == "message_delta":
+            self._message.update(_given(event.get("delta")))
+            self._usage.update(_given(event.get("usage")))  # a running total
+        elif kind == "message_stop":
+            self._stopped = True
+        return ""
+
+    def body(self) -> Item | None:
+        if not self._stopped:
+            return None
+        blocks = [block.assemble() for block in self._blocks]
+        for block in blocks:
+            if text := as_text(block.pop("partial_json", "")).strip():
+                block["input"] = parse_streamed_json(text)
+            if block.get("type") != "tool_use" and isinstance(block.get("input"), Unparsed):
+                block["input"] = {}
+        return {**self._message, "content": blocks, "usage": self._usage}
+
+
+def _given(fields: Any) -> Item:
+    return {key: value for key, value in as_object(fields).items() if value is not None}
+
+
+def _add_delta(block: PartialObject, delta: Item) -> str:
+    for key in ("text", "thinking", "partial_json"):
+        if isinstance(delta.get(key), str):
+            block.append_text(key, delta[key])
+    if "signature" in delta:
+        block.merge("signature", delta["signature"])
+    if "citation" in delta:
+        block.extend_list("citations", [delta["citation"]])
+    return as_text(delta.get("text"))

@@ -1,6 +1,7 @@
 """OpenAI's Responses format."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from callgate.jsontext import dumps, storable
 from callgate.models.failures import raise_if_error
@@ -20,6 +21,7 @@ from callgate.models.payload import (
 )
 from callgate.models.wire import (
     Api,
+    Assembler,
     Definition,
     Item,
     ModelError,
@@ -65,6 +67,9 @@ class ResponsesCodec:
                 named = choice not in ("auto", "none", "required")
                 members.append(member("tool_choice", {"type": "function", "name": choice} if named else choice))
         return request_body(members, b"input", request.history)
+
+    def assembler(self) -> Assembler:
+        return ResponsesAssembler()
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         raise_if_error(body)
@@ -164,3 +169,28 @@ def _usage(usage: Item) -> Usage:
         as_count(details.get("cache_write_tokens")),
         as_count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")),
     )
+
+
+class ResponsesAssembler:
+    def __init__(self) -> None:
+        self._items: list[tuple[int, Any]] = []
+        self._response: Item | None = None
+
+    def add(self, event: Item) -> str:
+        kind = event.get("type")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            return as_text(event.get("delta"))
+        if kind == "response.output_item.done":
+            self._items.append((as_count(event.get("output_index")), event.get("item")))
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
+            self._response = as_object(event.get("response"))
+        return ""
+
+    def body(self) -> Item | None:
+        if self._response is None or self._response.get("output"):
+            return self._response
+        # Some servers leave the items out of the last event.
+        return {
+            **self._response,
+            "output": [item for _, item in sorted(self._items, key=lambda each: each[0])],
+        }
