@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from dotenv import dotenv_values
 
@@ -17,6 +17,7 @@ from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
 from callgate.policy.entries import one_of
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
+from callgate.urls import split_http_url
 from callgate.user import check_name
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -122,12 +123,8 @@ class _Reader:
 
     def _endpoint(self, url: str) -> Endpoint:
         url, headers = self._text("'url'", url).strip(), self._table("headers")
-        try:
-            parts = urlsplit(url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable:
+        parts = split_http_url(url)
+        if parts is None:
             raise ConfigError("'url' must be an http:// or https:// address.")
         self.secrets.update([parts.password or "", *(value for _, value in parse_qsl(parts.query))])
         for name, value in headers.items():

@@ -11,6 +11,7 @@ from callgate import http
 from callgate.errors import ConfigError
 from callgate.models.failures import http_failure
 from callgate.models.wire import Api, ModelError
+from callgate.urls import split_http_url
 
 if TYPE_CHECKING:
     from aiohttp import ClientTimeout
@@ -126,12 +127,8 @@ def _key(vendor: str, given: str | None) -> str:
 
 
 def _endpoint(base: str, api: Api, vendor: str) -> str:
-    try:
-        parts = urlsplit(base)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
+    parts = split_http_url(base)
+    if parts is None:
         raise ConfigError(f"{vendor}_BASE_URL (or base_url) must be a URL such as http://localhost:8080/v1.")
     path = parts.path.rstrip("/")
     if api == "anthropic":

@@ -8,10 +8,10 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from callgate import http
 from callgate.errors import ConfigError
+from callgate.urls import split_http_url
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -56,13 +56,8 @@ class Endpoint:
 
 
 def _checked(url: str) -> str:
-    # The URL stays out of these messages: it may hold a token.
-    try:
-        parts = urlsplit(url) if isinstance(url, str) and not re.search(r"[\s\x00-\x1f]", url) else None
-        is_whole = parts and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_whole = False
-    if not is_whole:
+    # These messages don't quote the URL, because it may hold a token.
+    if not isinstance(url, str) or re.search(r"[\s\x00-\x1f]", url) or split_http_url(url) is None:
         raise ConfigError("The URL must be whole and hold no space, as in https://example.com/tools/get_post.")
     if re.search("[{}]", url):
         raise ConfigError("The URL is fixed and takes no {placeholder}. The arguments arrive in the body.")
