@@ -1,13 +1,13 @@
-"""A fixed URL in the user's own service, and posts to it that are signed as Standard Webhooks."""
+"""Post to a fixed URL in the user's own service, with a Standard Webhooks signature."""
 
 import base64
-import hashlib
-import hmac
 import re
-import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
+
+from standardwebhooks import Webhook
 
 from callgate import http
 from callgate.errors import ConfigError
@@ -16,15 +16,19 @@ from callgate.urls import split_http_url
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
 
-_LEAST_SECRET_BYTES = 16
+_MIN_SECRET_BYTES = 16
 
 
 class Endpoint:
-    """`secret` is `whsec_` and base64. During a rotation it is several, parted by spaces, and each signs."""
+    """A URL and the secret that signs each request to it.
+
+    `secret` is `whsec_` followed by base64. To rotate it, give several secrets separated by spaces: each one signs.
+    """
 
     def __init__(self, url: str, secret: str) -> None:
-        self._url = _checked(url)
-        self._keys = _keys(secret)
+        _check_url(url)
+        self._url = url
+        self._signers = [Webhook(key) for key in _decode_keys(secret)]
         self._proxy = http.proxy_for(url)
 
     def post(
@@ -35,48 +39,47 @@ class Endpoint:
         headers: Mapping[str, str] | None = None,
         connect_seconds: float | None = None,
     ) -> AbstractAsyncContextManager["ClientResponse"]:
+        """Sign a JSON body and post it. Redirects are not followed."""
         from aiohttp import ClientTimeout
 
-        timestamp = str(int(time.time()))
-        signed = f"{message_id}.{timestamp}.".encode() + body
-        signatures = [base64.b64encode(hmac.digest(key, signed, hashlib.sha256)).decode() for key in self._keys]
-        sent = {
+        now = datetime.now(UTC)
+        all_headers = {
             **(headers or {}),
             "Content-Type": "application/json",
-            # A kept connection may close just as we write to it, and then nobody knows what arrived.
+            # A reused connection may close just as we write to it, and then nobody knows whether the request arrived.
             "Connection": "close",
             "webhook-id": message_id,
-            "webhook-timestamp": timestamp,
-            "webhook-signature": " ".join(f"v1,{signature}" for signature in signatures),
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": " ".join(signer.sign(message_id, now, body) for signer in self._signers),
         }
         timeout = ClientTimeout(connect=connect_seconds)
         return session.post(
-            self._url, data=body, headers=sent, allow_redirects=False, proxy=self._proxy, timeout=timeout
+            self._url, data=body, headers=all_headers, allow_redirects=False, proxy=self._proxy, timeout=timeout
         )
 
 
-def _checked(url: str) -> str:
+def _check_url(url: str) -> None:
     # These messages don't quote the URL, because it may hold a token.
     if not isinstance(url, str) or re.search(r"[\s\x00-\x1f]", url) or split_http_url(url) is None:
         raise ConfigError("The URL must be whole and hold no space, as in https://example.com/tools/get_post.")
     if re.search("[{}]", url):
         raise ConfigError("The URL is fixed and takes no {placeholder}. The arguments arrive in the body.")
-    return url
 
 
-def _keys(secret: str) -> list[bytes]:
+def _decode_keys(secret: str) -> list[bytes]:
+    """Decode each signing key. `standardwebhooks` alone would accept a short key, and skip mistyped characters."""
     words = secret.split() if isinstance(secret, str) else []
     try:
-        keys = [base64.b64decode(_padded(word.removeprefix("whsec_")), validate=True) for word in words]
+        keys = [base64.b64decode(_pad_base64(word.removeprefix("whsec_")), validate=True) for word in words]
     except ValueError:
         keys = []
-    if not keys or min(map(len, keys)) < _LEAST_SECRET_BYTES:
+    if not keys or min(map(len, keys)) < _MIN_SECRET_BYTES:
         raise ConfigError(
-            f"A signing secret is whsec_ and at least {_LEAST_SECRET_BYTES} random bytes in base64. "
+            f"A signing secret is whsec_ and at least {_MIN_SECRET_BYTES} random bytes in base64. "
             "`callgate keys secret` makes one."
         )
     return keys
 
 
-def _padded(text: str) -> str:
+def _pad_base64(text: str) -> str:
     return text + "=" * (-len(text) % 4)
