@@ -99,7 +99,6 @@ print(*{name.partition(".")[0] for name in sys.modules})
     heavy = {
         "opentelemetry",
         "aiohttp",
-        "stamina",
         "typer",
         "rich",
         "psycopg",

@@ -222,6 +222,13 @@ async def test_an_echoed_key_appears_nowhere(status, caplog):
     assert "CANARY" not in str([seen, [vars(record) for record in caplog.records]])
 
 
+async def test_a_retry_is_logged_without_the_providers_text(caplog):
+    with FakeProvider(http_error(500, "Can't read the CANARY file", headers=NOW), "Hi") as provider:
+        await provider.model().request(request("chat"))
+    assert [record.message for record in caplog.records] == ["stamina.retry_scheduled"]
+    assert "CANARY" not in str(vars(caplog.records[0]))
+
+
 async def test_redirects_are_not_followed_and_cookies_not_kept():
     with FakeProvider("Hi") as elsewhere, FakeProvider() as provider:
         headers = {"location": f"{elsewhere.url}/chat/completions", "set-cookie": "a=b"}
@@ -260,7 +267,7 @@ from callgate.models.wire import Request
 
 model = Model("chat:x")
 model.check()
-assert not {"aiohttp", "stamina", "openai", "pytest"} & set(sys.modules)
+assert not {"aiohttp", "openai", "pytest"} & set(sys.modules)
 
 async def ask():
     reply = await model.request(Request(None, b"", [b'{"role":"user","content":"Hi"}']))

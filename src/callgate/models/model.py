@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from functools import cached_property
 from typing import Any
+
+import stamina
 
 from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
@@ -123,44 +125,44 @@ class Model:
     async def request(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         """One reply, streamed to `on_text` if that is given. Raises `ModelError`."""
         with telemetry.request_span(self.api, self.name, self._transport.where, self._cap, bool(on_text)) as describe:
-            reply = await self._request(request, on_text)
+            reply = await self._request_with_retries(request, on_text)
             if describe:
                 describe(reply)
             return reply
 
-    async def _request(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
+    async def _request_with_retries(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
         body = self.codec.body(self._members[on_text is not None], request)
         beta = INLINE_TOOLS if request.adds_tools and self.api == "anthropic" else ""
-        reader = Reader(self.api, on_text)
-        try:
-            return await self._attempt(body, beta, reader, on_text)
-        except ModelError as error:
-            first = error
+        attempts = stamina.retry_context(
+            _backoff, attempts=self.retries + 1, timeout=None, wait_initial=0.5, wait_max=8, wait_jitter=0.25
+        )
+        with suppress(_Retry):
+            async for attempt in attempts:
+                with attempt:
+                    reader = Reader(self.api, on_text)
+                    outcome = await self._attempt(body, beta, reader)
+                    # Text that the user has seen can't be taken back, and a second reply would differ from it.
+                    if isinstance(outcome, ModelError) and outcome.kind == "transient" and not reader.spoke:
+                        raise _Retry(outcome.retry_after)
+        if isinstance(outcome, ModelError):
+            raise outcome
+        if on_text and outcome.text and not reader.spoke:  # The server didn't stream.
+            on_text(outcome.text)
+        return outcome
 
-        async def again() -> Reply:
-            nonlocal reader
-            reader = Reader(self.api, on_text)
-            return await self._attempt(body, beta, reader, on_text)
-
-        # Text that was shown can't be taken back, and a second reply would differ from it.
-        return await _retried(first, again, self.retries, may_retry=lambda: not reader.spoke)
-
-    async def _attempt(self, body: bytes, beta: str, reader: Reader, on_text: Callable[[str], None] | None) -> Reply:
+    async def _attempt(self, body: bytes, beta: str, reader: Reader) -> Reply | ModelError:
+        """Send the request once. A failure is returned, so that the unredacted error is never chained to it."""
         try:
             async with asyncio.timeout(self.timeout), aclosing(self._transport.post(body, beta)) as chunks:
                 async for chunk in chunks:
                     reader.feed(chunk)
-            reply = self.codec.decode(reader.body(), self._cap)
+            return self.codec.decode(reader.body(), self._cap)
         except TimeoutError:
-            failed = ModelError(f"No whole reply within {self.timeout:g} s (the model's `timeout`).", "transient")
+            message = f"No whole reply within {self.timeout:g} s (the model's `timeout`)."
+            return ModelError(self._redacted(message), "transient")
         except ModelError as error:
-            failed = error
-        else:
-            if on_text and reply.text and not reader.spoke:
-                on_text(reply.text)
-            return reply
-        # Raised out here, so that the unredacted error isn't chained to it.
-        raise ModelError(self._redacted(str(failed)), failed.kind, retry_after=failed.retry_after, status=failed.status)
+            message = self._redacted(str(error))
+            return ModelError(message, error.kind, retry_after=error.retry_after, status=error.status)
 
     def _redacted(self, message: str) -> str:
         if where := self._transport.where:
@@ -227,24 +229,19 @@ def _parsed(spec: str, source: str) -> tuple[Api, str]:
     return _PREFIXES[prefix.lower()], name
 
 
-async def _retried(
-    first: ModelError, again: Callable[[], Awaitable[Reply]], retries: int, may_retry: Callable[[], bool]
-) -> Reply:
-    def wait(error: BaseException) -> bool | float:
-        if not (isinstance(error, ModelError) and error.kind == "transient" and may_retry()):
-            return False
-        if error.retry_after is None:
-            return True
-        return error.retry_after <= _LONGEST_WAIT and max(error.retry_after, 0.001)
+class _Retry(Exception):
+    """Asks stamina for another attempt. stamina logs this exception, so it holds none of the provider's text."""
 
-    if retries and wait(first):
-        import stamina
+    def __init__(self, retry_after: float | None) -> None:
+        self.retry_after = retry_after
 
-        async for attempt in stamina.retry_context(
-            wait, attempts=retries + 1, timeout=None, wait_initial=0.5, wait_max=8, wait_jitter=0.25
-        ):
-            with attempt:
-                if attempt.num == 1:  # made already, without the cost of this loop
-                    raise first
-                return await again()
-    raise first
+
+def _backoff(error: BaseException) -> bool | float:
+    """Tell stamina how long to wait: a number of seconds, True for its own backoff, or False to give up."""
+    if not isinstance(error, _Retry):
+        return False
+    if error.retry_after is None:
+        return True
+    if error.retry_after > _LONGEST_WAIT:
+        return False
+    return max(error.retry_after, 0.001)  # stamina would read 0 as False.
