@@ -30,7 +30,6 @@ COLUMNS = (
     Column("5 writes (wall ms)", "writes", lambda sample: 1000 * sample["wall"] / sample["requests"]),
     Column("200 runs at once (s)", "crowd", lambda sample: sample["wall"], 3),
     Column("Cold start (s)", "cold", lambda sample: sample["wall"], 3),
-    Column("The same, with an `Enum` (s)", "cold-enum", lambda sample: sample["wall"]),
     Column("Memory (MB)", "cold", lambda sample: sample["memory"], 1),
 )
 

@@ -21,8 +21,6 @@ SAMPLE_SECONDS = 0.5
 """Of CPU: long enough to take in what is paid only now and then, such as checkpoints and garbage collection."""
 ENOUGH_SECONDS = 20.0
 """A contender that has spent this long on a workload sits out its further rounds."""
-COLD = {"cold": "small", "cold-enum": "enum"}
-"""The workload that each cold start runs."""
 
 
 @contextmanager
@@ -67,12 +65,11 @@ def warm_up(take: Callable[[str, int], Sample], name: str) -> int:
 
 def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> Samples:
     samples = defaultdict(lambda: defaultdict(list))
-    warm = list(dict.fromkeys(COLD.get(name, name) for name in workloads))
     with ExitStack() as stack:
         url = answer(stack.enter_context(started("benchmarks.compare.server")))
-        workers = {each: stack.enter_context(worker(each, url, warm)) for each in contenders}
+        workers = {each: stack.enter_context(worker(each, url, workloads)) for each in contenders}
         # This also leaves the bytecode that a cold start reads.
-        runs = {(each, name): warm_up(take, name) for each, take in workers.items() for name in warm}
+        runs = {(each, name): warm_up(take, name) for each, take in workers.items() for name in workloads}
         for name in workloads:
             print(f"Measuring {name}", file=sys.stderr)
             for number in range(rounds):
@@ -81,6 +78,8 @@ def measure(contenders: list[Contender], workloads: list[str], rounds: int) -> S
                     taken = samples[name][each.name]
                     if sum(sample["wall"] for sample in taken) >= ENOUGH_SECONDS:
                         continue
-                    cold = COLD.get(name)
-                    taken.append(cold_start(each, url, cold) if cold else workers[each](name, runs[each, name]))
+                    if name == "cold":
+                        taken.append(cold_start(each, url, name))
+                    else:
+                        taken.append(workers[each](name, runs[each, name]))
     return samples

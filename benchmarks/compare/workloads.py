@@ -40,7 +40,7 @@ class Workload:
     at_once: int = 1
     latency: float = 0
     detail: Any = Literal["short", "full"]
-    """One parameter's annotation. For any type that isn't JSON's own, callgate imports all of Pydantic."""
+    """The annotation of the tools' `detail` parameter."""
 
     def result(self, order_id: int) -> str:
         return f"Order {order_id} ".ljust(self.result_size, "x")
@@ -72,7 +72,7 @@ WORKLOADS = {
         Workload("long", turns=50, result_size=1024),
         Workload("crowd", at_once=200, latency=0.05),
         Workload("writes", effect="write"),
-        Workload("enum", detail=Detail),
+        Workload("cold", detail=Detail),
         Workload("marathon", turns=500, result_size=1024),
     )
 }
