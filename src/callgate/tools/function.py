@@ -49,7 +49,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 schema.setdefault("description", parameter_descriptions[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
         self.is_async = inspect.iscoroutinefunction(function)
-        self._text_free_validator = results.text_free_validator(_result_schema(hints.get("return", Any)))
+        self._return_type = hints.get("return", Any)
         functools.update_wrapper(self, inner, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -69,6 +69,11 @@ class FunctionTool(Tool, Generic[P, R]):
             return bool(self.trusted)
         # Python doesn't enforce a return annotation, so the result is checked against it.
         return result is None or bool(self._text_free_validator.is_valid(loads(result)))
+
+    @functools.cached_property
+    def _text_free_validator(self) -> Any:
+        """Build the validator at the first result, so that tools that are never called don't slow the start."""
+        return results.text_free_validator(_result_schema(self._return_type))
 
     def _read_signature(self, hints: Json) -> None:
         """Sort the function's parameters into `self`, those that get the context, and those that the model fills."""
