@@ -1,4 +1,4 @@
-"""What can be called: definitions, and the reading of arguments and results."""
+"""Define tools, validate their arguments and render their results."""
 
 from callgate.tools.function import tool
 from callgate.tools.http import http_tool

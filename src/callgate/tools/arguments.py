@@ -1,4 +1,4 @@
-"""Strict JSON: what a model sent, as plain values, before any schema is asked."""
+"""Parse a model's arguments as strict JSON, before they are checked against a schema."""
 
 import re
 import sys
@@ -11,48 +11,48 @@ from callgate.jsontext import dumps
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 64
-_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+_FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 _TOO_LARGE = f"the arguments are larger than {MAX_BYTES:,} bytes"
 _TOO_DEEP = f"the arguments are nested more than {MAX_DEPTH} levels deep"
-_KINDS = {type(None): "null", list: "an array", str: "a string", bool: "a boolean"}
+_TYPE_NAMES = {type(None): "null", list: "an array", str: "a string", bool: "a boolean"}
 
 Path = Sequence[str | int]
 
 
 class Invalid(Exception):
-    """The arguments are refused. The text is for the model, and holds no secret."""
+    """The arguments are refused. The message is for the model, and holds no secret."""
 
 
 def place(path: Path) -> str:
-    """A path as a person would write it: `items[0].name`."""
+    """Format a path into the arguments, such as `items[0].name`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{printable(part, 60)}" for part in path)
     return "".join(parts).removeprefix(".") or "the arguments"
 
 
 def printable(text: str, limit: int) -> str:
-    """A model's text, short and on one line, to quote in a message."""
+    """Shorten and escape a model's text, so that a message can quote it on one line."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
     return shown + "…" * (len(text) > limit)
 
 
 def parse(arguments: Any) -> dict[str, Any]:
-    """JSON text or a dict, as a new dict in which equal numbers are equal."""
+    """Read arguments from JSON text or a dict into a new dict, with 36.0 as 36. Raise `Invalid` for bad ones."""
     is_text = isinstance(arguments, str | bytes)
-    value = _load(arguments) if is_text else arguments
+    value = _parse_text(arguments) if is_text else arguments
     if not isinstance(value, dict):
-        raise Invalid(f"the arguments must be a JSON object; got {_KINDS.get(type(value), 'another value')}")
-    checked: dict[str, Any] = _checked(value, [])
-    if not is_text and len(dumps(checked).encode()) > MAX_BYTES:
+        raise Invalid(f"the arguments must be a JSON object; got {_TYPE_NAMES.get(type(value), 'another value')}")
+    normalised: dict[str, Any] = _normalise(value, [])
+    if not is_text and len(dumps(normalised).encode()) > MAX_BYTES:
         raise Invalid(_TOO_LARGE)
-    return checked
+    return normalised
 
 
 def int_if_whole(number: float) -> int | float:
-    """36.0 as 36, as far as policy's 64-bit integers reach."""
+    """Convert a float such as 36.0 to an int, if it fits the 64-bit integers of policy conditions."""
     return int(number) if number.is_integer() and abs(number) < 2**63 else number
 
 
-def _load(text: str | bytes) -> Any:
+def _parse_text(text: str | bytes) -> Any:
     if len(text) > MAX_BYTES:
         raise Invalid(_TOO_LARGE)
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
@@ -69,9 +69,10 @@ def _load(text: str | bytes) -> Any:
     raise Invalid(f"the arguments are not valid JSON: {fault}")
 
 
-def _checked(value: Any, path: list[str | int]) -> Any:
+def _normalise(value: Any, path: list[str | int]) -> Any:
+    """Copy a JSON value with its numbers normalised. Raise `Invalid` for anything that strict JSON forbids."""
     if isinstance(value, str):
-        if found := _FORBIDDEN.search(value):
+        if found := _FORBIDDEN_CHARACTER.search(value):
             what = "a lone surrogate" if found[0] >= "\ud800" else "a control character"
             raise Invalid(f"{place(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
         return value
@@ -87,7 +88,7 @@ def _checked(value: Any, path: list[str | int]) -> Any:
     if len(path) >= MAX_DEPTH:
         raise Invalid(_TOO_DEEP)
     if not isinstance(value, dict):
-        return [_checked(item, [*path, index]) for index, item in enumerate(value)]
+        return [_normalise(item, [*path, index]) for index, item in enumerate(value)]
     if not all(isinstance(key, str) for key in value):
         raise Invalid(f"{place(path)}: has a key that is not a string")
-    return {_checked(key, path): _checked(item, [*path, key]) for key, item in value.items()}
+    return {_normalise(key, path): _normalise(item, [*path, key]) for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""`http_tool`: a tool that lives in the user's own service."""
+"""Make a tool of an HTTP endpoint in the user's own service."""
 
 import logging
 from collections.abc import Mapping
@@ -18,28 +18,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("callgate")
 _CONNECT_SECONDS = 5.0
-# Proxies answer so when they stopped waiting, while the service behind them may have gone on.
-_GAVE_UP = (408, 460, 499)
+# A proxy sends these when it stops waiting. The service behind it may still do the work.
+_PROXY_TIMEOUTS = (408, 460, 499)
 
 
 class EndpointError(Exception):
-    """The service didn't say that it did the work, nor that it didn't."""
+    """The service did not say whether it did the work."""
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     status: int
     content_type: str
     body: bytes | None
-    """None where it is over the cap."""
+    """None if the body is larger than `max_response`."""
 
     def value(self) -> Any:
+        """Return the body as a JSON value if it is JSON, and else as text."""
         text = (self.body or b"").decode("utf-8-sig", errors="replace")
         if "json" not in self.content_type or not text.strip():
             return text or None
         try:
             return jiter.from_json(text.encode(), allow_inf_nan=False)
         except ValueError:
-            return text  # A garbled result doesn't undo what was done.
+            return text  # The call took effect, even if its result is malformed.
 
 
 def http_tool(
@@ -54,87 +55,92 @@ def http_tool(
     max_response: int = 1_000_000,
     **options: Unpack[Options],
 ) -> Tool:
-    """A tool that posts its validated arguments, the user and the idempotency key to `url`, signed with `secret`.
+    """Make a tool that posts its arguments, the user and the idempotency key to `url`, signed with `secret`.
 
-    2xx is the result and 4xx says that nothing happened. After any other answer, or none, a write is unknown.
-    `verify_url` gets the same body and the `result`, and answers with the JSON `true` or `false`.
+    A 2xx response holds the result, and a 4xx response means that nothing happened. After any other response, or
+    none, a write is unknown. `verify_url` gets the same body plus the `result`, and answers with JSON `true` or
+    `false`.
     """
     try:
         if type(max_response) is not int or max_response < 1:
             raise ConfigError(f"max_response must be a number of bytes above 0, not {max_response!r}.")
         if verify_url and options.get("verify"):
             raise ConfigError("Give `verify` or `verify_url`, not both.")
-        endpoint, checker = Endpoint(url, secret), Endpoint(verify_url, secret) if verify_url else None
+        endpoint = Endpoint(url, secret)
+        verify_endpoint = Endpoint(verify_url, secret) if verify_url else None
     except ConfigError as error:
         raise ConfigError(f"Tool {name!r}: {error}") from None
 
-    async def ask(to: Endpoint, kind: str, ctx: Context, **content: Any) -> _Answer:
-        body = dumps({"type": kind, "tool": name, **content, **_describe(ctx)}).encode()
-        sent = {"Accept": "application/json", **(headers or {}), "Idempotency-Key": ctx.idempotency_key}
-        # Connecting ends well before the gate's time-out, so that we know when nothing was sent.
-        patience = min(_CONNECT_SECONDS, tool.timeout / 2)
-        async with to.post(await http.session(), ctx.call_id, body, sent, patience) as response:
-            return _Answer(response.status, response.content_type, await _read(response, max_response))
+    async def post(target: Endpoint, kind: str, ctx: Context, **content: Any) -> _Response:
+        body = dumps({"type": kind, "tool": name, **content, **_context_fields(ctx)}).encode()
+        all_headers = {"Accept": "application/json", **(headers or {}), "Idempotency-Key": ctx.idempotency_key}
+        # Connecting times out well before the gate does, so that we can tell when nothing was sent.
+        connect_seconds = min(_CONNECT_SECONDS, tool.timeout / 2)
+        async with target.post(await http.session(), ctx.call_id, body, all_headers, connect_seconds) as response:
+            return _Response(response.status, response.content_type, await _read_body(response, max_response))
 
     async def execute(arguments: Json, ctx: Context) -> Any:
         import aiohttp
 
         try:
-            answer = await ask(endpoint, "tool.call", ctx, arguments=arguments)
+            response = await post(endpoint, "tool.call", ctx, arguments=arguments)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             if tool.effect == "read":
-                raise EndpointError(f"No connection: {type(error).__name__}.") from None  # So it is tried again.
+                raise EndpointError(f"No connection: {type(error).__name__}.") from None  # The gate retries it.
             log.warning("%s (%s) got no connection: %s.", name, ctx.call_id, type(error).__name__)
             raise ToolError("The tool's service could not be reached, so nothing was done.") from None
-        except aiohttp.ClientError as error:  # Its own text may quote the URL or the answer.
+        except aiohttp.ClientError as error:  # Its message may quote the URL or the response.
             raise EndpointError(f"The exchange broke off: {type(error).__name__}.") from None
-        return _result(tool, answer, max_response)
+        return _interpret_response(tool, response, max_response)
 
     async def verify(arguments: Json, result: Any, ctx: Context) -> Any:
-        assert checker
-        answer = await ask(checker, "tool.verify", ctx, arguments=arguments, result=result)
-        if answer.status != 200:
-            raise EndpointError(f"The check answered HTTP {answer.status}.")
-        return answer.value()
+        assert verify_endpoint
+        response = await post(verify_endpoint, "tool.verify", ctx, arguments=arguments, result=result)
+        if response.status != 200:
+            raise EndpointError(f"The check answered HTTP {response.status}.")
+        return response.value()
 
-    if checker:
+    if verify_endpoint:
         options["verify"] = verify
     tool = Tool(name, description, parameters, execute, **options)
     return tool
 
 
-def _describe(ctx: Context) -> Json:
+def _context_fields(ctx: Context) -> Json:
     ids = {name: getattr(ctx, name) for name in ("conversation", "run_id", "call_id", "idempotency_key")}
     return {"user": ctx.user.as_dict(), **ids}
 
 
-async def _read(response: "ClientResponse", most: int) -> bytes | None:
+async def _read_body(response: "ClientResponse", max_bytes: int) -> bytes | None:
+    """Read a response's body. Return None if it is larger than `max_bytes`."""
     body = bytearray()
     async for chunk in response.content.iter_chunked(2**16):
         body += chunk
-        if len(body) > most:
+        if len(body) > max_bytes:
             return None
     return bytes(body)
 
 
-def _result(tool: Tool, answer: _Answer, most: int) -> Any:
-    if 400 <= answer.status < 500 and answer.status not in _GAVE_UP:
-        if answer.status in (401, 405):
-            log.warning("%s got HTTP %d. Check its URL and its signing secret.", tool.name, answer.status)
-        raise ToolError(_refusal(answer))
-    if not 200 <= answer.status < 300:
-        hint = " Redirects are not followed: give the final URL." if 300 <= answer.status < 400 else ""
-        raise EndpointError(f"The service answered HTTP {answer.status}.{hint}")
-    if answer.body is not None:
-        return answer.value()
+def _interpret_response(tool: Tool, response: _Response, max_bytes: int) -> Any:
+    """Return the tool's result. Raise `ToolError` if nothing happened, and `EndpointError` if that is unknown."""
+    if 400 <= response.status < 500 and response.status not in _PROXY_TIMEOUTS:
+        if response.status in (401, 405):
+            log.warning("%s got HTTP %d. Check its URL and its signing secret.", tool.name, response.status)
+        raise ToolError(_error_message(response))
+    if not 200 <= response.status < 300:
+        hint = " Redirects are not followed: give the final URL." if 300 <= response.status < 400 else ""
+        raise EndpointError(f"The service answered HTTP {response.status}.{hint}")
+    if response.body is not None:
+        return response.value()
     if tool.effect == "read":
-        raise ToolError(f"The answer is larger than {most:,} bytes. Ask for less.")
-    return f"The call succeeded, but its result is larger than {most:,} bytes and was not read."
+        raise ToolError(f"The answer is larger than {max_bytes:,} bytes. Ask for less.")
+    return f"The call succeeded, but its result is larger than {max_bytes:,} bytes and was not read."
 
 
-def _refusal(answer: _Answer) -> str:
-    """Only what was written for a reader goes to the model: an error page may show the service's insides."""
-    said = answer.value() if "json" in answer.content_type or answer.content_type == "text/plain" else None
-    if isinstance(said, dict):
-        said = next((said[key] for key in ("error", "detail", "message") if isinstance(said.get(key), str)), None)
-    return said if isinstance(said, str) else f"The tool's service refused the call (HTTP {answer.status})."
+def _error_message(response: _Response) -> str:
+    """Pick the text of a 4xx response for the model. An HTML error page is left out: it may show internals."""
+    message = response.value() if "json" in response.content_type or response.content_type == "text/plain" else None
+    if isinstance(message, dict):
+        candidates = [message.get(key) for key in ("error", "detail", "message")]
+        message = next((text for text in candidates if isinstance(text, str)), None)
+    return message if isinstance(message, str) else f"The tool's service refused the call (HTTP {response.status})."

@@ -1,4 +1,4 @@
-"""One tool's JSON Schema, compiled: the single judge of its arguments."""
+"""Compile a tool's JSON Schema, check arguments against it, and fill in their defaults."""
 
 import copy
 import json
@@ -21,8 +21,8 @@ _BACKTRACK_STEPS = 100_000
 
 
 def compile_schema(schema: Json | bool) -> Any:
-    """Patterns run in linear time. One that needs look-around gets an engine with a cap on its steps."""
-    options: Json = {"offline": True, "validate_formats": True, "mask": refusals.SUBJECT}
+    """Compile a validator. Its patterns run in linear time or, if one needs look-around, with a cap on steps."""
+    options: Json = {"offline": True, "validate_formats": True, "mask": refusals.VALUE_PLACEHOLDER}
     try:
         return jsonschema_rs.validator_for(schema, pattern_options=jsonschema_rs.RegexOptions(), **options)
     except ValidationError:
@@ -31,6 +31,8 @@ def compile_schema(schema: Json | bool) -> Any:
 
 
 class Schema:
+    """The compiled schema of one tool's arguments."""
+
     def __init__(self, source: Any) -> None:
         try:
             copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: int_if_whole(float(n)))
@@ -48,12 +50,12 @@ class Schema:
             raise ConfigError(f"its schema must describe an object, not {named!r}")
         self.properties = schema_walk.properties(copied, copied)
         self.secrets = Secrets.of(copied)
-        self._names = self._compile_names()
+        self._names_validator = self._compile_names_validator()
         self._has_defaults = any("default" in node for node in schema_walk.descendants(copied, copied))
 
     @cached_property
     def numbers(self) -> set[str]:
-        """The top-level properties that may be of type `number`."""
+        """Return the names of the top-level properties that may have the type `number`."""
         return {name for name, node in self.properties.items() if "number" in schema_walk.types(node, self.source)}
 
     @cached_property
@@ -62,46 +64,40 @@ class Schema:
 
     @property
     def is_open(self) -> bool:
-        """Whether properties that it doesn't name may come."""
+        """Tell whether the schema accepts top-level properties that it doesn't name."""
         if any("patternProperties" in node for node in schema_walk.branches(self.source, self.source)):
             return True
-        return self._names is None and self.source.get("additionalProperties") is not False
+        return self._names_validator is None and self.source.get("additionalProperties") is not False
 
     def check(self, values: Json) -> None:
-        """Raise `Invalid`, or leave `values` without the nulls that stand for absent properties."""
+        """Raise `Invalid` if `values` don't fit. Nulls that stand for absent properties are removed in place."""
         errors: list[ValidationError] = []
         if not self._validator.is_valid(values):
             self.refuse_if_too_costly(
                 values, "they don't fit the schema, and {} is too large or too deeply nested to say where"
             )
-            errors = list(self._validator.iter_errors(values))
-            required: list[ValidationError] = []
-            while nulls := list(_misplaced_nulls(errors)):
-                for error in nulls:
-                    _parent(values, error.instance_path).pop(error.instance_path[-1], None)
-                required += nulls
-                errors = list(self._validator.iter_errors(values))
-            errors = _as_sent(errors, required)
-        unknown = [] if self._names is None or self._names.is_valid(values) else self._unknown(values)
+            errors = self._drop_misplaced_nulls(values)
+        unknown = self._unknown_names(values)
         if errors or unknown:
             raise refusals.refuse(
                 chain(
                     refusals.schema_faults(errors, self.secrets, self.properties),
-                    (refusals.unknown_field([name], self.properties) for name in unknown),
+                    (refusals.describe_unknown_field([name], self.properties) for name in unknown),
                 )
             )
 
     def refuse_if_too_costly(self, values: Json, message: str, *, beyond_one_pass: bool = False) -> None:
+        """Raise `Invalid` if validating `values` in full would cost too much. `message` gets the largest field."""
         if schema_walk.is_excessive(values, self.source, beyond_one_pass=beyond_one_pass):
             largest = max(values, key=lambda name: len(dumps(values[name])))
             raise Invalid(message.format(printable(largest, 60)))
 
     def with_defaults(self, values: Json) -> Json:
-        """Fill in defaults, except those that the schema itself refuses."""
+        """Return `values` with defaults filled in, except for defaults that the schema itself refuses."""
         if not self._has_defaults:
             return values
         filled = copy.deepcopy(values)
-        added = list(self._fill(filled, self.source, ()))
+        added = list(self._fill_defaults(filled, self.source, ()))
         if self._validator.is_valid(filled):
             return filled
         if schema_walk.is_excessive(filled, self.source):
@@ -112,16 +108,28 @@ class Schema:
                 del _parent(filled, path)[path[-1]]
         return filled if self._validator.is_valid(filled) else values
 
-    def _fill(self, value: Any, node: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str | int, ...]]:
+    def _drop_misplaced_nulls(self, values: Json) -> list[ValidationError]:
+        """Remove each property that is null but can't be, and return the errors that remain."""
+        errors = list(self._validator.iter_errors(values))
+        dropped: list[ValidationError] = []
+        while nulls := list(_misplaced_nulls(errors)):
+            for error in nulls:
+                _parent(values, error.instance_path).pop(error.instance_path[-1], None)
+            dropped += nulls
+            errors = list(self._validator.iter_errors(values))
+        return _restore_null_errors(errors, dropped)
+
+    def _fill_defaults(self, value: Any, node: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str | int, ...]]:
+        """Add defaults to `value` in place, and yield the path of each one."""
         if isinstance(value, list):
             for branch in schema_walk.branches(node, self.source, certain=True):
                 if isinstance(branch.get("items"), dict) and "prefixItems" not in branch:
                     for index, item in enumerate(value):
-                        yield from self._fill(item, branch["items"], (*path, index))
+                        yield from self._fill_defaults(item, branch["items"], (*path, index))
         elif isinstance(value, dict):
             for name, inner in schema_walk.properties(node, self.source, certain=True).items():
                 if name in value:
-                    yield from self._fill(value[name], inner, (*path, name))
+                    yield from self._fill_defaults(value[name], inner, (*path, name))
                     continue
                 for branch in schema_walk.branches(inner, self.source, certain=True):
                     if "default" in branch:
@@ -129,8 +137,8 @@ class Schema:
                         yield (*path, name)
                         break
 
-    def _compile_names(self) -> Any:
-        """A validator of top-level names, where the schema names some and is silent about the rest."""
+    def _compile_names_validator(self) -> Any:
+        """Compile a check of top-level names, if the schema names some properties and says nothing of others."""
         parts = list(schema_walk.branches(self.source, self.source))
         rest = ("additionalProperties", "unevaluatedProperties")
         if any(k in self.source for k in rest) or any(p.get(k, False) is not False for p in parts for k in rest):
@@ -142,26 +150,28 @@ class Schema:
         closed = {"patternProperties": patterns, "additionalProperties": False}
         return compile_schema({"properties": dict.fromkeys(names, True), **closed})
 
-    def _unknown(self, values: Json) -> list[str]:
-        return [name for name in values if not self._names.is_valid({name: None})]
+    def _unknown_names(self, values: Json) -> list[str]:
+        if self._names_validator is None or self._names_validator.is_valid(values):
+            return []
+        return [name for name in values if not self._names_validator.is_valid({name: None})]
 
 
 def _misplaced_nulls(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:
-    """Errors about a null given for a named property that can't be null."""
+    """Yield the errors about a null that was sent for a named property that can't be null."""
     for error in errors:
         path, route = error.instance_path, error.evaluation_path
         if error.instance is None and path and isinstance(path[-1], str):
             steps = [(a, str(b)) for a, b in pairwise(route)]
             if ("properties", path[-1]) in steps:
                 yield error
-        elif options := refusals.alternatives(error):
-            # Go by the branch that has the least else wrong with it.
+        elif options := refusals.branch_errors(error):
+            # The branch with the fewest other errors is probably the one that the model meant.
             nulls = [list(_misplaced_nulls(option)) for option in options]
             yield from min(zip(options, nulls, strict=True), key=lambda p: len(p[0]) - len(p[1]))[1]
 
 
-def _as_sent(errors: list[ValidationError], dropped: list[ValidationError]) -> list[ValidationError]:
-    """Report a required property that came as null for what it was, not as missing."""
+def _restore_null_errors(errors: list[ValidationError], dropped: list[ValidationError]) -> list[ValidationError]:
+    """Report a required property that was sent as null with its original error, and not as missing."""
     nulls = {tuple(error.instance_path): error for error in dropped}
     return [
         nulls.get((*e.instance_path, e.kind.as_dict()["property"]), e) if e.kind.name == "required" else e

@@ -1,4 +1,4 @@
-"""`sql_tool`: one fixed statement, with bound parameters, on a connection that cannot write."""
+"""Make a tool of one fixed SQL query. It runs with bound parameters on a read-only connection."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from callgate.tools.results import MAX_STORED
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
-_QUERY = re.compile(r"(\s|--[^\n]*\n|/\*.*?\*/|\()*+(select|with|values)\b", re.IGNORECASE | re.DOTALL)
+_STARTS_AS_QUERY = re.compile(r"(\s|--[^\n]*\n|/\*.*?\*/|\()*+(select|with|values)\b", re.IGNORECASE | re.DOTALL)
 _TOO_SLOW = "The query took too long and was stopped. Ask for less."
 
 
@@ -29,14 +29,14 @@ def sql_tool(
     max_rows: int = 100,
     **options: Unpack[Options],
 ) -> Callable[[Callable[..., Any]], Tool]:
-    """Decorate a function with no body: its parameters are the statement's `:name` placeholders.
+    """Make a tool of a query. Decorate a function with no body, whose parameters are the `:name` placeholders.
 
     The result is `{"rows": [...], "truncated": bool}`. `database` is a SQLite file or a database URL.
     """
     location = databases.locate(database)
     if location is None:
         raise ConfigError("sql_tool needs a SQLite file or a PostgreSQL URL, not a database in memory.")
-    if options.get("effect", "read") != "read" or not _QUERY.match(statement):
+    if options.get("effect", "read") != "read" or not _STARTS_AS_QUERY.match(statement):
         raise ConfigError("sql_tool runs one SELECT statement. Write a function with @tool to change data.")
     if max_rows < 1:
         raise ConfigError(f"max_rows must be at least 1, not {max_rows}.")
@@ -48,24 +48,26 @@ def sql_tool(
         return {"rows": rows[:max_rows], "truncated": len(rows) > max_rows}
 
     def decorate(function: Callable[..., Any]) -> Tool:
-        # The database stops the query; the gate's own time-out comes later, for one that doesn't answer.
-        made = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
-        made.handler, made.is_async = query, False
-        if odd := databases.placeholders(statement) ^ made.schema.properties.keys():
-            raise ConfigError(f"Tool {made.name!r}: its parameters and the :placeholders differ in {sorted(odd)}.")
-        return made
+        # The database stops a slow query itself. The gate's later time-out is for a database that doesn't answer.
+        tool = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
+        tool.handler, tool.is_async = query, False
+        if mismatched := databases.placeholders(statement) ^ tool.schema.properties.keys():
+            raise ConfigError(
+                f"Tool {tool.name!r}: its parameters and the :placeholders differ in {sorted(mismatched)}."
+            )
+        return tool
 
     return decorate
 
 
 def select(location: Path | str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
-    """At most `count` rows, from a connection that cannot write."""
+    """Run a query on a read-only connection, and return at most `count` rows."""
     if isinstance(location, Path):
-        return _from_sqlite(location, statement, values, count, seconds)
-    return _from_postgres(location, statement, values, count, seconds)
+        return _select_from_sqlite(location, statement, values, count, seconds)
+    return _select_from_postgres(location, statement, values, count, seconds)
 
 
-def _from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
+def _select_from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
     deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=seconds)) as connection:
         connection.row_factory = sqlite3.Row
@@ -81,7 +83,7 @@ def _from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: 
             raise
 
 
-def _from_postgres(url: str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
+def _select_from_postgres(url: str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
     with needs_extra("postgres"):
         import psycopg
         from psycopg.rows import dict_row
@@ -89,7 +91,7 @@ def _from_postgres(url: str, statement: str, values: Json, count: int, seconds: 
     with closing(psycopg.connect(url, connect_timeout=max(2, int(seconds)), row_factory=dict_row)) as connection:
         connection.read_only = True
         connection.execute("SELECT set_config('statement_timeout', %s, true)", [f"{max(1, int(seconds * 1000))}"])
-        # A named cursor takes nothing but one query, and leaves the rows past the cap on the server.
+        # A named cursor accepts only a single query, and leaves the rows beyond `count` on the server.
         with connection.cursor("callgate") as cursor:
             try:
                 return cursor.execute(databases.for_psycopg(statement), values).fetchmany(count)

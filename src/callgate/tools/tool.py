@@ -1,4 +1,4 @@
-"""A tool: a name, a description, a JSON Schema, an effect and a way to execute."""
+"""Define a tool: its name, description, JSON Schema, effect and handler."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -14,17 +14,17 @@ from callgate.tools.schema import Schema
 from callgate.tools.schema_walk import Json
 from callgate.user import User, check_name
 
-_FRESH_EACH_TIME = ("run_id", "call_id", "idempotency_key")
-_SOURCES = ("user", "deps", "conversation", *_FRESH_EACH_TIME)
+_CHANGING_IDS = ("run_id", "call_id", "idempotency_key")
+_BIND_SOURCES = ("user", "deps", "conversation", *_CHANGING_IDS)
 
 
 class ToolError(Exception):
-    """Raise it in a tool to say: nothing happened, tell the model this."""
+    """Raise this in a tool to say that nothing happened. The model is shown the message."""
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """What a tool knows that the model never sees."""
+    """The user and the ids of one call. A tool can read them, and the model never sees them."""
 
     user: User
     conversation: str
@@ -50,13 +50,13 @@ class Options(TypedDict, total=False):
 
 class Arguments(NamedTuple):
     values: Json
-    """The one form that policy, approvals and repeats see."""
+    """The arguments as JSON, with defaults and bound values. Policy, approvals and repeat detection use these."""
     payload: Any
-    """What the handler gets."""
+    """The arguments in the form that the handler takes."""
 
 
 class Tool:
-    """Made by `@tool`, `sql_tool` or `Tool.from_schema`."""
+    """Something that a model can call. Make one with `@tool`, `sql_tool`, `http_tool` or `Tool.from_schema`."""
 
     def __init__(
         self,
@@ -96,12 +96,12 @@ class Tool:
         handler: Callable[[Json, Context], Any],
         **options: Unpack[Options],
     ) -> "Tool":
-        """A tool from any JSON Schema. `handler(arguments, ctx)` is plain or async."""
+        """Make a tool from any JSON Schema. `handler(arguments, ctx)` may be sync or async."""
         return Tool(name, description, parameters, handler, **options)
 
     @cached_property
     def parameters(self) -> Json:
-        """The schema that the model sees: the tool's own, less what is bound."""
+        """Return the schema that the model sees, which leaves out the bound properties."""
         shown = dict(self.schema.source)
         if self.bind:
             shown["properties"] = {k: v for k, v in shown["properties"].items() if k not in self.bind}
@@ -110,34 +110,36 @@ class Tool:
 
     @cached_property
     def digest(self) -> str:
-        """What an approval is bound to."""
+        """Hash the tool's definition. An approval is valid only while this hash stays the same."""
         flags = [self.effect, self.idempotent, self.repeatable, self.outbound]
         return digest([self.name, self.description, self.schema.source, self.bind, self.key, flags])
 
     def read(self, arguments: Any, ctx: Context) -> Arguments:
-        """Validate what the model sent, or raise `Invalid`."""
+        """Parse and validate the model's arguments, and add the bound values. Raise `Invalid` to refuse them."""
         values = strict_json.parse(arguments)
         if self.bind:
             if sent := [name for name in self.bind if name in values]:
                 raise refusals.refuse(f"{name}: is not a known field" for name in sent)
-            values |= strict_json.parse({name: _look_up(ctx, source) for name, source in self.bind.items()})
+            values |= strict_json.parse({name: _bound_value(ctx, source) for name, source in self.bind.items()})
         self.schema.check(values)
         return self._convert(values)
 
     def fingerprint(self, values: Json) -> str:
-        """Equal for calls that repeat each other, even where a fresh id is bound into each."""
+        """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""
         if self.bind:
-            values = {name: value for name, value in values.items() if self.bind.get(name) not in _FRESH_EACH_TIME}
+            values = {name: value for name, value in values.items() if self.bind.get(name) not in _CHANGING_IDS}
         return digest([self.name, values])
 
     def business_key(self, values: Json, tenant: str) -> str | None:
+        """Hash the arguments that `key` names, within one tenant. Return None if the tool has no `key`."""
         return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
 
     def trusts(self, result: str | None) -> bool:
-        """Whether a result, given as JSON, can't carry an order. None stands for a `ToolError`'s text."""
+        """Tell whether a result is safe from prompt injection. `result` is its JSON, or None if it has none."""
         return bool(self.trusted)
 
     def _convert(self, values: Json) -> Arguments:
+        """Turn values that fit the schema into the handler's arguments."""
         filled = self.schema.with_defaults(values)
         return Arguments(filled, filled)
 
@@ -170,20 +172,21 @@ class Tool:
         for name, source in self.bind.items():
             if name not in own:
                 raise ConfigError(f"bind names no argument {name!r}.{did_you_mean(name, own)}")
-            if not isinstance(source, str) or source == "user" or source.split(".")[0] not in _SOURCES:
+            if not isinstance(source, str) or source == "user" or source.split(".")[0] not in _BIND_SOURCES:
                 raise ConfigError(
-                    f"can't bind {name!r} to {source!r}. Use user.NAME, deps.NAME, {', '.join(_SOURCES[2:])}"
+                    f"can't bind {name!r} to {source!r}. Use user.NAME, deps.NAME, {', '.join(_BIND_SOURCES[2:])}"
                 )
 
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}>"
 
 
-def _look_up(ctx: Context, source: str) -> Any:
+def _bound_value(ctx: Context, source: str) -> Any:
+    """Read a bound value, such as `user.email`, from the call's context."""
     value: Any = ctx
     for name in source.split("."):
         value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
     if value is None:
-        # Not left to a default: a missing identity must not widen what the tool does.
+        # A default is not used here, because a missing identity must not widen what the tool does.
         raise strict_json.Invalid(f"the application gave no {source}, which this tool needs")
     return value
