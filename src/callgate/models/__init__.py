@@ -1,4 +1,4 @@
-"""The three wire formats, and the way to a model that speaks one."""
+"""Send requests to a model in one of three wire formats, and read its replies."""
 
 from callgate.models.model import Model
 from callgate.models.names import wire_names

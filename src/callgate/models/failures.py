@@ -1,9 +1,10 @@
-"""What a provider's error means for us. Codes decide; words only where a provider has no code."""
+"""Classify a provider's errors. The error code decides. The message is matched for providers that have no code."""
 
 import math
 import re
 import time
 from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
 from callgate.models.payload import as_object, as_text, load
@@ -11,7 +12,7 @@ from callgate.models.wire import Item, ModelError
 
 _Kind = Literal["transient", "rejected", "overflow", "stale", "halt"]
 
-_SPENT = {
+_QUOTA_CODES = {
     "insufficient_quota",
     "credit_balance_exhausted",
     "organization_spend_limit_exceeded",
@@ -21,7 +22,7 @@ _SPENT = {
     "contract_spend_limit_reached",
     "billing_error",
 }
-_PASSING = {
+_TRANSIENT_CODES = {
     "rate_limit_exceeded",
     "rate_limit_error",
     "slow_down",
@@ -37,13 +38,13 @@ _PASSING = {
     "internalServerException",
 }
 _OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
-_OVERFLOW_WORDS = (
+_OVERFLOW_PATTERN = (
     r"(?i)maximum context length|maximum model length|context length is only|(prompt|input) is too long"
     r"|exceeds? (the )?(available |model's )?context (size|window|limit|length)"
     r"|context size has been exceeded"
 )
 _STALE_CODES = {"invalid_encrypted_content", "prefix_mismatch", "prefix_binding_mismatch"}
-_STALE_WORDS = (
+_STALE_PATTERN = (
     r"(?i)signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
     r"|thought.signature|encrypted.content|parse tool call arguments|item with id .{1,100} not found"
     r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back"
@@ -57,40 +58,42 @@ _ADVICE = {
 
 
 def raise_if_error(body: Any) -> None:
-    """Errors also come with HTTP 200, in a body or in a stream."""
+    """Raise `ModelError` if a body or a stream event holds an error. Providers also send errors with HTTP 200."""
     if not isinstance(body, dict):
         raise ModelError("The server's answer is not a model's response. Check the base URL.")
     if body.get("error") or body.get("type") == "error" or body.get("object") == "error":
-        raise failure(body)
+        raise body_failure(body)
 
 
 def http_failure(status: int, headers: Mapping[str, str], data: bytes) -> ModelError:
+    """Build the error for a response with a status of 300 or more."""
     try:
         body = load(data)
     except ValueError:
         body = {"message": data.decode(errors="replace")}
-    if isinstance(body, list) and body:  # Gemini wraps its error in a list
+    if isinstance(body, list) and body:  # Gemini wraps its error in a list.
         body = body[0]
-    return failure(as_object(body), status, headers)
+    return body_failure(as_object(body), status, headers)
 
 
-def failure(body: Item, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
+def body_failure(body: Item, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
+    """Build a `ModelError` from a provider's error body, with its kind and advice for the user."""
     headers = headers or {}
     error = as_object(body.get("error")) or body
-    words = as_text(error.get("message")) or as_text(body.get("error")) or as_text(body.get("detail"))
+    provider_message = as_text(error.get("message")) or as_text(body.get("error")) or as_text(body.get("detail"))
     found = (as_object(error.get("details")).get("error_code"), error.get("code"), error.get("type"))
     codes = [code for code in found if isinstance(code, str) and code not in ("", "error")]
     if not status and type(error.get("code")) is int:
         status = error["code"]
 
     label = ", ".join(([f"HTTP {status}"] if status else []) + codes[:1]) or "no code"
-    message = f"The provider answered with an error ({label}). {_advice(status, codes)} {words}"
-    kind = _kind(status, set(codes), words[:4000], headers.get("x-should-retry"))
+    message = f"The provider answered with an error ({label}). {_advice(status, codes)} {provider_message}"
+    kind = _classify(status, set(codes), provider_message[:4000], headers.get("x-should-retry"))
     return ModelError(" ".join(message.split()), kind, retry_after=_retry_after(headers), status=status)
 
 
 def _advice(status: int, codes: list[str]) -> str:
-    if _SPENT.intersection(codes):
+    if _QUOTA_CODES.intersection(codes):
         return "The account's quota or credit is spent."
     if "misalignment_policy_violation" in codes:
         return "It ordered this conversation stopped."
@@ -99,26 +102,27 @@ def _advice(status: int, codes: list[str]) -> str:
     return _ADVICE.get(status, "")
 
 
-def _kind(status: int, codes: set[str], words: str, should_retry: str | None) -> _Kind:
+def _classify(status: int, codes: set[str], provider_message: str, should_retry: str | None) -> _Kind:
     if "misalignment_policy_violation" in codes:
         return "halt"
-    if codes & _SPENT:
+    if codes & _QUOTA_CODES:
         return "rejected"
     if status not in (401, 403, 429):
-        if status == 413 or codes & _OVERFLOW_CODES or re.search(_OVERFLOW_WORDS, words):
+        if status == 413 or codes & _OVERFLOW_CODES or re.search(_OVERFLOW_PATTERN, provider_message):
             return "overflow"
-        if codes & _STALE_CODES or re.search(_STALE_WORDS, words):
+        if codes & _STALE_CODES or re.search(_STALE_PATTERN, provider_message):
             return "stale"
     if should_retry in ("true", "false"):
-        passing = should_retry == "true"
+        is_transient = should_retry == "true"
     elif status:
-        passing = status in (408, 409, 429) or status >= 500
+        is_transient = status in (408, 409, 429) or status >= 500
     else:
-        passing = bool(codes & _PASSING)
-    return "transient" if passing else "rejected"
+        is_transient = bool(codes & _TRANSIENT_CODES)
+    return "transient" if is_transient else "rejected"
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that the server asks us to wait, or None if it doesn't say."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         try:
             seconds = float(headers.get(name, "")) * unit
@@ -127,8 +131,6 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         if math.isfinite(seconds):
             return max(seconds, 0.0)
     if date := headers.get("retry-after"):
-        from email.utils import parsedate_to_datetime
-
         try:
             return max(parsedate_to_datetime(date).timestamp() - time.time(), 0.0)
         except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""A named model: its settings, and one request to it with time-outs and retries."""
+"""Configure a model, and send requests to it with time-outs and retries."""
 
 import asyncio
 import logging
@@ -22,21 +22,21 @@ from callgate.models.transport import HttpTransport, Transport
 from callgate.models.wire import Api, Codec, Item, ModelError, Reply, Request
 
 _PREFIXES: dict[str, Api] = {"openai": "responses", "chat": "chat", "anthropic": "anthropic"}
-_FORMS = '"openai:NAME" (Responses), "chat:NAME" (Chat Completions at OPENAI_BASE_URL) or "anthropic:NAME"'
-_OURS = ("model", "input", "messages", "instructions", "system", "tools", "tool_choice", "stream")
-_CAPS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
-_OWN_ENDPOINTS = ("https://api.openai.com/", "https://api.anthropic.com/")
-_ANTHROPIC_CAP = 8192  # its API has no default
-_LONGEST_WAIT = 120.0
-_MAX_MESSAGE = 600
+_SPEC_FORMS = '"openai:NAME" (Responses), "chat:NAME" (Chat Completions at OPENAI_BASE_URL) or "anthropic:NAME"'
+_RESERVED_FIELDS = ("model", "input", "messages", "instructions", "system", "tools", "tool_choice", "stream")
+_MAX_TOKENS_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+_VENDOR_URLS = ("https://api.openai.com/", "https://api.anthropic.com/")
+_ANTHROPIC_MAX_TOKENS = 8192  # Anthropic's API requires `max_tokens`.
+_MAX_RETRY_WAIT_SECONDS = 120.0
+_MAX_ERROR_LENGTH = 600
 _KEY_LIKE = re.compile(r"\bsk-[\w*.-]{6,}")
 
-# Else an application with no logging set up gets a bare "stamina.retry_scheduled" on its terminal.
+# Without a handler, an application that sets up no logging would print a bare "stamina.retry_scheduled".
 logging.getLogger("stamina").addHandler(logging.NullHandler())
 
 
 class Model:
-    """A model at a provider. The environment is read at first use, so making one needs no key.
+    """A model at a provider. The environment is read at first use, so creating a model needs no key.
 
     Args:
         spec: "openai:NAME", "chat:NAME" or "anthropic:NAME"; else `CALLGATE_MODEL`, else `OPENAI_MODEL`.
@@ -44,12 +44,12 @@ class Model:
         max_tokens: The cap on one reply.
         context: The model's context window, in tokens.
         timeout: Seconds for one attempt, from connecting to the last byte.
-        retries: Further attempts after a failure that may pass.
+        retries: How many times to try again after a transient failure.
         store: Whether OpenAI may keep the responses.
-        append_tools: Whether a router's later tools go among the messages, which keeps the request's prefix.
-            By default they do at OpenAI's and Anthropic's own addresses. Chat Completions has no such way.
+        append_tools: Whether tools that a router adds later go among the messages, which keeps the prompt cache
+            valid. By default they do at OpenAI's and Anthropic's own URLs. Chat Completions doesn't support it.
         headers: More HTTP headers.
-        extra: More request fields. None takes out a field that would be sent.
+        extra: More request fields. A value of None removes a field that callgate would send.
     """
 
     def __init__(
@@ -77,9 +77,9 @@ class Model:
                 raise ConfigError(f"{option} must be a number above 0, not {value!r}.")
         if not isinstance(retries, int) or retries < 0:
             raise ConfigError(f"retries must be a whole number from 0 up, not {retries!r}.")
-        if taken := [key for key in extra or {} if key in _OURS]:
-            raise ConfigError(f"callgate writes the request's {taken[0]!r} itself. Take it out of `extra`.")
-        self._given = None if spec is None else _parsed(spec, "The model")
+        if reserved := [key for key in extra or {} if key in _RESERVED_FIELDS]:
+            raise ConfigError(f"callgate writes the request's {reserved[0]!r} itself. Take it out of `extra`.")
+        self._given_spec = None if spec is None else _parse_spec(spec, "The model")
         self._client = client
         self._base_url = base_url
         self._api_key = api_key
@@ -94,7 +94,7 @@ class Model:
         self.retries = retries
 
     def __repr__(self) -> str:
-        if self._given is None:
+        if self._given_spec is None:
             return f"{type(self).__name__}()"
         prefix = "openai" if self.api == "responses" else self.api
         return f"{type(self).__name__}({f'{prefix}:{self.name}'!r})"
@@ -113,25 +113,28 @@ class Model:
 
     @property
     def appends_tools(self) -> bool:
-        """Never a guess, since a compatible server may ignore added tools without a word."""
+        """Tell whether tools can be added among the messages."""
         if self._append_tools is None:
-            return self.api != "chat" and f"{self._transport.where}/".startswith(_OWN_ENDPOINTS)
+            # A compatible server may silently ignore added tools, so only the vendors' own are assumed to read them.
+            return self.api != "chat" and f"{self._transport.address}/".startswith(_VENDOR_URLS)
         return self.api != "chat" and self._append_tools
 
     def check(self) -> None:
-        """Raise `ConfigError` if no request could be sent, as for want of a key. Sends nothing."""
-        self._members  # noqa: B018
+        """Raise `ConfigError` if the settings are incomplete, such as a missing key. Nothing is sent."""
+        self._unstreamed_settings  # noqa: B018
 
     async def request(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
-        """One reply, streamed to `on_text` if that is given. Raises `ModelError`."""
-        with telemetry.request_span(self.api, self.name, self._transport.where, self._cap, bool(on_text)) as describe:
+        """Request one reply, or raise `ModelError`. If `on_text` is given, the reply's text is streamed to it."""
+        address = self._transport.address
+        with telemetry.request_span(self.api, self.name, address, self._sent_max_tokens, bool(on_text)) as describe:
             reply = await self._request_with_retries(request, on_text)
             if describe:
                 describe(reply)
             return reply
 
     async def _request_with_retries(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
-        body = self.codec.body(self._members[on_text is not None], request)
+        settings = self._streamed_settings if on_text is not None else self._unstreamed_settings
+        body = self.codec.body(settings, request)
         beta = INLINE_TOOLS if request.adds_tools and self.api == "anthropic" else ""
         attempts = stamina.retry_context(
             _backoff, attempts=self.retries + 1, timeout=None, wait_initial=0.5, wait_max=8, wait_jitter=0.25
@@ -142,11 +145,11 @@ class Model:
                     reader = Reader(self.api, on_text)
                     outcome = await self._attempt(body, beta, reader)
                     # Text that the user has seen can't be taken back, and a second reply would differ from it.
-                    if isinstance(outcome, ModelError) and outcome.kind == "transient" and not reader.spoke:
+                    if isinstance(outcome, ModelError) and outcome.kind == "transient" and not reader.has_emitted_text:
                         raise _Retry(outcome.retry_after)
         if isinstance(outcome, ModelError):
             raise outcome
-        if on_text and outcome.text and not reader.spoke:  # The server didn't stream.
+        if on_text and outcome.text and not reader.has_emitted_text:  # The server didn't stream.
             on_text(outcome.text)
         return outcome
 
@@ -156,33 +159,34 @@ class Model:
             async with asyncio.timeout(self.timeout), aclosing(self._transport.post(body, beta)) as chunks:
                 async for chunk in chunks:
                     reader.feed(chunk)
-            return self.codec.decode(reader.body(), self._cap)
+            return self.codec.decode(reader.body(), self._sent_max_tokens)
         except TimeoutError:
             message = f"No whole reply within {self.timeout:g} s (the model's `timeout`)."
-            return ModelError(self._redacted(message), "transient")
+            return ModelError(self._redact(message), "transient")
         except ModelError as error:
-            message = self._redacted(str(error))
+            message = self._redact(str(error))
             return ModelError(message, error.kind, retry_after=error.retry_after, status=error.status)
 
-    def _redacted(self, message: str) -> str:
-        if where := self._transport.where:
-            message = f"{self.name} at {where}: {message}"
+    def _redact(self, message: str) -> str:
+        """Prefix an error message with the model and its address, remove credentials, and shorten it."""
+        if address := self._transport.address:
+            message = f"{self.name} at {address}: {message}"
         for secret in self._transport.secrets:
-            if len(secret) >= 4:  # anything shorter is a placeholder, and a part of many words
+            if len(secret) >= 4:  # A shorter key is a placeholder, and would match inside ordinary words.
                 message = message.replace(secret, "[key]")
         message = storable(_KEY_LIKE.sub("[key]", message))
-        return message if len(message) <= _MAX_MESSAGE else f"{message[:_MAX_MESSAGE]}…"
+        return message if len(message) <= _MAX_ERROR_LENGTH else f"{message[:_MAX_ERROR_LENGTH]}…"
 
     @cached_property
     def _spec(self) -> tuple[Api, str]:
-        if self._given:
-            return self._given
+        if self._given_spec:
+            return self._given_spec
         if spec := os.environ.get("CALLGATE_MODEL", "").strip():
-            return _parsed(spec, "CALLGATE_MODEL")
+            return _parse_spec(spec, "CALLGATE_MODEL")
         if spec := os.environ.get("OPENAI_MODEL", "").strip():
             prefixed = spec.partition(":")[0].lower() in _PREFIXES
-            return _parsed(spec if prefixed else f"openai:{spec}", "OPENAI_MODEL")
-        raise ConfigError(f"No model is named. Pass one, or set CALLGATE_MODEL to {_FORMS}.")
+            return _parse_spec(spec if prefixed else f"openai:{spec}", "OPENAI_MODEL")
+        raise ConfigError(f"No model is named. Pass one, or set CALLGATE_MODEL to {_SPEC_FORMS}.")
 
     @cached_property
     def _transport(self) -> Transport:
@@ -192,40 +196,51 @@ class Model:
 
     @cached_property
     def _fields(self) -> Item:
-        where = self._transport.where
-        openai = where.startswith("https://api.openai.com/") or ".azure.com/" in where
+        """Build the request fields that are the same in every request to this model."""
+        address = self._transport.address
+        is_openai = address.startswith("https://api.openai.com/") or ".azure.com/" in address
         fields: Item = {"model": self.name}
-        if not any(self._extra.get(key) for key in _CAPS):
+        if not any(self._extra.get(key) for key in _MAX_TOKENS_FIELDS):
             if self.api == "anthropic":
-                fields["max_tokens"] = self.max_tokens or _ANTHROPIC_CAP
+                fields["max_tokens"] = self.max_tokens or _ANTHROPIC_MAX_TOKENS
             elif self.api == "responses":
                 fields["max_output_tokens"] = self.max_tokens
-            else:  # OpenAI refuses the older name, and Ollama ignores the newer
-                fields["max_completion_tokens" if openai else "max_tokens"] = self.max_tokens
-        if self.api == "responses" or (self.api == "chat" and (openai or self._store is not None)):
+            else:  # OpenAI refuses the older name, and Ollama ignores the newer one.
+                fields["max_completion_tokens" if is_openai else "max_tokens"] = self.max_tokens
+        if self.api == "responses" or (self.api == "chat" and (is_openai or self._store is not None)):
             fields["store"] = bool(self._store)
-        if self.api == "chat":  # without it a stream has no usage, and a token budget would never end
+        if self.api == "chat":  # Without this a stream reports no usage, and a token budget would never run out.
             fields["stream_options"] = {"include_usage": True}
         return {key: value for key, value in (fields | self._extra).items() if value is not None}
 
     @cached_property
-    def _members(self) -> tuple[bytes, bytes]:
-        """The request's own fields as JSON members: unstreamed, and streamed."""
-        plain = {key: value for key, value in self._fields.items() if key != "stream_options"}
-        return dumps(plain).encode()[1:-1], dumps({**self._fields, "stream": True}).encode()[1:-1]
+    def _unstreamed_settings(self) -> bytes:
+        return _json_members({key: value for key, value in self._fields.items() if key != "stream_options"})
 
     @cached_property
-    def _cap(self) -> int | None:
-        return next((cap for key in _CAPS if isinstance(cap := self._fields.get(key), int)), None)
+    def _streamed_settings(self) -> bytes:
+        return _json_members({**self._fields, "stream": True})
+
+    @cached_property
+    def _sent_max_tokens(self) -> int | None:
+        return next((cap for key in _MAX_TOKENS_FIELDS if isinstance(cap := self._fields.get(key), int)), None)
 
 
-def _parsed(spec: str, source: str) -> tuple[Api, str]:
+def _json_members(fields: Item) -> bytes:
+    """Serialise an object without its braces, so that a codec can add more members."""
+    return dumps(fields).encode()[1:-1]
+
+
+def _parse_spec(spec: str, source: str) -> tuple[Api, str]:
+    """Split a spec such as "openai:NAME" into its wire format and the model's name. `source` is for errors."""
     if not isinstance(spec, str):
-        raise ConfigError(f"{source} must be {_FORMS}, not a {type(spec).__name__}. An SDK client goes in `client=`.")
+        raise ConfigError(
+            f"{source} must be {_SPEC_FORMS}, not a {type(spec).__name__}. An SDK client goes in `client=`."
+        )
     prefix, _, name = (part.strip() for part in spec.partition(":"))
     if prefix.lower() not in _PREFIXES or not name:
         hint = did_you_mean(prefix, _PREFIXES) if name else ""
-        raise ConfigError(f"{source} must be {_FORMS}, not {spec!r}.{hint}")
+        raise ConfigError(f"{source} must be {_SPEC_FORMS}, not {spec!r}.{hint}")
     return _PREFIXES[prefix.lower()], name
 
 
@@ -242,6 +257,6 @@ def _backoff(error: BaseException) -> bool | float:
         return False
     if error.retry_after is None:
         return True
-    if error.retry_after > _LONGEST_WAIT:
+    if error.retry_after > _MAX_RETRY_WAIT_SECONDS:
         return False
     return max(error.retry_after, 0.001)  # stamina would read 0 as False.

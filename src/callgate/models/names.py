@@ -1,4 +1,4 @@
-"""Tool names in a spelling that every provider accepts."""
+"""Spell tool names so that every provider accepts them."""
 
 import hashlib
 import re
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from callgate.errors import ConfigError
 
-_LEGAL = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}")
+_VALID_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}")
 
 
 def wire_names(names: Iterable[str]) -> dict[str, str]:
-    """Each name's spelling on the wire. It depends on that name alone, so old histories stay right."""
+    """Map each tool's name to its wire name. A wire name depends on no other tool, so old histories stay valid."""
     owners: dict[str, str] = {}
     for name in names:
         owner = owners.setdefault(_wire_name(name), name)
@@ -20,10 +20,10 @@ def wire_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def _wire_name(name: str) -> str:
-    if _LEGAL.fullmatch(name):
+    if _VALID_NAME.fullmatch(name):
         return name
     stem = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
     if not stem[:1].isalpha():
         stem = f"tool_{stem}"
-    mark = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
-    return f"{stem[:55]}_{mark}"
+    suffix = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{stem[:55]}_{suffix}"

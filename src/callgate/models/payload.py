@@ -1,4 +1,4 @@
-"""Reading a provider's JSON without trusting its shape, and writing a request's."""
+"""Read a provider's JSON without trusting its shape, and write a request's JSON."""
 
 import json
 import math
@@ -10,39 +10,40 @@ from jiter import from_json
 from callgate.jsontext import dumps, storable
 from callgate.models.wire import Item
 
-_MAX_ID = 128
-_MAX_DEPTH = 100  # past what the gate reads, and short of what a server or Python can't
+_MAX_ID_LENGTH = 128
+# This is deeper than the gate accepts, and shallow enough for servers and Python's recursion limit.
+_MAX_DEPTH = 100
 
 
 class Unparsed(str):
-    """Streamed arguments that didn't add up to JSON."""
+    """The text of streamed arguments that are not valid JSON."""
 
 
-class _Doubled(dict[str, Any]):
-    """An object with a repeated key. It keeps the evidence, so that the gate can refuse it."""
+class _DuplicateKeyObject(dict[str, Any]):
+    """An object with a duplicate key. It keeps all its pairs, so that the gate can see and refuse the duplicate."""
 
     pairs: list[tuple[str, Any]]
 
 
 def load(data: bytes) -> Any:
-    """Parse JSON, also with repeated keys, NaN or lone surrogates in it. Raises `ValueError`."""
+    """Parse JSON, even with duplicate keys, NaN or lone surrogates. Raise `ValueError` for other faults."""
     try:
         return from_json(data, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError:
         pass
     try:
-        return json.loads(data, object_pairs_hook=_object)
+        return json.loads(data, object_pairs_hook=_object_from_pairs)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Item:
+def _object_from_pairs(pairs: list[tuple[str, Any]]) -> Item:
     plain = dict(pairs)
     if len(plain) == len(pairs):
         return plain
-    doubled = _Doubled(plain)
-    doubled.pairs = pairs
-    return doubled
+    marked = _DuplicateKeyObject(plain)
+    marked.pairs = pairs
+    return marked
 
 
 def as_object(value: Any) -> Item:
@@ -57,8 +58,8 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def as_word(value: Any) -> str:
-    """A name or a status, fit for the ledger."""
+def as_label(value: Any) -> str:
+    """Return a name or a status as short text that the ledger can store."""
     return storable(as_text(value)[:256])
 
 
@@ -67,53 +68,54 @@ def as_count(value: Any) -> int:
 
 
 def as_id(value: Any) -> str:
-    return value if isinstance(value, str) and len(value) <= _MAX_ID and value.isprintable() else ""
+    return value if isinstance(value, str) and len(value) <= _MAX_ID_LENGTH and value.isprintable() else ""
 
 
 def without_nulls(item: Item, keys: Collection[str]) -> Item:
-    """A copy less the nulls that an SDK's `model_dump()` adds and the provider then refuses."""
+    """Copy an item without the null `keys` that an SDK's `model_dump()` adds and a provider refuses."""
     return {key: value for key, value in item.items() if value is not None or key not in keys}
 
 
-def parsed_arguments(value: Any) -> Any:
-    """Arguments that came as a value: the object if it is sound, else text that the gate will refuse."""
+def arguments_from_value(value: Any) -> Any:
+    """Read arguments that came as a JSON value. A faulty one becomes text again, which the gate will refuse."""
     if isinstance(value, Unparsed):
         return str(value)
-    if isinstance(value, dict) and _sound(value, 0):
+    if isinstance(value, dict) and _is_strict_json(value, 0):
         return value
-    return _spelt(value, 0)
+    return _dump_with_faults(value, 0)
 
 
-def text_arguments(value: Any) -> Any:
-    """Arguments that should have come as text."""
+def arguments_from_text(value: Any) -> Any:
+    """Read arguments that should have come as JSON text. Some servers send a value or null instead."""
     if value is None:
         return ""
-    return value if isinstance(value, str) else parsed_arguments(value)
+    return value if isinstance(value, str) else arguments_from_value(value)
 
 
-def _sound(value: Any, depth: int) -> bool:
-    if isinstance(value, _Doubled) or depth > _MAX_DEPTH:
+def _is_strict_json(value: Any, depth: int) -> bool:
+    if isinstance(value, _DuplicateKeyObject) or depth > _MAX_DEPTH:
         return False
     if isinstance(value, dict):
-        return all(_sound(each, depth + 1) for each in value.values())
+        return all(_is_strict_json(each, depth + 1) for each in value.values())
     if isinstance(value, list):
-        return all(_sound(each, depth + 1) for each in value)
+        return all(_is_strict_json(each, depth + 1) for each in value)
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _spelt(value: Any, depth: int) -> str:
+def _dump_with_faults(value: Any, depth: int) -> str:
+    """Write a value as JSON text that keeps its faults, such as duplicate keys and NaN."""
     if depth > _MAX_DEPTH:
         return "..."
     if isinstance(value, dict):
-        pairs = value.pairs if isinstance(value, _Doubled) else value.items()
-        return "{" + ",".join(f"{json.dumps(key)}:{_spelt(each, depth + 1)}" for key, each in pairs) + "}"
+        pairs = value.pairs if isinstance(value, _DuplicateKeyObject) else value.items()
+        return "{" + ",".join(f"{json.dumps(key)}:{_dump_with_faults(each, depth + 1)}" for key, each in pairs) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(_spelt(each, depth + 1) for each in value) + "]"
+        return "[" + ",".join(_dump_with_faults(each, depth + 1) for each in value) + "]"
     return json.dumps(value, default=str)
 
 
 def readable(content: Any) -> str:
-    """The text in a message's content, with a mark for each picture or file."""
+    """Extract the text of a message's content, with a placeholder for each image or file."""
     if not isinstance(content, list):
         return as_text(content)
     return "\n".join(text for part in as_objects(content) if (text := _readable_part(part)))
@@ -129,9 +131,10 @@ def _readable_part(part: Item) -> str:
 
 
 def member(key: str, value: Any) -> bytes:
+    """Serialise one member of a JSON object, as `"key":value`."""
     return f'"{key}":{dumps(value)}'.encode()
 
 
 def request_body(members: Iterable[bytes], key: bytes, history: Iterable[bytes]) -> bytes:
-    """The history goes last, so that each request starts with the bytes of the one before."""
+    """Join a request's members. The history goes last, so that each request extends the bytes of the last one."""
     return b'{%b,"%b":[%b]}' % (b",".join(members), key, b",".join(filter(None, history)))

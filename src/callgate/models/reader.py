@@ -1,4 +1,4 @@
-"""A response's bytes, however they are split and whether streamed or not, to one body."""
+"""Read a response's bytes into one body, however they are split and whether or not they are streamed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,15 @@ from callgate.models.providers import CODECS
 from callgate.models.wire import Api, Item, ModelError
 
 MAX_RESPONSE_BYTES = 64 * 2**20
-_LEADING = b"\xef\xbb\xbf \t\r\n"
+_BOM_AND_WHITESPACE = b"\xef\xbb\xbf \t\r\n"
 
 
 class Reader:
-    """Goes by what arrives, not by what was asked for: some servers ignore `stream`."""
+    """Reads one response. It detects a stream from the first bytes, because some servers ignore `stream`."""
 
     def __init__(self, api: Api, on_text: Callable[[str], None] | None = None) -> None:
-        self.spoke = False
-        """Whether any text has been passed on."""
+        self.has_emitted_text = False
+        """Whether `on_text` has been given any text."""
         self._api = api
         self._on_text = on_text
         self._size = 0
@@ -30,38 +30,39 @@ class Reader:
         if self._size > MAX_RESPONSE_BYTES:
             raise ModelError(f"The server's answer is larger than {MAX_RESPONSE_BYTES >> 20} MB.")
         if not self._stream and not self._pending:
-            chunk = chunk.lstrip(_LEADING)
+            chunk = chunk.lstrip(_BOM_AND_WHITESPACE)
             if not chunk:
                 return
-            if chunk[:1] in b"deir:":  # data, event, id, retry or a comment
-                self._stream = _EventStream(self._api, self._say)
+            if chunk[:1] in b"deir:":  # A stream starts with data, event, id, retry or a comment.
+                self._stream = _EventStream(self._api, self._emit_text)
         if self._stream:
             self._stream.feed(chunk)
         else:
             self._pending.append(chunk)
 
     def body(self) -> Item:
+        """Return the complete response body. Raise `ModelError` if it was cut off or is not JSON."""
         body: Item | None = None
         if self._stream:
             body = self._stream.close()
         elif self._pending:
-            body = _json(b"".join(self._pending))
+            body = _parse_json(b"".join(self._pending))
         if body is None:
             raise ModelError("The server's answer ended before the model's reply did.", "transient")
         return body
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if text and self._on_text:
-            self.spoke = True
+            self.has_emitted_text = True
             self._on_text(storable(text))
 
 
 class _EventStream:
-    """Server-sent events. Each format names an event's type in its data, so only data is read."""
+    """Parses server-sent events. Only their data is read, because every format repeats the event's type there."""
 
-    def __init__(self, api: Api, say: Callable[[str], None]) -> None:
+    def __init__(self, api: Api, emit_text: Callable[[str], None]) -> None:
         self._assembler = CODECS[api].assembler()
-        self._say = say
+        self._emit_text = emit_text
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._after_cr = False
@@ -88,7 +89,7 @@ class _EventStream:
             self._end_event()
         elif line.startswith(b"data:"):
             self._data.append(line[5:])
-        elif line.startswith(b"error:"):  # llama.cpp's own field
+        elif line.startswith(b"error:"):  # llama.cpp sends errors in a field of its own.
             self._data.append(b'{"error":%b}' % line[6:])
 
     def _end_event(self) -> None:
@@ -96,14 +97,14 @@ class _EventStream:
         self._data.clear()
         if data in (b"", b"[DONE]"):
             return
-        # An event that can't be read fails the turn: skipping it could leave other, valid arguments.
-        event = _json(data)
+        # An unreadable event fails the reply. Skipping it could leave arguments that are valid but wrong.
+        event = _parse_json(data)
         if isinstance(event, dict):
             raise_if_error(event)
-            self._say(self._assembler.add(event))
+            self._emit_text(self._assembler.add(event))
 
 
-def _json(data: bytes) -> Any:
+def _parse_json(data: bytes) -> Any:
     try:
         return load(data)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Any JSON Schema, rewritten in the subset that a provider can enforce while it samples.
+"""Rewrite any JSON Schema in the subset that a provider can enforce while it samples.
 
 The result may allow more than the original, which is what arguments are checked against. It must
 not allow less, except that an object which names its properties is closed.
@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from callgate.jsontext import dumps
-from callgate.models.subschemas import NotStrict, flattened, merged, with_note
+from callgate.models.subschemas import NotStrict, flatten, merge, with_note
 from callgate.models.wire import Api, Item
+
+# Anthropic's caps, for all the strict tools of one request together.
+MAX_OPTIONAL_PARAMETERS = 24
+MAX_UNION_PARAMETERS = 16
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _CONSTRAINTS = {
@@ -20,20 +24,20 @@ _CONSTRAINTS = {
     "array": ("minItems", "maxItems", "uniqueItems"),
     "object": ("dependentRequired",),
 }
-_UNSUPPORTED = (
+_UNSUPPORTED_KEYWORDS = (
     *("not", "if", "dependentSchemas", "dependencies", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "unevaluatedProperties", "unevaluatedItems"),
     *("prefixItems", "contains", "$dynamicRef", "$recursiveRef"),
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
-_FANCY_PATTERN = re.compile(r"\(\?(?!:)|\\[1-9bBkpPAZz]")
+_UNSUPPORTED_REGEX = re.compile(r"\(\?(?!:)|\\[1-9bBkpPAZz]")
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _TYPES = (*_SCALARS.values(), "object", "array")
 _MAX_NODES, _MAX_LEVELS, _MAX_ENUM_VALUES, _MAX_CHARACTERS = 5000, 10, 1000, 120_000
 
 
 def why_not_strict(schema: Item, api: Api) -> str | None:
-    """Why a tool with this schema is offered without `strict`, or None if it can have it."""
+    """Explain why a tool with this schema is sent without `strict`. Return None if it can be strict."""
     try:
         strict_schema(schema, api)
     except NotStrict as reason:
@@ -42,118 +46,125 @@ def why_not_strict(schema: Item, api: Api) -> str | None:
 
 
 def strict_schema(schema: Item, api: Api) -> Item:
-    """Raises `NotStrict` where the subset can't say what the schema means."""
+    """Rewrite a schema for a provider's strict mode. Raise `NotStrict` if that would change its meaning."""
     try:
         compiled = _Compiler(schema, openai=api != "anthropic").compile()
     except RecursionError:
         raise NotStrict("the schema is nested too deeply") from None
     if api == "anthropic":
         optional, unions = grammar_cost(compiled)
-        if optional > 24 or unions > 16:
-            raise NotStrict("it has more than 24 optional or 16 union-typed parameters")
+        if optional > MAX_OPTIONAL_PARAMETERS or unions > MAX_UNION_PARAMETERS:
+            raise NotStrict(
+                f"it has more than {MAX_OPTIONAL_PARAMETERS} optional or {MAX_UNION_PARAMETERS} union-typed parameters"
+            )
     else:
         _check_size(compiled)
     return compiled
 
 
 def grammar_cost(compiled: Item) -> tuple[int, int]:
-    """The optional and the union-typed parameters, which Anthropic caps for each request."""
-    nodes = list(_nodes(compiled))
+    """Count a strict schema's optional parameters and its union-typed parameters."""
+    nodes = list(_walk(compiled))
     optional = sum(len(node["properties"]) - len(node["required"]) for node in nodes if "properties" in node)
     return optional, sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
 
 
 class _Compiler:
-    def __init__(self, root: Item, openai: bool) -> None:
+    """Rewrites one schema. In its methods, `within` holds the references that are being inlined."""
+
+    def __init__(self, root: Item, *, openai: bool) -> None:
         self.root = root
         self.openai = openai
-        self.recursive: dict[str, str] = {}
+        self.recursive_names: dict[str, str] = {}
         self.definitions: Item = {}
-        self.nodes = 0
+        self.node_count = 0
 
     def compile(self) -> Item:
-        top, refs = flattened(self.root, self.root, "the schema")
+        top, refs = flatten(self.root, self.root, "the schema")
         if "anyOf" in top or "oneOf" in top or top.get("type", "object") != "object":
             raise NotStrict("the schema's top level is not one plain object")
-        if top.get("properties") == {}:  # the usual way to write "no parameters"
+        if top.get("properties") == {}:  # This is the usual way to write "no parameters".
             top = {"additionalProperties": False, **top}
-        compiled = self.flat({**top, "type": "object"}, "", ("#", *refs), 1)
+        compiled = self.compile_flat({**top, "type": "object"}, "", ("#", *refs), 1)
         return {**compiled, "$defs": self.definitions} if self.definitions else compiled
 
-    def node(self, schema: Any, path: str, within: tuple[str, ...], level: int) -> Item:
-        """References are written out in place, unless they lead back to themselves."""
-        self.nodes += 1
-        if self.nodes > _MAX_NODES:
+    def compile_node(self, schema: Any, path: str, within: tuple[str, ...], level: int) -> Item:
+        """Compile any subschema. Its references are inlined, unless they are recursive."""
+        self.node_count += 1
+        if self.node_count > _MAX_NODES:
             raise NotStrict(f"the schema has more than {_MAX_NODES} parts")
-        flat, refs = flattened(schema, self.root, _named(path))
+        flat, refs = flatten(schema, self.root, _describe_path(path))
         for ref in refs:
-            if ref in within or ref in self.recursive:
-                return self.reference(ref, path)
-        return self.flat(flat, path, within + refs, level)
+            if ref in within or ref in self.recursive_names:
+                return self.compile_reference(ref, path)
+        return self.compile_flat(flat, path, within + refs, level)
 
-    def reference(self, ref: str, path: str) -> Item:
+    def compile_reference(self, ref: str, path: str) -> Item:
+        """Compile a recursive reference into `$defs`, and return a reference to it there."""
         if not self.openai:
-            raise NotStrict(f"{_named(path)} is recursive")
-        if ref not in self.recursive:
-            name = self.recursive[ref] = f"part{len(self.recursive) + 1}"
-            flat, refs = flattened({"$ref": ref}, self.root, _named(path))
-            self.definitions[name] = self.flat(flat, path, refs, 1)
-        return {"$ref": f"#/$defs/{self.recursive[ref]}"}
+            raise NotStrict(f"{_describe_path(path)} is recursive")
+        if ref not in self.recursive_names:
+            name = self.recursive_names[ref] = f"part{len(self.recursive_names) + 1}"
+            flat, refs = flatten({"$ref": ref}, self.root, _describe_path(path))
+            self.definitions[name] = self.compile_flat(flat, path, refs, 1)
+        return {"$ref": f"#/$defs/{self.recursive_names[ref]}"}
 
-    def flat(self, schema: Item, path: str, within: tuple[str, ...], level: int) -> Item:
-        for keyword in _UNSUPPORTED:
+    def compile_flat(self, schema: Item, path: str, within: tuple[str, ...], level: int) -> Item:
+        """Compile a schema that has no `$ref` or `allOf` at its top level."""
+        for keyword in _UNSUPPORTED_KEYWORDS:
             if keyword in schema:
-                raise NotStrict(f"{_named(path)} uses {keyword}")
+                raise NotStrict(f"{_describe_path(path)} uses {keyword}")
         notes: Item = {key: schema[key] for key in ("default", "examples", "deprecated") if key in schema}
         if branches := _branches(schema, path):
-            compiled: Item = {"anyOf": [self.node(branch, path, within, level) for branch in branches]}
+            compiled: Item = {"anyOf": [self.compile_node(branch, path, within, level) for branch in branches]}
         else:
-            compiled = self.typed(schema, path, within, level, notes)
+            compiled = self.compile_typed(schema, path, within, level, notes)
         if isinstance(schema.get("description"), str):
             compiled["description"] = schema["description"]
         if notes.get("default", "") is None:
             del notes["default"]
         return with_note(compiled, ", ".join(f"{key}: {dumps(value)}" for key, value in notes.items()))
 
-    def typed(self, schema: Item, path: str, within: tuple[str, ...], level: int, notes: Item) -> Item:
+    def compile_typed(self, schema: Item, path: str, within: tuple[str, ...], level: int, notes: Item) -> Item:
+        """Compile a schema that is not a union. Constraints that the provider can't enforce go into `notes`."""
         types, values = _types_and_values(schema, path)
         compiled: Item = {"type": types[0] if len(types) == 1 else types}
         if values is not None:
             compiled["enum"] = values
         if types[0] in ("object", "array") and level > _MAX_LEVELS:
-            raise NotStrict(f"{_named(path)} is more than {_MAX_LEVELS} levels deep")
+            raise NotStrict(f"{_describe_path(path)} is more than {_MAX_LEVELS} levels deep")
         if types == ["object"]:
-            compiled.update(self.members(schema, path, within, level))
+            compiled.update(self.compile_properties(schema, path, within, level))
         elif types == ["array"]:
-            compiled["items"] = self.node(schema.get("items", True), f"{path}[]", within, level + 1)
+            compiled["items"] = self.compile_node(schema.get("items", True), f"{path}[]", within, level + 1)
         for keyword in (keyword for kind in types for keyword in _CONSTRAINTS.get(kind, ())):
             if keyword in schema:
                 (compiled if self.enforces(keyword, schema) else notes)[keyword] = schema[keyword]
         return compiled
 
-    def members(self, schema: Item, path: str, within: tuple[str, ...], level: int) -> Item:
+    def compile_properties(self, schema: Item, path: str, within: tuple[str, ...], level: int) -> Item:
         given, required = schema.get("properties", {}), schema.get("required", [])
         if not isinstance(given, dict) or not isinstance(required, list):
-            raise NotStrict(f"{_named(path)} is not a valid object schema")
+            raise NotStrict(f"{_describe_path(path)} is not a valid object schema")
         if schema.get("additionalProperties", not given) is not False:
-            raise NotStrict(f"{_named(path)} is a free-form object")
+            raise NotStrict(f"{_describe_path(path)} is a free-form object")
         if any(name not in given for name in required):
-            raise NotStrict(f"{_named(path)} requires a property that it doesn't describe")
+            raise NotStrict(f"{_describe_path(path)} requires a property that it doesn't describe")
         properties = {}
         for name, child in given.items():
             place = f"{path}.{name}" if path else name
-            properties[name] = self.node(child, place, within, level + 1)
+            properties[name] = self.compile_node(child, place, within, level + 1)
             if self.openai and name not in required:
-                properties[name] = self.optional(child, properties[name], place)
+                properties[name] = self.make_nullable(child, properties[name], place)
         listed = [name for name in given if self.openai or name in required]
         return {"properties": properties, "required": listed, "additionalProperties": False}
 
-    def optional(self, schema: Any, compiled: Item, path: str) -> Item:
-        """OpenAI requires every property, so null has to stand for an absent one."""
-        if self.takes_null(schema):
-            if flattened(schema, self.root, path)[0].get("default", "") is None:
+    def make_nullable(self, schema: Any, compiled: Item, path: str) -> Item:
+        """Make an optional property nullable. OpenAI requires every property, so null stands for an absent one."""
+        if self.allows_null(schema):
+            if flatten(schema, self.root, path)[0].get("default", "") is None:
                 return compiled
-            raise NotStrict(f"{_named(path)} may be null or absent, and has no null default to make them one")
+            raise NotStrict(f"{_describe_path(path)} may be null or absent, and has no null default to make them one")
         kind = compiled.get("type")
         if "anyOf" in compiled:
             return {**compiled, "anyOf": [*compiled["anyOf"], {"type": "null"}]}
@@ -164,36 +175,37 @@ class _Compiler:
             compiled["enum"].append(None)
         return {**compiled, "type": [*(kind if isinstance(kind, list) else [kind]), "null"]}
 
-    def takes_null(self, schema: Any) -> bool:
-        flat, _ = flattened(schema, self.root, "the schema")
+    def allows_null(self, schema: Any) -> bool:
+        flat, _ = flatten(schema, self.root, "the schema")
         if branches := _branches(flat, ""):
-            return any(self.takes_null(branch) for branch in branches)
+            return any(self.allows_null(branch) for branch in branches)
         return "null" in _types_and_values(flat, "")[0]
 
     def enforces(self, keyword: str, schema: Item) -> bool:
+        """Tell whether the provider can enforce one of a schema's constraints."""
         value = schema[keyword]
         if keyword == "format":
             return value in _FORMATS or (value == "uri" and not self.openai)
         if keyword == "pattern":
-            return isinstance(value, str) and not _FANCY_PATTERN.search(value)
+            return isinstance(value, str) and not _UNSUPPORTED_REGEX.search(value)
         if self.openai:
             return keyword in (*_BOUNDS, "minItems", "maxItems") and type(value) in (int, float)
         return keyword == "minItems" and value in (0, 1)
 
 
-def _named(path: str) -> str:
+def _describe_path(path: str) -> str:
     return repr(path) if path else "the schema"
 
 
 def _branches(schema: Item, path: str) -> list[Any]:
-    """A union's alternatives, each with the keywords that stood beside the union."""
+    """Return a union's alternatives, each merged with the keywords beside the union. Other schemas have none."""
     outer = ("anyOf", "oneOf", "description", "title", "default", "examples", "deprecated", "discriminator")
     shared = {key: value for key, value in schema.items() if key not in outer}
     if "anyOf" in schema or "oneOf" in schema:
         branches = schema.get("anyOf", schema.get("oneOf"))
         if ("anyOf" in schema and "oneOf" in schema) or not isinstance(branches, list) or not branches:
-            raise NotStrict(f"{_named(path)} is not one plain union")
-        return [merged(branch, shared, _named(path)) for branch in branches]
+            raise NotStrict(f"{_describe_path(path)} is not one plain union")
+        return [merge(branch, shared, _describe_path(path)) for branch in branches]
     types = schema.get("type")
     if isinstance(types, list) and len(types) > 1 and ("object" in types or "array" in types):
         return [{**shared, "type": kind} for kind in types]
@@ -201,37 +213,38 @@ def _branches(schema: Item, path: str) -> list[Any]:
 
 
 def _types_and_values(schema: Item, path: str) -> tuple[list[str], list[Any] | None]:
+    """Return the types that a schema allows, and its `enum` or `const` values if it has any."""
     declared = schema.get("type", [])
     types = list(declared) if isinstance(declared, list) else [declared]
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if values is not None:
         if not isinstance(values, list) or any(type(value) not in _SCALARS for value in values):
-            raise NotStrict(f"{_named(path)} lists values that aren't scalars")
+            raise NotStrict(f"{_describe_path(path)} lists values that aren't scalars")
         allowed = [*types, "integer"] if "number" in types else types
         values = [value for value in values if not types or _SCALARS[type(value)] in allowed]
         found = list(dict.fromkeys(_SCALARS[type(value)] for value in values))
         if "number" in types or "number" in found:
             found = list(dict.fromkeys("number" if kind == "integer" else kind for kind in found))
         if not found:
-            raise NotStrict(f"{_named(path)} lists no value of its own type")
+            raise NotStrict(f"{_describe_path(path)} lists no value of its own type")
         types = found
     if not types or any(kind not in _TYPES for kind in types):
-        raise NotStrict(f"{_named(path)} has no type")
+        raise NotStrict(f"{_describe_path(path)} has no type")
     return types, values
 
 
-def _nodes(compiled: Item) -> Iterator[Item]:
+def _walk(compiled: Item) -> Iterator[Item]:
     yield compiled
     children = [*compiled.get("properties", {}).values(), *compiled.get("$defs", {}).values()]
     children += compiled.get("anyOf", [])
     if "items" in compiled:
         children.append(compiled["items"])
     for child in children:
-        yield from _nodes(child)
+        yield from _walk(child)
 
 
 def _check_size(compiled: Item) -> None:
-    nodes = list(_nodes(compiled))
+    nodes = list(_walk(compiled))
     values = [value for node in nodes for value in node.get("enum", ())]
     names = [name for node in nodes for name in node.get("properties", ())]
     if len(values) > _MAX_ENUM_VALUES:

@@ -1,10 +1,9 @@
-"""Sending a request's bytes to a provider over HTTP."""
+"""Send a request's bytes to a provider over HTTP."""
 
 import os
 from collections.abc import AsyncGenerator, Mapping
-from functools import cached_property
 from io import BytesIO
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from callgate import http
@@ -13,9 +12,6 @@ from callgate.models.failures import http_failure
 from callgate.models.wire import Api, ModelError
 from callgate.urls import split_http_url
 
-if TYPE_CHECKING:
-    from aiohttp import ClientTimeout
-
 _PATHS = {"responses": "/responses", "chat": "/chat/completions", "anthropic": "/v1/messages"}
 _DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _ANTHROPIC_VERSION = "2026-10-21"
@@ -23,25 +19,27 @@ _MAX_ERROR_BYTES = 2**16
 
 
 class Transport(Protocol):
-    where: str
-    """The address, fit to show."""
+    """Carries requests to one provider."""
+
+    address: str
+    """The provider's URL without credentials, for messages and traces."""
 
     @property
     def secrets(self) -> list[str]:
-        """What no error may quote."""
+        """Return the credentials that must be redacted from error messages."""
 
     def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
-        """The response's bytes as they come. `beta` is one more of Anthropic's. Raises `ModelError`."""
+        """Send a request and yield the response's bytes, or raise `ModelError`. `beta` names an Anthropic beta."""
 
 
-def shown(url: str) -> str:
-    """A URL less its password and query."""
+def redact_url(url: str) -> str:
+    """Remove the credentials and the query from a URL."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def beta_header(headers: Mapping[str, object], beta: str) -> dict[str, str]:
-    """The header that names `beta` besides those that the user's own headers do."""
+    """Build the `anthropic-beta` header that adds `beta` to any that the user's headers name."""
     if not beta:
         return {}
     given = [value for name, value in headers.items() if name.lower() == "anthropic-beta" and isinstance(value, str)]
@@ -59,40 +57,34 @@ class HttpTransport:
         connect_timeout: float,
     ) -> None:
         vendor = "ANTHROPIC" if api == "anthropic" else "OPENAI"
-        base = (base_url or _variable(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]).strip().rstrip("/")
-        key = _key(vendor, api_key)
+        base = (base_url or _getenv(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]).strip().rstrip("/")
+        key = _find_api_key(vendor, api_key)
         if not key and not headers and base == _DEFAULT_URLS[vendor]:
             raise ConfigError(
                 f"{vendor}_API_KEY is not set. Set it to your key, or set {vendor}_BASE_URL to a server that "
                 "needs none."
             )
-        self._url = _endpoint(base, api, vendor)
-        self._headers = {name.lower(): value for name, value in (_headers(vendor, key) | headers).items()}
+        self._url = _endpoint_url(base, api, vendor)
+        self._headers = {name.lower(): value for name, value in (_default_headers(vendor, key) | headers).items()}
         if password := urlsplit(base).password:
             self._headers.pop("authorization", None)
         self._proxy = http.proxy_for(self._url)
         self._connect_timeout = connect_timeout
-        self.where = shown(self._url)
+        self.address = redact_url(self._url)
         self.secrets = [key, password or "", *(value.rpartition(" ")[2] for value in headers.values())]
 
-    @cached_property
-    def _timeout(self) -> "ClientTimeout":
-        from aiohttp import ClientTimeout
-
-        return ClientTimeout(total=None, connect=self._connect_timeout)
-
     async def post(self, body: bytes, beta: str = "") -> AsyncGenerator[bytes, None]:
-        session = await http.session()
-        import aiohttp
+        import aiohttp  # It is slow to import, and a program with only a gate never needs it.
 
+        session = await http.session()
         try:
             async with session.post(
                 self._url,
-                data=body if len(body) < 2**20 else BytesIO(body),  # aiohttp warns of large bytes
-                headers=self._headers | beta_header(self._headers, beta) if beta else self._headers,
+                data=body if len(body) < 2**20 else BytesIO(body),  # aiohttp warns about a large `bytes`.
+                headers=self._headers | beta_header(self._headers, beta),
                 proxy=self._proxy,
                 allow_redirects=False,
-                timeout=self._timeout,
+                timeout=aiohttp.ClientTimeout(total=None, connect=self._connect_timeout),
             ) as response:
                 if response.status >= 300:
                     data = b""
@@ -104,29 +96,29 @@ class HttpTransport:
         except (aiohttp.ClientSSLError, ValueError) as error:
             raise ModelError(f"Can't connect ({type(error).__name__}). Check the URL and its certificate.") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            through = f" through the proxy {shown(self._proxy)}" if self._proxy else ""
+            through = f" through the proxy {redact_url(self._proxy)}" if self._proxy else ""
             cause = type(getattr(error, "os_error", error)).__name__
             message = f"Can't connect{through} ({cause}). Is the server running, and the base URL right?"
             raise ModelError(message, "transient") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            # Only the type: the text of these can quote the request's headers.
+            # Only the error's type is shown, because its message can quote the request's headers.
             raise ModelError(f"The connection broke ({type(error).__name__}).", "transient") from None
 
 
-def _variable(name: str) -> str:
+def _getenv(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _key(vendor: str, given: str | None) -> str:
-    key = _variable(f"{vendor}_API_KEY") if given is None else given.strip()
+def _find_api_key(vendor: str, given: str | None) -> str:
+    key = _getenv(f"{vendor}_API_KEY") if given is None else given.strip()
     if not key and given is None and vendor == "ANTHROPIC":
-        key = _variable("ANTHROPIC_AUTH_TOKEN")
+        key = _getenv("ANTHROPIC_AUTH_TOKEN")
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"The API key has a character that no key has. Copy it into {vendor}_API_KEY again.")
     return key
 
 
-def _endpoint(base: str, api: Api, vendor: str) -> str:
+def _endpoint_url(base: str, api: Api, vendor: str) -> str:
     parts = split_http_url(base)
     if parts is None:
         raise ConfigError(f"{vendor}_BASE_URL (or base_url) must be a URL such as http://localhost:8080/v1.")
@@ -136,11 +128,11 @@ def _endpoint(base: str, api: Api, vendor: str) -> str:
     return parts._replace(path=path + _PATHS[api]).geturl()
 
 
-def _headers(vendor: str, key: str) -> dict[str, str]:
+def _default_headers(vendor: str, key: str) -> dict[str, str]:
     headers = {"content-type": "application/json", "authorization": key and f"Bearer {key}"}
     if vendor == "ANTHROPIC":
         headers["anthropic-version"] = _ANTHROPIC_VERSION
     else:
-        headers["openai-organization"] = _variable("OPENAI_ORG_ID")
-        headers["openai-project"] = _variable("OPENAI_PROJECT_ID")
+        headers["openai-organization"] = _getenv("OPENAI_ORG_ID")
+        headers["openai-project"] = _getenv("OPENAI_PROJECT_ID")
     return {name: value for name, value in headers.items() if value}

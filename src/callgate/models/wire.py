@@ -1,4 +1,4 @@
-"""What the three wire formats have in common. Nothing here does I/O."""
+"""Define the types that the three wire formats share. Nothing here does I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,22 +9,22 @@ from callgate.errors import CallgateError
 
 Api = Literal["responses", "chat", "anthropic"]
 Item = dict[str, Any]
-"""One element of a provider's history, as the provider spells it."""
+"""One element of a conversation's history, in the provider's own format."""
 
 Stop = Literal[
-    "calls",  # whole, and its calls may run
-    "end",  # whole, and a final answer; calls in it must not run
-    "cut",  # ended early, or for a reason that we don't know
-    "refused",  # the model or a content filter declined
-    "pause",  # the provider wants the turn back as it is, to go on
-    "discard",  # the provider says that the reply is unusable
-    "overflow",  # the context filled up during the reply
+    "calls",  # The reply is complete, and its calls may run.
+    "end",  # The reply is a complete, final answer. Any calls in it must not run.
+    "cut",  # The reply ended early, or for an unknown reason.
+    "refused",  # The model or a content filter declined.
+    "pause",  # The provider continues when the reply is sent back unchanged.
+    "discard",  # The provider says that the reply is unusable.
+    "overflow",  # The context window filled up during the reply.
 ]
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens. Cached ones are a part of the input, reasoning ones a part of the output."""
+    """Token counts. The input includes the cached tokens, and the output includes the reasoning tokens."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -41,12 +41,12 @@ class Usage:
 
 
 counts = attrgetter(*Usage.__slots__)
-"""A usage's numbers, in the order of its fields."""
+"""Return the numbers of a `Usage`, in the order of its fields."""
 
 
 class WireCall(NamedTuple):
     id: str
-    """The provider's id: empty when it is missing or unusable, and maybe not unique."""
+    """The provider's id for the call. It is empty if missing or unusable, and may not be unique."""
     name: str
     arguments: Any
     """JSON text where the provider sent text, else the value that it sent."""
@@ -60,7 +60,7 @@ class WireResult(NamedTuple):
 
 class Definition(NamedTuple):
     name: str
-    """Already a name that every provider accepts."""
+    """The tool's wire name, which every provider accepts."""
     description: str
     parameters: dict[str, Any]
 
@@ -70,7 +70,7 @@ class Reply(NamedTuple):
 
     id: str
     items: list[Item]
-    """Empty when nothing in the turn could be sent back."""
+    """The items for the history. The list is empty if the provider would accept nothing of this turn back."""
     text: str
     calls: list[WireCall]
     stop: Stop
@@ -81,7 +81,7 @@ class Reply(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Tools and history come serialised, so that neither is encoded again at each step."""
+    """One request to a model. Tools and history are already serialised, so that no step encodes them again."""
 
     instructions: str | None
     tools: bytes
@@ -95,17 +95,17 @@ class Request(NamedTuple):
 
 
 class ModelError(CallgateError):
-    """A model request failed for good. The message never holds a key."""
+    """A model request failed, after any retries. The message never holds a key."""
 
     def __init__(
         self,
         message: str,
         kind: Literal[
-            "transient",  # worth another try
-            "rejected",  # the key, the quota or the request is wrong
-            "overflow",  # the history is too long
-            "stale",  # the provider no longer accepts something in the history
-            "halt",  # the provider ordered this conversation stopped
+            "transient",  # Another attempt may succeed.
+            "rejected",  # The key, the quota or the request is wrong.
+            "overflow",  # The history is too long.
+            "stale",  # The provider no longer accepts something in the history.
+            "halt",  # The provider ordered this conversation stopped.
         ] = "rejected",
         *,
         retry_after: float | None = None,
@@ -128,42 +128,42 @@ class Assembler(Protocol):
 
 
 class Codec(Protocol):
-    """One wire format."""
+    """Writes requests and reads responses in one wire format."""
 
     api: Api
 
     def definitions(self, tools: Sequence[Definition]) -> list[Item]:
-        """The `tools` of a request, each strict where that keeps its meaning."""
+        """Write a request's `tools`. Each tool is strict if that keeps the meaning of its schema."""
 
     def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
-        """Items that offer more tools from their place in the history on. Empty for no tools."""
+        """Write the history items that offer more tools from that point on. No tools give no items."""
 
     def added_tools(self, items: Sequence[Item]) -> list[Item]:
-        """The definitions in items that `add_tools` made."""
+        """Return the tool definitions in items that `add_tools` wrote."""
 
     def user(self, content: str | Sequence[Item]) -> list[Item]:
-        """A user's message, from text or the provider's own content parts."""
+        """Write a user's message, from text or from the provider's own content parts."""
 
     def assistant(self, text: str) -> list[Item]:
-        """An assistant turn of plain text."""
+        """Write an assistant message of plain text."""
 
     def results(self, results: Sequence[WireResult]) -> list[Item]:
-        """The answers to all calls of one reply."""
+        """Write the results of all the calls of one reply."""
 
     def assembler(self) -> Assembler:
         """Return a new assembler for one streamed response."""
 
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
-        """Read a whole response. Raises `ModelError` for an error inside it or a shape that isn't one."""
+        """Read a complete response. Raise `ModelError` if it holds an error or is not in this format."""
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
-        """The reply's items as they go back, with `ids` as its calls' ids."""
+        """Return a reply's items for the history, with `ids` as the ids of its calls."""
 
     def text(self, items: Sequence[Item]) -> str:
-        """What a person would read in stored items: a user's, an assistant's or results."""
+        """Extract the readable text of stored messages and results."""
 
     def bound(self, items: Sequence[Item]) -> bool:
-        """Whether the provider refuses these items under other instructions or tools."""
+        """Tell whether the provider would refuse these items once the instructions or tools have changed."""
 
     def body(self, fields: bytes, request: Request) -> bytes:
-        """A whole request. `fields` is the model's name and settings, as JSON members joined by commas."""
+        """Write a request body. `fields` holds the model's name and settings, as JSON members joined by commas."""

@@ -42,7 +42,7 @@ class ScriptedModel(Model):
 
 class _Direct:
     def __init__(self, api: Api, stand_in: StandIn) -> None:
-        self.where = ""
+        self.address = ""
         self.secrets: list[str] = []
         self._api = api
         self._stand_in = stand_in

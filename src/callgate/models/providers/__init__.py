@@ -1,4 +1,4 @@
-"""The codecs by name."""
+"""Look up the codec of a wire format. Each format has one module here, with its codec and stream assembler."""
 
 from callgate.errors import ConfigError
 from callgate.models.providers.anthropic import AnthropicCodec
@@ -10,7 +10,7 @@ CODECS: dict[Api, Codec] = {"responses": ResponsesCodec(), "chat": ChatCodec(), 
 
 
 def api_of(body: Item) -> Api:
-    """Which format a response is in."""
+    """Detect the wire format of a response body."""
     if isinstance(body, dict):
         if isinstance(body.get("choices"), list):
             return "chat"

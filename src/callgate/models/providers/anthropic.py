@@ -1,4 +1,4 @@
-"""Anthropic's Messages format."""
+"""Write, read and stream Anthropic's Messages format."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +8,14 @@ from callgate.models.failures import raise_if_error
 from callgate.models.offers import anthropic_tools
 from callgate.models.payload import (
     Unparsed,
+    arguments_from_value,
     as_count,
     as_id,
+    as_label,
     as_object,
     as_objects,
     as_text,
-    as_word,
     member,
-    parsed_arguments,
     readable,
     request_body,
     without_nulls,
@@ -35,7 +35,7 @@ from callgate.models.wire import (
     WireResult,
 )
 
-_STOPS: dict[str, Stop] = {
+_STOP_REASONS: dict[str, Stop] = {
     "tool_use": "calls",
     "end_turn": "end",
     "stop_sequence": "end",
@@ -46,7 +46,7 @@ _STOPS: dict[str, Stop] = {
 }
 INLINE_TOOLS = "inline-tools-2026-09-15"
 """The beta that `add_tools` needs."""
-_CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
+_TOOL_CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 _NEVER_NULL = {"caller", "toolset_name", "parsed_output"}
 
 
@@ -57,7 +57,7 @@ class AnthropicCodec:
         return anthropic_tools(tools)
 
     def add_tools(self, definitions: Sequence[Item]) -> list[Item]:
-        """By value: a reference would need the whole catalogue declared in each request."""
+        # Each tool is added in full. Adding it by name would need the whole catalogue in every request.
         tools = [{"type": "tool_definition", "definition": definition} for definition in definitions]
         blocks = [{"type": "tool_addition", "tool": tool} for tool in tools]
         return [{"role": "system", "content": blocks}] if blocks else []
@@ -66,13 +66,13 @@ class AnthropicCodec:
         return [block["tool"]["definition"] for item in items for block in item["content"]]
 
     def user(self, content: str | Sequence[Item]) -> list[Item]:
-        return [{"role": "user", "content": _filled(content) if isinstance(content, str) else list(content)}]
+        return [{"role": "user", "content": _never_blank(content) if isinstance(content, str) else list(content)}]
 
     def assistant(self, text: str) -> list[Item]:
-        return [{"role": "assistant", "content": _filled(text)}]
+        return [{"role": "assistant", "content": _never_blank(text)}]
 
     def results(self, results: Sequence[WireResult]) -> list[Item]:
-        return [{"role": "user", "content": [_result(each) for each in results]}] if results else []
+        return [{"role": "user", "content": [_result_block(each) for each in results]}] if results else []
 
     def body(self, fields: bytes, request: Request) -> bytes:
         members = [fields]
@@ -81,7 +81,7 @@ class AnthropicCodec:
         if request.tools not in (b"", b"[]"):
             members.append(b'"tools":' + request.tools)
             if choice := request.tool_choice:
-                members.append(member("tool_choice", _CHOICES.get(choice, {"type": "tool", "name": choice})))
+                members.append(member("tool_choice", _TOOL_CHOICES.get(choice, {"type": "tool", "name": choice})))
         return request_body(members, b"messages", request.history)
 
     def assembler(self) -> Assembler:
@@ -93,29 +93,30 @@ class AnthropicCodec:
             raise ModelError("The server's answer has no `content`. Does it speak Anthropic's Messages format?")
         given = as_objects(body["content"])
         text = storable("".join(as_text(block.get("text")) for block in given if block.get("type") == "text"))
-        blocks = [without_nulls(block, _NEVER_NULL) for block in given if not _blank(block)]
-        calls = [_take_call(block) for block in blocks if block.get("type") == "tool_use"]
+        blocks = [without_nulls(block, _NEVER_NULL) for block in given if not _is_blank_text(block)]
+        calls = [_read_and_repair_call(block) for block in blocks if block.get("type") == "tool_use"]
         usage = _usage(as_object(body.get("usage")))
-        finish = as_word(body.get("stop_reason"))
+        finish = as_label(body.get("stop_reason"))
 
-        stop = _STOPS.get(finish, "cut")
+        stop = _STOP_REASONS.get(finish, "cut")
         if stop == "calls" and not calls:
             stop = "end"
         elif stop == "calls" and max_tokens and usage.output_tokens >= max_tokens:
             stop = "cut"
 
         items: list[Item] = [{"role": "assistant", "content": blocks}]
-        if not _sendable(blocks, stop):
+        if not _can_send_back(blocks, stop):
             items, calls = [], []
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
             return list(reply.items)
         (message,) = reply.items
-        left = iter(ids)
+        remaining_ids = iter(ids)
         blocks = [
-            {**block, "id": next(left)} if block.get("type") == "tool_use" else block for block in message["content"]
+            {**block, "id": next(remaining_ids)} if block.get("type") == "tool_use" else block
+            for block in message["content"]
         ]
         return [{**message, "content": blocks}]
 
@@ -127,39 +128,41 @@ class AnthropicCodec:
         return any(block.get("type") in ("thinking", "redacted_thinking") for block in blocks)
 
 
-def _filled(text: str) -> str:
+def _never_blank(text: str) -> str:
+    """Replace blank text, which the API refuses, with a placeholder."""
     return text if text.strip() else "(empty)"
 
 
-def _result(result: WireResult) -> Item:
-    block: Item = {"type": "tool_result", "tool_use_id": result.id, "content": _filled(result.text)}
+def _result_block(result: WireResult) -> Item:
+    block: Item = {"type": "tool_result", "tool_use_id": result.id, "content": _never_blank(result.text)}
     if result.error:
         block["is_error"] = True
     return block
 
 
-def _blank(block: Item) -> bool:
-    """The API can write a blank text block, but refuses to read one."""
+def _is_blank_text(block: Item) -> bool:
+    """Tell whether a block is blank text. The API can return such a block, but refuses it in a request."""
     return block.get("type") == "text" and not as_text(block.get("text")).strip()
 
 
-def _take_call(block: Item) -> WireCall:
-    """Read a call, and leave our copy of its block fit to go back."""
-    name = as_word(block.get("name"))
+def _read_and_repair_call(block: Item) -> WireCall:
+    """Read a call from its block, and repair the block in place so that the API will accept it back."""
+    name = as_label(block.get("name"))
     if block.get("toolset_name"):
-        name = f"{as_word(block['toolset_name'])}.{name}"
-    arguments = parsed_arguments(block.get("input", {}))
+        name = f"{as_label(block['toolset_name'])}.{name}"
+    arguments = arguments_from_value(block.get("input", {}))
     block["name"] = as_text(block.get("name")) or "unnamed"
     block["input"] = arguments if isinstance(arguments, dict) else {}
     return WireCall(as_id(block.get("id")), name, arguments)
 
 
-def _sendable(blocks: list[Item], stop: Stop) -> bool:
+def _can_send_back(blocks: list[Item], stop: Stop) -> bool:
+    """Tell whether a reply's blocks can go into the history."""
     if stop == "pause":
         return bool(blocks)
     if stop == "discard":
         return False
-    # In a whole turn, thinking is unsigned only on a compatible server, which takes it back so.
+    # Only compatible servers leave thinking unsigned in a complete reply, and they accept it back unsigned.
     unsigned = any(block.get("type") == "thinking" and not block.get("signature") for block in blocks)
     if unsigned and stop not in ("calls", "end"):
         return False
@@ -199,8 +202,8 @@ class AnthropicAssembler:
         elif kind == "content_block_delta" and index in self._by_index:
             return _add_delta(self._by_index[index], as_object(event.get("delta")))
         elif kind == "message_delta":
-            self._message.update(_given(event.get("delta")))
-            self._usage.update(_given(event.get("usage")))  # a running total
+            self._message.update(_non_null_fields(event.get("delta")))
+            self._usage.update(_non_null_fields(event.get("usage")))  # Each event has the running total.
         elif kind == "message_stop":
             self._stopped = True
         return ""
@@ -217,7 +220,7 @@ class AnthropicAssembler:
         return {**self._message, "content": blocks, "usage": self._usage}
 
 
-def _given(fields: Any) -> Item:
+def _non_null_fields(fields: Any) -> Item:
     return {key: value for key, value in as_object(fields).items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""Chat Completions, as OpenAI and the many compatible servers speak it."""
+"""Write, read and stream the Chat Completions format, for OpenAI and the many compatible servers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,16 +11,16 @@ from callgate.models.failures import raise_if_error
 from callgate.models.offers import openai_function
 from callgate.models.payload import (
     Unparsed,
+    arguments_from_text,
     as_count,
     as_id,
+    as_label,
     as_object,
     as_objects,
     as_text,
-    as_word,
     member,
     readable,
     request_body,
-    text_arguments,
     without_nulls,
 )
 from callgate.models.providers.deltas import PartialObject, parse_streamed_json
@@ -84,11 +84,11 @@ class ChatCodec:
         raise_if_error(choice)
         if not isinstance(choice.get("message"), dict):
             raise ModelError("The server's answer has no message in `choices`. Does it speak Chat Completions?")
-        message = _sendable(choice["message"])
-        calls = [_call(entry) for entry in message.get("tool_calls", ())]
+        message = _clean_message(choice["message"])
+        calls = [_read_call(entry) for entry in message.get("tool_calls", ())]
         content = readable(message.get("content"))
         usage = _usage(as_object(body.get("usage")))
-        finish = as_word(choice.get("finish_reason"))
+        finish = as_label(choice.get("finish_reason"))
 
         stop: Stop = "calls" if calls else "end"
         if message.get("refusal") or finish == "content_filter":
@@ -98,13 +98,13 @@ class ChatCodec:
 
         items = [message] if calls or content else []
         text = storable(content or as_text(message.get("refusal")))
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
             return list(reply.items)
         (message,) = reply.items
-        entries = [_replayed(*each) for each in zip(message["tool_calls"], reply.calls, ids, strict=True)]
+        entries = [_call_for_history(*each) for each in zip(message["tool_calls"], reply.calls, ids, strict=True)]
         return [{**message, "tool_calls": entries}]
 
     def text(self, items: Sequence[Item]) -> str:
@@ -114,31 +114,32 @@ class ChatCodec:
         return False
 
 
-def _sendable(message: Item) -> Item:
+def _clean_message(message: Item) -> Item:
+    """Copy a reply's message without the fields that a server would refuse in a request."""
     message = without_nulls(message, _NEVER_NULL)
     message["role"] = "assistant"
     message["tool_calls"] = as_objects(message.get("tool_calls"))
-    if not message["tool_calls"]:  # vLLM sends an empty list, and OpenAI refuses one
+    if not message["tool_calls"]:  # vLLM sends an empty list, and OpenAI refuses one.
         del message["tool_calls"]
     return message
 
 
-def _call(entry: Item) -> WireCall:
+def _read_call(entry: Item) -> WireCall:
     function = as_object(entry.get("function"))
-    arguments = text_arguments(function.get("arguments"))
-    return WireCall(as_id(entry.get("id")), as_word(function.get("name")), arguments)
+    arguments = arguments_from_text(function.get("arguments"))
+    return WireCall(as_id(entry.get("id")), as_label(function.get("name")), arguments)
 
 
-def _replayed(entry: Item, call: WireCall, call_id: str) -> Item:
+def _call_for_history(entry: Item, call: WireCall, call_id: str) -> Item:
     function = dict(as_object(entry.get("function")))
-    function.pop("parsed_arguments", None)  # the SDK's own addition
+    function.pop("parsed_arguments", None)  # The SDK adds this, and the API doesn't know it.
     function["name"] = as_text(function.get("name")) or "unnamed"
-    function["arguments"] = _object_text(call.arguments)
+    function["arguments"] = _as_object_text(call.arguments)
     return {**entry, "id": call_id, "type": "function", "function": function}
 
 
-def _object_text(arguments: Any) -> str:
-    """Some servers parse old arguments, and refuse the whole history over any that aren't an object."""
+def _as_object_text(arguments: Any) -> str:
+    """Return arguments as the text of a JSON object. Some servers refuse a history that holds any other text."""
     if not isinstance(arguments, str):
         return dumps(arguments)
     try:
@@ -159,30 +160,30 @@ def _usage(usage: Item) -> Usage:
 
 
 @dataclass
-class _ChatCall:
+class _PartialCall:
     entry: PartialObject = field(default_factory=PartialObject)
     function: PartialObject = field(default_factory=PartialObject)
-    named: bool = False
+    has_name: bool = False
 
 
 class ChatAssembler:
-    _JOINED = ("content", "refusal", "reasoning_content", "reasoning")
+    _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 
     def __init__(self) -> None:
-        self._top = PartialObject()
+        self._response = PartialObject()
         self._message = PartialObject()
-        self._calls: list[_ChatCall] = []
-        self._by_index: dict[int, _ChatCall] = {}
-        self._by_id: dict[str, _ChatCall] = {}
+        self._calls: list[_PartialCall] = []
+        self._by_index: dict[int, _PartialCall] = {}
+        self._by_id: dict[str, _PartialCall] = {}
         self._finish: Any = None
 
     def add(self, event: Item) -> str:
         for key in ("id", "model", "created", "usage"):
             if event.get(key):
-                self._top.fields[key] = event[key]
+                self._response.fields[key] = event[key]
         choice = next((each for each in as_objects(event.get("choices")) if not each.get("index")), {})
         raise_if_error(choice)
-        # A later, milder reason must not hide that the turn was cut off.
+        # A later "stop" must not hide that the reply was cut off.
         if choice.get("finish_reason") and self._finish in (None, "stop", "tool_calls"):
             self._finish = choice["finish_reason"]
         delta = as_object(choice.get("delta"))
@@ -190,7 +191,7 @@ class ChatAssembler:
             if key == "tool_calls":
                 for entry in as_objects(value):
                     self._add_call(entry)
-            elif key in self._JOINED and isinstance(value, str):
+            elif key in self._TEXT_FIELDS and isinstance(value, str):
                 self._message.append_text(key, value)
             elif isinstance(value, list):
                 self._message.extend_list(key, value)
@@ -202,15 +203,15 @@ class ChatAssembler:
         function = as_object(entry.get("function"))
         index = entry["index"] if type(entry.get("index")) is int else None
         call_id = as_text(entry.get("id"))
-        call = self._continued(index, call_id, function)
+        call = self._find_continued_call(index, call_id, function)
         if call is None:
-            call = _ChatCall()
+            call = _PartialCall()
             self._calls.append(call)
         if index is not None:
             self._by_index[index] = call
         if call_id:
             self._by_id[call_id] = call
-        call.named = call.named or bool(function.get("name"))
+        call.has_name = call.has_name or bool(function.get("name"))
         for key, value in entry.items():
             if key not in ("index", "function"):
                 call.entry.merge(key, value)
@@ -220,18 +221,21 @@ class ChatAssembler:
             else:
                 call.function.merge(key, value)
 
-    def _continued(self, index: int | None, call_id: str, function: Item) -> _ChatCall | None:
-        """The call that a delta belongs to. Servers repeat or leave out ids, indexes or both."""
+    def _find_continued_call(self, index: int | None, call_id: str, function: Item) -> _PartialCall | None:
+        """Find the call that a delta continues, or return None for a new call.
+
+        Servers may repeat or leave out ids, indexes or both.
+        """
         if not self._calls or (index is not None and index not in self._by_index):
-            # Only a signature or more arguments, under no known index, can't open a call.
-            opens = call_id or function.get("name") or not self._calls
-            return None if opens else self._calls[-1]
+            # A delta with no id and no name holds only a signature or more arguments, so it continues the last call.
+            is_new = call_id or function.get("name") or not self._calls
+            return None if is_new else self._calls[-1]
         call = self._calls[-1] if index is None else self._by_index[index]
         if call_id and call.entry.fields.get("id") and call.entry.fields["id"] != call_id:
             if call_id not in self._by_id:
                 return None
             call = self._by_id[call_id]
-        if call.named and function.get("name") and _starts_again(call.function.assemble(), function):
+        if call.has_name and function.get("name") and _starts_new_call(call.function.assemble(), function):
             return None
         return call
 
@@ -244,11 +248,11 @@ class ChatAssembler:
                 {**call.entry.assemble(), "function": call.function.assemble()} for call in self._calls
             ]
         choice = {"index": 0, "message": message, "finish_reason": self._finish}
-        return {**self._top.assemble(), "object": "chat.completion", "choices": [choice]}
+        return {**self._response.assemble(), "object": "chat.completion", "choices": [choice]}
 
 
-def _starts_again(so_far: Item, function: Item) -> bool:
-    """Whether a delta with a name opens a second call, or is from a server that names every piece."""
+def _starts_new_call(so_far: Item, function: Item) -> bool:
+    """Tell whether a delta with a name starts a new call. Some servers repeat the name in every delta."""
     if function["name"] != so_far.get("name"):
         return True
     arguments = so_far.get("arguments")

@@ -1,4 +1,4 @@
-"""OpenAI's Responses format."""
+"""Write, read and stream OpenAI's Responses format."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,16 @@ from callgate.jsontext import dumps, storable
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import openai_function
 from callgate.models.payload import (
+    arguments_from_text,
     as_count,
     as_id,
+    as_label,
     as_object,
     as_objects,
     as_text,
-    as_word,
     member,
     readable,
     request_body,
-    text_arguments,
     without_nulls,
 )
 from callgate.models.wire import (
@@ -75,40 +75,44 @@ class ResponsesCodec:
         raise_if_error(body)
         if not isinstance(body.get("output"), list):
             raise ModelError("The server's answer has no `output`. Does it speak OpenAI's Responses format?")
-        items = [_sendable(item) for item in as_objects(body["output"])]
-        calls = [_call(item) for item in items if item.get("type") == "function_call"]
+        items = [_clean_item(item) for item in as_objects(body["output"])]
+        calls = [_read_call(item) for item in items if item.get("type") == "function_call"]
         messages = [item for item in items if item.get("type") == "message"]
-        text = _answer(messages)
+        text = _answer_text(messages)
         usage = _usage(as_object(body.get("usage")))
-        finish = as_word(as_object(body.get("incomplete_details")).get("reason") or body.get("status"))
+        finish = as_label(as_object(body.get("incomplete_details")).get("reason") or body.get("status"))
 
         stop: Stop = "calls" if calls else "end"
-        if finish == "content_filter" or any(_refuses(message) for message in messages):
+        if finish == "content_filter" or any(_is_refusal(message) for message in messages):
             stop = "refused"
-        elif not _whole(body, items) or (max_tokens and usage.output_tokens >= max_tokens):
+        elif not _is_complete(body, items) or (max_tokens and usage.output_tokens >= max_tokens):
             stop = "cut"
 
-        # A reasoning item is refused without the item that it led to.
+        # The API refuses a reasoning item that is not followed by the item it led to.
         while items and items[-1].get("type") == "reasoning":
             items.pop()
         if not calls and not text:
             items = []
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_word(body.get("model")), usage)
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
     def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         calls = zip(reply.calls, ids, strict=True)
-        return [_replayed(item, *next(calls)) if item.get("type") == "function_call" else item for item in reply.items]
+        return [
+            _call_for_history(item, *next(calls)) if item.get("type") == "function_call" else item
+            for item in reply.items
+        ]
 
     def text(self, items: Sequence[Item]) -> str:
-        return storable("\n".join(filter(None, map(_readable, items))))
+        return storable("\n".join(filter(None, map(_item_text, items))))
 
     def bound(self, items: Sequence[Item]) -> bool:
         return False
 
 
-def _sendable(item: Item) -> Item:
+def _clean_item(item: Item) -> Item:
+    """Copy an output item without the fields that the API would refuse in a request."""
     item = without_nulls(item, _NEVER_NULL)
-    # These two are the SDK's own spellings, which the API doesn't know.
+    # The SDK adds `parsed_arguments` and `async_`, and the API knows neither.
     item.pop("parsed_arguments", None)
     if "async_" in item:
         item["async"] = item.pop("async_")
@@ -117,14 +121,14 @@ def _sendable(item: Item) -> Item:
     return item
 
 
-def _call(item: Item) -> WireCall:
-    name = as_word(item.get("name"))
+def _read_call(item: Item) -> WireCall:
+    name = as_label(item.get("name"))
     if item.get("namespace"):
-        name = f"{as_word(item['namespace'])}.{name}"
-    return WireCall(as_id(item.get("call_id")), name, text_arguments(item.get("arguments")))
+        name = f"{as_label(item['namespace'])}.{name}"
+    return WireCall(as_id(item.get("call_id")), name, arguments_from_text(item.get("arguments")))
 
 
-def _replayed(item: Item, call: WireCall, call_id: str) -> Item:
+def _call_for_history(item: Item, call: WireCall, call_id: str) -> Item:
     arguments = call.arguments if isinstance(call.arguments, str) else dumps(call.arguments)
     return {
         **item,
@@ -134,27 +138,28 @@ def _replayed(item: Item, call: WireCall, call_id: str) -> Item:
     }
 
 
-def _answer(messages: list[Item]) -> str:
+def _answer_text(messages: list[Item]) -> str:
+    """Join the text of the messages that are marked as the final answer, or of all if none is."""
     final = [message for message in messages if message.get("phase") == "final_answer"]
-    return storable("".join(_said(message) for message in final or messages))
+    return storable("".join(_message_text(message) for message in final or messages))
 
 
-def _said(message: Item) -> str:
+def _message_text(message: Item) -> str:
     content = message.get("content")
     parts = (as_text(part.get("text")) or as_text(part.get("refusal")) for part in as_objects(content))
     return as_text(content) or "".join(parts)
 
 
-def _refuses(message: Item) -> bool:
+def _is_refusal(message: Item) -> bool:
     return any(part.get("type") == "refusal" for part in as_objects(message.get("content")))
 
 
-def _whole(body: Item, items: list[Item]) -> bool:
+def _is_complete(body: Item, items: list[Item]) -> bool:
     statuses = (item.get("status", "completed") for item in items if item.get("type") == "function_call")
     return body.get("status") == "completed" and all(status == "completed" for status in statuses)
 
 
-def _readable(item: Item) -> str:
+def _item_text(item: Item) -> str:
     if item.get("type") == "function_call_output":
         return readable(item.get("output"))
     return readable(item.get("content")) if "role" in item else ""
