@@ -55,7 +55,7 @@ def test_it_catches_a_write_declared_as_a_read():
 
 def test_it_catches_a_broken_history(monkeypatch):
     """The planted fault: a call whose outcome is unknown gets no result."""
-    monkeypatch.setattr(history, "close_turn", lambda clerk, last: [])
+    monkeypatch.setattr(history, "close_turn", lambda state: None)
     assert any("broken history: No result" in problem for problem in check(application()).problems)
 
 

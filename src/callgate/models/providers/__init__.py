@@ -1,16 +1,16 @@
-"""The codecs by name."""
+"""Look up the codec of a wire format. Each format has one module here, with its codec and stream assembler."""
 
 from callgate.errors import ConfigError
-from callgate.models.anthropic import AnthropicCodec
-from callgate.models.chat import ChatCodec
-from callgate.models.responses import ResponsesCodec
+from callgate.models.providers.anthropic import AnthropicCodec
+from callgate.models.providers.chat import ChatCodec
+from callgate.models.providers.responses import ResponsesCodec
 from callgate.models.wire import Api, Codec, Item
 
 CODECS: dict[Api, Codec] = {"responses": ResponsesCodec(), "chat": ChatCodec(), "anthropic": AnthropicCodec()}
 
 
 def api_of(body: Item) -> Api:
-    """Which format a response is in."""
+    """Detect the wire format of a response body."""
     if isinstance(body, dict):
         if isinstance(body.get("choices"), list):
             return "chat"
