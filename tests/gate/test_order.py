@@ -72,7 +72,8 @@ def test_a_write_behind_a_waiting_one_is_decided_after_that_one_has_run(gates, b
     send = door(
         gate, *(("move", {"account": name, "cents": cents}) for name, cents in [("a", 50), ("b", -150), ("c", -1)])
     )
-    assert states(first := send()) == ["waiting", "proposed", "proposed"]
+    first = send()
+    assert states(first) == ["waiting", "proposed", "proposed"]
     gate.approve_sync(first.waiting[0].id, by="lead")
     assert (states(send()), bank.balance) == (["done", "done", "denied"], 0)
 

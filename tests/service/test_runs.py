@@ -9,7 +9,7 @@ from service.rig import client, desk_reply, in_ledger, in_thread, new_key, probl
 
 from callgate import Agent, User
 from callgate.ledger import access
-from callgate.service import create_app, shapes, sse, worker
+from callgate.service import create_app, sse, worker
 from callgate.testing import ScriptedModel, delay, http_error
 
 STREAM = {"Accept": "text/event-stream"}
@@ -27,7 +27,8 @@ def test_a_run_is_answered_whole_and_can_be_read_again(site):
     assert (run["status"], run["text"]) == ("done", 'Result: {"ticket":1}')
     assert site.tickets == [(User(**user, ip="127.0.0.1", request_id="r-1"), "low")]
     assert site.app.get(f"/v1/runs/{run['id']}").json() == run
-    assert (set(run), set(run["calls"][0])) == (set(shapes.Run.model_fields), set(shapes.Call.model_fields))
+    described = site.app.get("/openapi.json").json()["components"]["schemas"]
+    assert [set(run), set(run["calls"][0])] == [set(described[name]["properties"]) for name in ("Run", "Call")]
     history = site.app.get("/v1/conversations/c/1", params={"user": "u1"}).json()["messages"]
     assert [history[0]["text"], history[-1]["text"]] == ["low", run["text"]]
     problem(site.app.get("/v1/conversations/c/1", params={"user": "u2"}), 403)

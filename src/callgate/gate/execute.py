@@ -123,6 +123,8 @@ class Execution:
         return Outcome(self.call, state, Cause.INTERRUPTED, "It was interrupted.")
 
     async def _attempt_with_retries(self) -> Attempt:
+        if not self._may_retry:
+            return await self._attempt()
         with suppress(_TryAgain):
             async for retry in stamina.retry_context(_TryAgain, _ATTEMPTS, None, wait_jitter=0.1, name=self.tool.name):
                 with retry:
@@ -147,7 +149,7 @@ class Execution:
     def _is_worth_retrying(self, attempt: Attempt) -> bool:
         if attempt.returned or isinstance(attempt.error, ToolError) or time.monotonic() >= self._deadline:
             return False
-        return self._may_retry and isinstance(attempt.error, Exception | None)
+        return isinstance(attempt.error, Exception | None)
 
     async def _verify(self, result: Any) -> bool | None:
         """Ask the tool's `verify` whether the effect is there. Return None if it gives no answer."""

@@ -11,7 +11,7 @@ from functools import cache
 from operator import add
 from typing import Annotated, Any, ClassVar, Literal, TypedDict, cast
 
-from pydantic import Field, PlainSerializer, TypeAdapter, WithJsonSchema, computed_field
+from pydantic import Field, GetPydanticSchema, PlainSerializer, TypeAdapter, WithJsonSchema, computed_field
 
 from callgate.gate.outputs import output_of
 from callgate.gate.states import State, is_error
@@ -43,6 +43,7 @@ def _with_total(usage: Usage) -> dict[str, int]:
 
 
 _Time = Annotated[datetime, PlainSerializer(_iso), WithJsonSchema({"type": "string", "format": "date-time"})]
+_Usage = Annotated[Usage, GetPydanticSchema(lambda _, schema_of: schema_of(Any)), PlainSerializer(_with_total)]
 _RunStatus = Literal["running", "waiting", "done", "stopped", "failed"]
 _NOT_IN_JSON = Field(exclude=True)
 
@@ -106,7 +107,7 @@ class Run:
     reason: str | None
     text: str = field(repr=False)
     calls: list[Call]
-    usage: Annotated[Usage, PlainSerializer(_with_total)]
+    usage: _Usage
     conversation: str
     user: str
     tenant: str | None

@@ -49,6 +49,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 schema.setdefault("description", parameter_descriptions[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
         self.is_async = inspect.iscoroutinefunction(function)
+        self.has_validators = _calls_python(self._arguments_model.core_schema)
         self._return_type = hints.get("return", Any)
         functools.update_wrapper(self, inner, updated=())
 
@@ -173,7 +174,7 @@ class _ArgumentsModel:
             # Nested dataclasses and typed dicts inherit this config, and their fields keep their own names.
             config = ConfigDict(alias_generator=lambda field: self._names.get(field, field))
             self._model = create_model("Arguments", __config__=config, **fields)
-        self.schema = _json_schema(self._model, "validation")
+        self.schema, self.core_schema = _json_schema(self._model, "validation"), self._model.__pydantic_core_schema__
 
     def validate(self, values: Json) -> BaseModel:
         """Build the model from JSON values, or raise Pydantic's `ValidationError`."""
@@ -184,6 +185,15 @@ class _ArgumentsModel:
         if self._sole_parameter:
             return {self._sole_parameter: payload}
         return {name: getattr(payload, field) for field, name in self._names.items()}
+
+
+def _calls_python(node: Any) -> bool:
+    """Tell whether validating against one of Pydantic's core schemas calls a validator, a factory or a hook."""
+    if not isinstance(node, dict):
+        return isinstance(node, list | tuple) and any(map(_calls_python, node))
+    if node.get("function") or node.get("default_factory") or node.get("post_init") or node.get("custom_init"):
+        return True
+    return any(_calls_python(inner) for key, inner in node.items() if key != "serialization")
 
 
 def _is_object_model(annotation: Any) -> bool:

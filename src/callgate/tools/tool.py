@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
-from callgate.errors import ConfigError, did_you_mean
+from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import digest
 from callgate.tools import arguments as strict_json
 from callgate.tools import refusals
@@ -138,7 +138,7 @@ class Tool:
         return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
 
     def trusts(self, result: str | None) -> bool:
-        """Tell whether a result is safe from prompt injection. `result` is its JSON, or None if it has none."""
+        """Tell whether a result is safe from prompt injection. `result` is its JSON, or None for any of its type."""
         return bool(self.trusted)
 
     def _convert(self, values: Json) -> Arguments:
@@ -148,7 +148,7 @@ class Tool:
 
     def _check_options(self, options: Options) -> None:
         for option in options.keys() - Options.__annotations__.keys():
-            raise ConfigError(f"there is no option {option!r}.{did_you_mean(option, Options.__annotations__)}")
+            raise ConfigError(unknown_key(option, Options.__annotations__))
         if not isinstance(self.description, str):
             raise ConfigError("its description must be a string")
         if not callable(self.handler) or not (self.verify is None or callable(self.verify)):

@@ -1,26 +1,18 @@
-"""The console's queries do the same work on a ledger ten times the size. Work is SQLite's own count of steps."""
+"""Queries do the same work on a ledger ten times the size. Work is SQLite's own count of steps."""
 
-import sqlite3
 import time
 from contextlib import closing
 
 from service.console.desk import waiting
 
-from callgate.ledger import Transaction, audit, queries, reports
-from callgate.ledger.sqlite import DIALECT
+from callgate.ledger import ConversationKey, Needs, Transaction, audit, queries, reports, sqlite
+from callgate.ledger.conversation import load
 
 _NUMBERED = {
     "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
     "callgate_calls": {"id": "'c' || n", "run_id": "'r' || n"},
     "callgate_events": {"id": "NULL", "run_id": "'r' || n", "call_id": "'c' || n"},
 }
-
-
-class Counting(sqlite3.Connection):
-    dialect = DIALECT
-
-    def now(self):
-        return time.time()
 
 
 def multiply(connection, run_id, numbers):
@@ -43,6 +35,10 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
     monkeypatch.setattr(reports, "_CONVERSATION_STRETCH", 50)
     read = sqlite_gate.call_sync("read_mail", {"text": "a"}, user="minji")
     asked = waiting(sqlite_gate)
+    run, one = {read.run_id}, {(read.run_id, "x")}
+    everything = Needs(run, True, {"x"}, {read.id}, run, one, {"waiting"}, True, {"x"}, one, {"read_mail"}, {"x", "y"})
+    everything.provider_ids = everything.breakers = {"x"}
+    everything.last_message = everything.untold_calls = True
     work = {
         "inbox": lambda tx: reports.pending(tx, ""),
         "untrusted": lambda tx: reports.untrusted_before(tx, queries.call(tx, asked.id), 5),
@@ -53,8 +49,10 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         "a run's events": lambda tx: reports.EventSearch("", run=read.run_id).stretch(tx, None, 20),
         "overview": lambda tx: reports.moves_since(tx, "other", 0),
         "alerts": lambda tx: audit.Filter(tenant="", kind="alert").page(tx, 10, newest=True),
+        "load": lambda tx: load(tx, ConversationKey("", "minji", read.conversation), everything),
     }
-    with closing(sqlite3.connect(tmp_path / "ledger.db", factory=Counting)) as connection:
+    with closing(sqlite.connect(tmp_path / "ledger.db", time.time)) as connection:
+        connection.execute("BEGIN")
         multiply(connection, read.run_id, range(1, 300))
         small = {name: steps(connection, query) for name, query in work.items()}
         connection.set_progress_handler(None, 1)
