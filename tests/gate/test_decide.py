@@ -93,7 +93,7 @@ def behind(**where):
 
 
 def proposal_has(**changes):
-    return lambda case: setattr(case, "proposal", replace(case.proposal, **changes))
+    return lambda case: setattr(case, "proposal", case.proposal._replace(**changes))
 
 
 def used(total, *unmeasured):

@@ -1,6 +1,5 @@
 """Claiming a run and releasing it. One run of a conversation works at a time."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from callgate.agent import history
@@ -18,8 +17,7 @@ from callgate.models.wire import Codec, Item
 from callgate.user import User
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class UserMessage:
+class UserMessage(NamedTuple):
     """A user's message, with what its run needs to remember."""
 
     content: str | list[Item]
@@ -28,8 +26,7 @@ class UserMessage:
     """What callgate adds after the message."""
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Claim:
+class Claim(NamedTuple):
     """An agent's wish to start a run, or with no `message` to go on with one."""
 
     lease: Lease

@@ -7,8 +7,8 @@ that in `add_needs`; if it runs the application's code, do that in `gather`.
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 from callgate.gate.gather import Proposal
 from callgate.gate.order import FIRST, Ahead
@@ -28,22 +28,20 @@ _RETRY_SECONDS = 3600.0
 """The other side forgets an idempotency key sooner or later. After this long, a person decides."""
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(NamedTuple):
     """Claim the call and run it."""
 
     cause: Cause
     rule: str | None = None
     reason: str | None = None
-    amounts: Mapping[str, str] = field(default_factory=dict)
+    amounts: Mapping[str, str] | None = None
     resolvers: Sequence[Ask] = ()
     """Who may say what happened if a write that never asked turns unknown."""
     probe_until: float | None = None
     """Set where the call tests an open breaker, which holds other calls back until then."""
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
+class Wait(NamedTuple):
     """Ask a person."""
 
     asks: Sequence[Ask]
@@ -51,8 +49,7 @@ class Wait:
     reason: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Refuse:
+class Refuse(NamedTuple):
     """End the call without running it: it is `invalid`, `denied` or `skipped`."""
 
     state: State
@@ -61,8 +58,7 @@ class Refuse:
     rule: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Repeat:
+class Repeat(NamedTuple):
     """End the call without running it, because an earlier call is the same or has its business key."""
 
     first: CallRow | None
@@ -71,8 +67,7 @@ class Repeat:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Hold:
+class Hold(NamedTuple):
     """Leave the call as it is for now."""
 
     until: float | None = None

@@ -1,7 +1,6 @@
 """The doors for callers that have no agent. Each only derives ids and shapes its answer; none checks anything."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError
 from callgate.gate import runs
@@ -96,8 +95,7 @@ def arguments_as_text(arguments: Any) -> str:
         return ""  # They are not JSON, so they will be refused.
 
 
-@dataclass(frozen=True, slots=True)
-class _LoopReply:
+class _LoopReply(NamedTuple):
     """A reply in an application's own loop. Such a run lasts until a reply without calls is handed in."""
 
     reply: Reply

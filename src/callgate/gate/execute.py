@@ -9,8 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import stamina
 
@@ -28,15 +27,13 @@ _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeErro
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Outcome:
+class Outcome(NamedTuple):
     """How a call ended."""
 
     call: ValidCall
     state: State
     cause: Cause
     reason: str | None = None
-    _: KW_ONLY
     rendered: Rendered | None = None
     error_text: str | None = None
     """What a `ToolError` said."""
@@ -86,7 +83,7 @@ class Execution:
         began, self.outcome = time.monotonic(), self._interrupted(has_begun=True)
         attempt = await self._attempt_with_retries()
         outcome = await (self.outcome_of(attempt.value) if attempt.returned else self._outcome_of_failure(attempt))
-        self.outcome = replace(outcome, seconds=time.monotonic() - began)
+        self.outcome = outcome._replace(seconds=time.monotonic() - began)
 
     async def outcome_of(self, value: Any) -> Outcome:
         """Return the outcome of an invocation that returned `value`."""

@@ -1,7 +1,6 @@
 """The door for a framework, which hands over a reply's calls one by one, side by side, and again in a replay."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.gate.doors import arguments_as_text, run_pipeline
 from callgate.gate.order import are_of_one_reply
@@ -17,8 +16,7 @@ from callgate.user import User
 _SAME_REPLY = "This repeats another call of the same reply, so it did not run again. See that call's answer."
 
 
-@dataclass(frozen=True, slots=True)
-class FrameworkReply:
+class FrameworkReply(NamedTuple):
     """The reply that a call came in. It is the same when a checkpoint is replayed."""
 
     user: User

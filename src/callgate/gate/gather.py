@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callgate import user_code
 from callgate.gate.validate import InvalidCall, ValidCall
@@ -17,18 +17,17 @@ from callgate.policy.expression import RuleInput, Undecided
 log = logging.getLogger("callgate")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Proposal:
+class Proposal(NamedTuple):
     """A call with all that is known about it before the ledger is read."""
 
     call: ValidCall | InvalidCall
-    verdict: Verdict | None = None
+    verdict: Verdict | None
     """What the rules say. None for an invalid call, and where a condition did not return in time."""
-    amounts: Mapping[str, str] = field(default_factory=dict)
+    amounts: Mapping[str, str]
     """What the call adds to each of its `sum` limits, by expression."""
-    is_past_deadline: bool = False
+    is_past_deadline: bool
     """Whether its run's time budget is spent."""
-    deny_reason: str | None = None
+    deny_reason: str | None
     """Why nothing may run for this user."""
 
 

@@ -1,6 +1,6 @@
 """Deciding a single call without running it: for `explain`, and for a framework that asks before it calls."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from callgate import user_code
 from callgate.gate import submit
@@ -19,8 +19,7 @@ from callgate.policy import Policy
 from callgate.tools import Context
 
 
-@dataclass(frozen=True, slots=True)
-class Preview:
+class Preview(NamedTuple):
     """A submission of one call, validated and gathered."""
 
     submission: submit.Submission

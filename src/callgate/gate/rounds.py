@@ -4,7 +4,8 @@ It all happens in memory, between `load` and `commit`.
 """
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callgate.gate import decide, outcomes, runs, submit
 from callgate.gate.execute import Outcome
@@ -19,8 +20,7 @@ from callgate.ledger.rows import CallRow, RunRow
 from callgate.policy import Policy
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Round:
+class Round(NamedTuple):
     """What one transaction is given."""
 
     policy: Policy
@@ -51,7 +51,7 @@ class Round:
         return needs
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class RoundResult:
     """What one transaction found and did. It counts once the transaction is committed."""
 
@@ -135,5 +135,5 @@ def _extend_to_approved(proposals: Mapping[str, Proposal], calls: Sequence[CallR
     for call in calls:
         if call.state == State.APPROVED and (equal := by_fingerprint.get(call.fingerprint or "")):
             if isinstance(equal.call, ValidCall) and (own := equal.call.as_call(call.id, call.run_id)):
-                extended.setdefault(call.id, replace(equal, call=own))
+                extended.setdefault(call.id, equal._replace(call=own))
     return extended

@@ -1,8 +1,7 @@
 """The run that calls belong to: joining it, checking its lease, and counting its steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 from callgate.errors import Conflict
 from callgate.gate.states import Door, Status
@@ -23,8 +22,7 @@ class LeaseLost(Conflict):
         super().__init__(f"Run {lease.run_id} is no longer this process's.")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Progress:
+class Progress(NamedTuple):
     """What an agent's run has done since its last transaction. The next one stores it."""
 
     seconds: float
@@ -34,8 +32,7 @@ class Progress:
     """What requests other than the run's steps have cost, such as those for summaries."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StoredReply:
+class StoredReply(NamedTuple):
     """How an agent keeps a reply in the conversation's history."""
 
     before: Sequence[MessageRow]

@@ -1,8 +1,7 @@
 """Finding or proposing calls. Every door's calls enter the ledger here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.gate import runs
 from callgate.gate.decide import Refuse, can_repeat
@@ -23,8 +22,7 @@ MAX_CALLS = 1000
 """The most calls that one reply may hold."""
 
 
-@dataclass(frozen=True, slots=True)
-class RequestedCall:
+class RequestedCall(NamedTuple):
     """A call as it came through a door."""
 
     id: str
@@ -34,8 +32,7 @@ class RequestedCall:
     """Set where an agent's budget or `tool_choice` rules the call out."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class PartOfReply:
+class PartOfReply(NamedTuple):
     """The reply that a single call came in, where a framework hands over a reply's calls one by one."""
 
     id: str
@@ -45,8 +42,7 @@ class PartOfReply:
     """False where the framework's adapter starts a reply's writes in order by itself."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Submission:
+class Submission(NamedTuple):
     """The calls that a door hands to the gate."""
 
     user: User

@@ -17,7 +17,7 @@ from callgate.user_code import HookTimeout, call_hook
 log = logging.getLogger("callgate")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Call:
     name: str
     given: str | None
@@ -27,7 +27,7 @@ class _Call:
     """The arguments without secrets. None where nothing is secret, or where they can't be masked."""
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class InvalidCall(_Call):
     reason: str
     timed_out: bool = False
@@ -35,7 +35,7 @@ class InvalidCall(_Call):
     effect: None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class ValidCall(_Call):
     tool: Tool
     ctx: Context

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic_core import to_json
 
@@ -80,8 +80,7 @@ def content_digest(event: EventRow) -> str:
     return hashlib.sha256(to_json([event.salt, event.ip, event.arguments, event.reason])).hexdigest()
 
 
-@dataclass(frozen=True, slots=True)
-class Filter:
+class Filter(NamedTuple):
     tenant: str | None = None
     user: str | None = None
     tool: str | None = None
@@ -103,14 +102,17 @@ class Filter:
             "time >= ?",
             "time < ?",
         )
-        filters = {sql: getattr(self, name) for sql, name in zip(names, self.__slots__, strict=True)}
+        filters = dict(zip(names, self, strict=True))
         sql, values = where({**filters, "id < ?" if newest else "id > ?": after})
         if self.kind == "alert":
             sql += " AND kind = 'alert'"  # A partial index serves a literal, not a parameter.
         return tx.rows(EventRow, f"{sql} ORDER BY id {'DESC' if newest else ''} LIMIT ?", *values, limit)
 
 
-def events(ledger: "Ledger", matching: Filter = Filter()) -> Iterator[EventRow]:
+_EVERY_EVENT = Filter()
+
+
+def events(ledger: "Ledger", matching: Filter = _EVERY_EVENT) -> Iterator[EventRow]:
     after = None
     while page := ledger.read_blocking(partial(matching.page, limit=_PAGE, after=after)):
         yield from page

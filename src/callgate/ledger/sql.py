@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from callgate.ledger.rows import Row
@@ -124,9 +125,11 @@ def placeholders(count: int) -> str:
 def insert(row: Row, on_conflict: str = "") -> Statement:
     """Return the statement that stores a new row. Empty columns are left out, so the database can number an event."""
     table = _table(type(row))
-    given = {name: value for name, value in zip(table.columns, table.values_of(row), strict=True) if value is not None}
-    sql = f"INSERT INTO {row.table} ({', '.join(given)}) VALUES ({placeholders(len(given))}) {on_conflict}"
-    return Statement(sql, list(given.values()))
+    values = table.values_of(row)
+    is_given = [value is not None for value in values]
+    names = list(compress(table.columns, is_given))
+    sql = f"INSERT INTO {row.table} ({', '.join(names)}) VALUES ({placeholders(len(names))}) {on_conflict}"
+    return Statement(sql, list(compress(values, is_given)))
 
 
 def update(row: Row, *columns: str) -> Statement:
@@ -138,4 +141,4 @@ def update(row: Row, *columns: str) -> Statement:
 def changed_columns(row: Row, loaded: Sequence[Any]) -> list[str]:
     """Name the columns whose values differ from those that the row was loaded with."""
     table = _table(type(row))
-    return [name for name, new, old in zip(table.columns, table.values_of(row), loaded, strict=True) if new != old]
+    return list(compress(table.columns, map(ne, table.values_of(row), loaded)))

@@ -73,7 +73,7 @@ class Used:
             self.unmeasured.append(arguments or "{}")
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Needs:
     """What a transaction will read. The clock, the user and the conversation always come, as does each call's run."""
 
