@@ -31,7 +31,7 @@ def request(api, *turns, tools=(STOCK,), instructions="Be brief.", tool_choice=N
 def answered(api, reply, text="4", error=False):
     """A reply as it goes back, and a result for each of its calls."""
     ids = [call.id or f"minted_{number}" for number, call in enumerate(reply.calls)]
-    return CODECS[api].replay(reply, ids) + CODECS[api].results([WireResult(id, text, error) for id in ids])
+    return CODECS[api].history_items(reply, ids) + CODECS[api].results([WireResult(id, text, error) for id in ids])
 
 
 def read(api, *chunks, on_text=None, max_tokens=None):

@@ -25,8 +25,7 @@ from hypothesis.stateful import (
 
 from callgate import Agent, Conflict, Context, Gate, NotPermitted, ToolError, User, allow, ask, deny, limit, tool
 from callgate.gate.gate import runtime_of
-from callgate.ledger import audit, sqlite
-from callgate.ledger.postgres_connections import Pipeline
+from callgate.ledger import audit, postgres, sqlite
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.testing import ScriptedModel, call, http_error
 
@@ -268,7 +267,7 @@ class Promises(RuleBasedStateMachine):
 @pytest.mark.timeout(3600)
 def test_no_sequence_breaks_a_promise(ledger, request, tmp_path, monkeypatch, figures):
     clock, totals, numbers = [0.0], Counter(), count()
-    for connection in (sqlite.Connection, Pipeline):
+    for connection in (sqlite.Connection, postgres.Connection):
         monkeypatch.setattr(connection, "clock", property(lambda _, real=connection.clock: f"({real} + {clock[0]})"))
     server = request.getfixturevalue("postgres") if ledger.startswith("postgres") else None
 

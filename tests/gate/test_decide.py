@@ -8,9 +8,8 @@ import pytest
 
 from callgate import Context, User, allow, ask, deny, limit, tool
 from callgate.gate.catalogue import Snapshot
-from callgate.gate.decide import Hold, Refuse, Repeat, Start, Wait, add_needs, decide
+from callgate.gate.decide import FIRST, Hold, Refuse, Repeat, Start, Wait, add_needs, decide
 from callgate.gate.gather import gather
-from callgate.gate.order import FIRST
 from callgate.gate.submit import propose
 from callgate.gate.validate import validate
 from callgate.ledger import LedgerState, Needs

@@ -101,7 +101,7 @@ async def test_reasoning_goes_back_whole_and_in_order(api, body, turn, on_text):
     reply = await model.request(request(api), on_text)
     await model.request(request(api, answered(api, reply)))
     assert model.requests[1]["input" if api == "responses" else "messages"][1:-1] == turn
-    assert CODECS[api].bound(reply.items) == (api == "anthropic")
+    assert CODECS[api].depends_on_prefix(reply.items) == (api == "anthropic")
 
 
 @pytest.mark.parametrize("on_text", [None, len])
@@ -110,7 +110,7 @@ async def test_vendors_fields_go_back(on_text):
     message = body["choices"][0]["message"]
     message["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": "s"}}
     reply = await ScriptedModel(body).request(request("chat"), on_text)
-    assert CODECS["chat"].replay(reply, ["c1"]) == [message]
+    assert CODECS["chat"].history_items(reply, ["c1"]) == [message]
 
 
 @pytest.mark.parametrize(
@@ -132,14 +132,14 @@ def test_a_turn_that_cannot_go_back_has_no_items_and_no_calls(api, changes):
 def test_chat_arguments_that_are_no_object_go_back_empty(arguments):
     reply = CODECS["chat"].decode(body_with("chat", arguments))
     assert reply.calls[0].arguments == arguments
-    assert CODECS["chat"].replay(reply, ["x"])[0]["tool_calls"][0]["function"]["arguments"] == "{}"
+    assert CODECS["chat"].history_items(reply, ["x"])[0]["tool_calls"][0]["function"]["arguments"] == "{}"
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_arguments_sent_as_an_object_go_back_as_text(api):
     reply = CODECS[api].decode(body_with(api, {"item": "잉크"}))
     assert reply.calls[0].arguments == {"item": "잉크"}
-    assert dumps('{"item":"잉크"}') in dumps(CODECS[api].replay(reply, ["x"]))
+    assert dumps('{"item":"잉크"}') in dumps(CODECS[api].history_items(reply, ["x"]))
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -149,7 +149,7 @@ def test_flaws_in_an_arguments_object_reach_the_gate(api, flawed):
     reply = read(api, body.encode())
     assert reply.calls[0].arguments == flawed
     if api == "anthropic":
-        assert CODECS[api].replay(reply, ["x"])[0]["content"][0]["input"] == {}
+        assert CODECS[api].history_items(reply, ["x"])[0]["content"][0]["input"] == {}
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -157,13 +157,13 @@ def test_flaws_in_an_arguments_object_reach_the_gate(api, flawed):
 def test_an_unusable_id_counts_as_missing_and_is_replaced(api, bad):
     reply = read(api, json.dumps(body_with(api)).replace('"c1"', json.dumps(bad)).encode())
     assert reply.calls[0].id == ""
-    assert CODECS[api].replay(reply, ["c1"]) == CODECS[api].decode(body_with(api)).items
+    assert CODECS[api].history_items(reply, ["c1"]) == CODECS[api].decode(body_with(api)).items
 
 
 def test_a_namespaced_call_is_not_ours():
     reply = CODECS["responses"].decode(body_with("responses", output=[{**REASONING[3], "namespace": "crm"}]))
     assert reply.calls[0].name == "crm.stock"
-    assert CODECS["responses"].replay(reply, ["c1"]) == [{**REASONING[3], "namespace": "crm"}]
+    assert CODECS["responses"].history_items(reply, ["c1"]) == [{**REASONING[3], "namespace": "crm"}]
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -278,7 +278,7 @@ PINNED = {
 
 def hashes(tool, arguments):
     ctx = Context(User("u1", email="u1@example.com"), "c1", "run_1", f"call_{uuid4().hex}", "key_1")
-    values = tool.read(arguments, ctx).values
+    values = tool.validate(arguments, ctx).values
     return tool.digest, tool.fingerprint(values), tool.business_key(values, "acme")
 
 

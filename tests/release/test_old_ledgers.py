@@ -14,8 +14,7 @@ import pytest
 from release.old_app import APIS, AUDIT_KEY, LEAD, QUEUED, USER, agent, new_gate
 
 from callgate.gate.gate import runtime_of
-from callgate.ledger import Transaction, access, audit, sqlite
-from callgate.ledger import postgres_connections as postgres
+from callgate.ledger import Transaction, access, audit, postgres, sqlite
 from callgate.ledger.migrate import migrations
 from callgate.review import Replay
 from callgate.testing import call

@@ -82,7 +82,7 @@ async def answer(root, caps, name, arguments, conversation, tenant, cancel_when)
     tool = TOOLS[key][name]
     ctx = Context(User("u1", tenant=tenant), conversation, "run", "call", "key")
     try:
-        result = tool.handler(tool.read(arguments, ctx).payload, ctx)
+        result = tool.handler(tool.validate(arguments, ctx).payload, ctx)
         if not inspect.isawaitable(result):
             return result
         task = asyncio.ensure_future(result)

@@ -20,11 +20,10 @@ from callgate.blocking import blocking
 from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
 from callgate.gate import Gate, Run
-from callgate.gate.alerts import awaiting_alerts
 from callgate.gate.gate import runtime_of
 from callgate.gate.gather import seconds_until
 from callgate.gate.recovery import sweep
-from callgate.gate.runtime import CurrentUser, Runtime
+from callgate.gate.runtime import CurrentUser, Runtime, awaiting_alerts
 from callgate.gate.states import Status
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import ConversationKey, Transaction, queries

@@ -14,7 +14,7 @@ from callgate.jsontext import dumps
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import CallRow, ConversationRow, MessageRow
 from callgate.models.wire import Codec, Item
-from callgate.tools.results import cut
+from callgate.tools.results import truncate
 
 SUMMARISE = (
     "Summarise this record of a conversation for the assistant who will continue it. Keep the user's goals, "
@@ -43,7 +43,7 @@ class Turn(NamedTuple):
     def as_text(self, room: int | None) -> str:
         """Write the turn in about `room` characters. Each call gets a share, so one long result hides no other."""
         if not self.calls:
-            return self.text if room is None or self.is_request else cut(self.text, room)
+            return self.text if room is None or self.is_request else truncate(self.text, room)
         share = room and max(room // len(self.calls), _LEAST_SHARE)
         return "\n".join([self.text, *(_line(call, share) for call in self.calls)])
 
@@ -108,7 +108,7 @@ async def _shortened(
     """Give three quarters of the room to the latest turns, and one quarter to a summary of the rest."""
     split = len(turns) - _count_fitting(turns, codec, room)
     old = [turn for turn in turns[:split] if turn.message.position >= before.summarised]
-    summary, summarised = before.summary and cut(before.summary, room), before.summarised
+    summary, summarised = before.summary and truncate(before.summary, room), before.summarised
     if old or len(summary or "") > room // 4:
         summary = await _summary(summary, old, room, summarise)
         summarised = old[-1].message.position + 1 if old else summarised
@@ -130,8 +130,8 @@ def _items(turns: Sequence[Turn], codec: Codec, summary: str | None, room: int |
 def _line(call: CallRow, room: int | None) -> str:
     arguments, output = call.masked or call.arguments or "", output_of(call)
     if room:
-        arguments = cut(arguments, max(room - len(output), room // 3))
-        output = cut(output, room - len(arguments))
+        arguments = truncate(arguments, max(room - len(output), room // 3))
+        output = truncate(output, room - len(arguments))
     return f"{call.tool}({arguments}) gave {dumps(output)}"
 
 
@@ -148,14 +148,14 @@ def _count_fitting(turns: Sequence[Turn], codec: Codec, room: int) -> int:
 
 async def _summary(summary: str | None, turns: Sequence[Turn], room: int, summarise: Summarise) -> str:
     share = max(room * _MOST_CHUNKS // max(len(turns), 1) - _FRAME, _LEAST_SHARE)
-    record = "\n".join(f"{turn.message.role}: {cut(turn.as_text(share), share)}" for turn in turns)
+    record = "\n".join(f"{turn.message.role}: {truncate(turn.as_text(share), share)}" for turn in turns)
     record = _start_and_end(record, room * _MOST_CHUNKS)
     for start in range(0, len(record) or 1, room):
         written = await summarise(f"Summary so far: {summary}\n\n" * bool(summary) + record[start : start + room])
         if written is None:
             # Without the model's help, how it began and how it ended are the best guess at what matters.
             return _start_and_end(f"{summary or ''}\n{record[start:]}".strip(), room // 4)
-        summary = cut(written, room // 4)
+        summary = truncate(written, room // 4)
     return summary or ""
 
 

@@ -10,9 +10,9 @@ from callgate.errors import ConfigError
 from callgate.gate.gather import seconds_until
 from callgate.jsontext import dumps
 from callgate.tools import refusals
-from callgate.tools.arguments import place, printable
+from callgate.tools.arguments import format_path, printable
 from callgate.tools.schema import compile_schema
-from callgate.tools.schema_walk import has_untagged_recursion, is_excessive
+from callgate.tools.schema_walk import has_untagged_recursion, is_too_costly
 from callgate.tools.secrets import Secrets
 from callgate.user_code import HookTimeout, call_hook
 
@@ -60,12 +60,12 @@ def _fault(text: str, output: Any, schema: dict[str, Any]) -> str | None:
     # A process that resumes without the type goes by the run's schema.
     known = output is not None and schema_of(output) == schema
     try:
-        if has_untagged_recursion(schema) and is_excessive(read(text, Any), schema, beyond_one_pass=True):
+        if has_untagged_recursion(schema) and is_too_costly(read(text, Any), schema, beyond_one_pass=True):
             return "it is too deeply nested for a type with alternatives"
         value = read(text, output if known else Any)
     except ValidationError as error:
         details = error.errors(include_url=False)
-        faults = [f"{place(d['loc']) if d['loc'] else 'it'}: {printable(d['msg'], 240)}" for d in details]
+        faults = [f"{format_path(d['loc']) if d['loc'] else 'it'}: {printable(d['msg'], 240)}" for d in details]
     else:
         errors = () if known else compile_schema(schema).iter_errors(value)
         faults = list(refusals.schema_faults(errors, Secrets(), ()))

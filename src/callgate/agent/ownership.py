@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from callgate.agent import history
 from callgate.errors import Conflict
-from callgate.gate.alerts import awaiting_alerts
-from callgate.gate.runtime import Runtime
+from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
 from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, move, set_status
 from callgate.gate.views import Run, run_view

@@ -70,7 +70,9 @@ class Window:
             return False
         if before is None or before.model != model.name:
             return True
-        return any((reply.calls and not has_tools) or model.codec.bound(items_of(reply)) for reply in replies)
+        return any(
+            (reply.calls and not has_tools) or model.codec.depends_on_prefix(items_of(reply)) for reply in replies
+        )
 
     def is_nearly_full(self, model: Model) -> bool:
         """Tell by the provider's own count of tokens at the last reply, plus a guess for what came since."""

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from callgate.errors import ConfigError, Conflict, NotFound, NotPermitted
-from callgate.gate.alerts import awaiting_alerts
 from callgate.gate.recovery import skip_stranded_writes, sweep
-from callgate.gate.runtime import Runtime
+from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import PENDING, Cause, State
 from callgate.gate.transitions import expire_if_overdue, move
 from callgate.gate.views import Call, call_view

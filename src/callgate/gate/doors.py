@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError
 from callgate.gate import runs
-from callgate.gate.alerts import awaiting_alerts
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
-from callgate.gate.runtime import Runtime
+from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import Door, Status
-from callgate.gate.submit import RequestedCall, Submission, check_size, stands_for
+from callgate.gate.submit import RequestedCall, Submission, check_size, join_run, stands_for
 from callgate.gate.transitions import update_status
 from callgate.gate.views import Call, Handled, call_view
 from callgate.jsontext import digest
@@ -57,13 +56,13 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     loop_reply = _LoopReply(reply, stem, requested[0].id if requested else None, user, run_id)
     run_id = await runtime.transact(key, loop_reply.needs(), loop_reply.choose_run)
     if not requested:
-        return Handled(codec.replay(reply, []), [], reply.text, run_id)
+        return Handled(codec.history_items(reply, []), [], reply.text, run_id)
 
     submission = Submission(user=user, door=Door.LOOP, run_id=run_id, calls=requested, reply=reply)
     calls, _ = await run_pipeline(runtime, key, submission)
     answers = [stands_for(calls[each.id], calls) for each in requested]
     provider_ids = [calls[each.id].provider_id or "" for each in requested]
-    if items := codec.replay(reply, provider_ids):
+    if items := codec.history_items(reply, provider_ids):
         items += codec.results(results_of(answers, provider_ids))
     return Handled(items, [call_view(answer) for answer in answers], reply.text, run_id)
 
@@ -127,7 +126,7 @@ class _LoopReply(NamedTuple):
         if last and not self.run_id and last.door == Door.LOOP and last.status != Status.STOPPED and not last.purged_at:
             if last.text is None or (is_answer and last.message_digest == self.digest):
                 run_id = last.id
-        run = runs.join(state, run_id, self.user, Door.LOOP)
+        run = join_run(state, run_id, self.user, Door.LOOP)
         if not (last and last.owner):  # An agent at work keeps its place.
             state.conversation.run_id = run.id
         if is_answer and (run.text is None or run.message_digest != self.digest):

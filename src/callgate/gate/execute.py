@@ -17,7 +17,7 @@ from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
 from callgate.tools import ToolError
-from callgate.tools.results import Rendered, cut, render
+from callgate.tools.results import Rendered, render, truncate
 from callgate.user_code import Attempt, Invocation, invoke
 
 log = logging.getLogger("callgate")
@@ -100,7 +100,7 @@ class Execution:
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error
         if isinstance(error, ToolError) and not (self.is_write and self._may_have_happened):
-            text = cut(storable(self._scrub(str(error))), self.tool.max_result)
+            text = truncate(storable(self._scrub(str(error))), self.tool.max_result)
             taints = not self.tool.trusted  # A return type says nothing about an error's text.
             reason = "The tool raised ToolError."
             return Outcome(self.call, State.FAILED, Cause.TOOL, reason, error_text=text, taints=taints, healthy=True)

@@ -10,17 +10,18 @@ import asyncio
 import json
 import math
 from collections.abc import Callable, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+from callgate import telemetry
 from callgate.errors import LedgerError
 from callgate.gate import outcomes
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions
 from callgate.gate.gather import Proposal, gather, seconds_until
-from callgate.gate.queue import CallQueue
-from callgate.gate.rounds import Round, RoundResult, play
+from callgate.gate.rounds import CallQueue, Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import Runtime
 from callgate.gate.spans import CallSpans
@@ -59,8 +60,8 @@ class Pipeline:
         """The lease's run, as the last transaction left it."""
         self._validated: dict[str, ValidCall | InvalidCall] = {}
         self._queue = CallQueue()
-        self._spans = CallSpans(self.catalogue)
-        self._executions = Executions(self._spans.within)
+        self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
+        self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
@@ -93,7 +94,8 @@ class Pipeline:
             await self._interrupt()
             raise
         finally:
-            self._spans.end_all(self._queue.calls)
+            if self._spans:
+                self._spans.end_all(self._queue.calls)
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
@@ -161,7 +163,7 @@ class Pipeline:
         for _, valid in result.to_verify:
             self._executions.start(Execution(valid, only_verifies=True))
         for call in result.calls:
-            if call.id in self._validated:
+            if self._spans and call.id in self._validated:
                 self._spans.follow(call)
             if self.on_change:
                 self.on_change(call)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from callgate import user_code
 from callgate.gate import submit
-from callgate.gate.decide import Decision, Start, add_needs, decide
+from callgate.gate.decide import FIRST, Decision, Start, add_needs, decide
 from callgate.gate.gather import Proposal, gather
-from callgate.gate.order import FIRST
 from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import UNSTARTED, State

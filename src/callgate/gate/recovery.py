@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 
-from callgate.gate.alerts import awaiting_alerts
-from callgate.gate.decide import skip_after
-from callgate.gate.order import FIRST
+from callgate.gate.decide import FIRST, skip_after
 from callgate.gate.pipeline import Pipeline
-from callgate.gate.runtime import Runtime
+from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import OPEN, Cause, State
 from callgate.gate.transitions import expire_if_overdue, move, refuse
 from callgate.gate.views import Call, call_view

@@ -1,16 +1,18 @@
-"""One transaction of the pipeline: record the outcomes that have come in, then decide the calls whose turn it is.
+"""A round is one transaction of the pipeline: it records the outcomes that have come in, and decides the next calls.
 
-It all happens in memory, between `load` and `commit`.
+`CallQueue` says whose turn it is. `play` does the rest in memory, between `load` and `commit`.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from callgate.gate import decide, outcomes, runs, submit
+from callgate.gate.decide import FIRST, Ahead
 from callgate.gate.execute import Outcome
 from callgate.gate.gather import Proposal
-from callgate.gate.order import FIRST, Ahead
 from callgate.gate.states import OPEN, State
 from callgate.gate.transitions import apply, expire_if_overdue
 from callgate.gate.validate import InvalidCall, ValidCall
@@ -137,3 +139,59 @@ def _extend_to_approved(proposals: Mapping[str, Proposal], calls: Sequence[CallR
             if isinstance(equal.call, ValidCall) and (own := equal.call.as_call(call.id, call.run_id)):
                 extended.setdefault(call.id, equal._replace(call=own))
     return extended
+
+
+class CallQueue:
+    """A round takes only the front of the queue, so the work for a reply grows in line with its calls."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, CallRow] = {}
+        """Each call as the last transaction that loaded it left it."""
+        self.reads: list[str] = []
+        """The reads and invalid calls that are neither finished nor at work here."""
+        self.ahead = FIRST
+        self._writes: deque[str] = deque()
+        self._at_work: set[str] = set()
+
+    def fill(self, calls: Iterable[tuple[str, str | None]]) -> None:
+        """Start anew from each call's id and effect."""
+        self.reads, self._writes = [], deque()
+        for call_id, effect in calls:
+            (self._writes if effect == "write" else self.reads).append(call_id)
+
+    def update(self, result: RoundResult) -> None:
+        """Take in what a committed round did."""
+        self.calls |= {call.id: call for call in result.calls}
+        self.ahead = result.ahead
+        self._at_work |= {call.id for call, _ in (*result.to_run, *result.to_verify)}
+        self.reads = [read for read in self.reads if read not in result.finished and read not in self._at_work]
+        while self._writes and self._writes[0] in result.finished:
+            self._writes.popleft()
+
+    def put_back(self, call_id: str) -> None:
+        """Note that our work on a call has ended, so that the next round looks at it."""
+        self._at_work.remove(call_id)
+        if self.calls[call_id].effect != "write":
+            self.reads.append(call_id)
+
+    def writes(self) -> Iterator[str]:
+        """Yield the writes in order, unless one of them is at work here."""
+        return takewhile(lambda call_id: call_id not in self._at_work, self._writes)
+
+    def next_states(self) -> set[str]:
+        """Return the states of the calls that the next round would start with."""
+        return {self.state_of(call_id) for call_id in (*self.reads, *islice(self.writes(), 1))}
+
+    def state_of(self, call_id: str) -> str:
+        return self.calls[call_id].state if call_id in self.calls else State.PROPOSED
+
+    def needs_proposal(self, call_id: str) -> bool:
+        """Tell whether `decide` has anything to say about a call. Of running calls, it only takes over reads."""
+        if (state := self.state_of(call_id)) == State.RUNNING:
+            return self.calls[call_id].effect == "read"
+        return state in OPEN and state != State.WAITING
+
+    def will_wait(self, call_id: str, proposal: Proposal | None) -> bool:
+        """Tell whether a write waits for a person, or will by its rules."""
+        is_asking = bool(proposal and proposal.verdict and proposal.verdict.action == "ask")
+        return self.state_of(call_id) == State.WAITING or (self.state_of(call_id) == State.PROPOSED and is_asking)

@@ -1,10 +1,9 @@
-"""The run that calls belong to: joining it, checking its lease, and counting its steps."""
+"""A run's part in the gate's transactions: its lease, its steps, and the messages that an agent keeps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from callgate.errors import Conflict
-from callgate.gate.states import Door, Status
 from callgate.gate.views import plus_usage
 from callgate.jsontext import dumps
 from callgate.ledger import LedgerState
@@ -12,7 +11,6 @@ from callgate.ledger.leases import Lease
 from callgate.ledger.rows import MessageRow, RunRow
 from callgate.models import CODECS, Usage
 from callgate.models.wire import Api, Reply
-from callgate.user import User
 
 
 class LeaseLost(Conflict):
@@ -44,23 +42,13 @@ class StoredReply(NamedTuple):
     offered: str | None
 
 
-def join(state: LedgerState, run_id: str, user: User, door: Door) -> RunRow:
-    """Return the run that new calls of this user go into, and add it if it is new."""
-    run = state.runs.get(run_id) or state.add_run(run_id, user, str(door))
-    if run.door == Door.AGENT and door != Door.AGENT:
-        raise Conflict(f"Run {run_id!r} belongs to an agent. Use another run_id.")
-    if run.status == Status.STOPPED:
-        raise Conflict(f"Run {run_id!r} was cancelled. Use another run_id.")
-    state.act_as(run_id, user)
-    return run
-
-
 def renew_lease(state: LedgerState, lease: Lease) -> RunRow | None:
     """Return the lease's run and extend the lease; or return None if it no longer holds the run."""
     run = state.run(lease.run_id or "")
     if run.owner != lease.owner:
         return None
-    run.due_at = state.now + lease.seconds
+    if (run.due_at or 0) < state.now + 0.75 * lease.seconds:  # Each renewal rewrites an index.
+        run.due_at = state.now + lease.seconds
     return run
 
 
@@ -80,6 +68,6 @@ def store_reply(state: LedgerState, run: RunRow, reply: Reply, stored: StoredRep
     conversation, message = state.conversation, stored.message
     conversation.prefix, conversation.offered = stored.prefix, stored.offered or conversation.offered
     if reply.items:
-        message.items = dumps(CODECS[cast(Api, message.api)].replay(reply, provider_ids))[1:-1]
+        message.items = dumps(CODECS[cast(Api, message.api)].history_items(reply, provider_ids))[1:-1]
         message.step, message.calls, message.usage = run.steps, len(provider_ids), plus_usage(None, reply.usage)
         state.add_messages(*stored.before, message)

@@ -1,13 +1,17 @@
 """A gate's parts and its transactions: the one interface that callgate's own doors and tools build on."""
 
+import asyncio
 import json
 import logging
-from collections.abc import Callable
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from callgate import telemetry
-from callgate.gate.alerts import send_alert
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.views import Run, run_view
 from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
@@ -19,6 +23,8 @@ from callgate.user_code import call_hook
 
 T = TypeVar("T")
 log = logging.getLogger("callgate")
+_alerts_of_request: ContextVar[list[asyncio.Task[None]]] = ContextVar("alerts")
+_alerts_under_way: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to its tasks.
 
 
 class CurrentUser(NamedTuple):
@@ -88,9 +94,41 @@ class Runtime:
         telemetry.count(events, self.catalogue)
         for event in events:
             if event.kind == "alert":
-                send_alert(event, self.on_alert)
+                _send_alert(event, self.on_alert)
             for listener in self.listeners:
                 try:
                     listener(event)
                 except Exception:
                     log.exception("A listener to the audit log failed.")
+
+
+@asynccontextmanager
+async def awaiting_alerts(deadline: float = math.inf) -> AsyncIterator[None]:
+    """Wait, when the block has ended, until the alerts raised in it are delivered or `deadline` has come."""
+    tasks: list[asyncio.Task[None]] = []
+    token = _alerts_of_request.set(tasks)
+    try:
+        yield
+    finally:
+        _alerts_of_request.reset(token)
+    if tasks:
+        await asyncio.wait(tasks, timeout=max(deadline - time.monotonic(), 0))
+
+
+def _send_alert(event: EventRow, on_alert: Callable[[dict[str, Any]], Any] | None) -> None:
+    """Tell `on_alert` in a task of its own, so that it holds up none of the work that raised the alert."""
+    log.warning("Alert for user %r: %s", event.user_id, event.reason)
+    if on_alert:
+        task = asyncio.create_task(_deliver(event, on_alert))
+        _alerts_of_request.get([]).append(task)
+        _alerts_under_way.add(task)
+        task.add_done_callback(_alerts_under_way.discard)
+
+
+async def _deliver(event: EventRow, on_alert: Callable[[dict[str, Any]], Any]) -> None:
+    from callgate.ledger.exports import as_dict
+
+    try:
+        await call_hook(on_alert, as_dict(event))
+    except Exception:
+        log.exception("on_alert failed.")

@@ -13,13 +13,13 @@ from callgate.ledger.rows import CallRow
 
 class CallSpans:
     def __init__(self, catalogue: Snapshot) -> None:
-        self._is_on, self._tools = telemetry.tracing(), catalogue.tools
+        self._tools = catalogue.tools
         self._began = time.time_ns()
         self._spans: dict[str, telemetry.Span] = {}
 
     def follow(self, call: CallRow) -> None:
         """Start a call's span if it has none, and end it once the call has ended or waits."""
-        if self._is_on and call.id not in self._spans:
+        if call.id not in self._spans:
             name = call.tool if call.tool in self._tools else None
             self._spans[call.id] = telemetry.tool_span(name, call.id, self._began)
         if call.state not in (State.PROPOSED, State.APPROVED, State.RUNNING):

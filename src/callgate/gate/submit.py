@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from callgate.errors import Conflict
 from callgate.gate import runs
-from callgate.gate.decide import Refuse, can_repeat
+from callgate.gate.decide import Refuse, are_of_one_reply, can_repeat
 from callgate.gate.gather import Proposal
-from callgate.gate.order import are_of_one_reply
-from callgate.gate.states import UNSTARTED, Cause, Door, State
+from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
 from callgate.gate.transitions import move, refuse, update_status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import digest
@@ -111,6 +111,17 @@ def stands_for(call: CallRow, calls: Mapping[str, CallRow]) -> CallRow:
     return calls[call.repeats] if call.cause == Cause.APPROVAL and call.repeats else call
 
 
+def join_run(state: LedgerState, run_id: str, user: User, door: Door) -> RunRow:
+    """Return the run that new calls of this user go into, and add it if it is new."""
+    run = state.runs.get(run_id) or state.add_run(run_id, user, str(door))
+    if run.door == Door.AGENT and door != Door.AGENT:
+        raise Conflict(f"Run {run_id!r} belongs to an agent. Use another run_id.")
+    if run.status == Status.STOPPED:
+        raise Conflict(f"Run {run_id!r} was cancelled. Use another run_id.")
+    state.act_as(run_id, user)
+    return run
+
+
 def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | InvalidCall, policy: Policy) -> CallRow:
     """Add a call to a run, in the state `proposed`."""
     call = CallRow(
@@ -131,7 +142,7 @@ def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | In
 def _propose_all(
     state: LedgerState, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall], policy: Policy
 ) -> list[CallRow]:
-    run, reply = runs.join(state, submission.run_id, submission.user, submission.door), submission.reply
+    run, reply = join_run(state, submission.run_id, submission.user, submission.door), submission.reply
     if submission.progress:
         runs.save_progress(state, run, submission.progress)
     if isinstance(reply, Reply):

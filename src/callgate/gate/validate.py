@@ -97,11 +97,11 @@ async def validate(
 
 def _read(tool: Tool, arguments: Any, ctx: Context) -> tuple[Arguments, Context, str | None]:
     """Read the arguments and the business key. That key, where there is one, becomes the idempotency key."""
-    read = tool.read(arguments, ctx)
+    read = tool.validate(arguments, ctx)
     if business_key := tool.business_key(read.values, ctx.user.tenant or ""):
         ctx = replace(ctx, idempotency_key=business_key)
         if "idempotency_key" in tool.bind.values():
-            read = tool.read(arguments, ctx)
+            read = tool.validate(arguments, ctx)
     return read, ctx, business_key
 
 
@@ -113,7 +113,7 @@ def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Too
         # Text that doesn't parse can't be masked, so the audit log gets none of it.
         return InvalidCall(name=name, reason=reason, given=given, arguments=None, masked=None)
     masked = secrets.mask(values)
-    if tool and any(map(secrets.covers, [*tool.schema.properties, *secrets.declared])):
+    if tool and any(map(secrets.is_secret, [*tool.schema.properties, *secrets.declared])):
         # A secret may have come under a misspelt name.
         masked = {key: value if key in tool.schema.properties else MASK for key, value in masked.items()}
     return InvalidCall(name=name, reason=reason, given=given, arguments=dumps(values), masked=dumps(masked))

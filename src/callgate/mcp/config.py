@@ -171,7 +171,7 @@ class _Reader:
         if name not in os.environ and default is None:
             raise ConfigError(f"the environment variable {name!r} is not set. Set it, or disable this server.")
         value = os.environ.get(name) or default or ""
-        if Secrets().covers(name) or name.upper().endswith("KEY"):
+        if Secrets().is_secret(name) or name.upper().endswith("KEY"):
             self.secrets.add(value)
         return value
 

@@ -11,7 +11,7 @@ from callgate.mcp.entry import Entry
 from callgate.mcp.pins import Definition
 from callgate.mcp.session import NotRun, ServerFailure
 from callgate.tools import Context, Tool, ToolError, schema_walk
-from callgate.tools.results import Shown
+from callgate.tools.results import ResultWithText
 from callgate.tools.schema import compile_schema
 
 Send = Callable[["RemoteTool", dict[str, Any]], Awaitable[types.CallToolResult]]
@@ -36,7 +36,7 @@ class RemoteTool(Tool):
         """An approval is for this server's tool, not for another that comes to have its name."""
         return digest([super().digest, self.entry.name, self.definition.get("outputSchema")])
 
-    async def _run(self, arguments: dict[str, Any], ctx: Context) -> Shown:
+    async def _run(self, arguments: dict[str, Any], ctx: Context) -> ResultWithText:
         server = f"MCP server {self.entry.name!r}"
         try:
             result = await self._send(self, arguments)
@@ -50,7 +50,7 @@ class RemoteTool(Tool):
         if fault := self._fault_in(result):
             message = f"The {server} gave a result that {fault}."
             raise InvalidResult(message) if self.effect == "write" else ToolError(message)
-        return Shown(value, text_of(value))
+        return ResultWithText(value, text_of(value))
 
     def _fault_in(self, result: types.CallToolResult) -> str | None:
         if self._output is None:
@@ -60,7 +60,7 @@ class RemoteTool(Tool):
         try:
             if self._output.is_valid(result.structured_content):
                 return None
-            if schema_walk.is_excessive(result.structured_content, self._output_schema):
+            if schema_walk.is_too_costly(result.structured_content, self._output_schema):
                 return "breaks its outputSchema"
             error = next(self._output.iter_errors(result.structured_content), None)
         except ValueError:

@@ -156,13 +156,13 @@ class Codec(Protocol):
     def decode(self, body: Item, max_tokens: int | None = None) -> Reply:
         """Read a complete response. Raise `ModelError` if it holds an error or is not in this format."""
 
-    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+    def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         """Return a reply's items for the history, with `ids` as the ids of its calls."""
 
     def text(self, items: Sequence[Item]) -> str:
         """Extract the readable text of stored messages and results."""
 
-    def bound(self, items: Sequence[Item]) -> bool:
+    def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         """Tell whether the provider would refuse these items once the instructions or tools have changed."""
 
     def body(self, fields: bytes, request: Request) -> bytes:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
 from callgate.jsontext import dumps
 from callgate.service.shapes import Problem
-from callgate.tools.arguments import place, printable
+from callgate.tools.arguments import format_path, printable
 
 log = logging.getLogger("callgate")
 MEDIA_TYPE = "application/problem+json"
@@ -48,7 +48,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 def _fault(found: Mapping[str, Any]) -> str:
     # The value stays out: it may be a secret.
-    return f"{place(found['loc'][1:] or found['loc'])}: {printable(found['msg'], 200).rstrip('.')}."
+    return f"{format_path(found['loc'][1:] or found['loc'])}: {printable(found['msg'], 200).rstrip('.')}."
 
 
 async def _handle(request: Request, error: Exception) -> Response:

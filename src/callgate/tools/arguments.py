@@ -23,7 +23,7 @@ class Invalid(Exception):
     """The arguments are refused. The message is for the model, and holds no secret."""
 
 
-def place(path: Path) -> str:
+def format_path(path: Path) -> str:
     """Format a path into the arguments, such as `items[0].name`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{printable(part, 60)}" for part in path)
     return "".join(parts).removeprefix(".") or "the arguments"
@@ -74,21 +74,21 @@ def _normalise(value: Any, path: list[str | int]) -> Any:
     if isinstance(value, str):
         if found := _FORBIDDEN_CHARACTER.search(value):
             what = "a lone surrogate" if found[0] >= "\ud800" else "a control character"
-            raise Invalid(f"{place(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
+            raise Invalid(f"{format_path(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
         return value
     if isinstance(value, (int, float)):
         # An integer of 400 digits would reach a `float` parameter as infinity.
         if not abs(value) <= sys.float_info.max:
-            raise Invalid(f"{place(path)}: must be a finite number, within 1.7e308 of 0")
+            raise Invalid(f"{format_path(path)}: must be a finite number, within 1.7e308 of 0")
         return int_if_whole(value) if isinstance(value, float) else value
     if value is None:
         return None
     if not isinstance(value, dict | list | tuple):
-        raise Invalid(f"{place(path)}: a {type(value).__name__} is not a JSON value")
+        raise Invalid(f"{format_path(path)}: a {type(value).__name__} is not a JSON value")
     if len(path) >= MAX_DEPTH:
         raise Invalid(_TOO_DEEP)
     if not isinstance(value, dict):
         return [_normalise(item, [*path, index]) for index, item in enumerate(value)]
     if not all(isinstance(key, str) for key in value):
-        raise Invalid(f"{place(path)}: has a key that is not a string")
+        raise Invalid(f"{format_path(path)}: has a key that is not a string")
     return {_normalise(key, path): _normalise(item, [*path, key]) for key, item in value.items()}

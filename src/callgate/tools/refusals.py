@@ -8,7 +8,7 @@ from jsonschema_rs import ValidationError
 
 from callgate.errors import did_you_mean
 from callgate.jsontext import dumps
-from callgate.tools.arguments import Invalid, Path, place, printable
+from callgate.tools.arguments import Invalid, Path, format_path, printable
 from callgate.tools.secrets import Secrets
 
 VALUE_PLACEHOLDER = "the value"
@@ -27,16 +27,16 @@ def refuse(faults: Iterable[str]) -> Invalid:
 def describe_fault(path: Path, rule: str, value: Any, secrets: Secrets) -> str:
     """Describe how the value at `path` breaks `rule`. Secret values are not quoted."""
     for depth, key in enumerate(path, 1):
-        if secrets.covers(key):
-            return f"{place(path[:depth])}: {rule}"
+        if secrets.is_secret(key):
+            return f"{format_path(path[:depth])}: {rule}"
     if not path:
         return rule
-    return f"{place(path)}: {rule} (got {printable(dumps(secrets.mask(value)), 60)})"
+    return f"{format_path(path)}: {rule} (got {printable(dumps(secrets.mask(value)), 60)})"
 
 
 def describe_unknown_field(path: Path, known: Iterable[str]) -> str:
     """Describe a field that the schema doesn't name, and suggest a known one that is spelt like it."""
-    return f"{place(path)}: is not a known field.{did_you_mean(str(path[-1]), known)}".removesuffix(".")
+    return f"{format_path(path)}: is not a known field.{did_you_mean(str(path[-1]), known)}".removesuffix(".")
 
 
 def schema_faults(errors: Iterable[ValidationError], secrets: Secrets, known: Iterable[str]) -> Iterator[str]:
@@ -44,7 +44,7 @@ def schema_faults(errors: Iterable[ValidationError], secrets: Secrets, known: It
     for error in errors:
         path, keyword = error.instance_path, error.kind.name
         if keyword == "required":
-            yield f"{place([*path, error.kind.as_dict()['property']])}: is required"
+            yield f"{format_path([*path, error.kind.as_dict()['property']])}: is required"
         elif keyword in ("additionalProperties", "unevaluatedProperties"):
             for name in error.kind.as_dict()["unexpected"]:
                 yield describe_unknown_field([*path, name], () if path else known)

@@ -16,7 +16,7 @@ _NUL_OR_BACKSLASH_ESCAPE = re.compile(r"\\(?:u0000|\\)")
 _TEXT_FREE_FORMATS = {"date", "date-time", "time", "duration", "uuid"}
 
 
-class Shown(NamedTuple):
+class ResultWithText(NamedTuple):
     """A result with its own text for the model, such as an MCP result that holds an image."""
 
     value: Any
@@ -32,19 +32,19 @@ class Rendered(NamedTuple):
 
 def render(value: Any, limit: int) -> Rendered:
     """Convert a tool's return value to JSON, and to at most `limit` characters of text for the model."""
-    if isinstance(value, Shown):
-        return Rendered(render(value.value, limit).result, cut(storable(value.text), limit))
+    if isinstance(value, ResultWithText):
+        return Rendered(render(value.value, limit).result, truncate(storable(value.text), limit))
     if type(value) is str:
         text = storable(value)
-        return Rendered(dumps(text) if len(text) <= MAX_STORED else None, cut(text, limit))
+        return Rendered(dumps(text) if len(text) <= MAX_STORED else None, truncate(text, limit))
     try:
         text = _storable_json(value)
     except Exception:  # A custom serialiser or a generator may raise anything.
         return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
-    return Rendered(text if len(text) <= MAX_STORED else None, cut(text, limit))
+    return Rendered(text if len(text) <= MAX_STORED else None, truncate(text, limit))
 
 
-def cut(text: str, limit: int) -> str:
+def truncate(text: str, limit: int) -> str:
     """Truncate `text` to `limit` characters, ending with a marker that says so."""
     if len(text) <= limit:
         return text

@@ -13,7 +13,7 @@ from jsonschema_rs import ValidationError
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
 from callgate.tools import refusals, schema_walk
-from callgate.tools.arguments import Invalid, Path, int_if_whole, place, printable
+from callgate.tools.arguments import Invalid, Path, format_path, int_if_whole, printable
 from callgate.tools.schema_walk import Json
 from callgate.tools.secrets import Secrets
 
@@ -40,7 +40,7 @@ class Schema:
                 raise ConfigError(f"its parameters must be a JSON Schema object, not {type(source).__name__}")
             self._validator = compile_schema(copied)
         except ValidationError as error:
-            where = f" at {place(error.instance_path)}" if error.instance_path else ""
+            where = f" at {format_path(error.instance_path)}" if error.instance_path else ""
             raise ConfigError(f"its schema is broken{where}: {error.message}") from None
         except (TypeError, ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
             raise ConfigError(f"its schema is broken: {error}") from None
@@ -88,7 +88,7 @@ class Schema:
 
     def refuse_if_too_costly(self, values: Json, message: str, *, beyond_one_pass: bool = False) -> None:
         """Raise `Invalid` if validating `values` in full would cost too much. `message` gets the largest field."""
-        if schema_walk.is_excessive(values, self.source, beyond_one_pass=beyond_one_pass):
+        if schema_walk.is_too_costly(values, self.source, beyond_one_pass=beyond_one_pass):
             largest = max(values, key=lambda name: len(dumps(values[name])))
             raise Invalid(message.format(printable(largest, 60)))
 
@@ -100,7 +100,7 @@ class Schema:
         added = list(self._fill_defaults(filled, self.source, ()))
         if self._validator.is_valid(filled):
             return filled
-        if schema_walk.is_excessive(filled, self.source):
+        if schema_walk.is_too_costly(filled, self.source):
             return values
         wrong = [tuple(error.instance_path) for error in self._validator.iter_errors(filled)]
         for path in added:

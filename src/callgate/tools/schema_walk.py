@@ -80,7 +80,7 @@ def _unnamed_contents(node: Json) -> list[Any]:
     return [node[k] for k in keywords if k in node] + list(members(node, "patternProperties").values())
 
 
-def is_excessive(value: Any, root: Json, *, beyond_one_pass: bool = False) -> bool:
+def is_too_costly(value: Any, root: Json, *, beyond_one_pass: bool = False) -> bool:
     """Tell whether it would cost too much to try `value` against every alternative of a schema.
 
     A yes or no from the validator is cheap. Listing the errors, or building the value with Pydantic, tries each

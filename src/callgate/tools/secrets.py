@@ -49,14 +49,14 @@ class Secrets(NamedTuple):
             )
         )
 
-    def covers(self, key: str | int) -> bool:
+    def is_secret(self, key: str | int) -> bool:
         """Tell whether the property named `key` is secret."""
         return isinstance(key, str) and (key in self.declared or _looks_secret(key[-200:]))
 
     def mask(self, value: Any) -> Any:
         """Copy a JSON value with `MASK` in place of each secret property's value."""
         if isinstance(value, dict):
-            return {key: MASK if self.covers(key) else self.mask(item) for key, item in value.items()}
+            return {key: MASK if self.is_secret(key) else self.mask(item) for key, item in value.items()}
         return [self.mask(item) for item in value] if isinstance(value, list) else value
 
     def scrub(self, text: str, arguments: Any) -> str:
@@ -78,7 +78,7 @@ class Secrets(NamedTuple):
     def _secret_values(self, value: Any, *, inside_secret: bool) -> Iterator[str]:
         if isinstance(value, dict):
             for key, item in value.items():
-                yield from self._secret_values(item, inside_secret=inside_secret or self.covers(key))
+                yield from self._secret_values(item, inside_secret=inside_secret or self.is_secret(key))
         elif isinstance(value, list):
             for item in value:
                 yield from self._secret_values(item, inside_secret=inside_secret)

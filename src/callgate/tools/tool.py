@@ -117,7 +117,7 @@ class Tool:
         flags = [self.effect, self.idempotent, self.repeatable, self.outbound]
         return digest([self.name, self.description, self.schema.source, self.bind, self.key, flags])
 
-    def read(self, arguments: Any, ctx: Context) -> Arguments:
+    def validate(self, arguments: Any, ctx: Context) -> Arguments:
         """Parse and validate the model's arguments, and add the bound values. Raise `Invalid` to refuse them."""
         values = strict_json.parse(arguments)
         if self.bind:

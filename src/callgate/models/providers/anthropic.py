@@ -109,7 +109,7 @@ class AnthropicCodec:
             items, calls = [], []
         return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
-    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+    def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
             return list(reply.items)
         (message,) = reply.items
@@ -123,7 +123,7 @@ class AnthropicCodec:
     def text(self, items: Sequence[Item]) -> str:
         return storable("\n".join(filter(None, (readable(item.get("content")) for item in items))))
 
-    def bound(self, items: Sequence[Item]) -> bool:
+    def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         blocks = (block for item in items for block in as_objects(item.get("content")))
         return any(block.get("type") in ("thinking", "redacted_thinking") for block in blocks)
 

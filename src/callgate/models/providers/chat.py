@@ -100,7 +100,7 @@ class ChatCodec:
         text = storable(content or as_text(message.get("refusal")))
         return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
-    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+    def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
             return list(reply.items)
         (message,) = reply.items
@@ -110,7 +110,7 @@ class ChatCodec:
     def text(self, items: Sequence[Item]) -> str:
         return storable("\n".join(filter(None, (readable(message.get("content")) for message in items))))
 
-    def bound(self, items: Sequence[Item]) -> bool:
+    def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         return False
 
 

@@ -95,7 +95,7 @@ class ResponsesCodec:
             items = []
         return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
 
-    def replay(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
+    def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         calls = zip(reply.calls, ids, strict=True)
         return [
             _call_for_history(item, *next(calls)) if item.get("type") == "function_call" else item
@@ -105,7 +105,7 @@ class ResponsesCodec:
     def text(self, items: Sequence[Item]) -> str:
         return storable("\n".join(filter(None, map(_item_text, items))))
 
-    def bound(self, items: Sequence[Item]) -> bool:
+    def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         return False
 
 

@@ -26,7 +26,7 @@ OUTCOMES = {
 }
 """The groups of states that share a colour."""
 _TONES = {state: group.replace(" ", "-") for group, states in OUTCOMES.items() for state in states}
-_TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": "failed"}
+_TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": "failed", "late_success": "failed"}
 
 
 def show(value: object) -> Markup:
