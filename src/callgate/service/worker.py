@@ -162,8 +162,8 @@ class Worker:
         await self._gate.recover()
 
 
-async def _end(tasks: set[asyncio.Task[Any]], patience: float) -> None:
-    if tasks and patience:
-        await asyncio.wait(tasks, timeout=patience)
+async def _end(tasks: set[asyncio.Task[Any]], grace_seconds: float) -> None:
+    if tasks and grace_seconds:
+        await asyncio.wait(tasks, timeout=grace_seconds)
     if unfinished := [task for task in tasks if task.cancel()]:
         await asyncio.wait(unfinished, timeout=DRAIN_SECONDS)
