@@ -8,7 +8,7 @@ import pytest
 from gate.rig import states, until
 from pydantic import AfterValidator
 
-from callgate import Agent, Budget, allow, ask, tool
+from callgate import Agent, Budget, ConfigError, allow, ask, tool
 from callgate.testing import ScriptedModel, call
 
 
@@ -66,6 +66,23 @@ async def test_twelve_users_functions_run_at_the_same_time(sqlite_gates, kind):
 def test_a_condition_that_hangs_denies(sqlite_gates, short_time_out, released):
     made = sqlite_gates([pay], [allow("pay", lambda *_: released.wait())]).call_sync("pay", {"invoice": 1}, user="u")
     assert (made.state, made.rule) == ("denied", "timeout")
+
+
+def test_a_write_is_recorded_before_the_next_ones_condition_runs(sqlite_gates):
+    seen = []
+
+    def condition(args, user):
+        seen.append(states(gate.get_run_sync("r")))
+        return True
+
+    gate = sqlite_gates([pay], [allow("pay", condition)])
+    Agent(ScriptedModel([call("pay", invoice=n) for n in (1, 2)], "Paid."), gate).run_sync("Go", user="u", run_id="r")
+    assert seen == [[], ["done", "proposed"]]
+
+
+def test_instructions_that_are_no_text_are_not_left_out(sqlite_gates):
+    with pytest.raises(ConfigError, match="must return text, not a list"):
+        Agent(ScriptedModel("Hi."), sqlite_gates([]), instructions=lambda user: ["Be kind."]).run_sync("Go", user="u")
 
 
 def test_a_condition_that_hangs_ends_with_the_budget(sqlite_gates, endless_time_out, released):

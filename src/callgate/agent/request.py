@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 from callgate.agent import compaction, history
 from callgate.agent.tool_selection import ToolSelection, serialised
 from callgate.agent.window import Prefix, Window
+from callgate.errors import ConfigError
 from callgate.gate.runs import StoredReply
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import LedgerState, Needs, Transaction
@@ -58,7 +59,9 @@ class Requester:
 
     async def ask(self, tool_choice: str | None, on_text: Callable[[str], None] | None) -> Reply:
         if callable(self._instructions):
-            self._instructions = await call_hook(self._instructions, self._user)
+            if not isinstance(made := await call_hook(self._instructions, self._user), str | None):
+                raise ConfigError(f"The instructions function must return text, not a {type(made).__name__}.")
+            self._instructions = made
         self._tools.refresh()
         if self._has_overflowed or self.window.is_nearly_full(self._model):
             await self._compact(shorten=True)

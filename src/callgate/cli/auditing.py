@@ -35,8 +35,8 @@ def seal(
     as_json: options.Json = False,
 ) -> None:
     """Print a digest of the log so far, to keep somewhere else."""
-    with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Sealing"):
-        sealed = audit.seal(runtime_of(gate).ledger)
+    with loading.open_ledger(ledger, options.one_app(named, app)) as opened, terminal.spinner("Sealing"):
+        sealed = audit.seal(opened)
     if as_json:
         terminal.print_json({"seal": sealed})
     else:
@@ -55,8 +55,8 @@ def verify(
     """Check that no event was edited, removed or reordered."""
     if named and not sealed and audit.SEAL.fullmatch(named.strip().lower()):
         named, sealed = None, named
-    with loading.open_gate(ledger, options.one_app(named, app)) as gate, terminal.spinner("Verifying"):
-        report = audit.verify(runtime_of(gate).ledger, sealed)
+    with loading.open_ledger(ledger, options.one_app(named, app)) as opened, terminal.spinner("Verifying"):
+        report = audit.verify(opened, sealed)
     if as_json:
         terminal.print_json({"ok": not report.problems, **asdict(report)})
     elif report.problems:
@@ -99,8 +99,8 @@ def export(
         until=_moment("--until", until),
     )
     terminal.use_json()  # Keeps whatever else is printed out of the export.
-    with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        found = audit.events(runtime_of(gate).ledger, matching)
+    with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
+        found = audit.events(opened, matching)
         terminal.write_file(exports.csv_lines(found) if as_csv else exports.json_lines(found))
 
 
@@ -124,12 +124,12 @@ def purge(
     age = None if older_than is None else duration("--older-than", older_than)
     scope = [user and f"of user {user}", tenant and f"in tenant {tenant}", older_than and f"older than {older_than}"]
     with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        opened = runtime_of(gate).ledger
+        runtime = runtime_of(gate)
         if not yes and sys.stdin and sys.stdin.isatty():
-            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {opened.database.name}?")
+            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {runtime.ledger.database.name}?")
         with terminal.spinner("Purging"):
-            run_blocking(sweep(runtime_of(gate)))  # A call that time has ended keeps no run from being purged.
-            purged = erasing.purge(opened, older_than=age, user=user, tenant=tenant)
+            run_blocking(sweep(runtime))  # A call that time has ended keeps no run from being purged.
+            purged = erasing.purge(runtime.ledger, older_than=age, user=user, tenant=tenant)
     if as_json:
         terminal.print_json(asdict(purged))
         return

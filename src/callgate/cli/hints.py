@@ -4,10 +4,9 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from callgate import databases
 from callgate.cli import terminal
+from callgate.cli.loading import uses_ledger
 from callgate.gate import Call, Gate
-from callgate.gate.gate import runtime_of
 from callgate.ledger.ledger import default_url
 
 _PASSWORD = re.compile(r"(://[^:/@]*:).*(?=@)|(password=)[^&]*", re.IGNORECASE)
@@ -37,7 +36,7 @@ class Hints:
         return _command("show", run_id, *self._where())
 
     def _where(self) -> list[str]:
-        is_default = databases.locate(runtime_of(self.gate).ledger.url) == databases.locate(default_url())
+        is_default = uses_ledger(self.gate, default_url())
         return self._ledger() if is_default or not self.app else ["--app", self.app]
 
     def _ledger(self) -> list[str]:

@@ -16,7 +16,7 @@ from callgate.cli import exits
 from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
-from callgate.ledger.ledger import NoLedger, existing_only
+from callgate.ledger.ledger import Ledger, NoLedger, existing_only
 from callgate.models import Model
 from callgate.user import User
 
@@ -40,7 +40,7 @@ def load(spec: str, ledger: str | None = None) -> Loaded:
     with _running_users_code():
         source = _source(place)
         app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
-    if ledger and databases.locate(runtime_of(gate_of(app)).ledger.url) != databases.locate(ledger):
+    if ledger and not uses_ledger(gate_of(app), ledger):
         gate_of(app).close()
         raise ConfigError(
             f"--ledger can't apply: {place} names its own ledger. Drop the flag, or take `ledger` out of the app."
@@ -107,6 +107,17 @@ def open_gate(ledger: str | None = None, app: str | None = None) -> Gate:
             return gate_of(load_app(app, ledger)) if app else Gate([], ledger=ledger)
     except NoLedger as error:
         raise LedgerError(f"{error} Name one with --ledger, --app or CALLGATE_LEDGER.") from None
+
+
+@contextmanager
+def open_ledger(ledger: str | None, app: str | None) -> Iterator[Ledger]:
+    """Open the ledger that `open_gate` would, for a command that needs nothing else."""
+    with open_gate(ledger, app) as gate:
+        yield runtime_of(gate).ledger
+
+
+def uses_ledger(gate: Gate, url: str) -> bool:
+    return databases.locate(runtime_of(gate).ledger.url) == databases.locate(url)
 
 
 class _NoApp(ConfigError):

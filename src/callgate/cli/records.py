@@ -8,7 +8,6 @@ import typer
 from callgate.cli import display, exits, loading, options, terminal
 from callgate.cli.terminal import text, visible
 from callgate.gate import Call, Run
-from callgate.gate.gate import runtime_of
 from callgate.gate.views import message_view, run_view, usage_of
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import MessageRow
@@ -43,8 +42,8 @@ def runs(
         rows = queries.recent_runs(tx, limit, tenant=tenant, user=user, status=wanted)
         return [run_view(row, queries.calls_of(tx, row.id)) for row in rows]
 
-    with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        found = runtime_of(gate).ledger.read_blocking(load)
+    with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
+        found = opened.read_blocking(load)
     if as_json:
         terminal.print_json([run.as_dict() for run in found])
     elif found:
@@ -66,8 +65,8 @@ def show(
         row = queries.run(tx, run_id)
         return run_view(row, queries.calls_of(tx, row.id)), queries.messages(tx, row.tenant, row.conversation, row.id)
 
-    with loading.open_gate(ledger, app) as gate:
-        run, messages = runtime_of(gate).ledger.read_blocking(load)
+    with loading.open_ledger(ledger, app) as opened:
+        run, messages = opened.read_blocking(load)
     asked = next((_said(message) for message in messages if message.role == "user"), None)
     replies = {message.step: message for message in messages if message.role == "assistant" and message.step}
     if as_json:

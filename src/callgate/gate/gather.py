@@ -54,7 +54,7 @@ def seconds_until(deadline: float) -> float:
 
 
 async def _verdict(call: ValidCall, policy: Policy, given: RuleInput, seconds: float) -> Verdict | None:
-    if not any(rule.when and not rule.when.is_cel for rule in policy.rules_for(call.name)):
+    if not policy.has_functions(call.name):
         return policy.evaluate(given)  # CEL does no I/O and its loops are bounded, so it needs no thread.
     try:
         verdict: Verdict = await user_code.call_hook(policy.evaluate, given, seconds=seconds)

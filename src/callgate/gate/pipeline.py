@@ -3,7 +3,7 @@
     validate ► gather ► load · decide · commit ► execute ► verify ► record
 
 Reads run side by side. Writes run in order, and each is decided when those before it have ended. The transaction that
-records one write also decides the next.
+records one write usually decides the next as well.
 """
 
 import asyncio
@@ -130,11 +130,18 @@ class Pipeline:
             if call_id in ran:
                 due[call_id] = None
                 continue
+            if ran and self._may_be_slow(queue.calls[call_id].tool):
+                break  # What has ended is recorded first.
             proposal = due[call_id] = await self._propose(call_id)
             is_behind_waiting |= queue.will_wait(call_id, proposal)
             if queue.state_of(call_id) == State.RUNNING or (proposal and not is_behind_waiting):
                 break
         return due
+
+    def _may_be_slow(self, name: str) -> bool:
+        """Tell whether proposing a call of this tool may run the application's code."""
+        tool = self.catalogue.tools.get(name)
+        return self.runtime.policy.has_functions(name) or bool(tool and tool.has_validators)
 
     async def _propose(self, call_id: str) -> Proposal | None:
         if not self._queue.needs_proposal(call_id):

@@ -20,6 +20,8 @@ _HERE = "tenant = ? AND conversation = ?"
 _CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
 _LAST_RUN = f"(SELECT run_id {_CONVERSATION})"
 _LAST_MESSAGE = f"WHERE {_HERE} ORDER BY position DESC LIMIT 1"
+_OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures"
+"""The update changes nothing, but it locks the row, so that nobody deletes it before it is read."""
 
 
 def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = True) -> LedgerState:
@@ -29,8 +31,11 @@ def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = Tr
         tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
         tx.lock([f"conversation\n{key.tenant}\n{key.conversation}"])  # Two users may both name a new one.
         tx.lock(needs.business_keys | _shared_limits(key, needs))
+    one_breaker = select(BreakerRow, "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else ""))
     for tool in sorted(needs.breakers | needs.new_breakers):
-        queries["breaker", tool] = _breaker(tx, key, tool, lock=lock, create=tool in needs.new_breakers)
+        if tool in needs.new_breakers:
+            queries["new breaker", tool] = insert(BreakerRow(key.tenant, tool, 0, 0.0), _OR_LOCK_BREAKER)
+        queries["breaker", tool] = Statement(one_breaker, [key.tenant, tool])
     queries.update(_queries(tx, key, needs))
     results = tx.send(*queries.values())
     return _state_from(key, needs, {name: result.rows for name, result in zip(queries, results, strict=True)})
@@ -55,14 +60,6 @@ def _shared_limits(key: ConversationKey, needs: Needs) -> set[str]:
     """Name the locks of the limits that other users count against too."""
     scopes = {"tenant": key.tenant, "all": ""}
     return {f"limit\n{limit.tool}\n{scopes[limit.per]}" for limit in needs.limits if limit.per in scopes}
-
-
-def _breaker(tx: Transaction, key: ConversationKey, tool: str, *, lock: bool, create: bool) -> Statement:
-    if create:  # The update changes nothing, but it locks the row.
-        keep = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures RETURNING *"
-        return insert(BreakerRow(key.tenant, tool, failures=0, open_until=0.0), keep)
-    where = "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else "")
-    return Statement(select(BreakerRow, where), [key.tenant, tool])
 
 
 def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[Any, Statement]]:

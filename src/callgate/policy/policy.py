@@ -98,6 +98,10 @@ class Policy:
     def rules_for(self, tool: str) -> Sequence[Rule]:
         return self._rules.covering(tool)
 
+    def has_functions(self, tool: str) -> bool:
+        """Tell whether any of a tool's conditions is a Python function."""
+        return any(rule.when and not rule.when.is_cel for rule in self.rules_for(tool))
+
     def limits_for(self, tool: str) -> Sequence[Limit]:
         return self._limits.covering(tool) or _DEFAULT_LIMITS
 

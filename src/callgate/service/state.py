@@ -49,7 +49,7 @@ class Service:
             raise ConfigError("webhook must be a Webhook(url, secret).")
         self.max_body = max_body
         self.limiter = RateLimiter(rate_limit)
-        self.worker = Worker(self.gate, self.agent, webhook)
+        self.worker = Worker(self.gate, self.runtime, self.agent, webhook)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -12,8 +12,8 @@ from callgate.agent import Agent
 from callgate.agent.agent import due_runs
 from callgate.errors import CallgateError, Conflict
 from callgate.gate import Gate
-from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
+from callgate.gate.runtime import Runtime
 from callgate.gate.states import State
 from callgate.ledger import access, leases
 from callgate.ledger.rows import EventRow
@@ -28,8 +28,8 @@ _RESUMED_AT_ONCE = 1000
 
 
 class Worker:
-    def __init__(self, gate: Gate, agent: Agent | None, webhook: Webhook | None) -> None:
-        self._gate, self._runtime, self._agent, self._webhook = gate, runtime_of(gate), agent, webhook
+    def __init__(self, gate: Gate, runtime: Runtime, agent: Agent | None, webhook: Webhook | None) -> None:
+        self._gate, self._runtime, self._agent, self._webhook = gate, runtime, agent, webhook
         self._loop: asyncio.AbstractEventLoop | None = None
         self._chores: list[asyncio.Task[None]] = []
         self._tasks: set[asyncio.Task[Any]] = set()

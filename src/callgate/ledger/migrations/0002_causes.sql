@@ -28,16 +28,20 @@ ALTER TABLE callgate_calls ADD COLUMN block_seconds DOUBLE PRECISION;
 -- The state that the model last heard of, for a call whose outcome it has yet to hear.
 ALTER TABLE callgate_calls ADD COLUMN told TEXT;
 UPDATE callgate_calls
-    SET told = heard.state
-    FROM callgate_conversations c, (
-        SELECT 'proposed' AS state UNION ALL SELECT 'waiting' UNION ALL SELECT 'approved'
-        UNION ALL SELECT 'running' UNION ALL SELECT 'unknown'
-    ) heard
-    WHERE c.owed IS NOT NULL AND c.tenant = callgate_calls.tenant AND c.id = callgate_calls.conversation
-    AND c.owed LIKE '%"' || callgate_calls.id || '":"' || heard.state || '"%';
+    SET told = (
+        SELECT heard.state FROM callgate_conversations c, (
+            SELECT 'proposed' AS state UNION ALL SELECT 'waiting' UNION ALL SELECT 'approved'
+            UNION ALL SELECT 'running' UNION ALL SELECT 'unknown'
+        ) heard
+        WHERE c.tenant = callgate_calls.tenant AND c.id = callgate_calls.conversation
+        AND c.owed LIKE '%"' || callgate_calls.id || '":"' || heard.state || '"%'
+    )
+    WHERE (tenant, conversation) IN (SELECT tenant, id FROM callgate_conversations WHERE owed IS NOT NULL);
 CREATE INDEX callgate_calls_untold ON callgate_calls (tenant, conversation) WHERE told IS NOT NULL;
-ALTER TABLE callgate_conversations DROP COLUMN owed;
-ALTER TABLE callgate_users DROP COLUMN started;
+
+-- SQLite before 3.35 can't drop a column. The new names also stop a process of format 1, which takes other locks.
+ALTER TABLE callgate_conversations RENAME COLUMN owed TO unused_owed;
+ALTER TABLE callgate_users RENAME COLUMN started TO unused_started;
 
 -- One write for each business key. A write that succeeds after its key was freed and used again holds it too.
 DROP INDEX callgate_one_write_a_key;
