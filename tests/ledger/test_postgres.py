@@ -9,6 +9,8 @@ from gate.rig import reply
 from servers import RoundTrips
 
 from callgate import Gate, LedgerError, User, allow, ask, limit, settings, tool
+from callgate.gate.gate import runtime_of
+from callgate.ledger.sql import Statement
 
 
 @tool(effect="read")
@@ -67,6 +69,18 @@ async def test_replies_that_call_two_failing_tools_in_opposite_orders_do_not_dea
     with psycopg.connect(url) as connection:
         counted = connection.execute("SELECT tool, failures FROM callgate_breakers ORDER BY tool").fetchall()
     assert (counted, deadlocks()) == ([("a", 400), ("b", 400)], before)
+
+
+def test_the_clock_is_read_after_the_statements_before_it_have_ended(postgres):
+    """A wait for a lock comes before it in the same batch."""
+
+    def two_readings(tx):
+        statements = f"SELECT {tx.clock}", "SELECT pg_sleep(0.05)::text", f"SELECT {tx.clock}"
+        return [result.rows[0][0] for result in tx.send(*map(Statement, statements))]
+
+    with Gate([], ledger=postgres.new_ledger()) as gate:
+        before, _, after = runtime_of(gate).ledger.write_blocking(two_readings)
+    assert after - before >= 0.05
 
 
 def test_text_of_any_size_and_kind_goes_there_and_back(postgres):

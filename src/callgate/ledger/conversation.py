@@ -159,7 +159,7 @@ def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statemen
     scope, values = scopes[limit.per]
     values, run_id = [*values, limit.tool], "run_id" if limit.per == "run" else "NULL"
     if limit.window is not None:
-        scope, values = f"{scope} AND started_at > (SELECT {tx.clock} - ?)", [*values, limit.window]
+        scope, values = f"{scope} AND started_at > {tx.clock} - ?", [*values, limit.window]
     counted = f"FROM callgate_calls WHERE {scope} AND {COUNTED}"
     if limit.sum:
         return Statement(f"SELECT {run_id}, amounts, arguments {counted}", values)

@@ -155,7 +155,7 @@ class Connection:
     """
 
     dialect = DIALECT
-    clock = "extract(epoch FROM clock_timestamp())::float8"
+    clock = "extract(epoch FROM statement_timestamp())::float8"
 
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection, self._libpq = connection, connection.pgconn

@@ -38,7 +38,7 @@ class Dialect(NamedTuple):
 class Connection(Protocol):
     dialect: Dialect
     clock: str
-    """An SQL expression for the time, in seconds since 1970."""
+    """An SQL expression for the time, in seconds since 1970. It is fixed for a statement, so an index can serve it."""
 
     def run(self, statements: Sequence[Statement]) -> list[Result]:
         """Run the statements in order, in one round trip."""

@@ -39,7 +39,7 @@ _ADVICE = {
 
 class Connection(sqlite3.Connection):
     dialect = DIALECT
-    clock = "callgate_now()"
+    clock = "(SELECT callgate_now())"
     durable = False
 
     def run(self, statements: Sequence[Statement]) -> list[Result]:

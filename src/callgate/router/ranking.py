@@ -1,6 +1,5 @@
 """The router: words, then meaning if it has embeddings, then a model's choice if it has one."""
 
-import asyncio
 import heapq
 import logging
 import os
@@ -13,6 +12,7 @@ from callgate.models import Model
 from callgate.router.picker import choose
 from callgate.router.words import WordIndex
 from callgate.tools import Tool
+from callgate.user_code import call_hook
 
 if TYPE_CHECKING:
     from callgate.router.meaning import MeaningIndex
@@ -64,7 +64,8 @@ class Router:
     async def _rank_off_loop(self, query: str, k: int, positions: list[int]) -> list[Tool]:
         if self._meaning is not None:
             try:
-                return await asyncio.to_thread(self._rank, query, k, positions, self._meaning)
+                ranked: list[Tool] = await call_hook(self._rank, query, k, positions, self._meaning)
+                return ranked
             except Exception as error:
                 # An embedding service that is down must not take the run with it.
                 _log.warning("Embedding failed (%s), so tools are ranked by words.", type(error).__name__)

@@ -7,6 +7,7 @@ from service.console.desk import waiting
 
 from callgate.ledger import ConversationKey, Needs, Transaction, audit, queries, reports, sqlite
 from callgate.ledger.conversation import load
+from callgate.ledger.state import LimitKey
 
 _NUMBERED = {
     "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
@@ -38,6 +39,7 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
     run, one = {read.run_id}, {(read.run_id, "x")}
     everything = Needs(run, True, {"x"}, {read.id}, run, one, {"waiting"}, True, {"x"}, one, {"read_mail"}, {"x", "y"})
     everything.provider_ids = everything.breakers = {"x"}
+    everything.limits = {LimitKey("read_mail", per, None, 0.001, None) for per in ("user", "tenant", "all")}
     everything.last_message = everything.untold_calls = True
     work = {
         "inbox": lambda tx: reports.pending(tx, ""),
