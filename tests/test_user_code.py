@@ -1,14 +1,17 @@
 """The application's functions run off the event loop, and one that hangs holds nothing up for long."""
 
 import asyncio
+import sys
 import threading
+import time
+from functools import partial
 from typing import Annotated
 
 import pytest
-from gate.rig import states, until
+from gate.rig import reply, states, until
 from pydantic import AfterValidator
 
-from callgate import Agent, Budget, ConfigError, allow, ask, tool
+from callgate import Agent, Budget, ConfigError, Conflict, allow, ask, tool
 from callgate.testing import ScriptedModel, call
 
 
@@ -110,6 +113,46 @@ def test_a_passing_failure_leaves_an_approved_call_for_a_later_try(gates, short_
     assert ((held := agent.resume_sync(run.id)).status, states(held)) == ("waiting", ["approved"])
     released.set()
     assert [(each.text, states(each)) for each in agent.recover_sync()] == [("Paid.", ["done"])]
+
+
+def test_an_approved_call_runs_after_its_runs_time_is_spent(sqlite_gates):
+    @tool(effect="read")
+    async def slow() -> bool:
+        """Take all of the run's time."""
+        await asyncio.Event().wait()
+
+    gate = sqlite_gates([slow, pay], [ask("pay", lambda args, user: not time.sleep(0.01))])
+    agent = Agent(ScriptedModel([call("slow"), call("pay", invoice=1)]), gate, budget=Budget(seconds=1.5))
+    run = agent.run_sync("Go", user="u")
+    gate.approve_sync(run.waiting[0].id, by="lead")
+    assert states(agent.resume_sync(run.id)) == ["failed", "done"]
+
+
+def test_your_own_loop_is_told_to_handle_the_response_again(sqlite_gates, short_time_out, released):
+    gate = sqlite_gates([pay], [ask("pay", lambda *_: released.wait())])
+    handle = partial(gate.handle_sync, reply(("pay", {"invoice": 1})), user="u", conversation="c")
+    released.set()
+    gate.approve_sync(handle().waiting[0].id, by="lead")
+    released.clear()
+    with pytest.raises(Conflict, match="Handle the response again"):
+        handle()
+    released.set()
+    assert states(handle()) == ["done"]
+
+
+def test_a_condition_that_exits_denies(sqlite_gates):
+    gate = sqlite_gates([pay], [allow("pay", lambda *_: sys.exit())])
+    assert gate.call_sync("pay", {"invoice": 1}, user="u").state == "denied"
+
+
+def test_a_result_that_hangs_as_it_is_read_does_not_undo_the_write(sqlite_gates, short_time_out, released):
+    @tool
+    def rows() -> object:
+        """Give rows that are fetched late."""
+        return {"rows": (released.wait() for _ in range(1))}
+
+    made = sqlite_gates([rows], [allow("*")]).call_sync("rows", {}, user="u")
+    assert (made.state, made.result) == ("done", None) and "could not be read in time" in made.output
 
 
 def test_load_user_does_not_outlast_the_budget(sqlite_gates, endless_time_out, hang):

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import httpx2
-from callgate.ledger.transaction import shape
+
 
 from benchmarks.measures import table
 from benchmarks.scale.catalogue import call, median_ms, new_gate

@@ -1,9 +1,10 @@
 """What an approval covers, and that the name of a rule changes nothing."""
 
 import pytest
+import stamina
 from gate.rig import reply
 
-from callgate import ToolError, User, allow, ask, deny, limit, settings, tool
+from callgate import Gate, ToolError, User, allow, ask, deny, limit, settings, tool
 from callgate.gate.states import Cause
 from callgate.review import Replay, explain
 
@@ -41,6 +42,12 @@ def test_an_approval_does_not_cover_an_ask_that_was_not_shown(gates, says, first
     assert send(gate).state == "done"
 
 
+def test_an_approval_does_not_cover_another_lambda_in_the_same_place(sqlite_gates):
+    gate = sqlite_gates([pay], [ask("pay", lambda args, user: args["to"] != "")])
+    gate.approve_sync(send(gate).id, by="lead")
+    assert send(sqlite_gates([pay], [ask("pay", lambda args, user: args["to"] == "acme")])).state == "waiting"
+
+
 def test_an_approval_does_not_cover_an_unknown_call_that_came_after_it(gates):
     gate = gates([pay], [allow("pay"), ask("pay", 'args.to == "acme"')])
     gate.approve_sync(send(gate).id, by="lead")
@@ -57,7 +64,7 @@ def test_an_approval_outlasts_a_policy_that_is_reordered_or_asks_less(gates, lat
     assert send(gates([pay], later)).state == "done"
 
 
-def story(gates, user, name):
+def story(name):
     """Take calls through every kind of decision under rules with this name, and say all that came of it."""
 
     @tool(idempotent=True, trusted=True)
@@ -67,29 +74,28 @@ def story(gates, user, name):
             raise ValueError if kind == "raise" else ToolError
         return True
 
-    alerts = []
+    alerts, user = [], User("u")
     policy = [allow("act", name=name), ask("act", 'args.kind == "ask"', name=name), limit("act", 4, name=name)]
-    gate = gates([act], [*policy, deny("act", 'args.kind == "deny"', name=name)], on_alert=alerts.append)
+    gate = Gate([act], [*policy, deny("act", 'args.kind == "deny"', name=name)], "sqlite://", on_alert=alerts.append)
 
     def handle(*kinds):
         response = reply(*(("act", {"kind": kind}) for kind in kinds), id=str(kinds))
         return gate.handle_sync(response, user=user, conversation=user.id).calls
 
     calls = handle("allow", "ask")
-    gate.approve_sync(calls[1].id, by=User("lead", tenant=user.tenant))
+    gate.approve_sync(calls[1].id, by="lead")
     calls += [*handle("ask"), *handle("refuse", "raise")]
     calls += [gate.call_sync("act", {"kind": "deny", "number": n}, user=user) for n in range(10)]
     calls += [gate.call_sync("act", {"kind": "allow", "number": n}, user=user) for n in range(2)]
     explained = [line.verdict for line in explain(gate, "act", {"kind": "deny"}, user=user).stages]
-    changes = [change.now for change in Replay(gate, [allow("act")]) if change.user == user.id]
-    return [each.state for each in calls], len(alerts), gate.recover_sync(), explained, changes
+    changes = [change.now for change in Replay(gate, [allow("act")])]
+    with gate:
+        return [each.state for each in calls], len(alerts), gate.recover_sync(), explained, changes
 
 
-def test_the_name_of_a_rule_changes_nothing(sqlite_gates):
-    import stamina
-
+def test_the_name_of_a_rule_changes_nothing():
     with stamina.set_testing(True):
-        plain, *others = (story(sqlite_gates, User(f"u{n}"), str(name)) for n, name in enumerate(["mine", *LABELS]))
+        plain, *others = (story(str(name)) for name in ["mine", *LABELS])
     assert plain[:2] == (["done", "waiting", "done", "failed", "unknown", *["denied"] * 10, "done", "denied"], 1)
     assert dict(zip(LABELS, others, strict=True)) == dict.fromkeys(LABELS, plain)
 

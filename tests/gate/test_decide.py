@@ -151,6 +151,7 @@ TABLE = {
     "over a sum": ("refund", SUM, [used(6)], "denied limit"),
     "over a sum with older calls": ("refund", SUM, [used(0, '{"cents": 6}')], "denied limit"),
     "approved": ("note", TWO_ASKS, [approved()], "start rule 1, rule 2"),
+    "approved, but done late in its run": ("note", ASK, [approved(), earlier("done")], "denied repeat"),
     "an ask that was not shown": ("note", TWO_ASKS, [approved(0)], "wait rule 1, rule 2"),
     "an approver without the role": ("note", [ask("*", approvers="cfo")], [approved()], "wait rule 1"),
     "behind a waiting write": ("note", ALL, [behind(waiting="waiting")], "hold"),

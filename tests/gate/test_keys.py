@@ -1,7 +1,9 @@
 """Business keys: what a second caller hears, and a write that succeeds after its key was freed."""
 
+import asyncio
 import threading
 
+import anyio
 import pytest
 from gate.rig import reply, states, until
 
@@ -103,6 +105,25 @@ def test_a_late_success_after_a_second_call_has_run(gates, error, state):
     if state == "unknown":  # The first call holds the key even when the second gives it up.
         shop.gate.resolve_sync(second.id, by="ops", happened=False)
     assert (shop.call().state, shop.attempts) == ("repeat", 2)
+
+
+async def test_a_write_that_is_cancelled_at_every_await_is_still_recorded(gates):
+    began, go = threading.Event(), threading.Event()
+
+    @tool(key=["order"])
+    def refund(order: int) -> bool:
+        """Refund an order."""
+        began.set()
+        return go.wait(30)
+
+    gate = gates([refund], ANYTHING)
+    async with anyio.create_task_group() as group:
+        group.start_soon(lambda: gate.call("refund", {"order": 1}, user="u"))
+        await asyncio.to_thread(began.wait)
+        group.cancel_scope.cancel()
+    (unknown,) = await gate.pending()
+    go.set()
+    until(lambda: gate.get_call_sync(unknown.id).state == "done")
 
 
 def test_the_model_hears_of_a_late_success(gates):

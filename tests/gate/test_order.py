@@ -121,12 +121,23 @@ def test_asking_for_both_again_gets_the_second_no_further(gates, bank, is_reject
     assert (states(again), bank.effects) == (["repeat", "skipped"], [])
 
 
-def test_asking_for_both_again_after_the_approval_runs_both_once(gates, bank):
+@pytest.mark.parametrize("run_id", [None, "a new run"])
+def test_asking_for_both_again_after_the_approval_runs_both_once(gates, bank, run_id):
     gate = gates(bank.tools, [allow("*"), ask("pay")])
     gate.approve_sync(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").waiting[0].id, by="lead")
-    assert states(gate.handle_sync(reply(PAY, MARK, id="again"), user="u", conversation="c")) == ["done", "done"]
-    assert states(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c")) == ["done", "repeat"]
+    again = gate.handle_sync(reply(PAY, MARK, id="again"), user="u", conversation="c", run_id=run_id)
+    assert states(again) == ["done", "done"]
+    assert states(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c")) == ["done", "skipped"]
     assert bank.effects == ["pay", "mark_paid"]
+
+
+def test_a_queued_write_that_is_asked_for_alone_keeps_its_place(gates, bank):
+    gate = gates(bank.tools, [allow("*"), ask("pay")])
+    agent = Agent(ScriptedModel([call(*PAY), call(*MARK)], call(*MARK), "Not yet.", "Done."), gate)
+    first = agent.run_sync("Pay", user="u", conversation="c")
+    assert (states(agent.run_sync("Mark it", user="u", conversation="c")), bank.effects) == (["repeat"], [])
+    gate.approve_sync(first.waiting[0].id, by="lead")
+    assert (states(agent.resume_sync(first.id)), bank.effects) == (["done", "done"], ["pay", "mark_paid"])
 
 
 @pytest.mark.parametrize("end", ["rejected", "expired", "run elsewhere"])

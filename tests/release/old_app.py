@@ -21,6 +21,7 @@ from callgate.testing import ScriptedModel, call, http_error
 
 AUDIT_KEY = "an audit key for this test alone"
 USER, LEAD = User("민지", tenant="acme", ip="192.0.2.7"), User("lead", ["lead"], "acme")
+STRANGER = User("stranger", tenant="acme")
 SCHEMA = {"type": "object", "properties": {"order": {"type": "integer"}, "password": {"type": "string"}}}
 POLICY = [allow("*"), ask("pay", approvers="lead", expires="5000w"), limit("reserve", 10, sum="args.order")]
 APIS = {"done": "chat", "waiting": "responses", "approved": "anthropic", "failed": "anthropic"}
@@ -65,10 +66,12 @@ def write_ledger(path):
 
 
 def write_queues(path):
-    """Leave writes that are queued behind a waiting one, and a call whose outcome the model has yet to hear."""
+    """Leave writes queued behind a waiting one, an outcome that the model has yet to hear, and a shared key."""
     with new_gate(path, lambda name, order: order) as gate:
         for name, response in QUEUED.items():
             gate.handle_sync(response, user=USER, conversation=name)
+        for user in (USER, STRANGER):
+            gate.call_sync("reserve", {"order": 8}, user=user, ref="shared key")
         talker = agent(gate, "done", call("pay", order=3), "Not yet.")
         for message in ("Pay.", "Any news?"):
             talker.run_sync(message, user=USER, conversation="talked on")

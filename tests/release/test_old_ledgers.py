@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from release.old_app import APIS, AUDIT_KEY, LEAD, QUEUED, USER, agent, new_gate
+from release.old_app import APIS, AUDIT_KEY, LEAD, QUEUED, STRANGER, USER, agent, new_gate
 
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Transaction, access, audit, postgres, sqlite
@@ -130,6 +130,9 @@ def test_the_queued_writes_and_untold_outcomes_of_an_old_ledger_go_on(ledger, mo
             handled = gate.handle_sync(QUEUED[name], user=USER, conversation=name)
             assert [each.state for each in handled.calls] == states
         assert effects == [("pay", 1), ("reserve", 1)]
+
+        taken = gate.call_sync("reserve", {"order": 8}, user=STRANGER, ref="shared key")
+        assert (taken.state, taken.result, taken.repeats) == ("repeat", None, None) and "8" not in taken.output
 
         agent(gate, "done", "Sorry.").run_sync("And now?", user=USER, conversation="talked on")
         notes = [each["text"] for each in gate.history_sync("talked on", USER) if each["role"] == "note"]

@@ -25,7 +25,7 @@ async def test_without_bubblewrap_nothing_runs(tmp_path, monkeypatch):
         sandbox_tools(tmp_path)
     ctx = Context(User("u1"), "c1", "run", "call", "key")
     with pytest.raises(ToolError, match="didn't run"):
-        await run_command.handler(run_command.read({"command": "touch ran"}, ctx).payload, ctx)
+        await run_command.handler(run_command.validate({"command": "touch ran"}, ctx).payload, ctx)
     assert list(workspace_path(tmp_path, "c1").iterdir()) == []
 
 

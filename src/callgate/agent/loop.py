@@ -19,7 +19,7 @@ from callgate.gate.pipeline import Pipeline
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import CurrentUser, Runtime
 from callgate.gate.states import OPEN, Cause, Door, State, Status
-from callgate.gate.submit import RequestedCall, Submission, check_size
+from callgate.gate.submit import RequestedCall, Submission
 from callgate.gate.transitions import WAITING_REASON
 from callgate.gate.views import Run, usage_of
 from callgate.jsontext import loads
@@ -124,7 +124,7 @@ class RunLoop:
             reason = str(error)
             await self.transact(Needs(), lambda state: setattr(state.conversation, "halted", reason))
             return await self._end(Status.STOPPED, reason)
-        except HookTimeout as error:
+        except HookTimeout as error:  # Every other function's time-out is handled where it is called.
             return await self._end(Status.FAILED, f"The agent's instructions could not be made: {error}.")
         except TimeoutError:
             if time.monotonic() < self._deadline:
@@ -165,7 +165,6 @@ class RunLoop:
 
     async def _submit_calls(self, reply: Reply, stored: runs.StoredReply) -> list[CallRow]:
         """Take a reply's calls through the gate. The transaction that decides them also stores the reply."""
-        check_size(reply)
         pipeline, requested = self._pipeline(), list[RequestedCall]()
         tokens = usage_of(self._run.usage) + reply.usage + (self._requester.side_usage or Usage())
         for position, sent in enumerate(reply.calls, self._run.calls):
@@ -242,8 +241,6 @@ class RunLoop:
     async def _pause(self, seen: list[CallRow]) -> Run | list[CallRow]:
         """Release the run while a person decides. If one already has, return the calls as they are now instead."""
         needs_person = any(call.state == State.WAITING for call in seen)
-        if not needs_person and time.monotonic() >= self._deadline:
-            raise TimeoutError
 
         def pause(state: LedgerState) -> Run | list[CallRow]:
             if any(state.calls[call.id].state != call.state for call in seen):

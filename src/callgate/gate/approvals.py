@@ -27,9 +27,13 @@ async def pending(runtime: Runtime, by: User | None) -> list[Call]:
     ]
 
 
-async def approve(runtime: Runtime, call_id: str, by: User, reason: str | None) -> Call:
+async def approve(runtime: Runtime, call_id: str, by: User, reason: str | None, seen_at: float | None = None) -> Call:
+    """Approve a call. `seen_at` is when the approver was shown it, where that is known."""
+
     def answer(state: LedgerState, call: CallRow) -> None:
         _check_may_answer(call, by)
+        if seen_at is not None and seen_at < _waiting_since(call):
+            raise Conflict(f"Call {call.id} has asked for approval again since you saw it. Look at it again.")
         call.approver, call.approver_roles = by.id, dumps(by.roles)
         move(state, call, State.APPROVED, Cause.ANSWER, _checked_reason(reason))
 
@@ -89,6 +93,11 @@ async def _answer(
     if not is_in_time:
         raise Conflict(f"Call {call.id} is {call.state}, not {expected}, so it takes no such answer.")
     return call_view(call)
+
+
+def _waiting_since(call: CallRow) -> float:
+    # The margin covers the rounding of that sum.
+    return (call.expires_at or 0) - min(ask.expires for ask in read_asks(call.asks)) - 1e-4
 
 
 def _check_may_answer(call: CallRow, by: User) -> None:

@@ -82,7 +82,7 @@ class Ahead(NamedTuple):
     waiting: CallRow | None = None
     """The first that waits for a person, or is approved and has yet to run. No later write may start."""
     refused: CallRow | None = None
-    """The first that needed a person's approval and will not run here. Later writes may depend on it."""
+    """The first that needed an approval and won't run in this reply, or the call of another reply that it repeats."""
 
     def after(self, write: CallRow, state: LedgerState) -> "Ahead":
         """Return what is ahead of the call that follows this write."""
@@ -91,7 +91,8 @@ class Ahead(NamedTuple):
         first = state.calls.get(write.repeats or "")
         if first and write.cause != Cause.APPROVAL and not are_of_one_reply(first, write):
             # A model that asks for both again gets no further than it did the first time.
-            return self._replace(refused=self.refused or first) if _asked_and_has_not_run(first) else self
+            has_not_run = first.state == State.PROPOSED or _asked_and_has_not_run(first)
+            return self._replace(refused=self.refused or first) if has_not_run else self
         if write.state not in OPEN and _asked_and_has_not_run(write):
             return self._replace(refused=self.refused or write)
         return self
@@ -106,7 +107,7 @@ def are_of_one_reply(one: CallRow, other: CallRow) -> bool:
 
 
 def _asked_and_has_not_run(call: CallRow) -> bool:
-    return call.expires_at is not None and call.started_at is None
+    return call.expires_at is not None and call.started_at is None  # Only asking gives a call an expiry.
 
 
 def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
@@ -120,6 +121,7 @@ def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
         needs.open_fingerprints.add(call.fingerprint)
     if call.tool.effect == "write":
         needs.unknown_of_tools.add(call.name)
+        needs.queued_fingerprints.add(call.fingerprint)
         if not call.tool.repeatable:
             needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
     if call.business_key:
@@ -231,20 +233,26 @@ def _first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | 
     """Return the earlier call that this one would repeat, or that has its business key."""
     if holders := state.holders_of(call.business_key):
         return holders[0]
-    if call.state == State.APPROVED:
-        return None  # Any equal call came later, and is the repeat.
     is_write, equal = valid.tool.effect == "write", state.calls_with(call.fingerprint)
+    in_run = [other for other in equal if other.run_id == call.run_id] if is_write and not valid.tool.repeatable else []
+    if call.state == State.APPROVED:  # An equal open call came later. One that is done has succeeded late.
+        return next((other for other in in_run if other.state == State.DONE), None)
     for others in (equal, state.calls_with(call.business_key)):
         for other in others:
             if other.state in (State.WAITING, State.APPROVED, State.UNKNOWN):
                 return other
             if other.state == State.RUNNING and is_write:
                 return other
-    if is_write and not valid.tool.repeatable:
-        for other in equal:
-            if other.run_id == call.run_id and other.state in (State.DONE, State.NO_EFFECT, State.REJECTED):
+            if other.state == State.PROPOSED and is_write and _is_queued_elsewhere(other, call, state):
                 return other
-    return None
+    return next((other for other in in_run if other.state in (State.DONE, State.NO_EFFECT, State.REJECTED)), None)
+
+
+def _is_queued_elsewhere(other: CallRow, call: CallRow, state: LedgerState) -> bool:
+    """Tell whether `other` came in an earlier reply than `call`, and its run still waits for a person."""
+    counts = state.open_counts
+    is_held = counts[other.run_id, State.WAITING] or counts[other.run_id, State.APPROVED]
+    return bool(is_held) and other.created_at < call.created_at and not are_of_one_reply(other, call)
 
 
 def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy) -> Refuse | None:

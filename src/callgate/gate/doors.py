@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from callgate.errors import ConfigError
+from callgate.errors import ConfigError, Conflict
 from callgate.gate import runs
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
-from callgate.gate.states import Door, Status
-from callgate.gate.submit import RequestedCall, Submission, check_size, join_run, stands_for
+from callgate.gate.states import Door, State, Status
+from callgate.gate.submit import RequestedCall, Submission, join_run, stands_for
 from callgate.gate.transitions import update_status
 from callgate.gate.views import Call, Handled, call_view
 from callgate.jsontext import digest
@@ -46,7 +46,6 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     body = _as_dict(response)
     codec = CODECS[api_of(body)]
     reply = codec.decode(body)
-    check_size(reply)
     sent = [[each.id, each.name, arguments_as_text(each.arguments)] for each in reply.calls]
     stem, own_name = digest([*key, reply.id, reply.text, sent]), runtime.catalogue.now().own_name
     requested = [
@@ -61,6 +60,10 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     submission = Submission(user=user, door=Door.LOOP, run_id=run_id, calls=requested, reply=reply)
     calls, _ = await run_pipeline(runtime, key, submission)
     answers = [stands_for(calls[each.id], calls) for each in requested]
+    states = {answer.state for answer in answers}
+    if State.APPROVED in states and State.WAITING not in states:
+        # The loop would go on, and nothing would bring it back to this reply.
+        raise Conflict("An approved call could not be checked in time, and has not run. Handle the response again.")
     provider_ids = [calls[each.id].provider_id or "" for each in requested]
     if items := codec.history_items(reply, provider_ids):
         items += codec.results(results_of(answers, provider_ids))

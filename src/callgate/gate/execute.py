@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 
 import stamina
 
+from callgate.gate.gather import seconds_until
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
 from callgate.tools import ToolError
-from callgate.tools.results import Rendered, render, truncate
+from callgate.tools.results import Rendered, is_plain, render, truncate
 from callgate.user_code import Attempt, Invocation, invoke
 
 log = logging.getLogger("callgate")
 _ATTEMPTS = 3
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
+_UNRENDERED = Rendered(None, "The call succeeded, but its result could not be read in time.")
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
@@ -82,12 +84,14 @@ class Execution:
             return
         began, self.outcome = time.monotonic(), self._interrupted(has_begun=True)
         attempt = await self._attempt_with_retries()
+        if attempt.returned and not self.tool.verify:
+            self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=_UNRENDERED)
         outcome = await (self.outcome_of(attempt.value) if attempt.returned else self._outcome_of_failure(attempt))
         self.outcome = outcome._replace(seconds=time.monotonic() - began)
 
     async def outcome_of(self, value: Any) -> Outcome:
         """Return the outcome of an invocation that returned `value`."""
-        rendered = render(value, self.tool.max_result)
+        rendered = await self._render(value)
         has_effect = await self._verify(value) if self.tool.verify else True
         if has_effect is None:
             return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")
@@ -112,6 +116,15 @@ class Execution:
             reason += " A check found its effect."
             return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
         return Outcome(self.call, State.UNKNOWN if self.is_write else State.FAILED, Cause.TOOL, reason, healthy=healthy)
+
+    async def _render(self, value: Any) -> Rendered:
+        """Render a result. A model's serialiser or a generator is the application's code, so it runs on a thread."""
+        if is_plain(value):
+            return render(value, self.tool.max_result)
+        seconds = seconds_until(self._deadline)
+        attempt = await invoke(render, (value, self.tool.max_result), seconds, is_async=False)
+        rendered: Rendered = attempt.value if attempt.returned else _UNRENDERED
+        return rendered
 
     def _interrupted(self, *, has_begun: bool) -> Outcome:
         if not has_begun:
@@ -204,11 +217,14 @@ class Executions:
             await self._has_ended.wait()
 
     async def stop(self, *, cancel: bool) -> list[Execution]:
-        """Wait until all have ended, and return them."""
-        for task in self._tasks.values() if cancel else ():
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks.values())
+        """Wait until all have ended, and return them. A cancel meanwhile ends them sooner, and is not raised."""
+        while unfinished := [task for task in self._tasks.values() if not task.done()]:
+            for task in unfinished if cancel else ():
+                task.cancel()
+            try:
+                await asyncio.wait(unfinished)
+            except asyncio.CancelledError:  # An anyio scope cancels again at every await.
+                cancel = True
         return list(self._tasks)
 
     async def _run(self, execution: Execution) -> None:

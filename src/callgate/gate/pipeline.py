@@ -9,6 +9,7 @@ records one write usually decides the next as well.
 import asyncio
 import json
 import math
+import time
 from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
@@ -21,12 +22,13 @@ from callgate.gate import outcomes
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions
 from callgate.gate.gather import Proposal, gather, seconds_until
-from callgate.gate.rounds import CallQueue, Round, RoundResult, play
+from callgate.gate.queue import CallQueue
+from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import Runtime
 from callgate.gate.spans import CallSpans
 from callgate.gate.states import UNSTARTED, State
-from callgate.gate.submit import Submission
+from callgate.gate.submit import Submission, check_size
 from callgate.gate.validate import InvalidCall, ValidCall, validate
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
@@ -65,8 +67,9 @@ class Pipeline:
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
+        check_size(submission)
         for call in submission.calls:
-            await self._validate(call.id, submission.run_id, call.name, call.arguments)
+            await self._validate(call.id, submission.run_id, call.name, call.arguments, self.deadline)
         self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
         return await self._work(submission)
 
@@ -87,7 +90,7 @@ class Pipeline:
                 if not await self._wait_for_next_round():
                     return self._queue.calls
                 submission = None
-        except LedgerError:
+        except Exception:
             await self._record_later()
             raise
         except (asyncio.CancelledError, KeyboardInterrupt):
@@ -97,9 +100,9 @@ class Pipeline:
             if self._spans:
                 self._spans.end_all(self._queue.calls)
 
-    async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any) -> None:
+    async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, seconds_until(self.deadline))
+        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, seconds_until(deadline))
 
     async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
         """Prepare a round for the calls that have ended here, and for those whose turn it is."""
@@ -146,11 +149,14 @@ class Pipeline:
     async def _propose(self, call_id: str) -> Proposal | None:
         if not self._queue.needs_proposal(call_id):
             return None
+        deadline = self.deadline
+        if self._queue.state_of(call_id) == State.APPROVED and time.monotonic() >= deadline:
+            deadline = math.inf  # An approved call runs even when the budget is spent, so its checks must too.
         if call_id not in self._validated:
             call = self._queue.calls[call_id]
-            await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"))
+            await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"), deadline)
         policy = self.runtime.policy
-        return await gather(self._validated[call_id], policy, deadline=self.deadline, deny_reason=self.deny_reason)
+        return await gather(self._validated[call_id], policy, deadline=deadline, deny_reason=self.deny_reason)
 
     async def _decide_and_record(self, round_: Round) -> RoundResult:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
@@ -197,8 +203,9 @@ class Pipeline:
         try:
             await outcomes.record_interruption(self.runtime, self.lease, ended)
         except LedgerError:
-            await self._record_later()
-        else:
+            for execution in ended:
+                outcomes.record_when_possible(self.runtime, self.lease, execution)
+        finally:
             self._forget(ended)
 
     async def _record_later(self) -> None:

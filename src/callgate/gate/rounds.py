@@ -1,12 +1,10 @@
 """A round is one transaction of the pipeline: it records the outcomes that have come in, and decides the next calls.
 
-`CallQueue` says whose turn it is. `play` does the rest in memory, between `load` and `commit`.
+It all happens in memory, between `load` and `commit`.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
 from typing import NamedTuple
 
 from callgate.gate import decide, outcomes, runs, submit
@@ -38,7 +36,7 @@ class Round(NamedTuple):
     ended_before: Set[str]
     """The calls that were known to have ended when the proposals were gathered."""
     started: Set[str]
-    """The calls that this pipeline has run. It starts none twice."""
+    """The calls that this pipeline has run. If one of them is unknown, it is not looked at again here."""
     verified: Set[str]
     """The unknown calls that this pipeline has asked `verify` about."""
 
@@ -69,6 +67,7 @@ class RoundResult:
 
 
 def play(round_: Round, state: LedgerState) -> RoundResult:
+    """Record the round's outcomes, submit its new calls, and take each call as far as it can go now."""
     for outcome in round_.outcomes:
         outcomes.record_outcome(state, outcome, round_.lease.owner, round_.policy.settings)
     result = RoundResult([state.calls[call_id] for call_id in round_.call_ids], round_.ahead)
@@ -85,15 +84,7 @@ def play(round_: Round, state: LedgerState) -> RoundResult:
     for call in result.calls:
         if call.effect != "write":
             _advance(round_, state, call, proposals.get(call.id), FIRST, result)
-    are_rules_current = True
-    for call in result.calls:
-        if call.effect == "write":
-            _advance(round_, state, call, proposals.get(call.id) if are_rules_current else None, result.ahead, result)
-            if call.id not in result.finished:
-                break
-            # A write that ran after the rules were asked may have changed their answer for the next.
-            are_rules_current &= not call.attempts or call.id in round_.ended_before
-            result.ahead = result.ahead.after(call, state)
+    _advance_writes(round_, state, proposals, result)
     return result
 
 
@@ -102,6 +93,17 @@ def expire_overdue(state: LedgerState) -> None:
     for call in state.calls_in(State.WAITING, State.APPROVED, State.RUNNING):
         if call.state != State.RUNNING or call.effect == "write":
             expire_if_overdue(state, call)
+
+
+def _advance_writes(round_: Round, state: LedgerState, proposals: Mapping[str, Proposal], result: RoundResult) -> None:
+    """Advance the writes in order, and stop at the first that is not finished."""
+    for write in (call for call in result.calls if call.effect == "write"):
+        _advance(round_, state, write, proposals.get(write.id), result.ahead, result)
+        if write.id not in result.finished:
+            return
+        result.ahead = result.ahead.after(write, state)
+        if write.attempts and write.id not in round_.ended_before:
+            proposals = {}  # Another process ran it after our rules were asked, so they must be asked again.
 
 
 def _advance(
@@ -139,59 +141,3 @@ def _extend_to_approved(proposals: Mapping[str, Proposal], calls: Sequence[CallR
             if isinstance(equal.call, ValidCall) and (own := equal.call.as_call(call.id, call.run_id)):
                 extended.setdefault(call.id, equal._replace(call=own))
     return extended
-
-
-class CallQueue:
-    """A round takes only the front of the queue, so the work for a reply grows in line with its calls."""
-
-    def __init__(self) -> None:
-        self.calls: dict[str, CallRow] = {}
-        """Each call as the last transaction that loaded it left it."""
-        self.reads: list[str] = []
-        """The reads and invalid calls that are neither finished nor at work here."""
-        self.ahead = FIRST
-        self._writes: deque[str] = deque()
-        self._at_work: set[str] = set()
-
-    def fill(self, calls: Iterable[tuple[str, str | None]]) -> None:
-        """Start anew from each call's id and effect."""
-        self.reads, self._writes = [], deque()
-        for call_id, effect in calls:
-            (self._writes if effect == "write" else self.reads).append(call_id)
-
-    def update(self, result: RoundResult) -> None:
-        """Take in what a committed round did."""
-        self.calls |= {call.id: call for call in result.calls}
-        self.ahead = result.ahead
-        self._at_work |= {call.id for call, _ in (*result.to_run, *result.to_verify)}
-        self.reads = [read for read in self.reads if read not in result.finished and read not in self._at_work]
-        while self._writes and self._writes[0] in result.finished:
-            self._writes.popleft()
-
-    def put_back(self, call_id: str) -> None:
-        """Note that our work on a call has ended, so that the next round looks at it."""
-        self._at_work.remove(call_id)
-        if self.calls[call_id].effect != "write":
-            self.reads.append(call_id)
-
-    def writes(self) -> Iterator[str]:
-        """Yield the writes in order, unless one of them is at work here."""
-        return takewhile(lambda call_id: call_id not in self._at_work, self._writes)
-
-    def next_states(self) -> set[str]:
-        """Return the states of the calls that the next round would start with."""
-        return {self.state_of(call_id) for call_id in (*self.reads, *islice(self.writes(), 1))}
-
-    def state_of(self, call_id: str) -> str:
-        return self.calls[call_id].state if call_id in self.calls else State.PROPOSED
-
-    def needs_proposal(self, call_id: str) -> bool:
-        """Tell whether `decide` has anything to say about a call. Of running calls, it only takes over reads."""
-        if (state := self.state_of(call_id)) == State.RUNNING:
-            return self.calls[call_id].effect == "read"
-        return state in OPEN and state != State.WAITING
-
-    def will_wait(self, call_id: str, proposal: Proposal | None) -> bool:
-        """Tell whether a write waits for a person, or will by its rules."""
-        is_asking = bool(proposal and proposal.verdict and proposal.verdict.action == "ask")
-        return self.state_of(call_id) == State.WAITING or (self.state_of(call_id) == State.PROPOSED and is_asking)

@@ -56,11 +56,9 @@ class Submission(NamedTuple):
     stored_reply: runs.StoredReply | None = None
 
 
-def check_size(reply: Reply) -> None:
-    if len(reply.calls) > MAX_CALLS:
-        raise ModelError(
-            f"The reply holds {len(reply.calls):,} calls, and one may hold {MAX_CALLS:,}. None of them ran."
-        )
+def check_size(submission: Submission) -> None:
+    if (count := len(submission.calls)) > MAX_CALLS:
+        raise ModelError(f"The reply holds {count:,} calls, and one may hold {MAX_CALLS:,}. None of them ran.")
 
 
 def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall]) -> None:
@@ -89,21 +87,21 @@ def submit(
     if all(call.id in state.calls for call in submission.calls):
         own = [state.calls[call.id] for call in submission.calls]
     else:
-        approved = {
-            call.id: _approved_equal(state, validated[call.id], proposals.get(call.id)) for call in submission.calls
-        }
-        if submission.door == Door.AGENT:  # An agent's approved call runs when its own run is resumed.
-            approved = {}
-        if not submission.has_lasting_ids and (equal := approved.get(submission.calls[0].id)):
+        approved = _approved_equals(state, submission, validated, proposals)
+        if approved and not submission.has_lasting_ids:
+            (equal,) = approved.values()
             state.act_as(equal.run_id, submission.user)
             return [equal]
         own = _propose_all(state, submission, validated, policy)
         for call in own:
-            if call.state == State.PROPOSED and (equal := approved.get(call.id)):
-                call.repeats, call.output = equal.id, f"This ran as the approved call {equal.id}."
-                move(state, call, State.REPEAT, Cause.APPROVAL, f"It asks again for {equal.id}, which is approved.")
-    ordered = [*_earlier_writes(state, submission, own[0]), *own]
-    return list({each.id: each for call in ordered for each in (stands_for(call, state.calls), call)}.values())
+            if call.state == State.PROPOSED and (equal_call := approved.get(call.id)):
+                call.repeats, call.output = equal_call.id, f"This ran as the approved call {equal_call.id}."
+                move(state, call, State.REPEAT, Cause.APPROVAL, f"It asks again for {call.repeats}, which is approved.")
+    ordered: dict[str, CallRow] = {}
+    for call in (*_earlier_writes(state, submission, own[0]), *own):
+        first = stands_for(call, state.calls)
+        ordered |= {first.id: first, call.id: call}
+    return list(ordered.values())
 
 
 def stands_for(call: CallRow, calls: Mapping[str, CallRow]) -> CallRow:
@@ -184,11 +182,23 @@ def _place_in_part_of_reply(state: LedgerState, run: RunRow, call: CallRow, repl
         call.untrusted = None  # The model proposed both before it saw the result of either.
 
 
-def _approved_equal(state: LedgerState, given: ValidCall | InvalidCall, proposal: Proposal | None) -> CallRow | None:
-    """Return the approved call that this one asks for again. A caller with no run to resume gets it run this way."""
-    if isinstance(given, InvalidCall) or (proposal and not can_repeat(proposal)):
-        return None
-    return next((call for call in state.calls_with(given.fingerprint) if call.state == State.APPROVED), None)
+def _approved_equals(
+    state: LedgerState,
+    submission: Submission,
+    validated: Mapping[str, ValidCall | InvalidCall],
+    proposals: Mapping[str, Proposal],
+) -> dict[str, CallRow]:
+    """Return the approved calls that the submitted ones ask for again, by the ids of the submitted ones."""
+    found: dict[str, CallRow] = {}
+    if submission.door == Door.AGENT:  # An agent's approved call runs when its own run is resumed.
+        return found
+    for call in submission.calls:
+        given, proposal = validated[call.id], proposals.get(call.id)
+        if isinstance(given, ValidCall) and (proposal is None or can_repeat(proposal)):
+            for other in state.calls_with(given.fingerprint):
+                if other.state == State.APPROVED:
+                    found.setdefault(call.id, other)
+    return found
 
 
 def _earlier_writes(state: LedgerState, submission: Submission, call: CallRow) -> list[CallRow]:

@@ -121,6 +121,11 @@ def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]
 
     if fingerprints := needs.open_fingerprints:
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
+    if fingerprints := needs.queued_fingerprints:
+        queued = (
+            f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
+        )
+        yield Statement(f"id IN (SELECT min(id) {queued} GROUP BY fingerprint, run_id, reply)", [*here, *fingerprints])
     for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
         wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id]
         ended = "state IN ('done', 'no_effect', 'rejected')"

@@ -109,10 +109,6 @@ def _table(kind: type[Row]) -> _Table:
     return _tables[kind]
 
 
-def columns_of(kind: type[Row]) -> tuple[str, ...]:
-    return _table(kind).columns
-
-
 def select(kind: type[Row], where: str) -> str:
     """Return the query for whole rows of a table."""
     return f"{_table(kind).select} {where}"

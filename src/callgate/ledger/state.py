@@ -94,7 +94,9 @@ class Needs:
     """The call whose result first marked the conversation."""
 
     open_fingerprints: set[str] = field(default_factory=set)
-    """The conversation's open calls with these fingerprints."""
+    """The conversation's open calls with these fingerprints, but for those that are only proposed."""
+    queued_fingerprints: set[str] = field(default_factory=set)
+    """The conversation's proposed calls with these fingerprints: one from each reply."""
     run_fingerprints: set[tuple[str, str]] = field(default_factory=set)
     """The ended calls of a run with a fingerprint."""
     unknown_of_tools: set[str] = field(default_factory=set)

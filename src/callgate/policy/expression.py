@@ -72,13 +72,22 @@ class Expression:
             needed = "true or false" if key == "when" else "a number"
             raise ConfigError(f"{key} must give {needed}, but `{self.text}` gives {given.lower()}.")
 
+    def outline(self) -> list[str]:
+        """Return what tells it from another expression. Every lambda has the same name, so its code counts too."""
+        code = getattr(self._function, "__code__", None)
+        if code is None:
+            return [self.text]
+        # Not the bytecode, which differs between the Pythons of one fleet.
+        constants = [repr(value) for value in code.co_consts if isinstance(value, str | int | float)]
+        return [self.text, *code.co_names, *code.co_freevars, *constants]
+
     def arguments(self) -> set[str]:
-        """The top-level arguments that it names."""
+        """Return the top-level arguments that it names."""
         found = _ARGUMENT.finditer(self.text) if self.is_cel else ()
         return {match[1] or match[2][1:-1] for match in found if match[1] or match[2]}
 
     def type_error(self, types: Mapping[str, str]) -> str | None:
-        """Why it is ill-typed when the named arguments have these CEL types (`STRING`, `INT`, …)."""
+        """Say why it is ill-typed when the named arguments have these CEL types (`STRING`, `INT`, …)."""
         declared = {f"args.{name}": getattr(cel.Type, kind) for name, kind in types.items()}
         # To the checker a declared argument is a variable, which `has` doesn't take. The columns stay as they are.
         text = re.sub(r"has\(\s*args\.\w+\s*\)", lambda found: "true".ljust(len(found[0])), self.text)
@@ -95,7 +104,9 @@ class Expression:
             try:
                 # A copy, so that a rule can't change what was validated.
                 return self._function(copy.deepcopy(given.arguments), given.user)
-            except Exception as error:
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # A condition's own SystemExit must not end the run.
                 raise Undecided(f"it raised {type(error).__name__}") from None
         try:
             value = self._program.eval(data=given.variables())

@@ -191,7 +191,7 @@ def _identities(rules: Sequence[Rule]) -> Iterator[str]:
     """Yield a digest of what each rule says, whatever its place. Rules that say the same are numbered."""
     seen: Counter[str] = Counter()
     for rule in rules:
-        said = digest([rule.then, rule.name, rule.reason, rule.when and rule.when.text])
+        said = digest([rule.then, rule.name, rule.reason, rule.when and rule.when.outline()])
         seen[said] += 1
         yield f"{said[:16]}.{seen[said]}"
 

@@ -8,7 +8,7 @@ from fastapi import Query, Request
 from pydantic import AwareDatetime
 
 from callgate.errors import Conflict
-from callgate.gate import Call
+from callgate.gate import Call, approvals
 from callgate.gate.states import Cause
 from callgate.ledger import audit, exports
 from callgate.ledger.access import KeyRow
@@ -41,7 +41,7 @@ async def approve(
     def is_given(call: Call) -> bool:
         return call.approver == by.id and call.state != "rejected"
 
-    give = partial(service_of(request).gate.approve, call_id, by, body.reason)
+    give = partial(approvals.approve, service_of(request).runtime, call_id, by, body.reason)
     return await _answer(request, key, call_id, retry, body, give, is_given)
 
 
@@ -74,7 +74,9 @@ async def resolve(
     def is_given(call: Call) -> bool:
         return call.cause == Cause.RESOLVED and call.state == ("done" if body.happened else "failed")
 
-    give = partial(service_of(request).gate.resolve, call_id, by, body.happened, body.reason)
+    def give(first_seen_at: float | None) -> Awaitable[Call]:
+        return service_of(request).gate.resolve(call_id, by, body.happened, body.reason)
+
     return await _answer(request, key, call_id, retry, body, give, is_given)
 
 
@@ -114,7 +116,9 @@ async def _reject(
     def is_given(call: Call) -> bool:
         return call.approver == by.id and call.state == "rejected"
 
-    give = partial(service_of(request).gate.reject, call_id, by, body.reason)
+    def give(first_seen_at: float | None) -> Awaitable[Call]:
+        return service_of(request).gate.reject(call_id, by, body.reason)
+
     return await _answer(request, key, call_id, retry, body, give, is_given)
 
 
@@ -124,16 +128,16 @@ async def _answer(
     call_id: str,
     retry: str | None,
     body: shapes.Withdrawal,
-    give: Callable[[], Awaitable[Call]],
+    give: Callable[[float | None], Awaitable[Call]],
     is_given: Callable[[Call], bool],
 ) -> Json:
     """A second answer is a conflict, unless it is a retry of the request that gave the first."""
     service = service_of(request)
     attempt = await caller.attempt(request, key, retry, body.model_dump())
     try:
-        call = await give()
+        call = await give(attempt.first_seen_at)
     except Conflict:
-        if not (attempt.is_retry and is_given(call := await service.gate.get_call(call_id))):
+        if not (attempt.first_seen_at and is_given(call := await service.gate.get_call(call_id))):
             raise
     service.go_on(call.run_id)
     return Json(call.as_dict())

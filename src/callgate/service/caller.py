@@ -79,14 +79,15 @@ async def _visible(request: Request, key: KeyRow, find: Callable[[Transaction, s
 class Attempt(NamedTuple):
     ref: str
     """The same for each retry of a request."""
-    is_retry: bool
+    first_seen_at: float | None
+    """When the request first came, if this is a retry."""
 
 
 async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, asked: object) -> Attempt:
     """Tie an idempotency key to what was `asked`. Keys of one name share them, so they outlast a rotation."""
     ref = new_id("run")
     if idempotency_key is None:
-        return Attempt(ref, False)
+        return Attempt(ref, None)
     name = digest(["idempotency", key.tenant, key.name, idempotency_key])
     fingerprint = digest([name, request.scope["endpoint"].__name__, request.path_params, asked])
     remember = partial(_remember, name=name, fingerprint=fingerprint, ref=ref)
@@ -94,7 +95,7 @@ async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, as
     earlier = await service_of(request).ledger.write(remember)
     if earlier and earlier.fingerprint != fingerprint:
         raise HTTPException(422, "This Idempotency-Key was used for another request. Use a new one.")
-    return Attempt(earlier.ref if earlier else ref, earlier is not None)
+    return Attempt(earlier.ref, earlier.expires_at - _REMEMBERED) if earlier else Attempt(ref, None)
 
 
 def _remember(tx: Transaction, name: str, fingerprint: str, ref: str) -> access.RequestRow | None:

@@ -44,6 +44,15 @@ def render(value: Any, limit: int) -> Rendered:
     return Rendered(text if len(text) <= MAX_STORED else None, truncate(text, limit))
 
 
+def is_plain(value: Any, depth: int = 8) -> bool:
+    """Tell whether a result is made of JSON's own types, so that rendering it runs none of the application's code."""
+    if type(value) in (dict, list, ResultWithText):
+        return depth > 0 and all(
+            is_plain(item, depth - 1) for item in (value.values() if type(value) is dict else value)
+        )
+    return value is None or type(value) in (str, int, float, bool)
+
+
 def truncate(text: str, limit: int) -> str:
     """Truncate `text` to `limit` characters, ending with a marker that says so."""
     if len(text) <= limit:

@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI, HTTPException
 from service.console.desk import PAGES, POLICY, new_key, serving, text_of, tools, waiting
 
-from callgate import User
+from callgate import User, ask
 from callgate.gate.gate import runtime_of
 from callgate.ledger import access
 from callgate.service import create_app
@@ -200,3 +200,25 @@ def _keep_cookie(visitor):
             visitor.http.headers["Cookie"] = cookie.partition(";")[0]
 
     return keep
+
+
+@pytest.mark.parametrize("door", ["an old page", "a retried request"])
+def test_an_answer_from_before_a_new_ask_does_not_approve_it(gates, sites, effects, door):
+    listed = []
+    gate = gates(tools(effects), [*POLICY, ask("refund", lambda *_: bool(listed), reason="Sanctions list")])
+    base, call = sites.serve(gate), waiting(gate)
+    visitor, key = sites.signed_in(base, gate), new_key(gate, "kim")
+
+    def prepare():
+        if door == "an old page":
+            seen_at = re.search('name="seen_at" value="(.*?)"', visitor.get().text)[1]
+            return lambda: visitor.post(f"/calls/{call.id}", csrf=visitor.token(), answer="approve", seen_at=seen_at)
+        headers = {"Authorization": f"Bearer {key}", "Idempotency-Key": str(listed)}
+        return lambda: visitor.http.post(f"{base.removesuffix('/console')}/v1/calls/{call.id}/approve", headers=headers)
+
+    approve = prepare()
+    assert approve().status_code < 400
+    listed.append(True)
+    assert waiting(gate).id == call.id
+    assert (approve().status_code, gate.get_call_sync(call.id).state) == (409, "waiting")
+    assert prepare()().status_code < 400 and gate.get_call_sync(call.id).state == "approved"

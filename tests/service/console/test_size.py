@@ -36,11 +36,21 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
     monkeypatch.setattr(reports, "_CONVERSATION_STRETCH", 50)
     read = sqlite_gate.call_sync("read_mail", {"text": "a"}, user="minji")
     asked = waiting(sqlite_gate)
-    run, one = {read.run_id}, {(read.run_id, "x")}
-    everything = Needs(run, True, {"x"}, {read.id}, run, one, {"waiting"}, True, {"x"}, one, {"read_mail"}, {"x", "y"})
-    everything.provider_ids = everything.breakers = {"x"}
-    everything.limits = {LimitKey("read_mail", per, None, 0.001, None) for per in ("user", "tenant", "all")}
-    everything.last_message = everything.untold_calls = True
+    run, one, any_digest = {read.run_id}, {(read.run_id, "x")}, {"x", "y"}
+    flags = dict.fromkeys(["last_run", "untrusted_source", "last_message", "untold_calls"], True)
+    digests = ["runs_ended_by", "open_fingerprints", "queued_fingerprints", "business_keys", "provider_ids", "breakers"]
+    everything = Needs(
+        runs=run,
+        calls={read.id},
+        calls_of_runs=run,
+        writes_of_replies=one,
+        run_fingerprints=one,
+        calls_in_states={"waiting"},
+        unknown_of_tools={"read_mail"},
+        limits={LimitKey("read_mail", per, None, 0.001, None) for per in ("user", "tenant", "all")},
+        **flags,
+        **dict.fromkeys(digests, any_digest),
+    )
     work = {
         "inbox": lambda tx: reports.pending(tx, ""),
         "untrusted": lambda tx: reports.untrusted_before(tx, queries.call(tx, asked.id), 5),

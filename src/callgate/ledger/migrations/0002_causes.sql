@@ -7,6 +7,13 @@ UPDATE callgate_calls SET cause = rule
     OR state = 'skipped' AND rule = 'reply'
     OR state IN ('done', 'failed') AND rule = 'resolved' AND output IS NOT NULL AND result IS NULL;
 
+-- Format 1 gave a repeat the result of the call that held its business key, even another user's.
+UPDATE callgate_calls
+    SET cause = 'key', repeats = NULL, result = NULL, reason = 'Its key is taken.',
+        output = 'Error: this call did not happen. Its key is taken.'
+    WHERE repeats IS NOT NULL
+    AND user_id <> (SELECT holder.user_id FROM callgate_calls holder WHERE holder.id = callgate_calls.repeats);
+
 -- The reply that a call came in, which orders it among that reply's writes. Only open work needs one.
 ALTER TABLE callgate_calls ADD COLUMN reply TEXT;
 ALTER TABLE callgate_calls ADD COLUMN queued_until DOUBLE PRECISION;

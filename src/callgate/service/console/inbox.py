@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from callgate.errors import ConfigError
+from callgate.gate import approvals
 from callgate.gate.recovery import sweep
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
@@ -65,7 +66,7 @@ async def answer(visit: Visit) -> Response:
     if choice not in _SAID:
         raise ConfigError(f"The answer must be one of {', '.join(_SAID)}.")
     if choice == "approve":
-        call = await gate.approve(call_id, by, reason)
+        call = await approvals.approve(visit.service.runtime, call_id, by, reason, _seen_at(visit))
     elif choice == "reject":
         call = await gate.reject(call_id, by, reason)
     else:
@@ -82,6 +83,14 @@ def obstacle(viewer: Viewer, asks: str | None, requester: str) -> str | None:
     if "approve" not in viewer.scopes:
         return "Your key may read calls, but not answer them."
     return objection(read_asks(asks), viewer.user, requester)
+
+
+def _seen_at(visit: Visit) -> float | None:
+    """Return when the answered card was drawn."""
+    try:
+        return float(visit.form["seen_at"]) if "seen_at" in visit.form else None
+    except ValueError:
+        raise ConfigError("The form is damaged. Load the page again.") from None
 
 
 def _listed(tx: Transaction, viewer: Viewer) -> list[Pending]:
