@@ -12,12 +12,11 @@ from pathlib import Path
 
 import httpx2
 
-
 from benchmarks.measures import table
 from benchmarks.scale.catalogue import call, median_ms, new_gate
 from callgate import Gate, User
 from callgate.gate.gate import runtime_of
-from callgate.ledger import queries
+from callgate.ledger import queries, sql
 from callgate.ledger.rows import CallRow, EventRow, RunRow, new_id
 from callgate.service import create_app
 
@@ -36,8 +35,7 @@ def fill(path: Path, calls: int) -> None:
         connection.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -1000000")
 
         def insert(row):
-            values = shape(type(row)).values(row)
-            connection.execute(f"INSERT INTO {row.table} VALUES ({', '.join('?' * len(values))})", values)
+            connection.execute(*sql.insert(row))
 
         start = run.created_at - A_YEAR
         for number in range(calls):
@@ -53,7 +51,7 @@ def fill(path: Path, calls: int) -> None:
             insert(made)
             for event in map(copy.copy, events):
                 event.id, event.position, event.time, event.call_id = None, run.events, now, made.id
-                ledger.keys.sign(event, run.head)
+                ledger.chain_keys.sign(event, run.head)
                 run.events, run.head = run.events + 1, event.hash
                 insert(event)
             if position == CALLS_A_RUN - 1:

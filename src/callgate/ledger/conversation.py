@@ -103,7 +103,7 @@ def _run_ids(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
 def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
     """Yield a condition for each kind of call that is needed. An index serves each."""
     open_here = f"{_HERE} AND {OPEN}"
-    decided_here = f"{open_here} AND state <> 'proposed'"
+    decided_here = f"{open_here} AND state IN ('waiting', 'approved', 'running', 'unknown')"
     if ids := list(needs.calls):
         repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
         yield Statement(f"id IN {_list(ids)}", ids)
@@ -128,7 +128,7 @@ def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]
         yield Statement(f"id IN (SELECT min(id) {queued} GROUP BY fingerprint, run_id, reply)", [*here, *fingerprints])
     for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
         wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id]
-        ended = "state IN ('done', 'no_effect', 'rejected')"
+        ended = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
         yield Statement(f"run_id = ? AND {ended} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])
     if tools := needs.unknown_of_tools:
         yield Statement(

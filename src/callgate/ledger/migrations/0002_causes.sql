@@ -50,6 +50,14 @@ CREATE INDEX callgate_calls_untold ON callgate_calls (tenant, conversation) WHER
 ALTER TABLE callgate_conversations RENAME COLUMN owed TO unused_owed;
 ALTER TABLE callgate_users RENAME COLUMN started TO unused_started;
 
+-- A transaction asks for a conversation's open calls by state and fingerprint, and counts them by run.
+DROP INDEX callgate_calls_open;
+CREATE INDEX callgate_calls_open ON callgate_calls (tenant, conversation, state, fingerprint, run_id)
+    WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown');
+
+-- Each write looks for an equal one in its run.
+CREATE INDEX callgate_writes_by_fingerprint ON callgate_calls (run_id, fingerprint) WHERE effect = 'write';
+
 -- One write for each business key. A write that succeeds after its key was freed and used again holds it too.
 DROP INDEX callgate_one_write_a_key;
 CREATE UNIQUE INDEX callgate_one_write_a_key
