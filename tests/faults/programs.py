@@ -36,8 +36,16 @@ def under_run_sync(shop):
 
 
 def under_asyncio_run(shop):
+    def tick():
+        # asyncio sees a Ctrl-C that comes just as its loop goes to sleep only when the loop next wakes.
+        asyncio.get_running_loop().call_later(0.1, tick)
+
+    async def main():
+        tick()
+        await shop.agent(shop.gate(lease=3600)).run("Order 0", user="user0", run_id="order0")
+
     shop.after = hang
-    asyncio.run(shop.agent(shop.gate(lease=3600)).run("Order 0", user="user0", run_id="order0"))
+    asyncio.run(main())
 
 
 def every_kind_of_claim(shop):
