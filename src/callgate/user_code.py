@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -26,6 +27,11 @@ class Attempt(NamedTuple):
 
 
 Invocation = Future[Attempt] | asyncio.Task[Attempt]
+
+
+def seconds_until(deadline: float) -> float:
+    """Return how long one of the application's functions may take, given a run's deadline by `time.monotonic`."""
+    return max(min(HOOK_SECONDS, deadline - time.monotonic()), 0)
 
 
 async def call_hook(function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:

@@ -42,9 +42,7 @@ class Case:
     async def make(self, name, arguments, entries):
         self.policy, self.ahead, needs = Policy(entries), FIRST, Needs()
         ctx = Context(USER, "c", "run", "call", "call")
-        self.proposal = await gather(
-            await validate(Snapshot([refund, note, look]), name, arguments, ctx, 1), self.policy
-        )
+        self.proposal = await gather(await validate(Snapshot([refund, note, look]), name, arguments, ctx), self.policy)
         add_needs(needs, self.proposal, self.policy)
         self.state = LedgerState(NOW, UserRow("", "u"), ConversationRow("", "c", "u", NOW))
         self.call = propose(

@@ -21,7 +21,6 @@ from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
 from callgate.gate import Gate, Run
 from callgate.gate.gate import runtime_of
-from callgate.gate.gather import seconds_until
 from callgate.gate.recovery import sweep
 from callgate.gate.runtime import CurrentUser, Runtime, awaiting_alerts
 from callgate.gate.states import Status
@@ -32,7 +31,7 @@ from callgate.ledger.rows import RunRow, new_id
 from callgate.models import Model
 from callgate.models.wire import Item
 from callgate.user import User, check_name
-from callgate.user_code import HookTimeout, call_hook
+from callgate.user_code import HookTimeout, call_hook, seconds_until
 
 if TYPE_CHECKING:
     from callgate.router import Router

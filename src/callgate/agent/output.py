@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import ValidationError
 
 from callgate.errors import ConfigError
-from callgate.gate.gather import seconds_until
 from callgate.jsontext import dumps
 from callgate.tools import refusals
 from callgate.tools.arguments import format_path, printable
 from callgate.tools.schema import compile_schema
 from callgate.tools.schema_walk import has_untagged_recursion, is_too_costly
 from callgate.tools.secrets import Secrets
-from callgate.user_code import HookTimeout, call_hook
+from callgate.user_code import HookTimeout, call_hook, seconds_until
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -106,6 +106,16 @@ def are_of_one_reply(one: CallRow, other: CallRow) -> bool:
     return one.reply is not None and (one.run_id, one.reply) == (other.run_id, other.reply)
 
 
+def is_queued_before(other: CallRow, call: CallRow) -> bool:
+    """Tell whether `other` came in an earlier reply than `call`, and is still only proposed."""
+    return other.state == State.PROPOSED and other.created_at < call.created_at and not are_of_one_reply(other, call)
+
+
+def waits_for_approval(state: LedgerState, run_id: str) -> bool:
+    """Tell whether a run has a call that waits for a person, or is approved and has yet to run."""
+    return bool(state.open_counts[run_id, State.WAITING] or state.open_counts[run_id, State.APPROVED])
+
+
 def _asked_and_has_not_run(call: CallRow) -> bool:
     return call.expires_at is not None and call.started_at is None  # Only asking gives a call an expiry.
 
@@ -243,16 +253,9 @@ def _first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | 
                 return other
             if other.state == State.RUNNING and is_write:
                 return other
-            if other.state == State.PROPOSED and is_write and _is_queued_elsewhere(other, call, state):
+            if is_write and is_queued_before(other, call) and waits_for_approval(state, other.run_id):
                 return other
     return next((other for other in in_run if other.state in (State.DONE, State.NO_EFFECT, State.REJECTED)), None)
-
-
-def _is_queued_elsewhere(other: CallRow, call: CallRow, state: LedgerState) -> bool:
-    """Tell whether `other` came in an earlier reply than `call`, and its run still waits for a person."""
-    counts = state.open_counts
-    is_held = counts[other.run_id, State.WAITING] or counts[other.run_id, State.APPROVED]
-    return bool(is_held) and other.created_at < call.created_at and not are_of_one_reply(other, call)
 
 
 def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy) -> Refuse | None:

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import stamina
 
-from callgate.gate.gather import seconds_until
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
 from callgate.tools import ToolError
 from callgate.tools.results import Rendered, is_plain, render, truncate
-from callgate.user_code import Attempt, Invocation, invoke
+from callgate.user_code import Attempt, Invocation, invoke, seconds_until
 
 log = logging.getLogger("callgate")
 _ATTEMPTS = 3

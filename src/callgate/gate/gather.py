@@ -39,18 +39,13 @@ async def gather(
     amounts: dict[str, str] = {}
     if isinstance(call, ValidCall):
         given = RuleInput(call.tool, call.values, call.ctx.user)
-        verdict = await _verdict(call, policy, given, seconds_until(deadline))
+        verdict = await _verdict(call, policy, given, user_code.seconds_until(deadline))
         if verdict and verdict.action != "deny":
             try:
                 amounts = policy.amounts(given)
             except Undecided as error:
                 verdict = Verdict("deny", "limit", f"A limit could not be decided: {error}.", matched=verdict.matched)
     return Proposal(call, verdict, amounts, time.monotonic() >= deadline, deny_reason)
-
-
-def seconds_until(deadline: float) -> float:
-    """Return how long one of the application's functions may take, given a run's deadline."""
-    return max(min(user_code.HOOK_SECONDS, deadline - time.monotonic()), 0)
 
 
 async def _verdict(call: ValidCall, policy: Policy, given: RuleInput, seconds: float) -> Verdict | None:

@@ -21,7 +21,7 @@ from callgate.errors import LedgerError
 from callgate.gate import outcomes
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions
-from callgate.gate.gather import Proposal, gather, seconds_until
+from callgate.gate.gather import Proposal, gather
 from callgate.gate.queue import CallQueue
 from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
@@ -102,7 +102,7 @@ class Pipeline:
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, seconds_until(deadline))
+        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
 
     async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
         """Prepare a round for the calls that have ended here, and for those whose turn it is."""

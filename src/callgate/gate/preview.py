@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from callgate import user_code
 from callgate.gate import submit
 from callgate.gate.decide import FIRST, Decision, Start, add_needs, decide
 from callgate.gate.gather import Proposal, gather
@@ -31,7 +30,7 @@ class Preview(NamedTuple):
     ) -> "Preview":
         (call,) = submission.calls
         ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id, runtime.deps)
-        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, user_code.HOOK_SECONDS)
+        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx)
         return cls(submission, await gather(validated, policy), policy)
 
     def needs(self) -> Needs:

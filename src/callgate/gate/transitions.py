@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from callgate.errors import Conflict
-from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait, are_of_one_reply
+from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait, is_queued_before, waits_for_approval
 from callgate.gate.outputs import key_taken, repeat_of
 from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
 from callgate.jsontext import dumps
@@ -125,7 +125,7 @@ def update_status(state: LedgerState, run: RunRow) -> None:
     if run.door == Door.AGENT or run.status == Status.STOPPED:
         return
     counts = state.open_counts
-    if counts[run.id, State.WAITING] or counts[run.id, State.APPROVED]:
+    if waits_for_approval(state, run.id):
         set_status(run, Status.WAITING, WAITING_REASON)
     elif counts[run.id, State.RUNNING] or counts[run.id, State.PROPOSED]:
         set_status(run, Status.RUNNING)
@@ -142,7 +142,7 @@ def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> Non
     if start.probe_until:
         state.breakers[call.tool].open_until = start.probe_until
     for other in state.calls_with(call.fingerprint) if call.effect == "write" else ():
-        if other.state == State.PROPOSED and other.created_at < call.created_at and not are_of_one_reply(other, call):
+        if is_queued_before(other, call):
             move(state, other, State.SKIPPED, Cause.REPEAT, f"A later call ({call.id}) has run in its place.")
     if call.state == State.RUNNING:  # A read that is taken over stays in its state.
         call.cause = str(start.cause)

@@ -1,6 +1,7 @@
 """The first stage: is this a well-formed call of a tool that the gate has?"""
 
 import logging
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from callgate.tools import Context, Tool
 from callgate.tools.arguments import MAX_BYTES, Invalid, parse, printable
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.tool import Arguments
-from callgate.user_code import HookTimeout, call_hook
+from callgate.user_code import HookTimeout, call_hook, seconds_until
 
 log = logging.getLogger("callgate")
 
@@ -59,9 +60,9 @@ class ValidCall(_Call):
 
 
 async def validate(
-    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, seconds: float
+    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, deadline: float = math.inf
 ) -> ValidCall | InvalidCall:
-    """Check a call against its tool's schema. The application's own validators get `seconds` to return."""
+    """Check a call against its tool's schema. The application's own validators must return by `deadline`."""
     tool = catalogue.tools.get(name) if isinstance(name, str) else None
     if tool is None:
         name = printable(str(name), 200)
@@ -69,7 +70,7 @@ async def validate(
         return _invalid(name, reason, arguments, catalogue.secrets, None)
     try:
         if tool.has_validators:
-            read, ctx, business_key = await call_hook(_read, tool, arguments, ctx, seconds=seconds)
+            read, ctx, business_key = await call_hook(_read, tool, arguments, ctx, seconds=seconds_until(deadline))
         else:
             read, ctx, business_key = _read(tool, arguments, ctx)
     except Invalid as error:

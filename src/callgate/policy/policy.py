@@ -64,6 +64,7 @@ class Policy:
         written = [entry for entry in entries if isinstance(entry, Rule)]
         self.rules = _numbered(written, "rule")
         self._as_written = dict(zip(self.rules, written, strict=True))
+        self._identities: dict[str, dict[Rule, str]] = {}
         self.limits = _numbered([entry for entry in entries if isinstance(entry, Limit)], "limit")
         given = [entry for entry in entries if isinstance(entry, Settings)]
         if len(given) > 1:
@@ -157,8 +158,11 @@ class Policy:
 
     def _ask_of(self, rule: Rule, tool: str) -> Ask:
         reason, approvers = rule.reason or f"{rule.name} asks for approval.", rule.approvers or self.settings.approvers
-        rules = self.rules_for(tool)
-        identity = dict(zip(rules, _identities([self._as_written[each] for each in rules]), strict=True))[rule]
+        if tool not in self._identities:
+            rules = self.rules_for(tool)
+            as_written = [self._as_written[each] for each in rules]
+            self._identities[tool] = dict(zip(rules, _identities(as_written), strict=True))
+        identity = self._identities[tool][rule]
         return Ask(rule.name, reason, list(approvers), rule.self_approval, rule.expires, identity)
 
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from callgate import user_code
 from callgate.blocking import run_blocking
 from callgate.gate import Gate
 from callgate.gate.decide import add_needs, decide
@@ -97,7 +96,7 @@ class Replay:
         if recorded.tool not in self._catalogue.tools:
             return "tool gone"
         ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id, self._runtime.deps)
-        call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx, user_code.HOOK_SECONDS)
+        call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx)
         return "arguments no longer valid" if isinstance(call, InvalidCall) else await gather(call, self._policy)
 
     def _play(self, played: "_Move", proposal: Proposal | str, user: User) -> Change | None:
