@@ -15,6 +15,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from people import APPROVER
 from callgate import Agent, Gate, tool
 from callgate.testing import FakeProvider, call, http_error
 
@@ -32,7 +33,7 @@ replies = [call("CONTENT"), call("pay", note="CONTENT", password="CANARY")], htt
 with FakeProvider(*replies) as fake:
     agent = Agent(fake.model("chat"), Gate([pay], ledger="sqlite://"), name="desk")
     run = agent.run_sync("CONTENT", user="u", conversation="c")
-    agent.gate.approve_sync(run.waiting[0].id, by="lead")
+    agent.gate.approve_sync(run.waiting[0].id, by=APPROVER)
     assert [agent.resume_sync(run.id).status for _ in range(2)] == ["failed", "done"]
 found = json.loads(reader.get_metrics_data().to_json())["resource_metrics"][0]["scope_metrics"][0]["metrics"]
 print(json.dumps([

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import pytest
 from gate.rig import reply, states, until
+from people import APPROVER
 from pydantic import AfterValidator
 
 from callgate import Agent, Budget, ConfigError, Conflict, allow, ask, tool
@@ -108,7 +109,7 @@ def test_a_passing_failure_leaves_an_approved_call_for_a_later_try(gates, short_
     agent = Agent(ScriptedModel(call("pay", invoice=1), "Paid."), gate)
     released.set()
     run = agent.run_sync("Go", user="u")
-    gate.approve_sync(run.waiting[0].id, by="lead")
+    gate.approve_sync(run.waiting[0].id, by=APPROVER)
     released.clear()
     assert ((held := agent.resume_sync(run.id)).status, states(held)) == ("waiting", ["approved"])
     released.set()
@@ -124,7 +125,7 @@ def test_an_approved_call_runs_after_its_runs_time_is_spent(sqlite_gates):
     gate = sqlite_gates([slow, pay], [ask("pay", lambda args, user: not time.sleep(0.01))])
     agent = Agent(ScriptedModel([call("slow"), call("pay", invoice=1)]), gate, budget=Budget(seconds=1.5))
     run = agent.run_sync("Go", user="u")
-    gate.approve_sync(run.waiting[0].id, by="lead")
+    gate.approve_sync(run.waiting[0].id, by=APPROVER)
     assert states(agent.resume_sync(run.id)) == ["failed", "done"]
 
 
@@ -132,7 +133,7 @@ def test_your_own_loop_is_told_to_handle_the_response_again(sqlite_gates, short_
     gate = sqlite_gates([pay], [ask("pay", lambda *_: released.wait())])
     handle = partial(gate.handle_sync, reply(("pay", {"invoice": 1})), user="u", conversation="c")
     released.set()
-    gate.approve_sync(handle().waiting[0].id, by="lead")
+    gate.approve_sync(handle().waiting[0].id, by=APPROVER)
     released.clear()
     with pytest.raises(Conflict, match="Handle the response again"):
         handle()
@@ -159,7 +160,7 @@ def test_load_user_does_not_outlast_the_budget(sqlite_gates, endless_time_out, h
     gate = sqlite_gates([pay], load_user=hang)
     agent = Agent(ScriptedModel(call("pay", invoice=1)), gate, budget=Budget(seconds=1))
     run = agent.run_sync("Go", user="u")
-    gate.approve_sync(run.waiting[0].id, by="lead")
+    gate.approve_sync(run.waiting[0].id, by=APPROVER)
     assert states(agent.resume_sync(run.id)) == ["approved"]
 
 

@@ -27,6 +27,9 @@ class Conflict(CallgateError):
 class LedgerError(CallgateError):
     """The ledger can't be read or written."""
 
+    calls: tuple[str, ...] = ()
+    """The ids of the writes that had run when it failed. Don't make those again."""
+
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The nearest right spelling as a sentence to append, or nothing."""

@@ -9,6 +9,8 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
 
+APPROVER = "approver"
+"""The role that answers for a call where the policy names no approvers."""
 _NAME = re.compile("[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from callgate import User, allow, ask, deny, tool
 
-LEAD = User("lead", roles=["lead"])
+LEAD = User("lead", roles=["lead", "approver"])
 POLICY = [allow("*"), ask("pay", approvers="lead"), deny("wipe", when='!("admin" in user.roles)')]
 
 

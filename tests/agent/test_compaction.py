@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from people import APPROVER
 from sdk_types import check_request
 
 from callgate import Agent, Budget, Model, allow, ask, limit, tool
@@ -105,7 +106,7 @@ def test_overflow_again_and_again_with_all_that_carries_over(talk, gates):
     talk.chat(10)
     assert len(talk.overflows) >= 2 and "THE-SUMMARY" in talk.sent and "question-0" not in talk.sent
 
-    talk.gate.approve_sync(waiting.waiting[0].id, by="lead")
+    talk.gate.approve_sync(waiting.waiting[0].id, by=APPROVER)
     talk.replies = [http_error(400, code="context_length_exceeded"), "Paid."]
     resumed = talk.agent().resume_sync(waiting.id)
     assert (resumed.text, resumed.calls[0].state) == ("Paid.", "done")
@@ -165,7 +166,7 @@ def test_an_outage_during_a_retelling_loses_nothing(talk):
 def test_another_model_or_api_takes_over_a_waiting_run(talk, to):
     talk.chat(1)
     run = talk.say("Pay", call("pay", cents=77))
-    talk.gate.approve_sync(run.waiting[0].id, by="lead")
+    talk.gate.approve_sync(run.waiting[0].id, by=APPROVER)
     talk.replies = [call("page", number=5), "Paid."]
     model = Model(to, base_url=f"{talk.provider.url}/v1", api_key="key")
     assert talk.agent(model, instructions="New.").resume_sync(run.id).text == "Paid."
@@ -191,7 +192,7 @@ def test_a_purge_in_mid_conversation(talk, gates):
     assert "THE-SUMMARY" in talk.sent
     assert purge(runtime_of(talk.gate).ledger, user="u").kept == 1
 
-    talk.gate.approve_sync(waiting.waiting[0].id, by="lead")
+    talk.gate.approve_sync(waiting.waiting[0].id, by=APPROVER)
     talk.replies = ["Paid."]
     assert talk.agent().resume_sync(waiting.id).text == "Paid."
     assert "ORDER-7" in talk.sent

@@ -12,7 +12,7 @@ from sdk_types import check_request
 from callgate import Agent, Budget, ConfigError, Conflict, NotPermitted, Run, User, allow, ask, tool
 from callgate.testing import FakeProvider, broken, call, cut_off, delay, http_error
 
-LEAD = User("lead", roles=["lead"])
+LEAD = User("lead", roles=["lead", "approver"])
 
 
 @pytest.fixture(params=["responses", "chat", "anthropic"])

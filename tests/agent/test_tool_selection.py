@@ -3,6 +3,7 @@
 from itertools import pairwise, product
 
 import pytest
+from people import APPROVER
 from sdk_types import _fault, anthropic, check_request
 
 from callgate import Agent, Model, Router, Tool, User, allow, ask, deny
@@ -99,7 +100,7 @@ def test_the_offer_survives_a_wait_and_a_failure(api, provider, gates):
     seen, finding = Seen(), [call("find_tools", query="parcel"), call("invoice.delete", id=1)]
     provider.add(*seen.then(finding, http_error(500), "Deleted.", http_error(500), "Cooked."))
     run = agent().run_sync("Delete invoice 1", user="u", conversation="c")
-    agent().gate.approve_sync(run.waiting[0].id, by="lead")
+    agent().gate.approve_sync(run.waiting[0].id, by=APPROVER)
     assert agent().resume_sync(run.id).status == "failed"
     assert agent().resume_sync(run.id).text == "Deleted."
     assert agent().run_sync("List each recipe", user="u", conversation="c").status == "failed"

@@ -17,7 +17,7 @@ from callgate.testing.history import Refusal, checked_steps
 PATIENCE = 120
 APIS = ("responses", "chat", "anthropic")
 WRITES = ("reserve", "charge", "pay", "ship")
-LEAD = User("lead", roles=["lead"])
+LEAD = User("lead", roles=["lead", "approver"])
 POLICY = [allow("*"), ask("pay", approvers="lead"), limit("*", 10**6)]
 
 

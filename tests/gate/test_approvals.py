@@ -3,6 +3,7 @@
 import pytest
 import stamina
 from gate.rig import reply
+from people import APPROVER
 
 from callgate import Gate, ToolError, User, allow, ask, deny, limit, settings, tool
 from callgate.gate.states import Cause
@@ -29,7 +30,7 @@ def test_an_approval_does_not_cover_an_ask_that_was_not_shown(gates, says, first
     listed = set()
     routine = ask("pay", lambda args, user: first_still_matches or not listed)
     gate = gates([pay], [routine, ask("pay", lambda args, user: args["to"] in listed, **says)])
-    first = gate.approve_sync(send(gate).id, by="lead")
+    first = gate.approve_sync(send(gate).id, by=APPROVER)
     listed.add("acme")
     again = send(gate)
     assert (again.id, again.state, again.approver, len(again.asks)) == (
@@ -38,19 +39,19 @@ def test_an_approval_does_not_cover_an_ask_that_was_not_shown(gates, says, first
         None,
         1 + first_still_matches,
     )
-    gate.approve_sync(first.id, by="lead")
+    gate.approve_sync(first.id, by=APPROVER)
     assert send(gate).state == "done"
 
 
 def test_an_approval_does_not_cover_another_lambda_in_the_same_place(sqlite_gates):
     gate = sqlite_gates([pay], [ask("pay", lambda args, user: args["to"] != "")])
-    gate.approve_sync(send(gate).id, by="lead")
+    gate.approve_sync(send(gate).id, by=APPROVER)
     assert send(sqlite_gates([pay], [ask("pay", lambda args, user: args["to"] == "acme")])).state == "waiting"
 
 
 def test_an_approval_does_not_cover_an_unknown_call_that_came_after_it(gates):
     gate = gates([pay], [allow("pay"), ask("pay", 'args.to == "acme"')])
-    gate.approve_sync(send(gate).id, by="lead")
+    gate.approve_sync(send(gate).id, by=APPROVER)
     assert send(gate, "broken").state == "unknown"
     assert [each.rule for each in send(gate).asks] == ["rule 2", "unknown"]
 
@@ -60,7 +61,7 @@ def test_an_approval_does_not_cover_an_unknown_call_that_came_after_it(gates):
 )
 def test_an_approval_outlasts_a_policy_that_is_reordered_or_asks_less(gates, later):
     gate = gates([pay], [ask("pay"), ask("pay", "true")])
-    gate.approve_sync(send(gate).id, by="lead")
+    gate.approve_sync(send(gate).id, by=APPROVER)
     assert send(gates([pay], later)).state == "done"
 
 
@@ -83,7 +84,7 @@ def story(name):
         return gate.handle_sync(response, user=user, conversation=user.id).calls
 
     calls = handle("allow", "ask")
-    gate.approve_sync(calls[1].id, by="lead")
+    gate.approve_sync(calls[1].id, by=APPROVER)
     calls += [*handle("ask"), *handle("refuse", "raise")]
     calls += [gate.call_sync("act", {"kind": "deny", "number": n}, user=user) for n in range(10)]
     calls += [gate.call_sync("act", {"kind": "allow", "number": n}, user=user) for n in range(2)]
@@ -103,5 +104,5 @@ def test_the_name_of_a_rule_changes_nothing():
 def test_rejections_by_a_process_with_no_policy_still_block_the_user(gates):
     gate, operator = gates([pay], [settings(block_after_alert="1h")]), gates([])
     for waiting in [send(gate, str(number)) for number in range(11)]:
-        operator.reject_sync(waiting.id, by="lead")
+        operator.reject_sync(waiting.id, by=APPROVER)
     assert (send(gate).state, send(gate).rule) == ("denied", "blocked")

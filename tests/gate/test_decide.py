@@ -72,7 +72,7 @@ def approved(*shown):
 
     def step(case):
         asks = [each for place, each in enumerate(case.proposal.verdict.asks) if not shown or place in shown]
-        call_is("approved", approver="lead", approver_roles='["lead"]', asks=write_asks(asks))(case)
+        call_is("approved", approver="lead", approver_roles='["lead", "approver"]', asks=write_asks(asks))(case)
 
     return step
 

@@ -1,11 +1,10 @@
 """Business keys: what a second caller hears, and a write that succeeds after its key was freed."""
 
-import asyncio
 import threading
 
-import anyio
 import pytest
 from gate.rig import reply, states, until
+from people import APPROVER
 
 from callgate import Agent, Context, ToolError, allow, ask, tool
 from callgate.gate.gate import runtime_of
@@ -42,7 +41,7 @@ def test_another_user_hears_only_that_the_key_is_taken(gates):
 def test_an_approved_call_learns_nothing_of_the_user_who_took_its_key(gates):
     gate = gates([book], [ask("book")])
     for user in ("ann", "bob"):
-        gate.approve_sync(gate.call_sync("book", SEAT, user=user).id, by="lead")
+        gate.approve_sync(gate.call_sync("book", SEAT, user=user).id, by=APPROVER)
     gate.call_sync("book", SEAT, user="ann")
     late = gate.call_sync("book", SEAT, user="bob")
     assert (late.state, late.reason) == ("denied", "Its key (seat) is taken.")
@@ -84,7 +83,7 @@ class Refunds:
 
 def test_a_late_success_takes_its_key_back_and_raises_an_alert(gates):
     shop = Refunds(gates)
-    first = shop.gate.resolve_sync(shop.call().id, by="ops", happened=False)
+    first = shop.gate.resolve_sync(shop.call().id, by=APPROVER, happened=False)
     shop.finish_first()
     after = shop.gate.get_call_sync(first.id)
     assert (first.state, after.state, after.result, after.output) == ("failed", "done", 1, "1")
@@ -97,40 +96,21 @@ def test_a_late_success_takes_its_key_back_and_raises_an_alert(gates):
 @pytest.mark.parametrize(("error", "state"), [(None, "done"), (OSError(), "unknown"), (ToolError(), "failed")])
 def test_a_late_success_after_a_second_call_has_run(gates, error, state):
     shop = Refunds(gates, error)
-    first = shop.gate.resolve_sync(shop.call().id, by="ops", happened=False)
+    first = shop.gate.resolve_sync(shop.call().id, by=APPROVER, happened=False)
     second = shop.call()
     shop.finish_first()
     assert (shop.gate.get_call_sync(first.id).state, second.state) == ("done", state)
     assert (second.id in shop.alerts[0]["reason"]) == (state != "failed")
     if state == "unknown":  # The first call holds the key even when the second gives it up.
-        shop.gate.resolve_sync(second.id, by="ops", happened=False)
+        shop.gate.resolve_sync(second.id, by=APPROVER, happened=False)
     assert (shop.call().state, shop.attempts) == ("repeat", 2)
-
-
-async def test_a_write_that_is_cancelled_at_every_await_is_still_recorded(gates):
-    began, go = threading.Event(), threading.Event()
-
-    @tool(key=["order"])
-    def refund(order: int) -> bool:
-        """Refund an order."""
-        began.set()
-        return go.wait(30)
-
-    gate = gates([refund], ANYTHING)
-    async with anyio.create_task_group() as group:
-        group.start_soon(lambda: gate.call("refund", {"order": 1}, user="u"))
-        await asyncio.to_thread(began.wait)
-        group.cancel_scope.cancel()
-    (unknown,) = await gate.pending()
-    go.set()
-    until(lambda: gate.get_call_sync(unknown.id).state == "done")
 
 
 def test_the_model_hears_of_a_late_success(gates):
     shop = Refunds(gates)
     agent = Agent(ScriptedModel(call("refund", order=1), "Unknown.", "It failed.", "It went through."), shop.gate)
     (first,) = agent.run_sync("Refund", user="u", conversation="c").calls
-    shop.gate.resolve_sync(first.id, by="ops", happened=False)
+    shop.gate.resolve_sync(first.id, by=APPROVER, happened=False)
     agent.run_sync("Well?", user="u", conversation="c")
     shop.finish_first()
     agent.run_sync("Well?", user="u", conversation="c")

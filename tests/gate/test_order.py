@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 from gate.rig import reply, states
+from people import APPROVER
 
 from callgate import Agent, Budget, Gate, ToolError, allow, ask, deny, limit, tool
 from callgate.gate.gate import runtime_of
@@ -74,7 +75,7 @@ def test_a_write_behind_a_waiting_one_is_decided_after_that_one_has_run(gates, b
     )
     first = send()
     assert states(first) == ["waiting", "proposed", "proposed"]
-    gate.approve_sync(first.waiting[0].id, by="lead")
+    gate.approve_sync(first.waiting[0].id, by=APPROVER)
     assert (states(send()), bank.balance) == (["done", "done", "denied"], 0)
 
 
@@ -105,9 +106,9 @@ def test_a_write_behind_one_that_was_not_approved_is_skipped(gates, bank, door, 
 def test_a_write_that_a_person_approved_on_its_own_still_runs(gates, bank, door):
     send = door(gate := gates(bank.tools, [ask("*")]), PAY, MARK)
     pay, mark = send().waiting
-    gate.approve_sync(mark.id, by="lead")
+    gate.approve_sync(mark.id, by=APPROVER)
     assert states(send()) == ["waiting", "approved"]
-    gate.reject_sync(pay.id, by="lead")
+    gate.reject_sync(pay.id, by=APPROVER)
     assert (states(send()), bank.effects) == (["rejected", "done"], ["mark_paid"])
 
 
@@ -116,7 +117,7 @@ def test_asking_for_both_again_gets_the_second_no_further(gates, bank, is_reject
     gate = gates(bank.tools, [allow("*"), ask("pay")])
     (waiting,) = gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").waiting
     if is_rejected:
-        gate.reject_sync(waiting.id, by="lead")
+        gate.reject_sync(waiting.id, by=APPROVER)
     again = gate.handle_sync(reply(PAY, MARK, id="again"), user="u", conversation="c")
     assert (states(again), bank.effects) == (["repeat", "skipped"], [])
 
@@ -124,7 +125,7 @@ def test_asking_for_both_again_gets_the_second_no_further(gates, bank, is_reject
 @pytest.mark.parametrize("run_id", [None, "a new run"])
 def test_asking_for_both_again_after_the_approval_runs_both_once(gates, bank, run_id):
     gate = gates(bank.tools, [allow("*"), ask("pay")])
-    gate.approve_sync(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").waiting[0].id, by="lead")
+    gate.approve_sync(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").waiting[0].id, by=APPROVER)
     again = gate.handle_sync(reply(PAY, MARK, id="again"), user="u", conversation="c", run_id=run_id)
     assert states(again) == ["done", "done"]
     assert states(gate.handle_sync(reply(PAY, MARK), user="u", conversation="c")) == ["done", "skipped"]
@@ -136,7 +137,7 @@ def test_a_queued_write_that_is_asked_for_alone_keeps_its_place(gates, bank):
     agent = Agent(ScriptedModel([call(*PAY), call(*MARK)], call(*MARK), "Not yet.", "Done."), gate)
     first = agent.run_sync("Pay", user="u", conversation="c")
     assert (states(agent.run_sync("Mark it", user="u", conversation="c")), bank.effects) == (["repeat"], [])
-    gate.approve_sync(first.waiting[0].id, by="lead")
+    gate.approve_sync(first.waiting[0].id, by=APPROVER)
     assert (states(agent.resume_sync(first.id)), bank.effects) == (["done", "done"], ["pay", "mark_paid"])
 
 
@@ -145,10 +146,10 @@ def test_a_queued_write_that_nobody_comes_back_to_ends_and_can_be_purged(gates, 
     gate = gates(bank.tools, [allow("*"), ask("pay", expires="1h" if end == "rejected" else 1)])
     pay, mark = gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").calls
     if end == "rejected":
-        gate.reject_sync(pay.id, by="lead")
+        gate.reject_sync(pay.id, by=APPROVER)
     else:
         if end == "run elsewhere":
-            gate.approve_sync(pay.id, by="lead")
+            gate.approve_sync(pay.id, by=APPROVER)
             assert gate.call_sync(*PAY, user="u", conversation="c").state == "done"
         time.sleep(1.05)
         gate.recover_sync()
@@ -174,7 +175,7 @@ async def test_the_work_for_a_reply_grows_in_line_with_its_writes(tmp_path, bank
                 start, handled = next(counter), await gate.handle(response, user="u", conversation="c")
                 if kind == "approved":
                     for each in handled.waiting:
-                        await gate.approve(each.id, by="lead")
+                        await gate.approve(each.id, by=APPROVER)
                     handled = await gate.handle(response, user="u", conversation="c")
                 assert handled.calls[-1].state == {"waiting": "waiting", "queued": "proposed"}.get(kind, "done")
                 return next(counter) - start

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from gate.rig import until
+from people import APPROVER
 
 from callgate import (
     Conflict,
@@ -92,7 +93,7 @@ def test_the_same_write_in_one_run(gates, repeatable, second):
 
 def test_a_rejected_write_is_not_asked_again_in_its_run(gates):
     gate = gates([tool(Service().act)])
-    gate.reject_sync(act(gate, run_id="r").id, by="lead", reason="No.")
+    gate.reject_sync(act(gate, run_id="r").id, by=APPROVER, reason="No.")
     again = act(gate, run_id="r")
     assert again.state == "repeat" and "No." in again.output
 
@@ -109,7 +110,7 @@ def test_a_ref_names_one_call(gates):
     gate = gates([tool(service.act, repeatable=True)])
     waiting = act(gate, ref="a")
     assert act(gate, ref="a") == waiting
-    gate.approve_sync(waiting.id, by="lead")
+    gate.approve_sync(waiting.id, by=APPROVER)
     assert [act(gate, ref=ref).id for ref in "bba"] == [waiting.id] * 3 and len(service.keys) == 1
 
 
@@ -125,7 +126,7 @@ def test_two_approvals_of_one_business_key_give_one_write(gates):
     service = Service()
     gate = gates([tool(service.act, key=["order"])], [ask("act")])
     for user in "uv":
-        gate.approve_sync(act(gate, user).id, by="lead")
+        gate.approve_sync(act(gate, user).id, by=APPROVER)
     assert [act(gate, user).state for user in "uv"] == ["done", "denied"] and len(service.keys) == 1
 
 

@@ -7,6 +7,7 @@ import stat
 import time
 
 import pytest
+from people import APPROVER
 from pydantic import BaseModel, SecretStr, field_validator
 
 from callgate import Agent, Gate, LedgerError, Tool, ToolError, User, allow, ask, limit, settings, tool
@@ -39,7 +40,7 @@ def problems(gate, seal=None):
 def test_each_move_is_an_event_with_who_what_and_why(gates):
     gate = gates([save], [ask("save", name="large")])
     user = User("u", ip="192.0.2.1", request_id="req-1")
-    gate.approve_sync(gate.call_sync("save", {"n": 1}, user=user).id, by="lead")
+    gate.approve_sync(gate.call_sync("save", {"n": 1}, user=user).id, by=APPROVER)
     gate.call_sync("save", {"n": 1}, user=user)
     *_, last = log = events(gate)
     assert [event["outcome"] for event in log] == ["waiting", "approved", "running", "done"]
@@ -212,7 +213,7 @@ def test_purge_erases_text_but_not_open_calls_quotas_or_the_chain(gates, ledger,
     left = everything_in(gate)
     assert (purged.runs, purged.kept) == (1, 1) and "GONE" not in left and "OPEN" in left and "OTHER" in left
     assert all(b"GONE" not in path.read_bytes() for path in tmp_path.glob("ledger.db*"))
-    gate.approve_sync(waiting.waiting[0].id, by="lead")
+    gate.approve_sync(waiting.waiting[0].id, by=APPROVER)
     assert agent.resume_sync(waiting.id).status == "done" and "GONE" not in json.dumps(model.requests[-1])
     assert purge(ledger_of(gate), older_than=0).runs == 2 and "OPEN" not in everything_in(gate)
     assert gate.call_sync("save", {"n": 1}, user="u").state == "denied"

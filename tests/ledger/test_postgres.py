@@ -6,6 +6,7 @@ import psycopg
 import pytest
 import stamina
 from gate.rig import reply
+from people import APPROVER
 from servers import RoundTrips
 
 from callgate import Gate, LedgerError, User, allow, ask, limit, settings, tool
@@ -49,7 +50,7 @@ def test_an_allowed_call_takes_four_round_trips(trips, name, options):
 def test_an_approved_write_takes_ten_round_trips_in_all(trips):
     with Gate([refund], [ask("*"), *LIMITS], trips.url) as gate:
         before = trips.count
-        gate.approve_sync(gate.call_sync("refund", {"order": 1}, user="u").id, by="lead")
+        gate.approve_sync(gate.call_sync("refund", {"order": 1}, user="u").id, by=APPROVER)
         assert gate.call_sync("refund", {"order": 1}, user="u").state == "done"
         assert trips.count - before == 10
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from people import APPROVER
 
 from callgate import Agent, ConfigError, Tool, User, allow, deny, tool
 from callgate.mcp import connect
@@ -238,7 +239,7 @@ def test_the_tool_list_changes(raws, connected, sqlite_gates):
         raw.lists(spec("b", required=["n"]), "c", "d", "notify")
         run(gate, "s__notify")
         until(lambda: "s__c" in gate.tools)
-        gate.approve_sync(waiting.waiting[0].id, by="lead")
+        gate.approve_sync(waiting.waiting[0].id, by=APPROVER)
         done = agent.resume_sync(waiting.id)
     assert [(c.state, c.rule) for c in done.calls] == [("denied", "changed"), ("invalid", None)]
     assert "no tool named" in done.calls[1].output

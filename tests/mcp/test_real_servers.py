@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from mcp import types
+from people import APPROVER
 
 from callgate import Agent, User
 from callgate.cli import main
@@ -66,7 +67,7 @@ def test_an_agent_writes_a_file_and_commits_it(repo, tmp_path, sqlite_gates):
         agent = Agent(provider.model("responses"), gate)
         run = agent.run_sync("Write a note and commit it", user=User("u", repo=str(repo)))
         assert "Add a note" not in git(repo, "log")
-        gate.approve_sync(run.waiting[0].id, by="lead")
+        gate.approve_sync(run.waiting[0].id, by=APPROVER)
         run = agent.resume_sync(run.id)
     assert [c.state for c in run.calls] == ["done", "done", "done", "invalid", "done", "done"]
     assert run.calls[1].output == "안녕" and "note.txt" in run.calls[2].output

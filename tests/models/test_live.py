@@ -4,6 +4,7 @@ import os
 from typing import Annotated
 
 import pytest
+from people import APPROVER
 from pydantic import Field
 
 import callgate
@@ -47,7 +48,7 @@ async def test_a_write_waits_and_runs_once(model, gate, orders):
     agent = callgate.Agent(model, gate, instructions="Use the tools. Don't ask for confirmation.")
     run = await agent.run("Order 12 more pens.", user="u1")
     assert (run.status, orders) == ("waiting", []), run.reason
-    await gate.approve(run.waiting[0].id, by="lead")
+    await gate.approve(run.waiting[0].id, by=APPROVER)
     assert ((await agent.resume(run.id)).status, orders) == ("done", [12])
 
 

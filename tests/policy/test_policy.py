@@ -23,7 +23,7 @@ from callgate import (
 )
 from callgate.testing import ScriptedModel, call
 
-LEAD = User("lead", roles=["lead"])
+LEAD = User("lead", roles=["lead", "approver"])
 
 
 @tool

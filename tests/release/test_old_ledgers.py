@@ -11,14 +11,16 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from release.old_app import APIS, AUDIT_KEY, LEAD, QUEUED, STRANGER, USER, agent, new_gate
+from release.old_app import APIS, AUDIT_KEY, QUEUED, STRANGER, USER, agent, new_gate
 
+from callgate import User
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Transaction, access, audit, postgres, sqlite
 from callgate.ledger.migrate import migrations
 from callgate.review import Replay
 from callgate.testing import call
 
+LEAD = User("lead", roles=["lead", "approver"])
 RELEASED = {1: "9b29662c87b025dfcf8d705b29f64025f1955570b8ed46cf0b6578f490c7424d"}
 """Each format, and the SHA-256 of the migration that made it."""
 

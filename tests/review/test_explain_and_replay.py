@@ -5,7 +5,7 @@ from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.review import Replay, explain
 
-LEAD = User("lead", roles=["lead"])
+LEAD = User("lead", roles=["lead", "approver"])
 POLICY = [allow("*"), ask("refund", "args.cents > 100", approvers="lead"), deny("refund", "args.cents > 1000")]
 
 

@@ -3,7 +3,7 @@ import os
 from contextlib import suppress
 
 from benchmarks.faults import bank
-from callgate import Agent, Conflict, Gate, Model, allow, ask, tool
+from callgate import Agent, Conflict, Gate, Model, User, allow, ask, tool
 from callgate.mcp import connect
 
 os.environ["CALLGATE_LEASE_SECONDS"] = "2"  # Less to wait out after the kill.
@@ -31,7 +31,7 @@ async def pause(url):
 async def resume(url):
     resumed = agent(url, ask)
     with suppress(Conflict):
-        await resumed.gate.approve((await resumed.gate.get_run("run")).calls[0].id, by="lead")
+        await resumed.gate.approve((await resumed.gate.get_run("run")).calls[0].id, by=User("lead", roles=["approver"]))
     await resumed.resume("run")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from callgate.cli import terminal
 from callgate.cli.loading import uses_ledger
 from callgate.gate import Call, Gate
-from callgate.ledger.ledger import default_url
+from callgate.ledger.location import default_url
 
 _PASSWORD = re.compile(r"(://[^:/@]*:).*(?=@)|(password=)[^&]*", re.IGNORECASE)
 

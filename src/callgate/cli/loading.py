@@ -16,7 +16,8 @@ from callgate.cli import exits
 from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
-from callgate.ledger.ledger import Ledger, NoLedger, existing_only
+from callgate.ledger.ledger import Ledger
+from callgate.ledger.location import NoLedger, existing_only
 from callgate.models import Model
 from callgate.user import User
 

@@ -9,7 +9,7 @@ import typer
 
 from callgate.cli import terminal
 from callgate.errors import ConfigError
-from callgate.user import User
+from callgate.user import APPROVER, User
 
 _DEFAULT_USER = "cli-user"
 _APP = "A Python file, a module, either with :NAME, a folder with app.py, a .toml file, or an example's name."
@@ -89,7 +89,7 @@ def acting_user(
 
 def approver(by: str | None, roles: list[str] | None, tenant: str | None) -> User:
     """The person at the terminal."""
-    return User(_login() if by is None else by, split_roles(roles), tenant)
+    return User(_login() if by is None else by, dict.fromkeys([*split_roles(roles), APPROVER]), tenant)
 
 
 def split_roles(roles: Iterable[str] | None) -> list[str]:

@@ -126,7 +126,7 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
 async def _answered(agent: Agent, run: Run, user: User, approve: bool) -> Run:
     """Answer each waiting call as someone who may, and go on."""
     for call in run.waiting:
-        approver = User(f"{user.id[:100]}-approver", [role for ask in call.asks for role in ask.approvers], user.tenant)
+        approver = User(f"{user.id[:100]}-approver", [role for ask in call.asks for role in ask.roles], user.tenant)
         if approve:
             await agent.gate.approve(call.id, by=approver)
         else:

@@ -20,11 +20,12 @@ _MAX_REASON = 2000
 async def pending(runtime: Runtime, by: User | None) -> list[Call]:
     await sweep(runtime)
     calls = await runtime.ledger.read(lambda tx: queries.open_calls(tx, None if by is None else by.tenant or ""))
-    return [
-        call_view(call)
-        for call in calls
-        if call.state in PENDING and not (by and objection(read_asks(call.asks), by, call.user_id))
-    ]
+    return [call_view(call) for call in calls if call.state in PENDING and not (by and objection_to(call, by))]
+
+
+def objection_to(call: CallRow, by: User) -> str | None:
+    """Say why this user may not answer for a call of their tenant, or return None."""
+    return objection(read_asks(call.asks), by, call.user_id, resolves=call.state == State.UNKNOWN)
 
 
 async def approve(runtime: Runtime, call_id: str, by: User, reason: str | None, seen_at: float | None = None) -> Call:
@@ -101,7 +102,7 @@ def _waiting_since(call: CallRow) -> float:
 
 
 def _check_may_answer(call: CallRow, by: User) -> None:
-    if why := objection(read_asks(call.asks), by, call.user_id):
+    if why := objection_to(call, by):
         raise NotPermitted(why)
 
 

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import stamina
 
+from callgate.cancellation import wait_despite_cancels
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
 from callgate.tools import ToolError
 from callgate.tools.results import Rendered, is_plain, render, truncate
+from callgate.tools.tool import UnsureError
 from callgate.user_code import Attempt, Invocation, invoke, seconds_until
 
 log = logging.getLogger("callgate")
@@ -102,19 +104,24 @@ class Execution:
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error
-        if isinstance(error, ToolError) and not (self.is_write and self._may_have_happened):
+        text, taints = None, False
+        if isinstance(error, ToolError):
             text = truncate(storable(self._scrub(str(error))), self.tool.max_result)
             taints = not self.tool.trusted  # A return type says nothing about an error's text.
-            reason = "The tool raised ToolError."
-            return Outcome(self.call, State.FAILED, Cause.TOOL, reason, error_text=text, taints=taints, healthy=True)
+            if not (self.is_write and (self._may_have_happened or isinstance(error, UnsureError))):
+                reason = "The tool raised ToolError."
+                return Outcome(self.call, State.FAILED, Cause.TOOL, reason, None, text, taints, healthy=True)
         if error is None and time.monotonic() >= self._deadline:
             return Outcome(self.call, State.FAILED, Cause.BUDGET, "The run's time ran out.")
         reason = f"It raised {type(error).__name__}." if error else f"It timed out after {self.tool.timeout:g} s."
+        if isinstance(error, UnsureError):
+            reason = "It reported an error."
         healthy = None if isinstance(error, (ToolError, *_NO_OUTAGE)) else False
         if self.tool.verify and await self._verify(None):
             reason += " A check found its effect."
             return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
-        return Outcome(self.call, State.UNKNOWN if self.is_write else State.FAILED, Cause.TOOL, reason, healthy=healthy)
+        state = State.UNKNOWN if self.is_write else State.FAILED
+        return Outcome(self.call, state, Cause.TOOL, reason, None, text and f"It said: {text}\n", taints, healthy)
 
     async def _render(self, value: Any) -> Rendered:
         """Render a result. A model's serialiser or a generator is the application's code, so it runs on a thread."""
@@ -215,15 +222,12 @@ class Executions:
             self._has_ended.clear()
             await self._has_ended.wait()
 
-    async def stop(self, *, cancel: bool) -> list[Execution]:
-        """Wait until all have ended, and return them. A cancel meanwhile ends them sooner, and is not raised."""
-        while unfinished := [task for task in self._tasks.values() if not task.done()]:
-            for task in unfinished if cancel else ():
+    async def stop(self) -> list[Execution]:
+        """Cancel all but the writes, wait until all have ended, and return them. A cancel meanwhile is not raised."""
+        for execution, task in self._tasks.items():
+            if execution.only_verifies or not execution.is_write:
                 task.cancel()
-            try:
-                await asyncio.wait(unfinished)
-            except asyncio.CancelledError:  # An anyio scope cancels again at every await.
-                cancel = True
+        await wait_despite_cancels(*self._tasks.values())
         return list(self._tasks)
 
     async def _run(self, execution: Execution) -> None:

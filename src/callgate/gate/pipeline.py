@@ -198,8 +198,8 @@ class Pipeline:
         return True
 
     async def _interrupt(self) -> None:
-        """Leave no call of ours running, neither in the event loop nor in the ledger."""
-        ended = await self._executions.stop(cancel=True)
+        """Cancel the reads, let a write finish, and record both. Cutting a write short would only make it unknown."""
+        ended = await self._executions.stop()
         try:
             await outcomes.record_interruption(self.runtime, self.lease, ended)
         except LedgerError:
@@ -209,8 +209,8 @@ class Pipeline:
             self._forget(ended)
 
     async def _record_later(self) -> None:
-        """Let what has started finish, and record it when the ledger is back. Cutting it short would lose more."""
-        ended = await self._executions.stop(cancel=False)
+        """Do the same after a failure, but record the outcomes when the ledger is back."""
+        ended = await self._executions.stop()
         for execution in ended:
             outcomes.record_when_possible(self.runtime, self.lease, execution)
         self._forget(ended)

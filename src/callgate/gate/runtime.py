@@ -63,7 +63,7 @@ class Runtime:
             commit(tx, state, self.ledger.chain_keys)
             return result, state.events
 
-        committed = await self.ledger.write(load_work_commit, durable=durable, on_commit=self._publish)
+        committed = await self.ledger.write(load_work_commit, durable=durable, on_commit=self._publish, user=key[:2])
         return committed[0]
 
     async def get_run(self, run_id: str) -> Run:

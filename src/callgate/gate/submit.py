@@ -8,7 +8,7 @@ from callgate.gate import runs
 from callgate.gate.decide import Refuse, are_of_one_reply, can_repeat
 from callgate.gate.gather import Proposal
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
-from callgate.gate.transitions import move, refuse, update_status
+from callgate.gate.transitions import mark_untrusted, move, refuse, update_status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import digest
 from callgate.ledger import LedgerState, Needs
@@ -40,6 +40,8 @@ class PartOfReply(NamedTuple):
     is_whole: bool
     runs_earlier_writes: bool
     """False where the framework's adapter starts a reply's writes in order by itself."""
+    untrusted: str | None = None
+    """The source of outside text that the model had read by then, and that came through no call of the gate's."""
 
 
 class Submission(NamedTuple):
@@ -146,6 +148,8 @@ def _propose_all(
     if isinstance(reply, Reply):
         runs.count_step(run, reply)
         run.text = None  # The run goes on, even if it had an answer.
+    if reply and reply.untrusted:
+        mark_untrusted(state, reply.untrusted)
     calls = [propose(state, run, call.id, validated[call.id], policy) for call in submission.calls]
 
     cut_off = None
@@ -179,7 +183,7 @@ def _place_in_part_of_reply(state: LedgerState, run: RunRow, call: CallRow, repl
     call.reply, call.step, run.steps = reply.id, reply.step, max(run.steps, reply.step)
     source = state.calls.get(state.conversation.untrusted_call or "")
     if source and are_of_one_reply(source, call):
-        call.untrusted = None  # The model proposed both before it saw the result of either.
+        call.untrusted = reply.untrusted  # The model proposed both before it saw the result of either.
 
 
 def _approved_equals(

@@ -11,7 +11,7 @@ from callgate.errors import ConfigError, Conflict, NotFound, did_you_mean
 from callgate.jsontext import storable
 from callgate.ledger.rows import Row
 from callgate.ledger.sql import Transaction, insert, update
-from callgate.user import User
+from callgate.user import APPROVER, User
 
 SCOPES = ("run", "approve", "delegate", "audit")
 SESSION_SECONDS = 12 * 3600
@@ -47,7 +47,8 @@ class KeyRow(Row):
     @property
     def user(self) -> User:
         """Who answers with this key."""
-        return User(self.name, self.roles, self.tenant)
+        roles = [*self.roles, APPROVER] if "approve" in self.scopes else self.roles
+        return User(self.name, dict.fromkeys(roles), self.tenant)
 
     def state(self, now: float) -> str:
         if self.revoked_at is not None:

@@ -2,17 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
-from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, TypeVar
 
 from callgate import databases
-from callgate.errors import ConfigError, LedgerError
+from callgate.errors import ConfigError
 from callgate.ledger.audit import ChainKeys
 from callgate.ledger.leases import Leases
+from callgate.ledger.location import NoLedger, locate_ledger
 from callgate.ledger.migrate import migrate, migrations, version_of
 from callgate.ledger.sql import Transaction
 from callgate.ledger.sqlite import SQLite
@@ -20,32 +18,11 @@ from callgate.ledger.workers import Database, Job
 
 T = TypeVar("T")
 _LOCK_SECONDS = 10.0
-_may_create = ContextVar("may_create", default=True)
-
-
-class NoLedger(LedgerError):
-    """There is no ledger at this address, and none was to be created."""
-
-
-@contextmanager
-def existing_only() -> Iterator[None]:
-    """Refuse, within this block, to open a file or a database that holds no ledger yet."""
-    token = _may_create.set(False)
-    try:
-        yield
-    finally:
-        _may_create.reset(token)
-
-
-def default_url() -> str:
-    return os.environ.get("CALLGATE_LEDGER") or "callgate.db"
 
 
 class Ledger:
     def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
-        self.url, create = os.fspath(url or default_url()), _may_create.get()
-        if not create and isinstance(path := databases.locate(self.url), Path) and not path.exists():
-            raise NoLedger(f"There is no ledger at {path}.")
+        self.url, create = locate_ledger(url)
         self.chain_keys = ChainKeys.from_environment()
         self.leases = Leases(self.write_blocking, _lease_seconds())
         self.database = self._open()
@@ -60,9 +37,14 @@ class Ledger:
             raise
 
     async def write(
-        self, work: Callable[[Transaction], T], *, durable: bool = False, on_commit: Callable[[T], object] = bool
+        self,
+        work: Callable[[Transaction], T],
+        *,
+        durable: bool = False,
+        on_commit: Callable[[T], object] = bool,
+        user: tuple[str, str] | None = None,
     ) -> T:
-        """Commit `work`; with `durable`, sync it to the disk.
+        """Commit `work`; with `durable`, sync it to the disk. `user` is the tenant and id whose lock it takes.
 
         A cancel takes effect once the commit has ended, and `on_commit` still gets the result.
         """

@@ -25,7 +25,7 @@ from callgate.ledger.rows import new_id
 from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
 from callgate.mcp.replies import definition_of, error_result, result_of
 from callgate.mcp.session import fits_protocol
-from callgate.user import User
+from callgate.user import APPROVER, User
 
 log = logging.getLogger("callgate.mcp")
 Reply = types.CallToolResult | types.InputRequiredResult
@@ -49,7 +49,7 @@ class Proxy:
     def __init__(self, gate: Gate, user: User, conversation: str, approver: str | None) -> None:
         self._gate, self._runtime, self._user = gate, runtime_of(gate), user
         self._conversation = ConversationKey.of(user, conversation).conversation
-        self._approver = None if approver is None else User(approver, tenant=user.tenant)
+        self._approver = None if approver is None else User(approver, [APPROVER], user.tenant)
         self._questions = Questions()
         self._unfinished = Tickets[str]()
         """The `ref` of each request whose outcome the client has yet to hear."""

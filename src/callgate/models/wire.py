@@ -78,6 +78,8 @@ class Reply(NamedTuple):
     """The provider's own word for why it stopped."""
     model: str = ""
     usage: Usage = field(default_factory=Usage)
+    untrusted: str | None = None
+    """The source of outside text that the model read while it made this turn, such as the provider's own search."""
 
 
 class Request(NamedTuple):

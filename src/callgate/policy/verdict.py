@@ -8,7 +8,8 @@ from pydantic import Field
 
 from callgate.jsontext import dumps, loads
 from callgate.policy.entries import Action, Rule
-from callgate.user import User
+from callgate.spelling import plain_spelling
+from callgate.user import APPROVER, User
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +19,23 @@ class Ask:
     rule: str
     reason: str
     approvers: list[str]
-    """Any one of these roles will do. With none, any user will."""
+    """Any one of these roles will do. `*` stands for any other user, and an empty list for the role `approver`."""
     self_approval: bool
     expires: float
     identity: Annotated[str | None, Field(exclude=True)] = field(default=None, repr=False)
     """Tells its rule from the others even after the policy is reordered, which renames rules that have no name."""
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles of which an approver needs one. It is empty where any other user will do."""
+        return [] if "*" in self.approvers else self.approvers or [APPROVER]
+
+
+_NEVER_ASKED = Ask("default", "", [], False, 0)
+_DEFAULT_ROLE = (
+    f'That is the role where the policy names no approvers. Give it with User(..., roles=["{APPROVER}"]), '
+    "or name your own roles in the policy's `approvers`."
+)
 
 
 class Verdict(NamedTuple):
@@ -41,14 +54,21 @@ def asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:
     return Verdict("ask", rules, reasons, tuple(asks), tuple(matched))
 
 
-def objection(asks: Sequence[Ask], approver: User, requester: str) -> str | None:
-    """Say why `approver` may not answer for a call of the user with the id `requester`, or return None."""
-    if approver.id == requester and not (asks and all(ask.self_approval for ask in asks)):
+def objection(asks: Sequence[Ask], approver: User, requester: str, *, resolves: bool = False) -> str | None:
+    """Say why `approver` may not answer for a call of the user with the id `requester`, or return None.
+
+    With `resolves`, the answer is what became of an unknown call, which its user can't know without a role.
+    """
+    is_requester = plain_spelling(approver.id) == plain_spelling(requester)
+    if is_requester and not (asks and all(ask.self_approval for ask in asks)):
         return f"{approver.id!r} caused this call, so someone else must answer for it."
-    for ask in asks:
-        if ask.approvers and not set(ask.approvers) & set(approver.roles):
-            roles = " or ".join(map(repr, ask.approvers))
-            return f"This call needs someone with the role {roles} ({ask.rule}), which {approver.id!r} lacks."
+    for ask in asks or [_NEVER_ASKED]:
+        if approver.id == requester and not ask.approvers and not resolves:
+            continue  # The rule says `self_approval`, and names no role.
+        if ask.roles and not set(ask.roles) & set(approver.roles):
+            roles = " or ".join(map(repr, ask.roles))
+            refusal = f"This call needs someone with the role {roles} ({ask.rule}), which {approver.id!r} lacks."
+            return refusal if ask.approvers else f"{refusal} {_DEFAULT_ROLE}"
     return None
 
 

@@ -137,7 +137,7 @@ def _all_stages(reached: list[tuple[str, str]]) -> list[Line]:
 
 
 def _needs(ask: Ask) -> str:
-    who = f"someone with the role {' or '.join(ask.approvers)}" if ask.approvers else "any user"
+    who = f"someone with the role {' or '.join(ask.roles)}" if ask.roles else "any user"
     own = "the user who caused it included" if ask.self_approval else "but not the user who caused it"
     return f"{ask.rule} needs {who}, {own}, within {spell_duration(ask.expires)}."
 

@@ -198,7 +198,7 @@ class _Move:
     def _approve(self, call: CallRow, approver: str | None, roles: str | None) -> None:
         """Approve as the recorded approver did; where there is none, as someone who may."""
         call.approver = approver or ("replay" if call.user_id != "replay" else "another")
-        call.approver_roles = roles or dumps([role for ask in read_asks(call.asks) for role in ask.approvers])
+        call.approver_roles = roles or dumps([role for ask in read_asks(call.asks) for role in ask.roles])
         move(self.state, call, State.APPROVED, Cause.ANSWER)
 
 

@@ -13,7 +13,7 @@ from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.service.shapes import Person, UserIn
 from callgate.service.state import service_of
-from callgate.user import User
+from callgate.user import APPROVER, User
 
 R = TypeVar("R", RunRow, CallRow)
 _REMEMBERED = 30 * 24 * 3600
@@ -50,10 +50,11 @@ def approver(key: KeyRow, given: Person | str | None) -> User:
     if "delegate" not in key.scopes and (person.id != key.name or person.tenant not in (None, key.tenant)):
         raise NotPermitted(f"This key answers as {key.name!r}. To name others, a key needs the scope 'delegate'.")
     for role in person.roles or ():
-        if role not in key.roles:
+        if role not in key.user.roles:
             raise NotPermitted(f"This key doesn't grant the role {role!r}.")
     unsaid = key.roles if person.id == key.name else ()
-    return User(person.id, unsaid if person.roles is None else person.roles, tenant_for(key, person.tenant))
+    roles = unsaid if person.roles is None else person.roles
+    return User(person.id, dict.fromkeys([*roles, APPROVER]), tenant_for(key, person.tenant))
 
 
 def sees(key: KeyRow, tenant: str | None) -> bool:

@@ -22,6 +22,10 @@ class ToolError(Exception):
     """Raise this in a tool to say that nothing happened. The model is shown the message."""
 
 
+class UnsureError(ToolError):
+    """The other side reported an error, but a write may have had its effect. The model is shown the message."""
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     """The user and the ids of one call. A tool can read them, and the model never sees them."""
@@ -46,6 +50,7 @@ class Options(TypedDict, total=False):
     bind: Mapping[str, str]
     verify: Callable[[Json, Any, Context], Any]
     max_result: int
+    secret: Mapping[str, bool]
 
 
 class Arguments(NamedTuple):

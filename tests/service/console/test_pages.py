@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from people import APPROVER
 from service.console.desk import PAGES, agent_of, text_of, tools, until, waiting
 
 from callgate import User, ask
@@ -85,7 +86,7 @@ def test_the_inbox_is_paged_drops_what_expired_and_polls_cheaply(sqlite_gates, s
     assert re.findall('class="panel card" id="(.*?)"', pages) == [made.id for made in calls]
     version = {"X-Console-Version": re.search('data-version="(.*?)"', first.text)[1]}
     assert visitor.get(headers=version).status_code == 204
-    gate.reject_sync(calls[0].id, by="lead")
+    gate.reject_sync(calls[0].id, by=APPROVER)
     assert visitor.get(headers=version).status_code == 200
 
 

@@ -29,6 +29,11 @@ UPDATE callgate_calls
     )
     WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown') AND state = 'proposed';
 
+-- Format 1 let any other user approve where the policy named no approvers. An approval that was given stands.
+UPDATE callgate_calls
+    SET approver_roles = '["approver"' || CASE WHEN approver_roles = '[]' THEN '' ELSE ',' END || substr(approver_roles, 2)
+    WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown') AND state = 'approved';
+
 -- The policy's `block_after_alert`, so that a process with no policy can apply it.
 ALTER TABLE callgate_calls ADD COLUMN block_seconds DOUBLE PRECISION;
 

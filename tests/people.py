@@ -1,0 +1,5 @@
+"""Who answers for calls in the tests."""
+
+from callgate import User
+
+APPROVER = User("lead", roles=["approver"])
