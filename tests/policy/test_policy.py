@@ -315,9 +315,3 @@ def test_a_conversation_is_its_users(gates):
         with pytest.raises(NotPermitted):
             send(gate, user="v", conversation=conversation)
     assert send(gate, user=User("u", tenant="t"), conversation="c").state == "waiting"
-
-
-def test_an_empty_policy_file_is_warned_of(tmp_path, sqlite_gates, caplog):
-    (tmp_path / "policy.toml").touch()
-    sqlite_gates([], tmp_path / "policy.toml")
-    assert "policy.toml is empty, so every read runs" in caplog.text

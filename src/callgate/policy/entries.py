@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, StrictStr
 
+from callgate.characters import describe_lookalike
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import storable
 from callgate.policy.expression import Expression
@@ -29,21 +30,47 @@ ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
 _SCOPES: tuple[Scope, ...] = ("run", "conversation", "user", "tenant", "all")
 _ACTION_BY_KEY = {"approvers": "ask", "expires": "ask", "self_approval": "ask", "after_untrusted": "allow"}
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) *(ms|[smhdw]) *")
+_DURATION = re.compile(r"(?<!\d)(\d++(?:\.\d++)?) *+(ms|[smhdw]) *")
+_BARE_NUMBER = re.compile(r"\d{1,12}(\.\d{1,6})?")
 
 
 def duration(key: str, value: Duration) -> float:
-    """Return seconds, from "90s", "1h30m", a number or a timedelta."""
+    """Return seconds, from "90s", "1h30m", a timedelta or a number of seconds."""
     seconds = 0.0
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
-    elif type(value) in (int, float):
-        seconds = float(value)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
     elif isinstance(value, str) and not _DURATION.sub("", text := value.strip().lower()):
-        seconds = math.fsum(float(number) * _UNITS[unit] for number, unit in _DURATION.findall(text))
-    if not 0 < seconds < 1e10:
-        raise ConfigError(f'{key} must be a time such as "30s", "5m", "24h" or "7d", not {value!r}.')
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in _DURATION.findall(text))
+        if "M" in value:
+            raise ConfigError(
+                f"{key} has a capital M in {value!r:.80}, which could mean months or minutes. "
+                f'For minutes write "{text:.80}". For months write the days, such as "30d" for one month.'
+            )
+    if 0 < seconds < 1e10:
+        return float(seconds)
+    if isinstance(value, str):
+        _refuse_bare_number(key, value)
+    raise ConfigError(
+        f'{key} must be a time such as "30s", "5m", "24h" or "7d", not {value!r:.80}.{describe_lookalike(str(value))}'
+    )
+
+
+def _window(key: str, value: Duration) -> float:
+    """Read a window, which needs its unit: `window = 30` is as often meant as days or minutes."""
+    seconds = duration(key, value)
+    if isinstance(value, int | float):
+        _refuse_bare_number(key, f"{value:f}".rstrip("0").rstrip("."))
     return seconds
+
+
+def _refuse_bare_number(key: str, text: str) -> None:
+    if _BARE_NUMBER.fullmatch(number := text.strip()):
+        raise ConfigError(
+            f'{key} needs a unit after {number}. Write "{number}s" for seconds, "{number}m" for minutes, '
+            f'"{number}h" for hours or "{number}d" for days.'
+        )
 
 
 def spell_duration(seconds: float) -> str:
@@ -103,11 +130,16 @@ class Limit:
     tools: _Names
     max: Annotated[Decimal, read_by(_amount)]
     per: Annotated[Scope, read_by(partial(one_of, words=_SCOPES))] = "user"
-    window: _Seconds | None = None
+    window: Annotated[float, read_by(_window)] | None = None
     sum: Annotated[Expression, read_by(_sum)] | None = None
     reason: _Text | None = None
     name: _Text = ""
     source: str = ""
+
+    @property
+    def is_rate(self) -> bool:
+        """Tell whether it limits the number of calls in a window, and so replaces the default rate."""
+        return self.sum is None and self.window is not None
 
     def describe(self) -> str:
         what = f"a total {self.sum.text} of {self.max}" if self.sum else f"{self.max} call{'s' * (self.max != 1)}"
@@ -172,7 +204,7 @@ def limit(
     max: float | Decimal,
     per: Scope = "user",
     *,
-    window: Duration | None = None,
+    window: str | timedelta | None = None,
     sum: str | None = None,
     reason: str | None = None,
     name: str = "",

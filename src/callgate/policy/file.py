@@ -1,6 +1,5 @@
 """The policy file: TOML whose tables are calls of `allow`, `ask`, `deny` and `limit`."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,7 +8,6 @@ from callgate.errors import ConfigError, located
 from callgate.policy.entries import Limit, Rule, Settings, read_limit, read_rule, settings
 from callgate.tomlfile import read_toml
 
-log = logging.getLogger("callgate")
 Entry = Rule | Limit | Settings
 PolicySource = str | os.PathLike[str] | Entry | Iterable[str | os.PathLike[str] | Entry] | None
 
@@ -32,9 +30,13 @@ def read_policy(source: PolicySource) -> Iterator[Entry]:
 
 def _read_file(path: str) -> Iterator[Entry]:
     document = read_toml(path, "policy file")
-    if not document:  # As a failed copy leaves it, with its deny rules gone.
-        log.warning("The policy file %s is empty, so every read runs and every write asks.", path)
     tables = {kind: document.pop(kind, []) for kind in ("rule", "limit")}
+    if not document and all(listed == [] for listed in tables.values()):
+        # A failed copy leaves a file so, with its deny rules gone.
+        raise ConfigError(
+            f"The policy file {path} is empty: it has no rule, limit or setting. "
+            "Restore its content. To have only the defaults, give the gate no policy file."
+        )
     if document:
         with located(path):
             yield settings(**document)

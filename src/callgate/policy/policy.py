@@ -18,7 +18,7 @@ from callgate.tools import Tool
 from callgate.user import User
 
 Named = TypeVar("Named", Rule, Limit)
-_DEFAULT_LIMITS = (Limit(("*",), Decimal(60), "user", 60.0, name="default limit"),)
+DEFAULT_LIMIT = Limit(("*",), Decimal(60), "user", 60.0, name="default limit")
 
 
 class Fault(NamedTuple):
@@ -104,7 +104,9 @@ class Policy:
         return any(rule.when and not rule.when.is_cel for rule in self.rules_for(tool))
 
     def limits_for(self, tool: str) -> Sequence[Limit]:
-        return self._limits.covering(tool) or _DEFAULT_LIMITS
+        """Return a tool's own limits, and the default rate unless one of them is a rate."""
+        own = self._limits.covering(tool)
+        return own if any(limit.is_rate for limit in own) else [*own, DEFAULT_LIMIT]
 
     def evaluate(self, given: RuleInput) -> Verdict:
         """Return the rules' verdict on a call. What the ledger holds is not taken into account yet."""
