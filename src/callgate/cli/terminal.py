@@ -10,11 +10,13 @@ import logging
 import os
 import re
 import sys
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
+
+from callgate.invisible import readable
+from callgate.invisible import visible as visible
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -22,13 +24,6 @@ if TYPE_CHECKING:
 
 Part = str | tuple[str, str]
 
-# Each is replaced on its own, so a sequence that is split between two chunks is just as harmless.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NOT_PLAIN = re.compile("[^ -~]")
-# Letters, marks and symbols by category, which are drawn as nothing or as a space.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U0001d159\U000e0100-\U000e01ef]"
-)
 _ASCII = {"✓": "+", "✗": "x", "●": "*", "○": "o", "→": "->", "·": "-", "…": "...", "›": ">"}
 
 
@@ -47,21 +42,9 @@ _state = _State()
 
 
 def safe(text: str) -> str:
-    """Text to read: lines and tabs stay, and whatever a terminal would obey is spelt out."""
-    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else _spelt(match[0]), text)
-
-
-def visible(text: str) -> str:
-    """Text to decide on: one line, in which every invisible or direction-changing character is spelt out."""
-    return _NOT_PLAIN.sub(lambda match: _spelt(match[0]) if _hides(match[0]) else match[0], text)
-
-
-def _hides(character: str) -> bool:
-    return unicodedata.category(character)[0] in "CZ" or bool(_BLANK.match(character))
-
-
-def _spelt(character: str) -> str:
-    return json.dumps(character)[1:-1] if character != "\x7f" else "\\u007f"
+    """Spell out whatever a terminal would obey or hide, but keep lines and tabs."""
+    # Each character is replaced on its own, so a sequence that is split between two chunks is just as harmless.
+    return readable(text.replace("\r", ""))
 
 
 def sign(glyph: str) -> str:
@@ -126,7 +109,7 @@ def stdin() -> TextIO:
 def print_json(value: Any) -> None:
     """One JSON value on one line."""
     line = json.dumps(value, ensure_ascii=not _is_unicode(_result()))
-    write(_CONTROLS.sub(lambda match: _spelt(match[0]), line) + "\n")
+    write(visible(line) + "\n")
 
 
 def use_json() -> None:

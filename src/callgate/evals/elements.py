@@ -1,9 +1,8 @@
 """Markup built as a tree, so that no text of a model's or a case's can become a tag."""
 
-import re
 from xml.etree.ElementTree import Element, SubElement
 
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+from callgate.invisible import visible
 
 
 def add(parent: Element, tag: str, text: str = "", /, **attributes: object) -> Element:
@@ -14,4 +13,4 @@ def add(parent: Element, tag: str, text: str = "", /, **attributes: object) -> E
 
 
 def _clean(text: str) -> str:
-    return _NOT_IN_XML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return visible(text, keep="\n\t")

@@ -7,6 +7,7 @@ from typing import Any
 from callgate.errors import ConfigError
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
+from callgate.invisible import visible
 from callgate.ledger import queries
 from callgate.ledger.rows import CallRow
 from callgate.tools.arguments import parse
@@ -61,6 +62,6 @@ def _toml(value: Any) -> str:
         return f"{{ {', '.join(members)} }}" if members else "{}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
-    # A JSON scalar is a TOML one. Whatever a terminal would obey is escaped too.
+    # A JSON scalar is a TOML one. Whatever a terminal would obey or hide is escaped too.
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in text)
+    return "".join(c if visible(c) == c else f"\\U{ord(c):08X}" for c in text)

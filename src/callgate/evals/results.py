@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError, computed_field
 
 from callgate.errors import ConfigError
 from callgate.evals.statistics import Rate, Tally, pass_hat
+from callgate.invisible import visible
 
 SCORES = {
     "necessity": "necessity",
@@ -116,7 +117,7 @@ class Report(BaseModel):
     results: list[Result]
 
     def as_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        return visible(self.model_dump_json(indent=2), keep="\n") + "\n"
 
     def table(self) -> list[list[str]]:
         """The figures as rows of text: a name, then a cell for each model."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from callgate.invisible import visible
 from callgate.ledger.rows import EventRow
 
 COLUMNS = (
@@ -40,9 +41,7 @@ def csv_lines(found: Iterable[EventRow]) -> Iterator[str]:
 
 
 def _json(value: Any) -> str:
-    # Some readers split lines at these, and a terminal obeys the C1 controls among them.
-    text = json.dumps(value, ensure_ascii=False)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return visible(json.dumps(value, ensure_ascii=False))
 
 
 def _cell(value: Any) -> Any:
@@ -51,6 +50,7 @@ def _cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", value)
+    text = visible(text, keep="\n\t")
     # A spreadsheet would run it as a formula.
     return f"'{text}" if re.match(r"\t|\s*[-=+@＝＋－＠]", text) else text
 
