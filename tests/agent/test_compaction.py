@@ -9,9 +9,10 @@ from sdk_types import check_request
 from callgate import Agent, Budget, Model, allow, ask, limit, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger.purge import purge
-from callgate.testing import FakeProvider, call, http_error
+from callgate.testing import FakeProvider, call, cut_off, http_error
 
 CONTEXT = 9_000
+TOO_LONG = http_error(400, code="context_length_exceeded")
 POLICY = [allow("ticket"), allow("mail"), ask("pay"), limit("ticket", max=1, per="conversation")]
 
 
@@ -132,11 +133,18 @@ def test_a_known_context_is_compacted_ahead_of_time(talk):
     assert talk.overflows == [] and "THE-SUMMARY" in talk.sent
 
 
-@pytest.mark.parametrize("failure", [http_error(500), http_error(400, code="context_length_exceeded"), call("page")])
-def test_without_a_summary_the_opening_stands_in(talk, failure):
+@pytest.mark.parametrize(
+    "failure", [http_error(500), http_error(400, code="context_length_exceeded"), call("page"), " ", cut_off("The us")]
+)
+def test_without_a_whole_summary_the_run_fails_and_can_be_resumed(talk, failure):
+    talk.chat(3)
     talk.summary = failure
-    talk.chat(8)
-    assert talk.summaries and "question-0" in talk.sent
+    failed = talk.say("More", TOO_LONG, "Never asked for.")
+    assert failed.status == "failed" and "could not be summarised" in failed.reason
+
+    talk.summary, talk.summaries, talk.replies = "THE-SUMMARY", [], [TOO_LONG, "Here."]
+    assert talk.agent().resume_sync(failed.id).text == "Here." and "THE-SUMMARY" in talk.sent
+    assert all(f"question-{number}" in talk.sent + "".join(talk.summaries) for number in range(3))
 
 
 def test_one_huge_result_hides_no_other_call(talk):
@@ -155,7 +163,6 @@ def test_a_message_too_large_fails_alone(talk, rounds):
 
 def test_an_outage_during_a_retelling_loses_nothing(talk):
     talk.chat(3)
-    talk.summary = http_error(503)
     failed = talk.say("More", http_error(400, code="context_length_exceeded"), http_error(503))
     talk.replies = ["Here."]
     assert failed.status == "failed" and talk.agent().resume_sync(failed.id).text == "Here."

@@ -257,7 +257,7 @@ class RunLoop:
         # Not through `transact`: after an interruption we can't know which of our messages are stored.
         def end(state: LedgerState) -> Run:
             run = self._check_lease(state)
-            run.seconds = time.monotonic() - self._began
+            runs.save_progress(state, run, self._progress()._replace(messages=[]))
             cause = Cause.INTERRUPTED if status == Status.FAILED else Cause.BUDGET
             ownership.interrupt(state, run, status, cause, reason or "")
             return ownership.view(state, run)

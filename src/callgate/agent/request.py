@@ -18,6 +18,7 @@ from callgate.user_code import call_hook
 
 T = TypeVar("T")
 _MOST_COMPACTIONS = 8
+_NO_SUMMARY = "The conversation is too long, and could not be summarised."
 
 
 class RunLedger(Protocol):
@@ -156,15 +157,17 @@ class Requester:
             await self._ledger.transact(Needs(), store)
             self._compacted = None
 
-    async def _summarise(self, record: str) -> str | None:
+    async def _summarise(self, record: str, length: int) -> str:
         parts = [dumps(self._model.codec.user(record))[1:-1].encode()]
         try:
-            reply = await self._model.request(Request(compaction.SUMMARISE, b"", parts))
+            reply = await self._model.request(Request(compaction.SUMMARISE.format(length=length), b"", parts))
         except ModelError as error:
-            if error.kind == "halt":
-                raise
-            if error.kind == "overflow":
-                raise compaction.TooLong from None
-            return None
+            raise ModelError(f"{_NO_SUMMARY} {error}", error.kind) from None
         self.side_usage = (self.side_usage or Usage()) + reply.usage
-        return reply.text.strip() or None if reply.stop in ("end", "cut") else None
+        if reply.stop == "end" and reply.text.strip():
+            return reply.text.strip()
+        if reply.stop == "overflow":
+            raise ModelError(f"{_NO_SUMMARY} The summary overflowed the model's context.", "overflow")
+        if reply.stop == "cut":
+            raise ModelError(f"{_NO_SUMMARY} The summary was cut off. If that repeats, raise the model's max_tokens.")
+        raise ModelError(f"{_NO_SUMMARY} The model wrote no summary ({reply.finish or 'no stop reason'}).")
