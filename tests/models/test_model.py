@@ -107,9 +107,11 @@ async def test_the_environment_is_read_at_first_use(monkeypatch):
         ("some-model", {}, "openai:NAME"),
         ("antropic:x", {}, "Did you mean 'anthropic'"),
         ("openai:", {}, "openai:NAME"),
-        ("chat:x", {}, "OPENAI_API_KEY"),
+        ("openai:x", {}, "OPENAI_API_KEY"),
+        ("chat:x", {"api_key": "key"}, "OPENAI_BASE_URL"),
+        ("openai:x", {"base_url": "", "api_key": "key"}, "must be a URL"),
         ("chat:x", {"base_url": "localhost:8080"}, "http://"),
-        ("chat:x", {"api_key": "a\nb"}, "character"),
+        ("openai:x", {"api_key": "a\nb"}, "character"),
         ("chat:x", {"timeout": 0}, "timeout"),
         ("chat:x", {"extra": {"tools": []}}, "'tools'"),
         ("chat:x", {"client": object()}, "OpenAI SDK client"),
@@ -118,6 +120,26 @@ async def test_the_environment_is_read_at_first_use(monkeypatch):
 def test_a_wrong_setting_names_the_fix(spec, options, words):
     with pytest.raises(ConfigError, match=words):
         Model(spec, **options).check()
+
+
+@pytest.mark.parametrize("address", [None, "", " "])
+def test_a_chat_model_must_name_its_server_even_with_openais_key(monkeypatch, address):
+    monkeypatch.setenv("OPENAI_API_KEY", "a-key")
+    if address is not None:
+        monkeypatch.setenv("OPENAI_BASE_URL", address)
+    with pytest.raises(ConfigError, match="OPENAI_BASE_URL or pass base_url="):
+        Model("chat:llama").check()
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_the_environments_key_goes_to_the_environments_server_alone(monkeypatch, api):
+    with FakeProvider("Hi") as usual, FakeProvider(http_error(401)) as other:
+        for name, value in (usual.env | {"OPENAI_ORG_ID": "org"}).items():
+            monkeypatch.setenv(name, value)
+        assert "Pass api_key=" in str(await failure(other.model(api, api_key=None)))
+        await usual.model(api, api_key=None).request(request(api))
+    assert "authorization" in usual.headers[0]
+    assert not {"authorization", "openai-organization"} & set(other.headers[0])
 
 
 SPENT = ["insufficient_quota", "credit_balance_exhausted", "organization_usage_limit_exceeded"]

@@ -41,6 +41,7 @@ class Model:
     Args:
         spec: "openai:NAME", "chat:NAME" or "anthropic:NAME"; else `CALLGATE_MODEL`, else `OPENAI_MODEL`.
         client: Your own OpenAI or Anthropic SDK client, in place of `base_url` and `api_key`.
+        base_url: The server's address. If it is not the environment's server, it gets no key but `api_key`.
         max_tokens: The cap on one reply.
         context: The model's context window, in tokens.
         timeout: Seconds for one attempt, from connecting to the last byte.

@@ -16,6 +16,7 @@ _PATHS = {"responses": "/responses", "chat": "/chat/completions", "anthropic": "
 _DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _ANTHROPIC_VERSION = "2026-10-21"
 _MAX_ERROR_BYTES = 2**16
+_KEY_WITHHELD = "The environment's API key is not sent to another server. Pass api_key= beside base_url=."
 
 
 class Transport(Protocol):
@@ -57,15 +58,25 @@ class HttpTransport:
         connect_timeout: float,
     ) -> None:
         vendor = "ANTHROPIC" if api == "anthropic" else "OPENAI"
-        base = (base_url or _getenv(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]).strip().rstrip("/")
-        key = _find_api_key(vendor, api_key)
-        if not key and not headers and base == _DEFAULT_URLS[vendor]:
+        if api == "chat" and base_url is None and not _getenv("OPENAI_BASE_URL"):
+            raise ConfigError(
+                "A chat:NAME model needs its server's address. Set OPENAI_BASE_URL or pass base_url=, such as "
+                f"http://localhost:11434/v1. For OpenAI itself, use openai:NAME or give {_DEFAULT_URLS[vendor]}."
+            )
+        usual_base = _getenv(f"{vendor}_BASE_URL") or _DEFAULT_URLS[vendor]
+        base = (usual_base if base_url is None else base_url).strip().rstrip("/")
+        self._url = _endpoint_url(base, api, vendor)
+        # The environment's key and account are meant for the environment's server, which by default is the vendor's.
+        is_usual = _origin(base) == _origin(usual_base)
+        key = _find_api_key(vendor, api_key) if is_usual or api_key is not None else ""
+        if not key and not headers and is_usual and base == _DEFAULT_URLS[vendor]:
             raise ConfigError(
                 f"{vendor}_API_KEY is not set. Set it to your key, or set {vendor}_BASE_URL to a server that "
                 "needs none."
             )
-        self._url = _endpoint_url(base, api, vendor)
-        self._headers = {name.lower(): value for name, value in (_default_headers(vendor, key) | headers).items()}
+        defaults = _default_headers(vendor, key) | (_account_headers(vendor) if is_usual else {})
+        self._headers = {name.lower(): value for name, value in (defaults | headers).items()}
+        self._lacks_key = not is_usual and api_key is None
         if password := urlsplit(base).password:
             self._headers.pop("authorization", None)
         self._proxy = http.proxy_for(self._url)
@@ -90,7 +101,10 @@ class HttpTransport:
                     data = b""
                     while len(data) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                         data += chunk
-                    raise http_failure(response.status, response.headers, data)
+                    failure = http_failure(response.status, response.headers, data)
+                    if response.status in (401, 403) and self._lacks_key:
+                        raise ModelError(f"{_KEY_WITHHELD} {failure}", failure.kind, status=failure.status)
+                    raise failure
                 while chunk := await response.content.readany():
                     yield chunk
         except (aiohttp.ClientSSLError, ValueError) as error:
@@ -132,7 +146,14 @@ def _default_headers(vendor: str, key: str) -> dict[str, str]:
     headers = {"content-type": "application/json", "authorization": key and f"Bearer {key}"}
     if vendor == "ANTHROPIC":
         headers["anthropic-version"] = _ANTHROPIC_VERSION
-    else:
-        headers["openai-organization"] = _getenv("OPENAI_ORG_ID")
-        headers["openai-project"] = _getenv("OPENAI_PROJECT_ID")
     return {name: value for name, value in headers.items() if value}
+
+
+def _account_headers(vendor: str) -> dict[str, str]:
+    variables = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+    return {name: _getenv(each) for name, each in variables.items() if vendor == "OPENAI" and _getenv(each)}
+
+
+def _origin(url: str) -> tuple[str, str | None, int | None] | None:
+    parts = split_http_url(url)
+    return parts and (parts.scheme, parts.hostname, parts.port)
