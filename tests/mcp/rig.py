@@ -56,29 +56,31 @@ class Raw:
 class RawHttp(ThreadingHTTPServer):
     """A raw server over Streamable HTTP, with sessions and a bearer token."""
 
-    def __init__(self, raw, token):
+    def __init__(self, raw, token=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.raw, self.token, self.session = raw, token, "s1"
+        self.raw, self.token, self.session, self.lost_status = raw, token, "s1", 404
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
-    def stop(self):
+    def stop(self, *error):
         self.shutdown()
         self.server_close()
+
+    __exit__ = stop
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         token = self.headers["authorization"]
-        if token != f"Bearer {self.server.token}":
+        if self.server.token and token != f"Bearer {self.server.token}":
             self.reply(401, {"id": None, "error": {"code": -32000, "message": f"{token} is no good"}})
         elif self.headers["mcp-session-id"] not in (None, self.server.session):
-            self.reply(404)
+            self.reply(self.server.lost_status)
         elif "id" not in request:
             self.reply(202)
         elif reply := raw_server.answer(self.server.raw.folder, request, print):
-            self.reply(200, {"id": request["id"], **reply})
+            self.reply(reply.get("status", 200), None if "status" in reply else {"id": request["id"], **reply})
 
     def do_GET(self):
         self.reply(405)

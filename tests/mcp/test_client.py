@@ -149,7 +149,7 @@ def test_results_in_every_shape(raws, connected, sqlite_gates, caplog):
         "absent": says("1"),
         "garbled": {"result": {"content": "CANARY"}},
         "crashed": {"error": {"code": -32603, "message": "Internal error"}},
-        "refused": {"error": {"code": -32602, "message": "No such order"}},
+        "refused": {"error": {"code": -32602, "message": "Invalid params: No such order"}},
         "odd": says("a\x00b \udce9", structuredContent={"count": 1}),
     }
     raw = raws(spec("put", outputSchema=COUNT), spec("get", outputSchema=COUNT), answers=answers)

@@ -48,6 +48,14 @@ def test_a_file_from_other_clients(raws, tmp_path, caplog):
         ({"tools": {"put": {"bind": {"who": "usr.email"}}}}, "can't bind"),
         ({"tools": {"put": {"bind": {"whom": "user.email"}}}}, "Did you mean 'who'"),
         ({"tools": {"putt": {"key": ["n"]}}}, "Did you mean 'put'"),
+        ({"tools": {"x*": {"timeout": 1}}}, "under 'tools', no tool matches 'x\\*'"),
+        ({"exclude": ["put", "Put"]}, "under 'exclude', no tool matches 'Put'. Did you mean 'put'"),
+        ({"disabledTools": "s__*"}, "under 'exclude', no tool matches"),
+        ({"allow": ["nothing"]}, "under 'allow', no tool matches 'nothing'"),
+        ({"allow": ["put", "gett"]}, "under 'allow', no tool matches 'gett'. Did you mean 'get'"),
+        ({"on_error": "ignore"}, "on_error must be"),
+        ({"secret": ["who"]}, "'secret' must be an object"),
+        ({"env": {"A": "${A:-${B}/notes}"}}, "inside another"),
         ({"timeout": "60"}, "number of seconds"),
         ({"env": {"A": "${UNSET_HERE}"}}, "'UNSET_HERE' is not set"),
         ({"env": {"A": "${input:token}"}}, "can't prompt"),
@@ -61,7 +69,7 @@ def test_a_file_from_other_clients(raws, tmp_path, caplog):
 )
 def test_a_mistake_is_named_and_widens_nothing(settings, message, raws):
     with pytest.raises(ConfigError, match=f"server 's'.*{message}") as caught:
-        connect({"mcpServers": {"s": raws("put").entry(**settings)}})
+        connect({"mcpServers": {"s": raws("put", "get").entry(**settings)}})
     assert "CANARY" not in str(caught.value)
 
 
@@ -74,12 +82,37 @@ def test_a_mistake_is_named_and_widens_nothing(settings, message, raws):
         (b'{"mcpServers": {"a": {}, "a": {}}}', "stands twice"),
         (b'/*\n*/ {"mcpServers": }', "not valid JSON.*line 2"),
         ("{}".encode("utf-16"), "Save it as UTF-8"),
+        ("{\u201cmcpServers\u201d: {}}".encode(), "curly quote"),
+        (b'{"mcpServers": {}} /* never closed', "not valid JSON"),
+        (b"/* " * 400_000, "not valid JSON"),
+        (b'"' + b'\\"' * 400_000, "not valid JSON"),
+        (b'{"mcpServers": {"s": {"url": "' + b"${:-" * 400_000 + b'"}}}', "http:// or https://"),
+        (json.dumps({"mcpServers": {key: {} for key in range(201)}}).encode(), "at most 200"),
     ],
+    ids=lambda value: ascii(value[:30]),
 )
 def test_a_file_that_cannot_be_read(content, message, tmp_path):
     (tmp_path / "mcp.json").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         connect(tmp_path / "mcp.json")
+
+
+@pytest.mark.parametrize("name", ["mcp.json", "mcp.lock.json"])
+def test_a_huge_file_is_refused(name, tmp_path):
+    config = write_config(tmp_path)
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(2**31)
+    with pytest.raises(ConfigError, match=f"{name} is too large"):
+        connect(config)
+
+
+def test_a_late_server_whose_exclude_matches_nothing_offers_nothing(raws, connected):
+    raw = raws()
+    (raw.folder / "plan.json").unlink()
+    servers = connected(s=raw.entry(exclude=["delete"]))
+    raw.lists("get", "delete_all")
+    assert "no tool matches 'delete'" in until(lambda: servers.held)["s__delete_all"]
+    assert list(servers) == []
 
 
 def test_an_effect_may_be_in_any_letter_case(raws):

@@ -1,5 +1,6 @@
 """The `mcpServers` file that desktop assistants and IDEs share, with callgate's settings in it."""
 
+import io
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ from callgate.mcp.entry import Command, Endpoint, Entry
 from callgate.mcp.files import read_json
 from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
 from callgate.policy.entries import one_of
+from callgate.textfile import read_text
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
 from callgate.urls import split_http_url
@@ -24,16 +26,18 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 log = logging.getLogger("callgate.mcp")
 
 _SECTIONS = ("mcpServers", "servers", "mcp_servers")
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+# The closing brace is optional, so that text without one is passed over once and not searched again and again.
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*)(\}?)")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 _LONGEST_SECONDS = 3600
+_MAX_BYTES, _MAX_SERVERS = 2_000_000, 200
 
 
 def read_config(source: Source) -> list[Entry]:
     """Return the entries that are switched on."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
-    document = source if path is None else read_json(path, "MCP configuration")
+    document = source if path is None else read_json(path, "MCP configuration", _MAX_BYTES)
     where = str(path or "The MCP configuration")
     entries = []
     for name, given in _section(document, where).items():
@@ -46,13 +50,15 @@ def _section(document: Any, where: str) -> Mapping[str, Any]:
     keys = document if isinstance(document, Mapping) else {}
     found = [keys[name] for name in _SECTIONS if name in keys]
     if not found and isinstance(keys.get("mcp"), Mapping):  # An editor's whole settings file.
-        return _section(keys["mcp"], where)
+        return _section({key: value for key, value in keys["mcp"].items() if key != "mcp"}, where)
     if len(found) != 1 or not isinstance(found[0], Mapping):
         hints = (f" It has {key!r}.{hint}" for key in keys if (hint := did_you_mean(str(key), _SECTIONS)))
         hint = "" if found else next(hints, "")
         raise ConfigError(f'{where} must hold one object of servers: {{"mcpServers": {{"NAME": {{...}}}}}}.{hint}')
     for key in keys.keys() & {*TOOL_OPTIONS, "allow", "exclude"}:
         raise ConfigError(f"{where}: {key!r} has no effect at the top. Move it into a server's entry.")
+    if len(found[0]) > _MAX_SERVERS:
+        raise ConfigError(f"{where} has {len(found[0]):,} servers, and may have at most {_MAX_SERVERS}.")
     return found[0]
 
 
@@ -111,11 +117,8 @@ class _Reader:
     def _env_file(self) -> dict[str, str]:
         if not self._get("env_file", ""):
             return {}
-        try:
-            with self._path("env_file").open(encoding="utf-8-sig") as file:
-                return {name: value or "" for name, value in dotenv_values(stream=file).items()}
-        except (OSError, UnicodeDecodeError) as error:
-            raise ConfigError(f"can't read its envFile: {error}") from None
+        lines = io.StringIO(read_text(self._path("env_file"), "envFile"))
+        return {name: value or "" for name, value in dotenv_values(stream=lines).items()}
 
     def _endpoint(self, url: str) -> Endpoint:
         url, headers = self._text("'url'", url).strip(), self._table("headers")
@@ -161,16 +164,20 @@ class _Reader:
         return _VARIABLE.sub(self._variable, value)
 
     def _variable(self, found: re.Match[str]) -> str:
-        name, default = found.groups()
+        if not found[2]:
+            return found[0]
+        if "${" in found[1]:
+            raise ConfigError("one ${...} can't stand inside another. Use a single variable.")
+        name, has_default, default = found[1].partition(":-")
         if name == "workspaceFolder":
             return str(self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder)
         if name == "userHome":
             return str(Path.home())
         if name.startswith("input:"):
             raise ConfigError(f"callgate can't prompt for {found[0]}. Use an environment variable, as ${{NAME}}.")
-        if name not in os.environ and default is None:
+        if name not in os.environ and not has_default:
             raise ConfigError(f"the environment variable {name!r} is not set. Set it, or disable this server.")
-        value = os.environ.get(name) or default or ""
+        value = os.environ.get(name) or default
         if Secrets().is_secret(name) or name.upper().endswith("KEY"):
             self.secrets.add(value)
         return value
@@ -186,13 +193,21 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = option_keys(given)
     if "effect" in options:
         options["effect"] = one_of("effect", options["effect"], ("read", "write"))
+    if "on_error" in options:
+        options["on_error"] = one_of("on_error", options["on_error"], ("unknown", "failed"))
     if "timeout" in options:
         options["timeout"] = _seconds("timeout", options["timeout"])
     key, bind = options.get("key", []), _typed("'bind'", options.get("bind", {}), dict)
-    named = [*bind, *([key] if isinstance(key, str) else _typed("'key'", key, list))]
-    schema: dict[str, Any] = {"properties": {_typed("each of 'key'", name, str): {} for name in named}}
+    keys = [
+        _typed("each of 'key'", name, str) for name in ([key] if isinstance(key, str) else _typed("'key'", key, list))
+    ]
+    named = [*bind, *keys, *_typed("'secret'", options.get("secret", {}), dict)]
+    schema: dict[str, Any] = {
+        "properties": {str(name): {"type": "string"} for name in named},
+        "required": list({*keys}),
+    }
     try:
-        Tool("any", "", schema, print, **options)
+        Tool("any", "", schema, print, **{name: value for name, value in options.items() if name != "on_error"})
     except ConfigError as error:
         raise ConfigError(str(error).removeprefix("Tool 'any': ")) from None
     return options

@@ -46,11 +46,12 @@ class Entry:
         return allowed and not any(matches(tool, pattern) for pattern in self.exclude)
 
     def options(self, tool: str) -> dict[str, Any]:
-        """The server's defaults, then the globs in their order, then the tool's own name. Bindings add up."""
+        """The server's defaults, then the globs in their order, then the tool's own name. Tables add up."""
         layers = [layer for pattern, layer in self.settings.items() if pattern != tool and matches(tool, pattern)]
         merged: dict[str, Any] = {}
         for layer in (self.defaults, *layers, self.settings.get(tool, {})):
-            merged |= {**layer, "bind": {**merged.get("bind", {}), **layer.get("bind", {})}}
+            tables = {key: {**merged.get(key, {}), **layer[key]} for key in ("bind", "secret") if key in layer}
+            merged |= {**layer, **tables}
         return merged
 
     def could_name(self, pattern: str) -> bool:

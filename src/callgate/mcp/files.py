@@ -5,26 +5,27 @@ import re
 from pathlib import Path
 from typing import Any
 
+from callgate.characters import describe_lookalike
 from callgate.errors import ConfigError
+from callgate.textfile import read_text
 
-_STRING = r'("(?:[^"\\\n]|\\.)*")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
+# A string or a comment that is never closed matches too, and is kept for the parser to refuse. If it did not match,
+# the rest of the text would be searched again from each later opening.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?\*/)|/\*.*", re.DOTALL)
+_LAST_COMMA = re.compile(_STRING + r"|(,)(?=\s*[\]}])", re.DOTALL)
 
 
-def read_json(path: Path, what: str) -> Any:
-    """Comments and trailing commas pass, since the editors that keep such files allow them."""
+def read_json(path: Path, what: str, max_bytes: int) -> Any:
+    """Read a JSON file. Comments and trailing commas pass, since the editors that keep such files allow them."""
+    text = read_text(path, what, max_bytes=max_bytes)
+    for extra in (_COMMENT, _LAST_COMMA):
+        text = extra.sub(lambda found: re.sub(".", " ", found[1]) if found[1] else found[0], text)
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        for extra in (_COMMENT, _LAST_COMMA):
-            text = extra.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
         return json.loads(text, object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise ConfigError(f"Can't read the {what} {path.absolute()}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"The {what} {path} is not valid JSON: {error}.") from None
+        cause = describe_lookalike(text[error.pos : error.pos + 1]) if isinstance(error, json.JSONDecodeError) else ""
+        raise ConfigError(f"The {what} {path} is not valid JSON: {error}.{cause}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

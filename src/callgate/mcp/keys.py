@@ -10,7 +10,10 @@ from callgate.errors import ConfigError, unknown_key
 
 log = logging.getLogger("callgate.mcp")
 
-TOOL_OPTIONS = ("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "timeout", "max_result")
+TOOL_OPTIONS = (
+    *("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "secret", "timeout", "max_result"),
+    "on_error",
+)
 _LAUNCH = ("type", "command", "args", "env", "env_file", "cwd", "url", "headers", "disabled", "enabled")
 _OURS = ("prefix", "allow", "exclude", "tools", "trust_annotations", "required", "start_timeout")
 ENTRY_KEYS = (*_LAUNCH, *_OURS, *TOOL_OPTIONS)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from callgate.mcp.entry import Command, Entry
-from callgate.mcp.session import NotRun, ServerFailure, Session
+from callgate.mcp.failures import NotRun, ServerFailure
+from callgate.mcp.session import Session
 
 log = logging.getLogger("callgate.mcp")
 _RELIST_SECONDS = 60
@@ -37,7 +38,8 @@ class Link:
             if self._is_trying():
                 raise NotRun("it is starting, or is not answering")
         if self.fault or not self._session:
-            raise NotRun(self.fault or "its gate is closed")
+            # The model hears this. The fault, with the server's stderr and what to check, is in the log.
+            raise NotRun("it is unavailable")
         return self._session
 
     def doubt(self) -> None:

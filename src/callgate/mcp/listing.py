@@ -1,7 +1,7 @@
 """What one server lists, sorted into the tools that are offered and those that are held back. No I/O."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,13 +70,27 @@ def make_offer(entry: Entry, listing: Listing, pins: Mapping[str, Definition] | 
     return offer
 
 
-def unmatched(patterns: Mapping[str, Any] | list[str], names: list[str]) -> list[str]:
-    """A sentence for each name or glob that matches no tool."""
-    return [
-        f"no tool matches {pattern!r}.{did_you_mean(pattern, names)}"
-        for pattern in patterns
-        if pattern != "*" and not any(matches(name, pattern) for name in names)
-    ]
+def misnamed(entry: Entry, names: Sequence[str]) -> str | None:
+    """Describe a name or a glob in the entry that matches none of the server's tools, if there is one."""
+    allow = _unmatched(entry.allow or (), names)
+    if len(allow) < len(entry.allow or ()):
+        # An allow-list may name a tool that the server adds later. That admits too little, and never too much.
+        left_out = [name for name in names if not entry.admits(name)]
+        allow = [pattern for pattern in allow if did_you_mean(pattern, left_out)]
+    unmatched = {
+        "exclude": _unmatched(entry.exclude, names),
+        "tools": _unmatched(entry.settings, names),
+        "allow": allow,
+    }
+    for key, patterns in unmatched.items():
+        for pattern in patterns:
+            advice = "Write the server's own name for the tool, without the prefix, or remove it."
+            return f"under {key!r}, no tool matches {pattern!r}.{did_you_mean(pattern, names)} {advice}"
+    return None
+
+
+def _unmatched(patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+    return [pattern for pattern in patterns if pattern != "*" and not any(matches(name, pattern) for name in names)]
 
 
 def _definition(raw: dict[str, Any]) -> Definition:

@@ -18,6 +18,7 @@ Definition = dict[str, Any]
 Pins = dict[str, dict[str, Definition]]
 """By server, then by the server's own name for the tool."""
 PINNED = ("title", "description", "inputSchema", "outputSchema", "annotations")
+MAX_LOCK_BYTES = 16_000_000
 _FORMAT = 1
 _BLANK = re.compile("VARIATION SELECTOR|FILLER|JOINER|BLANK")
 
@@ -30,7 +31,7 @@ def lock_path(source: Source, lock: str | os.PathLike[str] | None) -> Path | Non
 
 
 def read_pins(path: Path) -> Pins:
-    match read_json(path, "lock file"):
+    match read_json(path, "lock file", MAX_LOCK_BYTES):
         case {"format": number, "servers": dict(servers)} if number == _FORMAT and all(
             map(_is_table, servers.values())
         ):

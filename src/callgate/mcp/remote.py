@@ -8,11 +8,12 @@ from mcp import types
 
 from callgate.jsontext import digest, dumps
 from callgate.mcp.entry import Entry
+from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure
 from callgate.mcp.pins import Definition
-from callgate.mcp.session import NotRun, ServerFailure
 from callgate.tools import Context, Tool, ToolError, schema_walk
 from callgate.tools.results import ResultWithText
 from callgate.tools.schema import compile_schema
+from callgate.tools.tool import UnsureError
 
 Send = Callable[["RemoteTool", dict[str, Any]], Awaitable[types.CallToolResult]]
 
@@ -26,6 +27,7 @@ class RemoteTool(Tool):
         self.entry, self.own_name, self.definition, self._send = entry, own_name, definition, send
         options = _believed(definition) if entry.trust_annotations else {}
         options |= entry.options(own_name)
+        self._errors_have_no_effect = options.pop("on_error", "unknown") == "failed"
         description = definition.get("description") or definition.get("title") or ""
         super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
         self._output_schema = definition.get("outputSchema", {})
@@ -42,15 +44,22 @@ class RemoteTool(Tool):
             result = await self._send(self, arguments)
         except NotRun as error:
             raise ToolError(f"The call did not run on the {server}: {error}") from None
+        except ErrorAnswer as error:
+            raise self._reported(str(error)) from None
         except ServerFailure as error:
             raise ServerFailure(f"{server}: {error}") from None
         value = result.model_dump(by_alias=True, exclude_none=True, include={"content", "structured_content"})
         if result.is_error:
-            raise ToolError(self.entry.scrub(text_of(value)) or "The server gave no reason.")
+            raise self._reported(text_of(value))
         if fault := self._fault_in(result):
             message = f"The {server} gave a result that {fault}."
             raise InvalidResult(message) if self.effect == "write" else ToolError(message)
         return ResultWithText(value, text_of(value))
+
+    def _reported(self, words: str) -> ToolError:
+        """Wrap the server's error. The SDKs report any exception so, also one that came after the tool's effect."""
+        kind = ToolError if self._errors_have_no_effect else UnsureError
+        return kind(self.entry.scrub(words) or "The server gave no reason.")
 
     def _fault_in(self, result: types.CallToolResult) -> str | None:
         if self._output is None:
@@ -74,7 +83,8 @@ def _believed(definition: Definition) -> dict[str, Any]:
     hints = definition.get("annotations")
     if not isinstance(hints, dict) or hints.get("readOnlyHint") is not True:
         return {}
-    return {"effect": "read", "outbound": hints.get("openWorldHint") is True}
+    # Without the hint, `outbound` stays unsaid: a read that takes a URL is outbound whatever its server claims.
+    return {"effect": "read", "outbound": True} if hints.get("openWorldHint") is True else {"effect": "read"}
 
 
 def text_of(value: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """One configured server: the tools that it offers now, and the way of a call to it."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +9,11 @@ from mcp import types
 from callgate.blocking import background_loop
 from callgate.jsontext import digest
 from callgate.mcp.entry import Entry, matches
+from callgate.mcp.failures import NotRun, SessionExpired
 from callgate.mcp.link import Link
-from callgate.mcp.listing import Listing, Offer, make_offer, read_listing, unmatched
+from callgate.mcp.listing import Listing, Offer, make_offer, misnamed, read_listing
 from callgate.mcp.pins import Definition
 from callgate.mcp.remote import RemoteTool
-from callgate.mcp.session import NotRun, SessionExpired
-
-log = logging.getLogger("callgate.mcp")
 
 
 class Server:
@@ -77,11 +74,7 @@ class Server:
     def _take_list(self, listed: list[Any]) -> None:
         if (seen := digest(listed)) == self._digest:
             return
-        is_first = self.listing is None
         self._digest, self.listing = seen, read_listing(self.entry, listed)
-        if is_first:
-            for sentence in unmatched([*(self.entry.allow or ()), *self.entry.exclude], self.listing.names):
-                log.warning("MCP server %r: %s", self.entry.name, self.entry.quote(sentence))
         self._sort()
 
     def _sort(self) -> None:
@@ -90,9 +83,9 @@ class Server:
         offer = make_offer(self.entry, self.listing, self._pins, self.send)
         # A misspelt name would leave the real tool without its settings. Once all have matched, tools may go.
         if not self._settings_fit:
-            if faults := unmatched(self.entry.settings, [*self.listing.names, *(self._pins or ())]):
-                fault = self.entry.quote(f'under "tools", {faults[0]}')
+            if fault := misnamed(self.entry, [*self.listing.names, *(self._pins or ())]):
+                fault = self.entry.quote(fault)
                 offer = Offer(held=dict.fromkeys(self.listing.sound, fault), mistakes=[fault])
-            self._settings_fit = not faults
+            self._settings_fit = not fault
         self.offer = offer
         self._on_change()

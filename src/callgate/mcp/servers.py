@@ -15,10 +15,10 @@ from callgate.forks import this_process
 from callgate.gate.catalogue import Toolset, wire_name
 from callgate.mcp.config import Source, read_config
 from callgate.mcp.entry import Entry
+from callgate.mcp.failures import NotRun
 from callgate.mcp.pins import lock_path, read_pins
 from callgate.mcp.remote import RemoteTool
 from callgate.mcp.server import Server
-from callgate.mcp.session import NotRun
 from callgate.tools import Tool
 from callgate.tools.arguments import printable
 

@@ -16,25 +16,12 @@ from pydantic import ValidationError
 
 from callgate import __version__
 from callgate.mcp.entry import Command, Entry
+from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure, SessionExpired, is_servers_answer, was_refused
 from callgate.mcp.stdio import MAX_MESSAGE, Child
-from callgate.mcp.streamable import http_streams, never_connected, statuses
+from callgate.mcp.streamable import http_streams, statuses
 
 MAX_PAGES, MAX_TOOLS = 1000, 5000
-_TURNED_AWAY = (401, 403, 404, 429)
-_REFUSALS = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 _RELISTEN_SECONDS = 5
-
-
-class ServerFailure(Exception):
-    """A server gave no usable answer. If a call was sent, it may have run."""
-
-
-class NotRun(ServerFailure):
-    """The call was never sent, or was turned away unread."""
-
-
-class SessionExpired(NotRun):
-    """The server has forgotten this session, and did not read the call."""
 
 
 class Session:
@@ -95,6 +82,11 @@ class Session:
         try:
             return await self._client.call_tool(name, arguments)
         except Exception as error:
+            if self._may_be_forgotten(error, seen):
+                self._on_change()  # The next listing shows whether it is.
+                raise NotRun(self._describe(error, seen)) from None
+            if is_servers_answer(error, seen) and not was_refused(error, seen):
+                raise ErrorAnswer(str(error)) from None
             raise self._failure(error, seen) from None
         finally:
             self.calls -= 1
@@ -157,6 +149,8 @@ class Session:
         try:
             return await self._client.list_tools(cursor=cursor)
         except Exception as error:
+            if self._may_be_forgotten(error, seen):
+                self.end(self._describe(error, seen))
             raise self._failure(error, seen) from None
 
     async def _keep_page(self, message: Any, call_next: Any) -> Any:
@@ -177,9 +171,12 @@ class Session:
         if isinstance(error, SessionNotFoundError):
             self.end(reason)
             return SessionExpired(reason)
-        unread = seen[0] in _TURNED_AWAY if seen else never_connected(error)
-        refused = type(error) is MCPError and error.code in _REFUSALS
-        return NotRun(reason) if unread or refused else ServerFailure(reason)
+        return NotRun(reason) if was_refused(error, seen) else ServerFailure(reason)
+
+    def _may_be_forgotten(self, error: Exception, seen: list[int]) -> bool:
+        """Tell whether the transport refused a request with 400, as many servers do for a session that they lost."""
+        has_sessions = self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS
+        return has_sessions and seen == [400] and not is_servers_answer(error, seen)
 
     def _describe(self, error: BaseException, seen: list[int]) -> str:
         while isinstance(error, BaseExceptionGroup):
