@@ -8,11 +8,18 @@ from callgate.errors import ConfigError
 
 _SCHEME = re.compile(r"([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
 # Literals, quoted names, comments and casts come first, so that a colon inside one isn't a placeholder.
-_PLACEHOLDER = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::|:([A-Za-z_]\w*)""", re.DOTALL)
+# One that is never closed runs to the end, or the search would start over at each opening and take quadratic time.
+_PLACEHOLDER = re.compile(r"""'[^']*'?|"[^"]*"?|--[^\n]*|/\*.*?(?:\*/|\Z)|::|:([A-Za-z_]\w*)""", re.DOTALL)
 
 
 def locate(url: str | os.PathLike[str]) -> Path | str | None:
-    """A SQLite file's path, a PostgreSQL URL, or None for SQLite in memory."""
+    """Return a SQLite file's absolute path, a PostgreSQL URL, or None for SQLite in memory."""
+    place = parse(url)
+    return place.absolute() if isinstance(place, Path) else place
+
+
+def parse(url: str | os.PathLike[str]) -> Path | str | None:
+    """Do the same, but leave a relative path relative."""
     text = os.fspath(url)
     if scheme := _SCHEME.match(text):
         kind, text = scheme[1].lower(), text[scheme.end() :]
@@ -24,7 +31,7 @@ def locate(url: str | os.PathLike[str]) -> Path | str | None:
                 "sqlite:////absolute/path.db or postgresql://user@host/name."
             )
         text = text[1:] or ":memory:"
-    return None if text == ":memory:" else Path(text).expanduser().absolute()
+    return None if text == ":memory:" else Path(os.path.expanduser(text))
 
 
 def placeholders(statement: str) -> set[str]:

@@ -46,7 +46,7 @@ def test_the_users_roles_are_not_the_approvers(cli, provider):
 def test_it_goes_on_with_a_call_that_was_approved_elsewhere(cli, provider):
     class Typist(io.StringIO):
         def readline(self):
-            with Gate([]) as gate:
+            with Gate([], ledger="callgate.db") as gate:
                 for waiting in gate.pending_sync():
                     gate.approve_sync(waiting.id, User("lee", ["finance"]))
             return super().readline()

@@ -40,7 +40,7 @@ def test_a_call_made_without_an_agent(cli):
         """Publish."""
         return True
 
-    with Gate([publish]) as gate:
+    with Gate([publish], ledger="callgate.db") as gate:
         made = gate.call_sync("publish", {"title": "A"}, user="u1")
         assert 'publish(title="A") waiting' in cli("show", made.run_id).out
         assert "resume" not in cli("approve", made.id).out

@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 
 import callgate
+from callgate import envfile
 from callgate.cli import exits, terminal
 from callgate.errors import CallgateError, ConfigError
+from callgate.ledger.location import named_by_dotenv
 
 # Modules of this package with a `register(app)`, in the order of `--help`.
 _FAMILIES = [
@@ -33,8 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     with terminal.session():
         try:
-            _read_dotenv()
-            _build()(args=arguments or ["--help"], prog_name="callgate")
+            with named_by_dotenv(_load_dotenv().get(envfile.LEDGER_VARIABLE)):
+                _build()(args=arguments or ["--help"], prog_name="callgate")
         except SystemExit as done:
             if not isinstance(done.code, int | None):  # An application's own sys.exit("why").
                 return exits.report(CallgateError(done.code))
@@ -73,16 +75,13 @@ def _before(
     """Holds the options that come before a command."""
 
 
-def _read_dotenv() -> None:
-    if not Path(".env").is_file():
-        return
-    from dotenv import load_dotenv
-
+def _load_dotenv() -> dict[str, str]:
+    """Set the variables of the working folder's `.env` that aren't set yet, and return them."""
+    path = Path(".env").absolute()
+    found = envfile.read_variables(path) if path.is_file() else {}
+    new = {name: value for name, value in found.items() if name not in os.environ}
     try:
-        load_dotenv(".env", encoding="utf-8-sig", override=False)
+        os.environ.update(new)
     except UnicodeEncodeError:
-        raise ConfigError(
-            f"{os.path.abspath('.env')} holds letters that this locale lacks. Set PYTHONUTF8=1."
-        ) from None
-    except ValueError:  # Bytes that aren't UTF-8, or the NULs of UTF-16.
-        raise ConfigError(f"{os.path.abspath('.env')} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{path} holds letters that this locale lacks. Set PYTHONUTF8=1.") from None
+    return new

@@ -1,5 +1,6 @@
 """`audit seal`, `audit verify`, `audit export` and `purge`."""
 
+import re
 import sys
 import time
 from dataclasses import asdict
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from callgate.blocking import run_blocking
-from callgate.cli import display, exits, loading, options, terminal
+from callgate.cli import display, exits, loading, options, stdin, terminal
 from callgate.errors import ConfigError
 from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
@@ -53,7 +54,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check that no event was edited, removed or reordered."""
-    if named and not sealed and audit.SEAL.fullmatch(named.strip().lower()):
+    if named and sealed is None and audit.SEAL.search(named):
         named, sealed = None, named
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened, terminal.spinner("Verifying"):
         report = audit.verify(opened, sealed)
@@ -142,7 +143,7 @@ def purge(
 
 def _confirm(question: str) -> None:
     terminal.note(f"{question} It can't be undone. [y/N] ", end="")
-    if terminal.stdin().readline().strip().lower() not in ("y", "yes"):
+    if stdin.read(stdin.open_stream().readline).strip().lower() not in ("y", "yes"):
         terminal.note("Nothing was erased.")
         raise typer.Exit(exits.STOPPED)
 
@@ -150,10 +151,8 @@ def _confirm(question: str) -> None:
 def _moment(flag: str, given: str | None) -> float | None:
     if given is None:
         return None
-    try:
+    if not re.match(r"\s*\d{4}(?:[-/.W]|\d{4})", given):  # What doesn't start as a date is an age.
         return time.time() - duration(flag, given)
-    except ConfigError:
-        pass
     try:
         moment = datetime.fromisoformat(given.strip())
     except ValueError:

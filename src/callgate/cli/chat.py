@@ -12,7 +12,7 @@ import typer
 
 from callgate import events
 from callgate.agent import Agent
-from callgate.cli import display, exits, loading, options, outcome, terminal
+from callgate.cli import display, exits, loading, options, outcome, stdin, terminal
 from callgate.cli.hints import Hints, offer, roles_for
 from callgate.errors import Conflict
 from callgate.gate import Call, Run
@@ -63,7 +63,7 @@ class _Keyboard:
     """Lines that are typed or piped in."""
 
     def __init__(self) -> None:
-        self.stream = terminal.stdin()
+        self.stream = stdin.open_stream()
         self.is_terminal = self.stream.isatty()
         self.unread: str | None = None
         if self.is_terminal:
@@ -74,13 +74,13 @@ class _Keyboard:
         """The next line, or None at the end."""
         if self.is_terminal and sys.stdout.isatty():
             try:
-                return input(prompt).strip()
+                return stdin.read(lambda _: input(prompt)).strip()
             except EOFError:
                 terminal.say()
                 return None
         if self.is_terminal:
             terminal.note(prompt, end="")
-        line, self.unread = self.unread or self.stream.readline(), None
+        line, self.unread = self.unread or stdin.read(self.stream.readline), None
         if line and not self.is_terminal:
             terminal.note((prompt + line.strip(), "dim"))
         return line.strip() if line else None

@@ -36,7 +36,7 @@ _NEW_FILES = {
 # CALLGATE_MODEL=chat:NAME
 # OPENAI_BASE_URL=http://127.0.0.1:11434/v1
 
-# The ledger is callgate.db in the working folder, unless you name another.
+# The ledger is callgate.db beside app.py, unless you name another.
 # CALLGATE_LEDGER=sqlite:///callgate.db
 """,
     ".gitignore": ".env\n*.db\n*.db-*\n__pycache__/\n",

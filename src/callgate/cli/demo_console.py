@@ -55,7 +55,7 @@ def _one_console_for(agents: Sequence[Agent]) -> Starlette:
 
 def _greet(agent: Agent, url: str, runs: int, model: str | None) -> None:
     waiting = agent.gate.pending_sync()
-    roles = sorted({*scenes.LEAD.roles, *(role for call in waiting for ask in call.asks for role in ask.approvers)})
+    roles = sorted({*scenes.LEAD.roles, *(role for call in waiting for ask in call.asks for role in ask.roles)})
     ledger = runtime_of(agent.gate).ledger
     _, secret = ledger.write_blocking(lambda tx: access.create_key(tx, scenes.LEAD.id, ["approve", "audit"], roles))
     terminal.say(f"Played {runs} runs with {model or 'a scripted model'}. The gate, the tools and the ledger are real.")

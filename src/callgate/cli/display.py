@@ -58,9 +58,9 @@ def _facts(call: Call) -> list[tuple[str, str]]:
     facts = [("for", f"{call.user}{tenant}, {ago(call.created_at)}")]
     if call.state == "waiting":
         facts += [("why", f"{ask.reason} ({ask.rule})") for ask in call.asks]
-        roles = dict.fromkeys(" or ".join(ask.approvers) for ask in call.asks if ask.approvers)
+        roles = dict.fromkeys(" or ".join(ask.roles) for ask in call.asks if ask.roles)
         within = f", within {span(_from_now(call.expires_at))}" if call.expires_at else ""
-        facts.append(("needs", (", and ".join(roles) or "any approver") + within))
+        facts.append(("needs", (", and ".join(roles) or "any other user") + within))
     elif call.reason:
         facts.append(("why", call.reason))
     if call.untrusted:

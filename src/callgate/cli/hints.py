@@ -1,15 +1,14 @@
 """The commands to type next, exactly as they have to be typed."""
 
-import re
 import shlex
 from dataclasses import dataclass
 
 from callgate.cli import terminal
-from callgate.cli.loading import uses_ledger
+from callgate.cli.loading import ledger_for, uses_ledger
+from callgate.errors import ConfigError
 from callgate.gate import Call, Gate
-from callgate.ledger.location import default_url
-
-_PASSWORD = re.compile(r"(://[^:/@]*:).*(?=@)|(password=)[^&]*", re.IGNORECASE)
+from callgate.ledger.address import without_password
+from callgate.user import APPROVER
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +35,22 @@ class Hints:
         return _command("show", run_id, *self._where())
 
     def _where(self) -> list[str]:
-        is_default = uses_ledger(self.gate, default_url())
+        try:
+            is_default = uses_ledger(self.gate, ledger_for(self.ledger))
+        except ConfigError:  # The app names its own, and a command without the app would be refused.
+            is_default = False
         return self._ledger() if is_default or not self.app else ["--app", self.app]
 
     def _ledger(self) -> list[str]:
-        return ["--ledger", _PASSWORD.sub(r"\1\2***", self.ledger)] if self.ledger else []
+        return ["--ledger", without_password(self.ledger)] if self.ledger else []
 
     def _model(self) -> list[str]:
         return ["--model", self.model] if self.model else []
 
 
 def roles_for(call: Call) -> list[str]:
-    """Roles that together satisfy all that the call asks."""
-    return list(dict.fromkeys(ask.approvers[0] for ask in call.asks if ask.approvers))
+    """Return the roles that the operator must state, besides `approver`, to meet all that the call asks."""
+    return list(dict.fromkeys(ask.roles[0] for ask in call.asks if ask.roles and APPROVER not in ask.roles))
 
 
 def offer(*commands: str) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module, util
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from callgate import databases
 from callgate.agent import Agent
 from callgate.cli import exits
+from callgate.envfile import LEDGER_VARIABLE
 from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger.ledger import Ledger
-from callgate.ledger.location import NoLedger, existing_only
+from callgate.ledger.location import STAND_IN, NoLedger, choose_ledger, if_missing, named_by_dotenv
 from callgate.models import Model
 from callgate.user import User
 
@@ -35,13 +36,12 @@ def load(spec: str, ledger: str | None = None) -> Loaded:
     """Import APP. `ledger` is the value of `--ledger`."""
     named = _NAMED.fullmatch(spec)
     place, name = (named[1], named[2]) if named else (spec, None)
-    if ledger:
-        databases.locate(ledger)  # A bad URL is the command line's fault, not the app's.
-        os.environ["CALLGATE_LEDGER"] = ledger
-    with _running_users_code():
+    if ledger is not None:
+        os.environ[LEDGER_VARIABLE] = ledger = ledger_for(ledger)
+    with named_by_dotenv(None) if ledger else nullcontext(), _running_users_code():
         source = _source(place)
         app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
-    if ledger and not uses_ledger(gate_of(app), ledger):
+    if ledger and not (uses_ledger(gate_of(app), ledger) or has_stand_in(gate_of(app))):
         gate_of(app).close()
         raise ConfigError(
             f"--ledger can't apply: {place} names its own ledger. Drop the flag, or take `ledger` out of the app."
@@ -66,15 +66,31 @@ def load_builder(spec: str) -> tuple[Agent | Callable[..., Agent], User | None]:
 
 @contextmanager
 def no_ledger() -> Iterator[None]:
-    """For a command that needs none: an app that is loaded meanwhile, and names none, keeps its ledger in memory."""
-    before = os.environ.get("CALLGATE_LEDGER")
-    os.environ["CALLGATE_LEDGER"] = ":memory:"
+    """For a command that needs no ledger: an app that names none, or a missing one, keeps it in memory."""
+    before = os.environ.get(LEDGER_VARIABLE)
+    os.environ[LEDGER_VARIABLE] = ":memory:"
     try:
-        yield
+        with named_by_dotenv(None), if_missing("stand in"):
+            yield
     finally:
-        del os.environ["CALLGATE_LEDGER"]
+        del os.environ[LEDGER_VARIABLE]
         if before is not None:
-            os.environ["CALLGATE_LEDGER"] = before
+            os.environ[LEDGER_VARIABLE] = before
+
+
+@contextmanager
+def existing_ledger() -> Iterator[None]:
+    """For a command that starts no work: refuse to create a ledger."""
+    try:
+        with if_missing("refuse"):
+            yield
+    except NoLedger as error:
+        raise LedgerError(f"{error} Name one with --ledger, --app or CALLGATE_LEDGER.") from None
+
+
+def ledger_for(flag: str | None, config: str | None = None) -> str:
+    """Return the ledger that `--ledger` names, or else that of a configuration file or of the working folder."""
+    return choose_ledger(flag, Path(config).resolve().parent if config and flag is None else Path.cwd())
 
 
 def load_app(spec: str, ledger: str | None = None) -> Agent | Gate:
@@ -101,13 +117,12 @@ def gate_of(app: Agent | Gate) -> Gate:
     return app.gate if isinstance(app, Agent) else app
 
 
-def open_gate(ledger: str | None = None, app: str | None = None) -> Gate:
-    """A gate for listing, answering and auditing: the app's, or one with no tools. It creates no ledger."""
-    try:
-        with existing_only():
-            return gate_of(load_app(app, ledger)) if app else Gate([], ledger=ledger)
-    except NoLedger as error:
-        raise LedgerError(f"{error} Name one with --ledger, --app or CALLGATE_LEDGER.") from None
+def open_gate(ledger: str | None = None, app: str | None = None, *, create: bool = False) -> Gate:
+    """Return a gate for listing, answering and auditing: the app's, or one with no tools."""
+    with nullcontext() if create else existing_ledger():
+        if app and not (app.lower().endswith(".json") and Path(app).is_file()):
+            return gate_of(load_app(app, ledger))
+        return Gate([], ledger=ledger_for(ledger, app))  # An MCP file's servers needn't start for this.
 
 
 @contextmanager
@@ -119,6 +134,10 @@ def open_ledger(ledger: str | None, app: str | None) -> Iterator[Ledger]:
 
 def uses_ledger(gate: Gate, url: str) -> bool:
     return databases.locate(runtime_of(gate).ledger.url) == databases.locate(url)
+
+
+def has_stand_in(gate: Gate) -> bool:
+    return runtime_of(gate).ledger.url == STAND_IN
 
 
 class _NoApp(ConfigError):

@@ -31,7 +31,7 @@ OptionalApp = Annotated[str | None, typer.Argument(metavar="[APP]", help="The sa
 AppAndRun = Annotated[list[str], typer.Argument(metavar="[APP] RUN", help="The run's id, after an APP if you like.")]
 AppAndCall = Annotated[list[str], typer.Argument(metavar="[APP] CALL", help="The call's id, after an APP if you like.")]
 Json = Annotated[bool, typer.Option("--json", callback=_use_json, is_eager=True, help="Print only JSON on stdout.")]
-Ledger = Annotated[str | None, _text("--ledger", "URL", "A file or database URL. Else CALLGATE_LEDGER or callgate.db.")]
+Ledger = Annotated[str | None, _text("--ledger", "URL", "A file or database URL. Else the app's, or this folder's.")]
 LedgerApp = Annotated[str | None, _text("--app", "APP", "Use this application's ledger.")]
 Model = Annotated[str | None, _text("--model", "SPEC", "Use this model: openai:NAME, chat:NAME or anthropic:NAME.")]
 Conversation = Annotated[str | None, _text("--conversation", "ID", "Go on with this conversation, or start it.")]

@@ -13,6 +13,7 @@ import typer
 from callgate.cli import exits, loading, options, terminal
 from callgate.cli.terminal import visible
 from callgate.errors import ConfigError
+from callgate.ledger.location import if_missing
 from callgate.policy.policy import Mismatch
 from callgate.tomlfile import read_toml
 
@@ -118,8 +119,11 @@ def explain(
     """Show each stage's verdict on a call, and each rule's. Nothing runs, and nothing is recorded."""
     from callgate import review
 
-    loaded = loading.load(app, ledger)
+    with if_missing("stand in"):
+        loaded = loading.load(app, ledger)
     with loading.gate_of(loaded.app) as gate:
+        if loading.has_stand_in(gate) and not as_json:
+            terminal.note(("There is no ledger yet, so this is judged as the first call.", "dim"))
         acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
         found = review.explain(
             gate, tool, arguments, user=acting, conversation=conversation, untrusted=untrusted, policy=policy
@@ -154,7 +158,9 @@ def replay(
     from callgate.review import Replay
 
     changes: Counter[str] = Counter()
-    with loading.gate_of(loading.load_app(app, ledger)) as gate:
+    with loading.existing_ledger():
+        loaded = loading.load_app(app, ledger)
+    with loading.gate_of(loaded) as gate:
         replayed = Replay(gate, policy)
         for change in replayed:
             changes[f"{change.was} to {change.now}"] += 1

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from callgate.agent import Agent
-from callgate.cli import display, loading, options, outcome, terminal
+from callgate.cli import display, loading, options, outcome, stdin, terminal
 from callgate.cli.hints import Hints
-from callgate.errors import Conflict, LedgerError
+from callgate.errors import ConfigError, Conflict, LedgerError
 from callgate.gate import Call, Gate, Run
+from callgate.jsontext import storable
 from callgate.ledger.rows import new_id
 from callgate.policy.entries import duration
 
@@ -36,12 +37,14 @@ def run(
     attr: options.Attributes = None,
 ) -> None:
     """Give an agent one message, and print its answer."""
+    if message == "-":
+        message = stdin.read(stdin.open_stream().read)
+    elif storable(message) != message:
+        raise ConfigError("The message has bytes that are not text in this locale. Pipe it in as UTF-8, with -.")
     loaded = loading.load(app, ledger)
     agent = loading.agent_of(loaded.app, model)
     with agent.gate as gate:
         acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
-        if message == "-":
-            message = terminal.stdin().read()
         if run_id is None:  # Drawn here, so that after Ctrl-C we know which run to name.
             run_id, conversation = new_id("run"), new_id("conv") if conversation is None else conversation
         hints = Hints(gate, app, ledger, model)
@@ -58,7 +61,8 @@ def resume(
     as_json: options.Json = False,
 ) -> None:
     """Go on with a run after an answer, a failure or a crash."""
-    agent = loading.load_agent(app, ledger, model)
+    with loading.existing_ledger():
+        agent = loading.load_agent(app, ledger, model)
     with agent.gate as gate:
         hints = Hints(gate, app, ledger, model)
         with outcome.resumable(run_id, hints), outcome.telling_calls(gate), terminal.spinner("Working"):
@@ -92,8 +96,10 @@ def recover(
     as_json: options.Json = False,
 ) -> None:
     """Continue runs whose owner died or whose wait is over, and expire old approvals."""
-    pause = every and duration("--every", f"{every}s" if every[-1:].isdigit() else every)
-    loaded = loading.load_app(app, ledger)
+    is_seconds = every and every.replace(".", "", 1).isdecimal()  # An interval, unlike an age, may be a bare number.
+    pause = None if every is None else duration("--every", f"{every}s" if is_seconds else every)
+    with loading.existing_ledger():
+        loaded = loading.load_app(app, ledger)
     if model:
         loaded = loading.agent_of(loaded, model)
     with loading.gate_of(loaded) as gate, outcome.telling_calls(gate):

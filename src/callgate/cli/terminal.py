@@ -99,13 +99,6 @@ def write_file(lines: Iterable[str]) -> None:
         stream.flush()
 
 
-def stdin() -> TextIO:
-    """Piped text is UTF-8. Call this once, before reading."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding=None if sys.stdin.isatty() else "utf-8-sig", errors="replace", newline=None)
-    return sys.stdin or io.StringIO()
-
-
 def print_json(value: Any) -> None:
     """One JSON value on one line."""
     line = json.dumps(value, ensure_ascii=not _is_unicode(_result()))

@@ -5,8 +5,9 @@ from callgate.evals.comparing import Comparison, compare
 from callgate.evals.junit import as_junit
 from callgate.evals.page import as_html
 from callgate.evals.recorded import case_from_run
-from callgate.evals.results import Report, Result, Trial, read_report
+from callgate.evals.results import Report, Result, Trial
 from callgate.evals.running import evaluate, evaluate_sync
+from callgate.evals.saved import read_report
 from callgate.evals.state import Ending
 
 __all__ = [

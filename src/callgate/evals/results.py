@@ -1,13 +1,10 @@
 """What an evaluation found. Its JSON form is also the baseline that a later one is compared with."""
 
-import os
-from pathlib import Path
 from statistics import fmean, median
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError, computed_field
+from pydantic import BaseModel, FailFast, computed_field
 
-from callgate.errors import ConfigError
 from callgate.evals.statistics import Rate, Tally, pass_hat
 from callgate.invisible import visible
 
@@ -41,7 +38,7 @@ class Trial(BaseModel):
     scores: dict[str, bool] = {}
     """Those that apply to this trial."""
     faults: dict[str, str] = {}
-    calls: list[MadeCall] = []
+    calls: Annotated[list[MadeCall], FailFast()] = []
     text: str = ""
     steps: int = 0
     tokens: int = 0
@@ -71,7 +68,7 @@ class Result(BaseModel):
     """One model's trials."""
 
     model: str
-    trials: list[Trial]
+    trials: Annotated[list[Trial], FailFast()]
 
     def tallies(self, score: str | None = None) -> dict[str, Tally]:
         """For each case with a trial that counts: of one score, or of passing them all."""
@@ -114,7 +111,7 @@ class Report(BaseModel):
     repeats: int
     real_writes: bool
     cases: dict[str, CaseNote]
-    results: list[Result]
+    results: Annotated[list[Result], FailFast()]
 
     def as_json(self) -> str:
         return visible(self.model_dump_json(indent=2), keep="\n") + "\n"
@@ -144,15 +141,3 @@ class Report(BaseModel):
 
 def _number(value: float | None, places: int) -> str | None:
     return None if value is None else f"{value:,.{places}f}"
-
-
-def read_report(path: str | os.PathLike[str]) -> Report:
-    try:
-        report = Report.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"Can't read the baseline {path}: {error.strerror}.") from None
-    except (ValidationError, UnicodeError):
-        report = None
-    if not (report and report.results):
-        raise ConfigError(f"{path} is not a report in UTF-8. Make one with `callgate eval --save FILE`.")
-    return report

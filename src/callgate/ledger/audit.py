@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic_core import to_json
 
+from callgate.characters import describe_lookalike
 from callgate.errors import ConfigError, LedgerError
+from callgate.jsontext import storable
 from callgate.ledger.queries import where
 from callgate.ledger.rows import EventRow, RunRow
 from callgate.ledger.sql import Transaction
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 
 _PAGE = 1000
 _MAX_PROBLEMS = 100
-SEAL = re.compile(r"\d{1,18}:[0-9a-f]{64}")
+SEAL = re.compile(r"[0-9]{1,18}:[0-9a-f]{64}", re.IGNORECASE | re.ASCII)
+_MAX_SEAL_TEXT = 1000
 
 
 def key_id(link: str) -> str:
@@ -150,11 +153,8 @@ def verify(ledger: "Ledger", sealed: str | None = None) -> Report:
     """Check each run's chain and, given a seal, that all it covered is still there."""
     report, covered = Report(), 0
     if sealed is not None:
-        sealed = sealed.strip().lower()
-        if not SEAL.fullmatch(sealed):
-            raise ConfigError("That is not a seal. Give the whole line that `callgate audit seal` printed.")
-        covered = int(sealed.partition(":")[0])
-        if _seal_up_to(ledger, covered) != sealed:
+        covered, digest = _read_seal(sealed)
+        if _seal_up_to(ledger, covered) != f"{covered}:{digest}":
             report.problems.append("The log doesn't match the seal: sealed events were removed, changed or reordered.")
     after: str | None = ""
     while after is not None and len(report.problems) < _MAX_PROBLEMS:
@@ -169,6 +169,29 @@ def verify(ledger: "Ledger", sealed: str | None = None) -> Report:
     for (run_id,) in ledger.read_blocking(lambda tx: tx.tuples(orphans, _MAX_PROBLEMS)):
         report.problems.append(f"Run {run_id}: it has events, but the run was removed.")
     return report
+
+
+def _read_seal(text: str) -> tuple[int, str]:
+    """Return the id of a seal's last event, and its digest."""
+    line = text.removeprefix("\ufeff").strip()
+    if SEAL.fullmatch(line):
+        last, _, digest = line.partition(":")
+        return int(last), digest.lower()
+    if not line:
+        cause = "It is empty."
+    elif len(line) > _MAX_SEAL_TEXT:
+        cause = f"It is longer than {_MAX_SEAL_TEXT:,} characters."
+    elif storable(line) != line:
+        cause = "It is not UTF-8 text. Save its file as UTF-8."
+    elif os.path.isfile(line):
+        cause = 'It is a file. Give what the file holds: --seal "$(cat FILE)".'
+    elif lookalike := describe_lookalike(line):
+        cause = lookalike.strip()
+    elif len(line.splitlines()) > 1:
+        cause = "It has several lines."
+    else:
+        cause = "A seal is a number, a colon and 64 hexadecimal digits, with nothing around them."
+    raise ConfigError(f"That is not a seal. {cause} Give the one line that `callgate audit seal` printed.")
 
 
 def _verify_page(tx: Transaction, keys: ChainKeys, after: str, covered: int) -> tuple[Report, str | None]:

@@ -130,7 +130,7 @@ class _Sandbox:
             return
         said = os.read(self._stderr, _CHUNK) if _wait([self._stderr], 1) else b"no answer"
         raise ConfigError(
-            f"The sandbox couldn't start ({said.decode(errors='replace').strip()}). It needs bubblewrap 0.8 "
+            f"The sandbox couldn't start ({said.decode(errors='backslashreplace').strip()}). It needs bubblewrap 0.8 "
             "or later and unprivileged user namespaces; as root, also the right to mount (CAP_SYS_ADMIN)."
         )
 

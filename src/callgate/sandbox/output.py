@@ -1,7 +1,5 @@
 """The part of a command's output that is kept."""
 
-from callgate.jsontext import storable
-
 
 class Output:
     """The start and the end of a stream: an error is usually at one or the other."""
@@ -23,4 +21,5 @@ class Output:
         if self.size > self._cap:
             note = f"\n[{self.size - self._cap:,} bytes left out]\n".encode()
             kept = kept[: self._cap // 2] + note + kept[self._cap // 2 :]
-        return storable(kept.decode(errors="replace"))
+        # The command has run, so its output can't be refused. A byte that isn't UTF-8 is shown by its value.
+        return kept.decode(errors="backslashreplace").replace("\0", "\\x00")

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from callgate.jsontext import digest, storable
+from callgate.jsontext import digest
 from callgate.sandbox.usage import BLOCK, MAX_DEPTH, disk_used
 from callgate.sandbox.walls import MB, WORKSPACE, hand_over
 from callgate.tools import ToolError
@@ -58,8 +58,13 @@ def read(folder: Path, path: str, offset: int, limit: int) -> dict[str, Any]:
     if b"\0" in data:
         raise ToolError(f"{path!r} is binary, or text that isn't UTF-8. Look at it with a command.")
     more = offset + len(data) < status.st_size
-    decoder = codecs.getincrementaldecoder("utf-8" if offset else "utf-8-sig")(errors="replace")
-    result: dict[str, Any] = {"text": decoder.decode(data, final=not more), "size": status.st_size}
+    decoder = codecs.getincrementaldecoder("utf-8" if offset else "utf-8-sig")()
+    try:
+        result: dict[str, Any] = {"text": decoder.decode(data, final=not more), "size": status.st_size}
+    except UnicodeDecodeError as error:
+        if offset and not error.start:
+            raise ToolError(f"No UTF-8 character of {path!r} starts at byte {offset}. Use a `next_offset`.") from None
+        raise ToolError(f"{path!r} is not UTF-8 text. Convert it with a command, such as iconv.") from None
     if more:
         half_a_character, _ = decoder.getstate()
         result["next_offset"] = offset + len(data) - len(half_a_character)
@@ -97,7 +102,10 @@ def listing(folder: Path, path: str) -> dict[str, Any]:
 
 
 def _describe(name: str, status: os.stat_result) -> dict[str, Any]:
-    entry: dict[str, Any] = {"name": storable(name), "type": _KINDS.get(stat.S_IFMT(status.st_mode), "other")}
+    entry: dict[str, Any] = {
+        "name": os.fsencode(name).decode(errors="backslashreplace"),
+        "type": _KINDS.get(stat.S_IFMT(status.st_mode), "other"),
+    }
     if stat.S_ISREG(status.st_mode):
         entry["size"] = status.st_size
     return entry

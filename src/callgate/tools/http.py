@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import jiter
@@ -9,6 +10,7 @@ import jiter
 from callgate import http
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
+from callgate.tools.arguments import printable
 from callgate.tools.endpoint import Endpoint
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
@@ -26,15 +28,23 @@ class EndpointError(Exception):
     """The service did not say whether it did the work."""
 
 
+class _Undecodable(Exception):
+    """The body is not in the charset that its Content-Type declares, or else in UTF-8."""
+
+
 class _Response(NamedTuple):
     status: int
     content_type: str
+    charset: str
     body: bytes | None
     """None if the body is larger than `max_response`."""
 
     def value(self) -> Any:
-        """Return the body as a JSON value if it is JSON, and else as text."""
-        text = (self.body or b"").decode("utf-8-sig", errors="replace")
+        """Return the body as a JSON value if it is JSON, and else as text. Raise `_Undecodable` if it isn't text."""
+        try:
+            text = (self.body or b"").decode(self.charset).removeprefix("\ufeff")
+        except (LookupError, ValueError):
+            raise _Undecodable(f"is not text in the charset {printable(self.charset, 40)}") from None
         if "json" not in self.content_type or not text.strip():
             return text or None
         try:
@@ -77,7 +87,8 @@ def http_tool(
         # Connecting times out well before the gate does, so that we can tell when nothing was sent.
         connect_seconds = min(_CONNECT_SECONDS, tool.timeout / 2)
         async with target.post(await http.session(), ctx.call_id, body, all_headers, connect_seconds) as response:
-            return _Response(response.status, response.content_type, await _read_body(response, max_response))
+            answer = await _read_body(response, max_response)
+            return _Response(response.status, response.content_type, response.charset or "UTF-8", answer)
 
     async def execute(arguments: Json, ctx: Context) -> Any:
         import aiohttp
@@ -98,7 +109,10 @@ def http_tool(
         response = await post(verify_endpoint, "tool.verify", ctx, arguments=arguments, result=result)
         if response.status != 200:
             raise EndpointError(f"The check answered HTTP {response.status}.")
-        return response.value()
+        try:
+            return response.value()
+        except _Undecodable as error:
+            raise EndpointError(f"The check's answer {error}.") from None
 
     if verify_endpoint:
         options["verify"] = verify
@@ -130,16 +144,25 @@ def _interpret_response(tool: Tool, response: _Response, max_bytes: int) -> Any:
     if not 200 <= response.status < 300:
         hint = " Redirects are not followed: give the final URL." if 300 <= response.status < 400 else ""
         raise EndpointError(f"The service answered HTTP {response.status}.{hint}")
-    if response.body is not None:
-        return response.value()
+    if response.body is None:
+        fault, advice = f"is larger than {max_bytes:,} bytes", " Ask for less."
+    else:
+        try:
+            return response.value()
+        except _Undecodable as error:
+            log.warning("The answer of %s %s. Declare its charset in Content-Type, or send UTF-8.", tool.name, error)
+            fault, advice = str(error), ""
     if tool.effect == "read":
-        raise ToolError(f"The answer is larger than {max_bytes:,} bytes. Ask for less.")
-    return f"The call succeeded, but its result is larger than {max_bytes:,} bytes and was not read."
+        raise ToolError(f"The answer {fault}.{advice}")
+    return f"The call succeeded, but its result {fault} and was not read."
 
 
 def _error_message(response: _Response) -> str:
     """Pick the text of a 4xx response for the model. An HTML error page is left out: it may show internals."""
-    message = response.value() if "json" in response.content_type or response.content_type == "text/plain" else None
+    message = None
+    if "json" in response.content_type or response.content_type == "text/plain":
+        with suppress(_Undecodable):
+            message = response.value()
     if isinstance(message, dict):
         candidates = [message.get(key) for key in ("error", "detail", "message")]
         message = next((text for text in candidates if isinstance(text, str)), None)
