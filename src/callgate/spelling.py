@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import Any
 
 # Unicode's default-ignorable characters that are not format characters, and the blank Braille pattern.
 _INVISIBLE = re.compile(
@@ -16,3 +17,12 @@ def plain_spelling(text: str) -> str:
     visible = _INVISIBLE.sub("", "".join(c for c in text if unicodedata.category(c) != "Cf"))
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).casefold())
     return "".join(folded.split())
+
+
+def plain_values(value: Any) -> Any:
+    """Copy a JSON value with each string in its plain spelling."""
+    if isinstance(value, dict):
+        return {plain_spelling(key): plain_values(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain_values(item) for item in value]
+    return plain_spelling(value) if isinstance(value, str) else value

@@ -97,7 +97,7 @@ def test_a_write_behind_one_that_was_not_approved_is_skipped(gates, bank, door, 
     if end == "expired":
         time.sleep(0.25)
     else:
-        (gate.reject_sync if end == "rejected" else gate.approve_sync)(waiting.id, by="lead")
+        (gate.reject_sync if end == "rejected" else gate.approve_sync)(waiting.id, by=APPROVER)
         is_frozen.append(True)
     assert (states(after := send()), bank.effects) == ([end, "skipped", "skipped"], [])
     assert f"It was to run after pay, which has not run ({end})." in after.calls[1].output

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from callgate.errors import ConfigError
+from callgate.ledger import Ledger
 from callgate.models import wire_names
 from callgate.models.wire import Definition
 from callgate.tools import Tool
@@ -23,6 +24,9 @@ class Toolset(ABC):
     def may_offer(self, pattern: str) -> bool:
         """Tell whether a tool that is absent now may come to match this name or glob of the policy's."""
         return False
+
+    def use_ledger(self, ledger: Ledger) -> None:  # noqa: B027
+        """Take the gate's ledger, for what must outlast the process. The tools may change as a result."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the tools hold. The gate calls this when it closes."""
@@ -67,6 +71,19 @@ class Catalogue:
         found = list(_flatten(tools))
         self._fixed = [item for item in found if isinstance(item, Tool)]
         self.toolsets = [item for item in found if isinstance(item, Toolset)]
+        self._take_snapshot()
+
+    def use_ledger(self, ledger: Ledger) -> None:
+        """Give each toolset the ledger. A tool that was picked out of its set is dropped if the set then drops it."""
+        picked = {tool: toolset for tool in self._fixed if (toolset := getattr(tool, "toolset", None))}
+        if toolsets := dict.fromkeys([*self.toolsets, *picked.values()]):
+            for toolset in toolsets:
+                toolset.use_ledger(ledger)
+            offered = {tool.digest for toolset in set(picked.values()) for tool in toolset}
+            self._fixed = [tool for tool in self._fixed if tool not in picked or tool.digest in offered]
+            self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
         parts = [toolset.current() for toolset in self.toolsets]
         self._latest = parts, Snapshot([*self._fixed, *(tool for part in parts for tool in part)])
 

@@ -8,9 +8,12 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
+from callgate.gate import repeats
 from callgate.gate.gather import Proposal
+from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import OPEN, Cause, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
@@ -20,6 +23,7 @@ from callgate.policy import Ask, Limit, Policy, Verdict
 from callgate.policy.expression import RuleInput, Undecided
 from callgate.policy.policy import amount
 from callgate.policy.verdict import approval_covers, asking, read_asks
+from callgate.tools import Tool
 from callgate.user import User
 
 _MAX_ATTEMPTS = 3
@@ -102,20 +106,6 @@ FIRST = Ahead()
 """What is ahead of a reply's first write, and of any read: nothing."""
 
 
-def are_of_one_reply(one: CallRow, other: CallRow) -> bool:
-    return one.reply is not None and (one.run_id, one.reply) == (other.run_id, other.reply)
-
-
-def is_queued_before(other: CallRow, call: CallRow) -> bool:
-    """Tell whether `other` came in an earlier reply than `call`, and is still only proposed."""
-    return other.state == State.PROPOSED and other.created_at < call.created_at and not are_of_one_reply(other, call)
-
-
-def waits_for_approval(state: LedgerState, run_id: str) -> bool:
-    """Tell whether a run has a call that waits for a person, or is approved and has yet to run."""
-    return bool(state.open_counts[run_id, State.WAITING] or state.open_counts[run_id, State.APPROVED])
-
-
 def _asked_and_has_not_run(call: CallRow) -> bool:
     return call.expires_at is not None and call.started_at is None  # Only asking gives a call an expiry.
 
@@ -126,16 +116,10 @@ def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
     if isinstance(call, InvalidCall):
         return
     needs.breakers.add(call.name)
-    needs.limits.update(_limit_key(limit, call.name, call.ctx.run_id) for limit in policy.limits_for(call.name))
+    for limit in policy.limits_for(call.name):
+        needs.limits[_limit_key(limit, call.name, call.ctx.run_id)] = partial(_amount_of_old_call, limit, call.tool)
     if can_repeat(proposal):
-        needs.open_fingerprints.add(call.fingerprint)
-    if call.tool.effect == "write":
-        needs.unknown_of_tools.add(call.name)
-        needs.queued_fingerprints.add(call.fingerprint)
-        if not call.tool.repeatable:
-            needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
-    if call.business_key:
-        needs.business_keys.add(call.business_key)
+        repeats.add_needs(needs, call)
 
 
 def decide(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy, ahead: Ahead = FIRST) -> Decision:
@@ -168,7 +152,7 @@ def can_repeat(proposal: Proposal) -> bool:
     call, verdict = proposal.call, proposal.verdict
     if isinstance(call, InvalidCall):
         return False
-    return call.tool.effect == "write" or call.tool.outbound or verdict is None or verdict.action != "allow"
+    return call.can_do_harm or verdict is None or verdict.action != "allow"
 
 
 def skip_after(earlier: CallRow) -> Refuse:
@@ -179,14 +163,7 @@ def skip_after(earlier: CallRow) -> Refuse:
 
 def is_over_limit(limit: Limit, call: CallRow, proposal: Proposal, state: LedgerState) -> bool:
     used = state.used[_limit_key(limit, call.tool, call.run_id)]
-    if limit.sum is None:
-        return used.total >= limit.max
-    assert isinstance(proposal.call, ValidCall)
-    total = used.total + Decimal(proposal.amounts[limit.sum.text])
-    for arguments in used.unmeasured:
-        with suppress(Undecided):
-            total += amount(limit.sum, RuleInput(proposal.call.tool, json.loads(arguments), proposal.call.ctx.user))
-    return total > limit.max
+    return used + (Decimal(proposal.amounts[limit.sum.text]) if limit.sum else 1) > limit.max
 
 
 def _check_turn(call: CallRow, proposal: Proposal, ahead: Ahead) -> Refuse | None:
@@ -224,38 +201,21 @@ def _check_user(proposal: Proposal, state: LedgerState) -> Refuse | None:
 
 
 def _check_repeat(call: CallRow, valid: ValidCall, proposal: Proposal, state: LedgerState) -> Repeat | Refuse | None:
-    first = _first_of(call, valid, state) if can_repeat(proposal) else None
+    first = repeats.first_of(call, valid, state) if can_repeat(proposal) else None
     if first is None:
         return None
     taken = f"Its key ({', '.join(valid.tool.key)}) is taken"
     if first.user_id != call.user_id:
         repeat = Repeat(None, Cause.KEY, f"{taken}.")
-    elif first.fingerprint != call.fingerprint:
+    elif first.fingerprint is None:
+        repeat = Repeat(first, Cause.KEY, f"{taken} by an earlier call, which is {first.state} and was purged.")
+    elif not repeats.is_same(first, valid):
         repeat = Repeat(first, Cause.KEY, f"{taken} by an earlier call with other arguments, which is {first.state}.")
     elif call.state == State.APPROVED:
         repeat = Repeat(first, Cause.REPEAT, f"Another call ({first.id}) has done the same in the meantime.")
     else:
         repeat = Repeat(first, Cause.REPEAT, f"It repeats {first.id} ({first.state}).")
     return Refuse(State.DENIED, repeat.cause, repeat.reason) if call.state == State.APPROVED else repeat
-
-
-def _first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | None:
-    """Return the earlier call that this one would repeat, or that has its business key."""
-    if holders := state.holders_of(call.business_key):
-        return holders[0]
-    is_write, equal = valid.tool.effect == "write", state.calls_with(call.fingerprint)
-    in_run = [other for other in equal if other.run_id == call.run_id] if is_write and not valid.tool.repeatable else []
-    if call.state == State.APPROVED:  # An equal open call came later. One that is done has succeeded late.
-        return next((other for other in in_run if other.state == State.DONE), None)
-    for others in (equal, state.calls_with(call.business_key)):
-        for other in others:
-            if other.state in (State.WAITING, State.APPROVED, State.UNKNOWN):
-                return other
-            if other.state == State.RUNNING and is_write:
-                return other
-            if is_write and is_queued_before(other, call) and waits_for_approval(state, other.run_id):
-                return other
-    return next((other for other in in_run if other.state in (State.DONE, State.NO_EFFECT, State.REJECTED)), None)
 
 
 def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy) -> Refuse | None:
@@ -267,19 +227,13 @@ def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState, policy:
 
 
 def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: LedgerState, policy: Policy) -> Verdict:
-    """Add the gate's own reasons to ask: untrusted text, and an earlier call whose outcome is unknown."""
+    """Add the gate's own reasons to ask: untrusted text, and earlier calls that this one may repeat."""
     own = []
-    can_do_harm = valid.tool.effect == "write" or valid.tool.outbound
-    if call.untrusted and can_do_harm and verdict.action == "allow":
+    if call.untrusted and valid.can_do_harm and verdict.action == "allow":
         if not any(rule.after_untrusted for rule in verdict.matched):
-            reason = (
-                f"The model has read untrusted text from {call.untrusted}. To let such calls run, mark that tool "
-                f"trusted=True, or give {call.tool} an allow rule with after_untrusted = true."
-            )
+            reason = f"The model has read untrusted text from {call.untrusted}. Check that the user asked for this."
             own.append(policy.own_ask("untrusted", reason))
-    if unknown := next((other for other in state.calls_in(State.UNKNOWN) if other.tool == call.tool), None):
-        reason = f"An earlier {call.tool} call here ({unknown.id}) has an unknown outcome, and may have happened."
-        own.append(policy.own_ask("unknown", reason))
+    own += [policy.own_ask(label, reason) for label, reason in repeats.doubts(call, valid, state)]
     return asking([*verdict.asks, *own], verdict.matched) if own else verdict
 
 
@@ -326,6 +280,14 @@ def _has_changed(call: CallRow, given: ValidCall | InvalidCall) -> bool:
     if isinstance(given, InvalidCall):
         return True
     return (call.definition, call.fingerprint) != (given.tool.digest, given.fingerprint)
+
+
+def _amount_of_old_call(limit: Limit, tool: Tool, arguments: str, actor: str) -> Decimal:
+    """Return what a call adds to a `sum` limit that was written after it ran."""
+    assert limit.sum
+    with suppress(Undecided):
+        return amount(limit.sum, RuleInput(tool, json.loads(arguments), User(**json.loads(actor))))
+    return Decimal(0)
 
 
 def _limit_key(limit: Limit, tool: str, run_id: str) -> LimitKey:

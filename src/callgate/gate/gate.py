@@ -41,6 +41,11 @@ class Gate:
         catalogue, rules = Catalogue(tools), Policy(policy)
         rules.check(catalogue.now().tools, catalogue.may_offer)
         self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, load_user, on_alert)
+        try:
+            catalogue.use_ledger(self._runtime.ledger)
+        except BaseException:
+            self._runtime.ledger.close()
+            raise
 
     @property
     def tools(self) -> Mapping[str, Tool]:

@@ -74,6 +74,18 @@ def record_when_possible(runtime: Runtime, lease: Lease, execution: Execution) -
         _in_background(_record_with_retries(runtime, lease, execution.outcome))
 
 
+def failure_after_writes(error: LedgerError, writes: Sequence[Outcome]) -> LedgerError:
+    """Return the error for a ledger that failed after these writes had run. It must not advise another try."""
+    named = ", ".join(f"{write.call.name} ({write.call.ctx.call_id}, {write.state})" for write in writes[-10:])
+    earlier = f" and {len(writes) - 10} earlier writes" if len(writes) > 10 else ""
+    failure = LedgerError(
+        f"The call of {named}{earlier} ran, so don't make it again. {str(error).partition('. ')[0].rstrip('.')}. "
+        "This process records the outcome when the ledger is back; if it ends before that, the call is unknown."
+    )
+    failure.calls = tuple(write.call.ctx.call_id for write in writes)
+    return failure
+
+
 def watch_for_late_success(runtime: Runtime, lease: Lease, execution: Execution) -> None:
     """Record the success of a write that we stopped waiting for, should it still return."""
 

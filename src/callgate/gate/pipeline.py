@@ -20,8 +20,9 @@ from callgate import telemetry
 from callgate.errors import LedgerError
 from callgate.gate import outcomes
 from callgate.gate.catalogue import Snapshot
-from callgate.gate.execute import Execution, Executions
+from callgate.gate.execute import Execution, Executions, Outcome
 from callgate.gate.gather import Proposal, gather
+from callgate.gate.nesting import started_by
 from callgate.gate.queue import CallQueue
 from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
@@ -62,6 +63,7 @@ class Pipeline:
         """The lease's run, as the last transaction left it."""
         self._validated: dict[str, ValidCall | InvalidCall] = {}
         self._queue = CallQueue()
+        self._writes_run: list[Outcome] = []
         self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
@@ -90,8 +92,10 @@ class Pipeline:
                 if not await self._wait_for_next_round():
                     return self._queue.calls
                 submission = None
-        except Exception:
+        except Exception as error:
             await self._record_later()
+            if isinstance(error, LedgerError) and self._writes_run:
+                raise outcomes.failure_after_writes(error, self._writes_run) from None
             raise
         except (asyncio.CancelledError, KeyboardInterrupt):
             await self._interrupt()
@@ -102,7 +106,9 @@ class Pipeline:
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
+        call = self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
+        if isinstance(call, ValidCall):
+            await self.runtime.fill_in_plain_keys(call.tool)
 
     async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
         """Prepare a round for the calls that have ended here, and for those whose turn it is."""
@@ -172,7 +178,8 @@ class Pipeline:
         self.run = result.run
         for call, valid in result.to_run:
             self._validated[call.id] = valid
-            self._executions.start(Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1))
+            with started_by(call):
+                self._executions.start(Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1))
         for _, valid in result.to_verify:
             self._executions.start(Execution(valid, only_verifies=True))
         for call in result.calls:
@@ -218,4 +225,6 @@ class Pipeline:
     def _forget(self, ended: Sequence[Execution]) -> None:
         for execution in ended:
             self._executions.remove(execution)
+            if execution.is_write and (outcome := execution.outcome) and outcome.state != State.FAILED:
+                self._writes_run.append(outcome)
             outcomes.watch_for_late_success(self.runtime, self.lease, execution)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from callgate import telemetry
 from callgate.gate.catalogue import Snapshot
@@ -36,5 +37,5 @@ class CallSpans:
 
     def _end(self, call: CallRow) -> None:
         if span := self._spans.get(call.id):
-            telemetry.end_tool_span(span, call_view(call))
+            telemetry.end_tool_span(span, call_view(replace(call, masked=call.logged or call.masked)))
             self._spans[call.id] = None

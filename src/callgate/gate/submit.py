@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callgate.errors import Conflict
-from callgate.gate import runs
-from callgate.gate.decide import Refuse, are_of_one_reply, can_repeat
+from callgate.gate import repeats, runs
+from callgate.gate.decide import Refuse, can_repeat
 from callgate.gate.gather import Proposal
+from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
 from callgate.gate.transitions import mark_untrusted, move, refuse, update_status
 from callgate.gate.validate import InvalidCall, ValidCall
@@ -69,7 +70,8 @@ def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, Vali
     if submission.has_lasting_ids:
         needs.calls.update(call.id for call in submission.calls)
     writes = [call for call in validated.values() if isinstance(call, ValidCall) and call.tool.effect == "write"]
-    needs.open_fingerprints.update(write.fingerprint for write in writes)
+    for write in writes:
+        repeats.add_open_needs(needs, write)
     if isinstance(reply := submission.reply, Reply):
         needs.provider_ids.update(call.id for call in reply.calls if call.id)
     elif reply:
@@ -127,12 +129,13 @@ def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | In
     call = CallRow(
         call_id, run.id, run.calls, run.steps, run.tenant, run.conversation, run.user_id, given.name, state.now
     )
-    call.given, call.arguments, call.masked = given.given, given.arguments, given.masked
-    call.untrusted, call.block_seconds = state.conversation.untrusted, policy.settings.block_after_alert
+    call.given, call.arguments, call.masked, call.logged = given.given, given.arguments, given.masked, given.logged
+    call.untrusted = state.conversation.untrusted or state.inherited_mark
+    call.block_seconds = policy.settings.block_after_alert
     call.queued_until = state.now + DEFAULT_EXPIRY
     if isinstance(given, ValidCall):
         call.effect, call.definition = given.tool.effect, given.tool.digest
-        call.fingerprint, call.business_key = given.fingerprint, given.business_key
+        call.fingerprint, call.business_key, call.plain_key = given.fingerprint, given.business_key, given.plain_key
     run.calls += 1
     state.add_call(call)
     update_status(state, run)
@@ -183,7 +186,8 @@ def _place_in_part_of_reply(state: LedgerState, run: RunRow, call: CallRow, repl
     call.reply, call.step, run.steps = reply.id, reply.step, max(run.steps, reply.step)
     source = state.calls.get(state.conversation.untrusted_call or "")
     if source and are_of_one_reply(source, call):
-        call.untrusted = reply.untrusted  # The model proposed both before it saw the result of either.
+        # The model proposed both before it saw the result of either.
+        call.untrusted = reply.untrusted or state.inherited_mark
 
 
 def _approved_equals(

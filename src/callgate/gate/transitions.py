@@ -3,8 +3,9 @@
 from typing import assert_never
 
 from callgate.errors import Conflict
-from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait, is_queued_before, waits_for_approval
+from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.outputs import key_taken, repeat_of
+from callgate.gate.repeats import is_queued_before, waits_for_approval
 from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
 from callgate.jsontext import dumps
 from callgate.ledger import LedgerState
@@ -86,7 +87,7 @@ def record_event(
         outcome,
         call_id=call.id,
         tool=call.tool,
-        arguments=call.masked or call.arguments,
+        arguments=call.logged or call.masked or call.arguments,
         rule=call.rule,
         cause=call.cause if kind == "call" else None,
         reason=reason,

@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from callgate.errors import did_you_mean
@@ -26,6 +27,8 @@ class _Call:
     arguments: str | None
     masked: str | None
     """The arguments without secrets. None where nothing is secret, or where they can't be masked."""
+    logged: str | None = None
+    """The same without personal numbers too. None where there are none."""
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -46,10 +49,16 @@ class ValidCall(_Call):
     """The arguments as the tool's handler takes them."""
     fingerprint: str
     business_key: str | None
+    plain_key: str | None
 
     @property
     def effect(self) -> str:
         return self.tool.effect
+
+    @cached_property
+    def can_do_harm(self) -> bool:
+        """Tell whether this is a write, or a read that may carry data to outsiders."""
+        return self.effect == "write" or self.tool.sends_out(self.values)
 
     def as_call(self, call_id: str, run_id: str) -> "ValidCall | None":
         """Return this call under an equal call's ids; or None if ids are among its arguments, which then differ."""
@@ -81,18 +90,21 @@ async def validate(
         reason = f"The arguments of {name} could not be checked ({type(error).__name__})."
         invalid = _invalid(name, reason, arguments, tool.schema.secrets, tool)
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
-    masked = tool.schema.secrets.mask(read.values)
+    stored = tool.to_store(read.values)
+    masked, logged = tool.schema.secrets.mask(stored, for_approver=True), tool.schema.secrets.mask(stored)
     return ValidCall(
         name=tool.name,
         given=_as_given(arguments),
-        arguments=dumps(read.values),
-        masked=None if masked == read.values else dumps(masked),
+        arguments=dumps(stored),
+        masked=None if masked == stored else dumps(masked),
+        logged=None if logged == masked else dumps(logged),
         tool=tool,
         ctx=ctx,
         values=read.values,
         payload=read.payload,
-        fingerprint=tool.fingerprint(read.values),
+        fingerprint=tool.fingerprint(stored),
         business_key=business_key,
+        plain_key=tool.plain_key(read.values, ctx.user.tenant or ""),
     )
 
 
@@ -122,7 +134,7 @@ def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Too
 
 def _as_given(arguments: Any) -> str | None:
     if isinstance(arguments, bytes):
-        arguments = arguments[: MAX_BYTES + 1].decode(errors="replace")
+        arguments = arguments[: MAX_BYTES + 1].decode(errors="backslashreplace")
     if isinstance(arguments, str):
         return dumps(arguments if len(arguments) <= MAX_BYTES else arguments[:2000])
     with suppress(TypeError, ValueError, RecursionError):

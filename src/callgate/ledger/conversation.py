@@ -9,17 +9,20 @@ from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from callgate.errors import Conflict, NotPermitted
+from callgate.ledger import limits
 from callgate.ledger.audit import ChainKeys
-from callgate.ledger.queries import COUNTED, HOLDS_KEY, OPEN
+from callgate.ledger.queries import HOLDS_KEY, OPEN
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, Row, RunRow, UserRow
 from callgate.ledger.sql import Statement, Transaction, changed_columns, insert, placeholders, select, update
-from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, LimitKey, Needs, Used
+from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, Needs
 
 R = TypeVar("R", bound=Row)
 _HERE = "tenant = ? AND conversation = ?"
 _CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
 _LAST_RUN = f"(SELECT run_id {_CONVERSATION})"
 _LAST_MESSAGE = f"WHERE {_HERE} ORDER BY position DESC LIMIT 1"
+_ENDED_WRITE = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
+_STARTED_WRITE = "effect = 'write' AND state IN ('running', 'unknown')"
 _OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures"
 """The update changes nothing, but it locks the row, so that nobody deletes it before it is read."""
 
@@ -30,7 +33,7 @@ def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = Tr
     if lock:
         tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
         tx.lock([f"conversation\n{key.tenant}\n{key.conversation}"])  # Two users may both name a new one.
-        tx.lock(needs.business_keys | _shared_limits(key, needs))
+        tx.lock({*needs.business_keys, *needs.plain_keys, *limits.shared_locks(key, needs)})
     one_breaker = select(BreakerRow, "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else ""))
     for tool in sorted(needs.breakers | needs.new_breakers):
         if tool in needs.new_breakers:
@@ -47,6 +50,7 @@ def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
         run = state.runs[event.run_id]
         keys.sign(event, run.head)
         run.head = event.hash
+    tx.queue(*limits.store_measured(state))
     # A write that has given up its business key must be stored before the write that takes it.
     for row, loaded in sorted(state.loaded, key=lambda pair: getattr(pair[0], "state", "") in KEY_HOLDING_STATES):
         if isinstance(row, BreakerRow) and not row.failures:
@@ -54,12 +58,6 @@ def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
         elif columns := changed_columns(row, loaded):
             tx.queue(update(row, *columns))
     tx.queue(*map(insert, [*state.added, *state.events]))
-
-
-def _shared_limits(key: ConversationKey, needs: Needs) -> set[str]:
-    """Name the locks of the limits that other users count against too."""
-    scopes = {"tenant": key.tenant, "all": ""}
-    return {f"limit\n{limit.tool}\n{scopes[limit.per]}" for limit in needs.limits if limit.per in scopes}
 
 
 def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[Any, Statement]]:
@@ -71,7 +69,7 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
     counts = f"SELECT run_id, state, count(*) FROM callgate_calls WHERE {_HERE} AND {OPEN} GROUP BY run_id, state"
     yield "open_counts", Statement(counts, here)
 
-    calls = list(_call_conditions(here, needs))
+    calls = list(_call_conditions(tx, key, needs))
     if calls:
         yield "calls", _union([Statement(select(CallRow, f"WHERE {sql}"), values) for sql, values in calls])
     run_ids = [Statement(f"SELECT run_id FROM callgate_calls WHERE {sql}", values) for sql, values in calls]
@@ -79,8 +77,7 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
         sql, values = _union(run_ids)
         yield "runs", Statement(select(RunRow, f"WHERE id IN ({sql})"), values)
 
-    for limit in needs.limits:
-        yield limit, _counted(tx, key, limit)
+    yield from limits.queries(tx, key, needs)
     if ids := needs.provider_ids:
         sql = f"SELECT provider_id FROM callgate_calls WHERE {_HERE} AND provider_id IN {_list(ids)}"
         yield "provider_ids", Statement(sql, [*here, *ids])
@@ -100,9 +97,10 @@ def _run_ids(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
         yield Statement(f"SELECT {_LAST_RUN}", here)
 
 
-def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
+def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[Statement]:
     """Yield a condition for each kind of call that is needed. An index serves each."""
-    open_here = f"{_HERE} AND {OPEN}"
+    here, open_here = (key.tenant, key.conversation), f"{_HERE} AND {OPEN}"
+    of_format_1 = list(needs.format_1_fingerprints)
     decided_here = f"{open_here} AND state IN ('waiting', 'approved', 'running', 'unknown')"
     if ids := list(needs.calls):
         repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
@@ -119,24 +117,30 @@ def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]
     if needs.untrusted_source:
         yield Statement(f"id = (SELECT untrusted_call {_CONVERSATION})", here)
 
-    if fingerprints := needs.open_fingerprints:
+    if fingerprints := [*needs.open_fingerprints, *of_format_1]:
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
-    if fingerprints := needs.queued_fingerprints:
+    if fingerprints := list(needs.queued_fingerprints):
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
         )
         yield Statement(f"id IN (SELECT min(id) {queued} GROUP BY fingerprint, run_id, reply)", [*here, *fingerprints])
     for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
-        wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id]
-        ended = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
-        yield Statement(f"run_id = ? AND {ended} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])
+        wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id] + of_format_1
+        yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])
+    for run_id, tool, definition in needs.writes_of_other_definitions:
+        for other in ("definition < ?", "definition > ?"):  # An index serves these, and not `<>`.
+            yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND tool = ? AND {other}", [run_id, tool, definition])
     if tools := needs.unknown_of_tools:
+        in_doubt = f"(conversation || '' = ? OR state = 'unknown' OR lease_until < {tx.clock})"
         yield Statement(
-            f"{open_here} AND state IN ('running', 'unknown') AND tool || '' IN {_list(tools)}", [*here, *tools]
+            f"tenant = ? AND user_id = ? AND tool IN {_list(tools)} AND {_STARTED_WRITE} AND {in_doubt}",
+            [key.tenant, key.user_id, *tools, key.conversation],
         )
     if keys := list(needs.business_keys):
         yield Statement(f"{HOLDS_KEY} AND business_key IN {_list(keys)}", keys)
         yield Statement(f"{decided_here} AND business_key IN {_list(keys)}", [*here, *keys])
+    if keys := list(needs.plain_keys):
+        yield Statement(f"{HOLDS_KEY} AND plain_key IN {_list(keys)}", keys)
 
     if needs.last_run:
         steps = f"(SELECT steps FROM callgate_runs WHERE id = {_LAST_RUN})"
@@ -146,29 +150,6 @@ def _call_conditions(here: tuple[str, str], needs: Needs) -> Iterator[Statement]
         yield Statement(f"run_id = {run_id} AND step = {step}", here * 2)
     if needs.untold_calls:
         yield Statement(f"{_HERE} AND told IS NOT NULL", here)
-
-
-def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statement:
-    """Return the query for a limit's use. The ledger's calls are the count, so a new limit sees the past too."""
-    here = key.tenant, key.conversation
-    # An approved call that runs in a new call's place counts in its own run.
-    approved = f"SELECT run_id FROM callgate_calls WHERE {_HERE} AND {OPEN} AND state = 'approved'"
-    # For a run or a conversation, `|| ''` keeps the planner off the index that spans all of a tool's calls.
-    scopes: dict[str, tuple[str, list[Any]]] = {
-        "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || '' = ?", [limit.run_id, *here]),
-        "conversation": (f"{_HERE} AND tool || '' = ?", [*here]),
-        "user": ("tenant = ? AND user_id = ? AND tool = ?", [key.tenant, key.user_id]),
-        "tenant": ("tenant = ? AND tool = ?", [key.tenant]),
-        "all": ("tool = ?", []),
-    }
-    scope, values = scopes[limit.per]
-    values, run_id = [*values, limit.tool], "run_id" if limit.per == "run" else "NULL"
-    if limit.window is not None:
-        scope, values = f"{scope} AND started_at > {tx.clock} - ?", [*values, limit.window]
-    counted = f"FROM callgate_calls WHERE {scope} AND {COUNTED}"
-    if limit.sum:
-        return Statement(f"SELECT {run_id}, amounts, arguments {counted}", values)
-    return Statement(f"SELECT {run_id}, count(*) {counted}{' GROUP BY run_id' * (limit.per == 'run')}", values)
 
 
 def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]]) -> LedgerState:
@@ -198,30 +179,19 @@ def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]])
     calls = [(CallRow(*values), values) for values in set(found.get("calls", ()))]
     for call, values in sorted(calls, key=lambda pair: (pair[0].created_at, pair[0].position)):
         if ConversationKey.of_row(call) == key:
+            call.fingerprint = needs.format_1_fingerprints.get(call.fingerprint or "", call.fingerprint)
             state.index(keep(call, values))
-        elif call.business_key and call.state in KEY_HOLDING_STATES:
-            state.key_holders.setdefault(call.business_key, call)
+        else:
+            state.elsewhere.append(call)
     for tool in needs.breakers | needs.new_breakers:
         for values in found["breaker", tool]:
             state.breakers[tool] = keep(BreakerRow(*values), values)
 
-    for limit in needs.limits:
-        state.used |= _used(limit, found[limit], {call.run_id for call in state.calls_in("approved")})
+    limits.add_use(state, needs, found)
     state.messages = [MessageRow(*values) for values in found.get("messages", ())]
     state.provider_ids = {provider_id for (provider_id,) in found.get("provider_ids", ())}
     state.open_counts.update({(run_id, name): count for run_id, name, count in found["open_counts"]})
     return state
-
-
-def _used(limit: LimitKey, rows: list[Any], approved_runs: set[str]) -> dict[LimitKey, Used]:
-    run_ids = {limit.run_id, *approved_runs} if limit.per == "run" else {None}
-    used = {run_id: Used() for run_id in run_ids}
-    for run_id, *found in rows:
-        if run_id in used and limit.sum:
-            used[run_id].add(limit, *found)
-        elif run_id in used:
-            used[run_id].total += found[0]
-    return {limit._replace(run_id=run_id): used[run_id] for run_id in run_ids}
 
 
 def _union(queries: list[Statement]) -> Statement:

@@ -15,7 +15,12 @@ from callgate.ledger.sql import Transaction
 from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
-_HERE = "WHERE tenant = ? AND conversation = ?"
+_PREFIXES = "WHERE tenant = ? AND conversation = ? AND role = 'prefix' AND items IS NOT NULL"
+# A fingerprint would let someone find a short argument, such as a PIN, again by guessing.
+_ERASE_CALL = (
+    "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
+    "fingerprint = NULL, definition = ''"
+)
 
 
 @dataclass(slots=True)
@@ -60,13 +65,11 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     is_working = conversation.run_id and state.run(conversation.run_id).owner
     if is_working or run.status == "waiting" or any(run_id == run.id for run_id, _ in state.open_counts):
         return False
-    here = run.tenant, run.conversation
-    if tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND run_id = ?", *here, run.id):
+    if tx.execute("UPDATE callgate_messages SET items = NULL WHERE run_id = ?", run.id):
         # The compacted history and the summary quote this run. The next run compacts what is left.
-        tx.execute(f"UPDATE callgate_messages SET items = NULL {_HERE} AND role = 'prefix'", *here)
+        tx.execute(f"UPDATE callgate_messages SET items = NULL {_PREFIXES}", run.tenant, run.conversation)
         conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
-    erase_call = "given = NULL, arguments = NULL, masked = NULL, result = NULL, output = NULL, reason = NULL"
-    tx.execute(f"UPDATE callgate_calls SET {erase_call} WHERE run_id = ?", run.id)
+    tx.execute(f"UPDATE callgate_calls SET {_ERASE_CALL} WHERE run_id = ?", run.id)
     # A repeat in another run quotes the first call's answer.
     quoted = "repeats IS NOT NULL AND repeats IN (SELECT id FROM callgate_calls WHERE run_id = ?)"
     tx.execute(f"UPDATE callgate_calls SET result = NULL, output = NULL WHERE {quoted}", run.id)

@@ -92,6 +92,8 @@ class RunRow(Row):
     trace: str | None = None
     """The W3C trace context that it began in."""
     purged_at: float | None = None
+    agent_profile: str | None = None
+    """Digests that tell its agent from others that have no name."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -171,6 +173,10 @@ class CallRow(Row):
     """The policy's `block_after_alert`, so that a process with no policy can apply it."""
     told: str | None = None
     """The state that the model last heard of, while it has yet to hear the outcome."""
+    logged: str | None = None
+    """The masked arguments without the personal numbers that only an approver needs. None where there are none."""
+    plain_key: str | None = None
+    """The business key as it is without letter case, character width and blanks."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -4,8 +4,8 @@ A caller states its `Needs` first. `conversation.load` turns them into a `Ledger
 and `conversation.commit` stores the changes.
 """
 
-import json
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -39,6 +39,10 @@ class ConversationKey(NamedTuple):
             raise NotPermitted(f"The conversation {name!r} is another user's: ids that start with ~ are reserved.")
         return cls(user.tenant or "", user.id, name)
 
+    @property
+    def is_standing(self) -> bool:
+        return self.conversation.startswith(_STANDING)
+
     @classmethod
     def of_row(cls, row: RunRow | CallRow) -> "ConversationKey":
         return cls(row.tenant, row.user_id, row.conversation)
@@ -56,21 +60,13 @@ class LimitKey(NamedTuple):
     """The expression whose amounts are added up. With none, each call counts as 1."""
 
 
-@dataclass(slots=True)
-class Used:
-    """How much of a limit is used."""
+Measure = Callable[[str, str], Decimal]
+"""Gives what a call adds to a `sum` limit, from its arguments and its user, both as JSON."""
 
-    total: Decimal = Decimal(0)
-    unmeasured: list[str] = field(default_factory=list)
-    """The arguments of calls that ran before the limit's `sum` was written, and so have no stored amount."""
 
-    def add(self, key: LimitKey, amounts: str | None, arguments: str | None, sign: int = 1) -> None:
-        """Add one call, or take it away with a `sign` of -1."""
-        amount = json.loads(amounts or "{}").get(key.sum) if key.sum else 1
-        if amount is not None:
-            self.total += sign * Decimal(amount)
-        elif sign > 0:
-            self.unmeasured.append(arguments or "{}")
+def amount_of(key: LimitKey, amounts: str | None) -> Decimal:
+    """Return what a call with these stored amounts adds to a limit."""
+    return Decimal(loads(amounts or "{}").get(key.sum, 0) if key.sum else 1)
 
 
 @dataclass(eq=False, repr=False)
@@ -99,12 +95,18 @@ class Needs:
     """The conversation's proposed calls with these fingerprints: one from each reply."""
     run_fingerprints: set[tuple[str, str]] = field(default_factory=set)
     """The ended calls of a run with a fingerprint."""
+    format_1_fingerprints: dict[str, str] = field(default_factory=dict)
+    """Format 1 hashed values from `deps` too. A call with such a fingerprint gets the one that it maps to."""
+    writes_of_other_definitions: set[tuple[str, str, str]] = field(default_factory=set)
+    """The ended writes of a run and a tool that don't have this definition. That of a purged call is empty."""
     unknown_of_tools: set[str] = field(default_factory=set)
-    """The conversation's calls of these tools that are unknown, or may turn out to be."""
+    """The user's calls of these tools that are unknown or have lost their lease, and those that run here."""
     business_keys: set[str] = field(default_factory=set)
     """Whatever holds these keys, and the conversation's open calls that want them. The keys are locked."""
-    limits: set[LimitKey] = field(default_factory=set)
-    """Those that users share are locked."""
+    plain_keys: set[str] = field(default_factory=set)
+    """Whatever holds a key with one of these plain spellings. These are locked too."""
+    limits: dict[LimitKey, Measure] = field(default_factory=dict)
+    """Those that users share are locked. A call that is older than a `sum` limit is measured once, as it is loaded."""
     breakers: set[str] = field(default_factory=set)
     """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
     new_breakers: set[str] = field(default_factory=set)
@@ -129,9 +131,13 @@ class LedgerState:
     runs: dict[str, RunRow] = field(default_factory=dict)
     calls: dict[str, CallRow] = field(default_factory=dict)
     messages: list[MessageRow] = field(default_factory=list)
-    key_holders: dict[str, CallRow] = field(default_factory=dict)
-    """The calls of other conversations that hold a business key. They are never changed here."""
-    used: dict[LimitKey, Used] = field(default_factory=dict)
+    elsewhere: list[CallRow] = field(default_factory=list)
+    """The loaded calls of other conversations, oldest first. They are never changed here."""
+    used: dict[LimitKey, Decimal] = field(default_factory=dict)
+    measured: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The amounts to store, by id, for the calls that were measured in this load."""
+    inherited_mark: str | None = None
+    """Where a tool started this work: the source of the untrusted text behind that tool's call."""
     breakers: dict[str, BreakerRow] = field(default_factory=dict)
     provider_ids: set[str] = field(default_factory=set)
     """Those of the provider ids asked about that the conversation has used."""
@@ -159,7 +165,7 @@ class LedgerState:
         return [call for state in states for call in self._by_state[state].values()]
 
     def calls_with(self, digest: str | None) -> list[CallRow]:
-        """Return the loaded calls that have this fingerprint or business key, oldest first."""
+        """Return the loaded calls that have this fingerprint, business key or plain key, oldest first."""
         return self._by_digest[digest] if digest else []
 
     def calls_of(self, run_id: str, step: int | None = None) -> list[CallRow]:
@@ -168,8 +174,8 @@ class LedgerState:
 
     def holders_of(self, business_key: str | None) -> list[CallRow]:
         """Return the writes that hold a key, in any conversation. Only a late success makes more than one."""
-        own = [call for call in self.calls_with(business_key) if call.state in KEY_HOLDING_STATES]
-        return [*own, self.key_holders[business_key]] if business_key in self.key_holders else own
+        calls = [*self.calls_with(business_key), *self.elsewhere] if business_key else []
+        return [call for call in calls if call.business_key == business_key and call.state in KEY_HOLDING_STATES]
 
     def add_run(self, run_id: str, user: User, door: str) -> RunRow:
         conversation, actor = self.conversation, dumps(user.as_dict())
@@ -192,16 +198,16 @@ class LedgerState:
     def index(self, call: CallRow) -> None:
         """Make a call known to the look-ups above."""
         self.calls[call.id] = self._by_state[call.state][call.id] = call
-        self._by_digest[call.fingerprint].append(call)
-        self._by_digest[call.business_key].append(call)
+        for digest in {call.fingerprint, call.business_key, call.plain_key}:
+            self._by_digest[digest].append(call)
 
     def set_state(self, call: CallRow, state: str) -> None:
         """Change a call's state, and keep the counts that depend on it true."""
         sign = (state in COUNTED_STATES) - (call.state in COUNTED_STATES)
-        for key, used in self.used.items():
+        for key in self.used:
             is_in_window = key.window is None or (call.started_at or 0) > self.now - key.window
             if sign and key.tool == call.tool and key.run_id in (None, call.run_id) and is_in_window:
-                used.add(key, call.amounts, call.arguments, sign)
+                self.used[key] += sign * amount_of(key, call.amounts)
         self.open_counts[call.run_id, call.state] -= 1
         self.open_counts[call.run_id, state] += 1
         self._by_state[state][call.id] = self._by_state[call.state].pop(call.id)

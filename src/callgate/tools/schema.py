@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
@@ -33,7 +33,7 @@ def compile_schema(schema: Json | bool) -> Any:
 class Schema:
     """The compiled schema of one tool's arguments."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, mask: Mapping[str, bool] | None = None) -> None:
         try:
             copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: int_if_whole(float(n)))
             if not isinstance(copied, dict):
@@ -49,7 +49,7 @@ class Schema:
         if "object" not in named:
             raise ConfigError(f"its schema must describe an object, not {named!r}")
         self.properties = schema_walk.properties(copied, copied)
-        self.secrets = Secrets.of(copied)
+        self.secrets = Secrets.of(copied, mask or {})
         self._names_validator = self._compile_names_validator()
         self._has_defaults = any("default" in node for node in schema_walk.descendants(copied, copied))
 
@@ -68,6 +68,15 @@ class Schema:
         if any("patternProperties" in node for node in schema_walk.branches(self.source, self.source)):
             return True
         return self._names_validator is None and self.source.get("additionalProperties") is not False
+
+    def may_be_null(self, name: str) -> bool:
+        """Tell whether a top-level property may reach the tool as null, or not at all."""
+        certain = schema_walk.branches(self.source, self.source, certain=True)
+        is_required = any(name in branch.get("required", ()) for branch in certain)
+        own = schema_walk.branches(self.properties[name], self.source, certain=True)
+        if not is_required and all(branch.get("default") is None for branch in own):
+            return True
+        return not any(error.instance_path == [name] for error in self._validator.iter_errors({name: None}))
 
     def check(self, values: Json) -> None:
         """Raise `Invalid` if `values` don't fit. Nulls that stand for absent properties are removed in place."""

@@ -1,63 +1,64 @@
 """Find the secret arguments of a call, and keep them out of records and messages."""
 
 import json
-import re
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from callgate.errors import ConfigError, did_you_mean
 from callgate.tools import schema_walk
+from callgate.tools.secret_names import kind_of
 
 MASK = "***"
-_SECRET_SUBSTRING = re.compile(
-    "passw(or)?d|passphrase|secret(?!ar)|(api|access|private)key|authori[sz]ation|credential|socialsecurity"
-    "|(credit|debit|payment|gift|bank)card|card(num|no$)"
-)
-_SECRET_WORD = re.compile(r"\w*token|token(?!s$|i[sz])\w+|cards?|\w*ssns?|ssn\w+|pwd|cv[vc]")
-# "access_tokens" are secrets; "max_tokens" is a number.
-_TOKEN_COUNT_HINT = re.compile(
-    "max|min|num|total|count|limit|budget|used|usage|input|output|prompt|completion|reasoning|cached|context"
-)
-
-
-@lru_cache(maxsize=4096)
-def _looks_secret(key: str) -> bool:
-    parts = re.findall("[a-z]+", key.lower())
-    letters = "".join(parts)
-    if _SECRET_SUBSTRING.search(letters):
-        return True
-    words = {letters, *parts, *map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key))}
-    if any(word.endswith("tokens") for word in words):
-        return not _TOKEN_COUNT_HINT.search(letters.replace("admin", "").replace("account", ""))
-    return any(_SECRET_WORD.fullmatch(word) for word in words)
 
 
 class Secrets(NamedTuple):
-    """The secret properties of a tool, at any depth: those marked `writeOnly`, and those named like a secret."""
+    """The properties of a tool that stay out of logs, at any depth: those declared secret, and those named so."""
 
     declared: frozenset[str] = frozenset()
+    cleared: frozenset[str] = frozenset()
+    """The properties that the tool says are not secret, whatever their names."""
 
     @classmethod
-    def of(cls, schema: schema_walk.Json) -> "Secrets":
-        """Collect the properties that a schema marks as `writeOnly`."""
-        return cls(
-            frozenset(
-                name
-                for node in schema_walk.descendants(schema, schema)
-                for name, inner in schema_walk.members(node, "properties").items()
-                if any(part.get("writeOnly") for part in schema_walk.descendants(inner, schema, enter_properties=False))
-            )
-        )
+    def of(cls, schema: schema_walk.Json, mask: Mapping[str, bool]) -> "Secrets":
+        """Collect the properties that a schema marks as `writeOnly`, and what a tool's option `mask` says."""
+        named = [
+            pair
+            for node in schema_walk.descendants(schema, schema)
+            for pair in schema_walk.members(node, "properties").items()
+        ]
+        for name in mask.keys() - (known := dict(named)) if named else ():
+            raise ConfigError(f"mask names no argument {name!r}.{did_you_mean(name, known)}")
+        write_only = {
+            name
+            for name, inner in named
+            if any(part.get("writeOnly") for part in schema_walk.descendants(inner, schema, enter_properties=False))
+        }
+        cleared = frozenset(name for name, is_secret in mask.items() if not is_secret)
+        return cls(frozenset(write_only | mask.keys()) - cleared, cleared)
 
-    def is_secret(self, key: str | int) -> bool:
-        """Tell whether the property named `key` is secret."""
-        return isinstance(key, str) and (key in self.declared or _looks_secret(key[-200:]))
+    def plus(self, names: Collection[str]) -> "Secrets":
+        """Return a copy in which these properties are secret too."""
+        return Secrets(self.declared.union(names), self.cleared.difference(names))
 
-    def mask(self, value: Any) -> Any:
+    def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
+        """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""
+        if not isinstance(key, str) or key in self.cleared:
+            return False
+        kind = "secret" if key in self.declared else kind_of(key[-200:])
+        return kind == "secret" or (kind == "personal" and not for_approver)
+
+    def mask(self, value: Any, *, for_approver: bool = False) -> Any:
         """Copy a JSON value with `MASK` in place of each secret property's value."""
-        if isinstance(value, dict):
-            return {key: MASK if self.is_secret(key) else self.mask(item) for key, item in value.items()}
-        return [self.mask(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.mask(item, for_approver=for_approver) for item in value]
+        if not isinstance(value, dict):
+            return value
+        masked = {}
+        for key, item in value.items():
+            is_switch = isinstance(item, bool) and key not in self.declared  # As in `pin=True`, for a message.
+            is_secret = not is_switch and self.is_secret(key, for_approver=for_approver)
+            masked[key] = MASK if is_secret else self.mask(item, for_approver=for_approver)
+        return masked
 
     def scrub(self, text: str, arguments: Any) -> str:
         """Mask the values of secret arguments in `text`, including their `repr` and JSON spellings."""

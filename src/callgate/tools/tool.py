@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import digest
+from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
-from callgate.tools import refusals
+from callgate.tools import outbound, refusals
 from callgate.tools.schema import Schema
 from callgate.tools.schema_walk import Json
 from callgate.user import User, check_name
@@ -50,7 +51,7 @@ class Options(TypedDict, total=False):
     bind: Mapping[str, str]
     verify: Callable[[Json, Any, Context], Any]
     max_result: int
-    secret: Mapping[str, bool]
+    mask: Mapping[str, bool]
 
 
 class Arguments(NamedTuple):
@@ -85,12 +86,14 @@ class Tool:
         self.idempotent = options.get("idempotent", False)
         self.repeatable = options.get("repeatable", False)
         self.trusted = options.get("trusted")
-        self.outbound = options.get("outbound", False)
+        self._outbound = options.get("outbound")
         self.bind = dict(options.get("bind") or {})
+        self._from_deps = [name for name, source in self.bind.items() if str(source).partition(".")[0] == "deps"]
         self.verify = options.get("verify")
         self.max_result = options.get("max_result", 32_000)
         try:
-            self.schema = Schema(parameters)
+            self.schema = Schema(parameters, _checked_mask(options))
+            self.schema.secrets = self.schema.secrets.plus(self._from_deps)
             self._check_options(options)
             self._check_bind()
         except ConfigError as error:
@@ -117,9 +120,16 @@ class Tool:
         return shown
 
     @cached_property
+    def outbound(self) -> bool:
+        """Tell whether it is a read that sends its arguments to outsiders. By default, one that takes a URL does."""
+        if self._outbound is None:
+            return self.effect == "read" and outbound.takes_url(self.parameters)
+        return self._outbound
+
+    @cached_property
     def digest(self) -> str:
         """Hash the tool's definition. An approval is valid only while this hash stays the same."""
-        flags = [self.effect, self.idempotent, self.repeatable, self.outbound]
+        flags = [self.effect, self.idempotent, self.repeatable, bool(self._outbound)]
         return digest([self.name, self.description, self.schema.source, self.bind, self.key, flags])
 
     def validate(self, arguments: Any, ctx: Context) -> Arguments:
@@ -132,6 +142,10 @@ class Tool:
         self.schema.check(values)
         return self._convert(values)
 
+    def to_store(self, values: Json) -> Json:
+        """Return the arguments without those bound from `deps`, which are the application's and never stored."""
+        return {name: value for name, value in values.items() if name not in self._from_deps}
+
     def fingerprint(self, values: Json) -> str:
         """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""
         if self.bind:
@@ -141,6 +155,16 @@ class Tool:
     def business_key(self, values: Json, tenant: str) -> str | None:
         """Hash the arguments that `key` names, within one tenant. Return None if the tool has no `key`."""
         return digest([tenant, self.name, [values.get(name) for name in self.key]]) if self.key else None
+
+    def plain_key(self, values: Json, tenant: str) -> str | None:
+        """Hash the business key as it is without letter case, character width and blanks."""
+        return self.business_key({name: plain_values(values.get(name)) for name in self.key}, tenant)
+
+    def sends_out(self, values: Json) -> bool:
+        """Tell whether a read with these arguments may carry data to outsiders."""
+        if self.outbound or self._outbound is False:
+            return self.outbound
+        return outbound.holds_url([value for name, value in values.items() if name not in self.bind])
 
     def trusts(self, result: str | None) -> bool:
         """Tell whether a result is safe from prompt injection. `result` is its JSON, or None for any of its type."""
@@ -174,6 +198,11 @@ class Tool:
                 raise ConfigError(f"key names no argument {name!r}.{did_you_mean(name, self.schema.properties)}")
             if self.bind.get(name) in ("call_id", "idempotency_key"):
                 raise ConfigError(f"key can't use {name!r}, which is new for every call")
+            if name not in self.bind and self.schema.may_be_null(name):
+                raise ConfigError(
+                    f"its key {name!r} may be null or absent, and would then tell no write from another. "
+                    "Make that argument required, with a type that excludes null, or take it out of `key`"
+                )
 
     def _check_bind(self) -> None:
         own = self.schema.source.get("properties", {})
@@ -187,6 +216,13 @@ class Tool:
 
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}>"
+
+
+def _checked_mask(options: Options) -> dict[str, bool]:
+    mask = options.get("mask", {})
+    if not isinstance(mask, Mapping) or not all(type(k) is str and type(v) is bool for k, v in mask.items()):
+        raise ConfigError('mask says which arguments are secret, as in mask={"code": True, "pin": False}')
+    return dict(mask)
 
 
 def _bound_value(ctx: Context, source: str) -> Any:

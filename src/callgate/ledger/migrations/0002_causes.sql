@@ -62,9 +62,59 @@ CREATE INDEX callgate_calls_open ON callgate_calls (tenant, conversation, state,
 
 -- Each write looks for an equal one in its run.
 CREATE INDEX callgate_writes_by_fingerprint ON callgate_calls (run_id, fingerprint) WHERE effect = 'write';
+-- It also looks at those from before its tool last changed, and at its user's writes whose outcome may be unknown.
+CREATE INDEX callgate_writes_by_definition ON callgate_calls (run_id, tool, definition) WHERE effect = 'write';
+CREATE INDEX callgate_writes_started ON callgate_calls (tenant, user_id, tool, state)
+    WHERE effect = 'write' AND state IN ('running', 'unknown');
+
+-- A business key without letter case, character width and blanks. A tool's first call fills it in for older calls.
+ALTER TABLE callgate_calls ADD COLUMN plain_key TEXT;
+CREATE INDEX callgate_plain_keys ON callgate_calls (plain_key, tool) WHERE business_key IS NOT NULL;
+
+-- The masked arguments without the personal numbers that only an approver needs.
+ALTER TABLE callgate_calls ADD COLUMN logged TEXT;
+
+-- A fingerprint would let someone find a short argument again by guessing, so a purge erases it.
+UPDATE callgate_calls SET fingerprint = NULL, definition = '' WHERE fingerprint IS NOT NULL AND arguments IS NULL;
+
+-- A purge erases a run's messages, and the compacted histories that quote them.
+CREATE INDEX callgate_messages_by_run ON callgate_messages (run_id);
+CREATE INDEX callgate_prefixes ON callgate_messages (tenant, conversation, role) WHERE role = 'prefix' AND items IS NOT NULL;
+
+-- The ask about untrusted text is for the approver. Format 1 put advice for the developer in it.
+UPDATE callgate_calls
+    SET asks = replace(
+            asks,
+            'To let such calls run, mark that tool trusted=True, or give ' || tool || ' an allow rule with after_untrusted = true.',
+            'Check that the user asked for this.'
+        ),
+        reason = replace(
+            reason,
+            'To let such calls run, mark that tool trusted=True, or give ' || tool || ' an allow rule with after_untrusted = true.',
+            'Check that the user asked for this.'
+        )
+    WHERE state IN ('proposed', 'waiting', 'approved', 'running', 'unknown') AND untrusted IS NOT NULL;
 
 -- One write for each business key. A write that succeeds after its key was freed and used again holds it too.
 DROP INDEX callgate_one_write_a_key;
 CREATE UNIQUE INDEX callgate_one_write_a_key
     ON callgate_calls (business_key, (CASE WHEN cause = 'late_success' THEN id ELSE '' END))
     WHERE business_key IS NOT NULL AND state IN ('running', 'unknown', 'done');
+
+-- Background work finds the calls that time has ended, and the unknown ones, without reading those that wait.
+CREATE INDEX callgate_calls_by_deadline
+    ON callgate_calls ((CASE state WHEN 'running' THEN lease_until WHEN 'proposed' THEN queued_until ELSE expires_at END))
+    WHERE state IN ('proposed', 'waiting', 'approved', 'running');
+CREATE INDEX callgate_calls_unknown_by_tool ON callgate_calls (tool) WHERE state = 'unknown';
+
+-- What tells apart the agents that have no name. Runs of format 1 have none.
+ALTER TABLE callgate_runs ADD COLUMN agent_profile TEXT;
+
+-- Each MCP tool's definition as it was first seen, and the one that is held back until `callgate pin` accepts it.
+CREATE TABLE callgate_pins (
+    server TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    pinned TEXT NOT NULL,
+    changed TEXT,
+    PRIMARY KEY (server, tool)
+);
