@@ -14,7 +14,6 @@ from callgate.gate.submit import propose
 from callgate.gate.validate import validate
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import BreakerRow, ConversationRow, UserRow
-from callgate.ledger.state import Used
 from callgate.policy import Policy
 from callgate.policy.verdict import write_asks
 
@@ -48,7 +47,7 @@ class Case:
         self.call = propose(
             self.state, self.state.add_run("run", USER, "call"), "call", self.proposal.call, self.policy
         )
-        self.state.used = {key: Used() for key in needs.limits}
+        self.state.used = dict.fromkeys(needs.limits, Decimal(0))
         return self
 
     def other(self, state, **changes):
@@ -93,8 +92,8 @@ def proposal_has(**changes):
     return lambda case: setattr(case, "proposal", case.proposal._replace(**changes))
 
 
-def used(total, *unmeasured):
-    return lambda case: case.state.used.update(dict.fromkeys(case.state.used, Used(Decimal(total), list(unmeasured))))
+def used(total):
+    return lambda case: case.state.used.update(dict.fromkeys(case.state.used, Decimal(total)))
 
 
 def breaker(open_until):
@@ -147,7 +146,6 @@ TABLE = {
     "over a count": ("look", [limit("*", 2)], [used(2)], "denied limit"),
     "up to a sum": ("refund", SUM, [used(5)], "start rule 1"),
     "over a sum": ("refund", SUM, [used(6)], "denied limit"),
-    "over a sum with older calls": ("refund", SUM, [used(0, '{"cents": 6}')], "denied limit"),
     "approved": ("note", TWO_ASKS, [approved()], "start rule 1, rule 2"),
     "approved, but done late in its run": ("note", ASK, [approved(), earlier("done")], "denied repeat"),
     "an ask that was not shown": ("note", TWO_ASKS, [approved(0)], "wait rule 1, rule 2"),

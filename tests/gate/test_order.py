@@ -171,7 +171,9 @@ async def test_the_work_for_a_reply_grows_in_line_with_its_writes(tmp_path, bank
         threading.setprofile(tick)
         sys.setprofile(tick)
         try:
-            with Gate(bank.tools, [*policies.get(kind, []), limit("*", 999)], tmp_path / f"{size}.db") as gate:
+            with Gate(
+                bank.tools, [*policies.get(kind, []), limit("*", 999, window="1m")], tmp_path / f"{size}.db"
+            ) as gate:
                 start, handled = next(counter), await gate.handle(response, user="u", conversation="c")
                 if kind == "approved":
                     for each in handled.waiting:

@@ -181,7 +181,7 @@ def test_only_reads_and_idempotent_writes_are_tried_again(sqlite_gates, options,
 
 def test_the_breaker_is_shared_trips_on_outages_alone_and_probes(gates):
     service, go = Service(), threading.Event()
-    policy = [*ANYTHING, settings(breaker_failures=2, breaker_cooldown=1.5), limit("*", 999)]
+    policy = [*ANYTHING, settings(breaker_failures=2, breaker_cooldown=1.5), limit("*", 999, window="1m")]
     one, other = gates([tool(service.act)], policy), gates([tool(service.act)], policy)
     users = (f"u{n}" for n in range(999))
     service.plan = [ToolError(), ToolError(), KeyError(), KeyError(), OSError(), None, OSError(), TimeoutError()]

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.doors import arguments_as_text, run_pipeline
 from callgate.gate.preview import must_wait as submission_must_wait
+from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import Cause, Door
 from callgate.gate.submit import PartOfReply, RequestedCall, Submission, stands_for

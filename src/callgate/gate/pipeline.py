@@ -106,9 +106,7 @@ class Pipeline:
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        call = self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
-        if isinstance(call, ValidCall):
-            await self.runtime.fill_in_plain_keys(call.tool)
+        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
 
     async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
         """Prepare a round for the calls that have ended here, and for those whose turn it is."""

@@ -9,7 +9,7 @@ from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import UNSTARTED, State
 from callgate.gate.transitions import apply
-from callgate.gate.validate import ValidCall, validate
+from callgate.gate.validate import validate
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow
@@ -31,8 +31,6 @@ class Preview(NamedTuple):
         (call,) = submission.calls
         ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id, runtime.deps)
         validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx)
-        if isinstance(validated, ValidCall):
-            await runtime.fill_in_plain_keys(validated.tool)
         return cls(submission, await gather(validated, policy), policy)
 
     def needs(self) -> Needs:

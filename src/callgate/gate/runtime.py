@@ -15,11 +15,10 @@ from callgate import telemetry
 from callgate.gate import nesting
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.views import Run, run_view
-from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, plain_keys, queries
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.rows import EventRow, RunRow
 from callgate.policy import Policy
-from callgate.tools import Tool
 from callgate.user import User
 from callgate.user_code import call_hook
 
@@ -48,7 +47,6 @@ class Runtime:
     listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
     """Each is told every audit event once it is committed. They must not block."""
     is_closed: bool = False
-    _has_plain_keys: set[str] = field(default_factory=set)
 
     async def transact(
         self, key: ConversationKey, needs: Needs, work: Callable[[LedgerState], T], *, durable: bool = False
@@ -71,12 +69,6 @@ class Runtime:
 
         committed = await self.ledger.write(load_work_commit, durable=durable, on_commit=self._publish, user=key[:2])
         return committed[0]
-
-    async def fill_in_plain_keys(self, tool: Tool) -> None:
-        """Make sure, once in a process, that the older calls of a tool with a `key` can be found by any spelling."""
-        if tool.key and tool.name not in self._has_plain_keys:
-            await plain_keys.fill_in(self.ledger, tool.name, tool.plain_key)
-            self._has_plain_keys.add(tool.name)
 
     async def get_run(self, run_id: str) -> Run:
         return run_view(*await self.ledger.read(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))))

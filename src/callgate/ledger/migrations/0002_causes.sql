@@ -67,7 +67,7 @@ CREATE INDEX callgate_writes_by_definition ON callgate_calls (run_id, tool, defi
 CREATE INDEX callgate_writes_started ON callgate_calls (tenant, user_id, tool, state)
     WHERE effect = 'write' AND state IN ('running', 'unknown');
 
--- A business key without letter case, character width and blanks. A tool's first call fills it in for older calls.
+-- A business key without letter case, character width and blanks. A gate with the tool fills it in for older calls.
 ALTER TABLE callgate_calls ADD COLUMN plain_key TEXT;
 CREATE INDEX callgate_plain_keys ON callgate_calls (plain_key, tool) WHERE business_key IS NOT NULL;
 
