@@ -14,7 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from pydantic_ai.messages import ModelMessagesTypeAdapter
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from callgate.adapters import langchain, openai_agents
@@ -62,10 +62,11 @@ class AgentsSdkStreamed(AgentsSdk):
 
 
 class PydanticAi:
-    def __init__(self, provider, gate, user="u", **options):
+    def __init__(self, provider, gate, user="u", responses=False, **options):
         self.gated = pydantic_adapter.GateTools(gate, user=user, **options)
         self.client, self.history = client(provider), []
-        model = OpenAIChatModel("scripted", provider=OpenAIProvider(openai_client=self.client))
+        kind = OpenAIResponsesModel if responses else OpenAIChatModel
+        model = kind("scripted", provider=OpenAIProvider(openai_client=self.client))
         output = [str, pydantic_ai.DeferredToolRequests]
         self.agent = pydantic_ai.Agent(model, toolsets=[self.gated], output_type=output)
 
@@ -93,9 +94,11 @@ class LangChain:
 
     is_async = True
 
-    def __init__(self, provider, gate, user="u", **options):
+    def __init__(self, provider, gate, user="u", responses=False, **options):
         self.gated = langchain.GateTools(gate, user=user, **options)
-        self.model = ChatOpenAI(model="scripted", base_url=f"{provider.url}/v1", api_key="key", max_retries=0)
+        self.model = ChatOpenAI(
+            model="scripted", base_url=f"{provider.url}/v1", api_key="key", max_retries=0, use_responses_api=responses
+        )
         self.client, self.graph = None, self.build()
 
     def build(self):

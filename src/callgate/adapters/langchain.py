@@ -18,7 +18,9 @@ from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.states import UNSTARTED
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
+from callgate.models import untrusted
 from callgate.models.offers import loose_schema
+from callgate.models.payload import as_objects
 
 with needs_extra("langchain"):
     from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -31,6 +33,8 @@ with needs_extra("langchain"):
 Ctx = ToolRuntime[Any, Any]
 _RUNTIME = "callgate_runtime"
 _NOT_WHOLE = ("length", "max_tokens", "incomplete", "content_filter", "refusal", "model_context_window_exceeded")
+_OWN_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "reasoning_content")
+"""The blocks that only LangChain has, of those that a model writes by itself."""
 _GRACE_SECONDS, _POLL_SECONDS = 5.0, 0.005
 _pausing = threading.Lock()
 
@@ -85,7 +89,8 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
             elif isinstance(message, HumanMessage):
                 # Not its own id, which is made anew if the process dies before the next checkpoint.
                 turn, step = [before and before.id, str(message.text)], 0
-        return self._reply(runtime, thread, turn, reply, step, whole)
+        origin = self._reply(runtime, thread, turn, reply, step, whole)
+        return origin._replace(untrusted=next(filter(None, map(_untrusted_source, messages)), None))
 
     def _write_before(self, provider_id: str | None, messages: list[BaseMessage]) -> ToolCall | None:
         """The nearest earlier write of this call's reply that has no result yet."""
@@ -162,6 +167,18 @@ def _with_runtime(tool_input: Any, options: dict[str, Any]) -> Any:
 def _messages(state: Any) -> list[BaseMessage]:
     found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
     return [message for message in found if isinstance(message, BaseMessage)] if isinstance(found, list) else []
+
+
+def _untrusted_source(message: BaseMessage) -> str | None:
+    """Name an attachment in a user's message, or what the provider's own tools put in a reply."""
+    if not isinstance(message, AIMessage):
+        return None if isinstance(message, ToolMessage) else untrusted.in_message(message.content)
+    extras = {key: value for key, value in message.additional_kwargs.items() if not key.startswith("__")}
+    return (
+        untrusted.in_parts(as_objects(message.content), _OWN_BLOCKS)
+        or untrusted.in_chat_message(extras)
+        or untrusted.in_metadata(message.response_metadata)
+    )
 
 
 def _ours(paused: Any) -> list[Interrupt]:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, read_strictly
@@ -13,14 +13,25 @@ from callgate.gate import Gate, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.views import Call
 from callgate.jsontext import dumps
+from callgate.models import untrusted
 from callgate.models.offers import openai_function
 from callgate.models.payload import readable
-from callgate.models.wire import Definition
+from callgate.models.wire import Definition, Item
 from callgate.tools import Tool
 from callgate.user import User
 
 with needs_extra("openai-agents"):
-    from agents import FunctionTool, ItemHelpers, RunContextWrapper, RunResult, RunResultStreaming, RunState
+    from agents import (
+        AgentHooks,
+        FunctionTool,
+        ItemHelpers,
+        ModelResponse,
+        RunContextWrapper,
+        RunResult,
+        RunResultStreaming,
+        RunState,
+    )
+    from agents.lifecycle import AgentHooksBase
     from agents.tool_context import ToolContext
 
 Ctx = RunContextWrapper[Any]
@@ -90,7 +101,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
             json.loads(dumps(offer["parameters"])),
             invoke,
             strict_json_schema=False,
-            is_enabled=lambda ctx, agent: self._offers(tool.name, ctx),
+            is_enabled=_Offer(self, tool.name),
             needs_approval=needs_approval if asks or tool.outbound or tool.effect == "write" else False,
         )
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
@@ -109,6 +120,52 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         if tool.effect != "write":
             return nullcontext()
         return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
+
+
+class _Offer(NamedTuple):
+    """A tool's `is_enabled`. The SDK calls it before each request, and no sooner can we know the agent."""
+
+    adapter: GateTools
+    tool: str
+
+    def __call__(self, ctx: Ctx, agent: Any) -> bool:
+        if not isinstance(agent.hooks, _UntrustedWatch):
+            agent.hooks = _UntrustedWatch(agent.hooks or AgentHooks())
+        return self.adapter._offers(self.tool, ctx)
+
+
+class _UntrustedWatch(AgentHooks[Any]):
+    """Marks the conversation for attachments and hosted tools. The SDK shows a reply to hooks, but not to tools."""
+
+    def __init__(self, own_hooks: AgentHooks[Any]) -> None:
+        self._own_hooks = own_hooks
+        for name in vars(AgentHooksBase).keys() - vars(_UntrustedWatch).keys():
+            if name.startswith("on_"):
+                setattr(self, name, getattr(own_hooks, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_own_hooks"), name)
+
+    async def on_llm_start(self, context: Ctx, agent: Any, system_prompt: str | None, input_items: list[Any]) -> None:
+        await self._mark(context, agent, input_items)
+        await self._own_hooks.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: Ctx, agent: Any, response: ModelResponse) -> None:
+        await self._mark(context, agent, [item.model_dump(warnings=False) for item in response.output])
+        await self._own_hooks.on_llm_end(context, agent, response)
+
+    async def _mark(self, ctx: Ctx, agent: Any, items: list[Item]) -> None:
+        if source := next(filter(None, map(_untrusted_source, items)), None):
+            offers = [getattr(tool, "is_enabled", None) for tool in agent.tools]
+            for adapter in {offer.adapter for offer in offers if isinstance(offer, _Offer)}:
+                origin = adapter._locate(ctx)
+                await adapter.gate.mark_untrusted(origin.key.conversation, user=origin.user, source=source)
+
+
+def _untrusted_source(item: Item) -> str | None:
+    if item.get("role") in ("user", "system", "developer"):
+        return untrusted.in_message(item.get("content"))
+    return untrusted.in_parts([{"type": "message", **item}], ["function_call_output"])
 
 
 def _state(paused: Paused) -> RunState[Any]:

@@ -7,17 +7,20 @@ from callgate.errors import needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.states import UNSTARTED
+from callgate.models import untrusted
 from callgate.models.offers import loose_schema
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
-    from pydantic_ai.messages import ModelResponse, UserPromptPart
+    from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
 Paused = AgentRunResult[Any] | DeferredToolRequests
 _UNREAD = "callgate_unread"
+_OWN_PARTS = ("text", "thinking", "compaction", "tool-call")
+_TEXT_KINDS = ("text-content", "structured-content", "cache-point")
 _NOT_WHOLE = ("length", "content_filter", "error")
 
 
@@ -73,7 +76,27 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
                 step, whole = step + 1, message.finish_reason not in _NOT_WHOLE
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
                 turn, step = prompts[-1].timestamp.timestamp(), 0
-        return self._reply(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
+        origin = self._reply(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
+        return origin._replace(untrusted=next(filter(None, map(_untrusted_source, ctx.messages)), None))
+
+
+def _untrusted_source(message: ModelMessage) -> str | None:
+    """Name an attachment in a request, or what the provider's own tools put in a response."""
+    if isinstance(message, ModelResponse):
+        for part in message.parts:
+            if part.part_kind not in _OWN_PARTS:
+                return untrusted.hosted(getattr(part, "tool_name", part.part_kind))
+            if getattr(part, "citations", None):
+                return untrusted.hosted("citations")
+        details = message.provider_details or {}
+        metadata = {"model": message.model_name, "usage": message.usage.details, **details}
+        return untrusted.in_parts([{**details, "type": "text"}]) or untrusted.in_metadata(metadata)
+    for prompt in message.parts:
+        if isinstance(prompt, UserPromptPart) and not isinstance(prompt.content, str):
+            for content in prompt.content:
+                if not isinstance(content, str) and content.kind not in _TEXT_KINDS:
+                    return untrusted.attachment(content.kind)
+    return None
 
 
 class _Text(str):

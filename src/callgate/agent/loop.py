@@ -20,7 +20,7 @@ from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import CurrentUser, Runtime
 from callgate.gate.states import OPEN, Cause, Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission
-from callgate.gate.transitions import WAITING_REASON
+from callgate.gate.transitions import WAITING_REASON, mark_untrusted
 from callgate.gate.views import Run, usage_of
 from callgate.jsontext import loads
 from callgate.ledger import ConversationKey, LedgerState, Needs, Transaction
@@ -219,6 +219,8 @@ class RunLoop:
         def store(state: LedgerState) -> Run | None:
             run = state.run(self._run.id)
             runs.count_step(run, reply)
+            if reply.untrusted:
+                mark_untrusted(state, reply.untrusted)
             runs.store_reply(state, run, reply, stored, [])
             if goes_on:
                 return None

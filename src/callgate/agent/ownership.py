@@ -6,12 +6,13 @@ from callgate.agent import history
 from callgate.errors import Conflict
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
-from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, move, set_status
+from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, mark_untrusted, move, set_status
 from callgate.gate.views import Run, run_view
 from callgate.jsontext import digest, dumps
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, ConversationRow, MessageRow, RunRow
+from callgate.models import untrusted
 from callgate.models.wire import Codec, Item
 from callgate.user import User
 
@@ -154,6 +155,8 @@ def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserM
     position = state.messages[-1].position + 1 if state.messages else 0
     items = dumps(claim.codec.user(message.content))[1:-1]
     state.add_messages(MessageRow(run.tenant, run.conversation, position, run.id, 0.0, "user", claim.codec.api, items))
+    if source := untrusted.in_message(message.content):
+        mark_untrusted(state, source)
     if message.note:
         state.add_messages(history.note_after(state.messages[-1], run.id, claim.codec, message.note))
 

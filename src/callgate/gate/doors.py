@@ -9,7 +9,7 @@ from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission, join_run, stands_for
-from callgate.gate.transitions import update_status
+from callgate.gate.transitions import mark_untrusted, update_status
 from callgate.gate.views import Call, Handled, call_view
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey, LedgerState, Needs
@@ -53,7 +53,8 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
         for index, each in enumerate(reply.calls)
     ]
     loop_reply = _LoopReply(reply, stem, requested[0].id if requested else None, user, run_id)
-    run_id = await runtime.transact(key, loop_reply.needs(), loop_reply.choose_run)
+    # The caller keeps the history, so the mark must outlast a power cut as that does.
+    run_id = await runtime.transact(key, loop_reply.needs(), loop_reply.choose_run, durable=bool(reply.untrusted))
     if not requested:
         return Handled(codec.history_items(reply, []), [], reply.text, run_id)
 
@@ -118,6 +119,8 @@ class _LoopReply(NamedTuple):
     def choose_run(self, state: LedgerState) -> str:
         """Return the id of the run that the reply belongs to, and end that run if the reply is an answer."""
         is_answer = self.first_call_id is None
+        if self.reply.untrusted:
+            mark_untrusted(state, self.reply.untrusted)
         if seen := state.calls.get(self.first_call_id or ""):
             return seen.run_id
         # An old answer that is handled again must not end a later run, whose writes could then repeat.

@@ -26,6 +26,8 @@ class FrameworkReply(NamedTuple):
     """A JSON value that, with `step`, tells it from the run's other replies. Providers' call ids repeat."""
     step: int
     is_whole: bool
+    untrusted: str | None = None
+    """The source of outside content in the framework's history, such as an attachment or a provider's search."""
 
     def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
         stem = self._stem()
@@ -41,7 +43,11 @@ class FrameworkReply(NamedTuple):
             run_id=self.run_id,
             calls=[RequestedCall(self.call_id(provider_id, name, arguments), name, arguments)],
             reply=PartOfReply(
-                id=reply_id, step=self.step, is_whole=self.is_whole, runs_earlier_writes=runs_earlier_writes
+                id=reply_id,
+                step=self.step,
+                is_whole=self.is_whole,
+                runs_earlier_writes=runs_earlier_writes,
+                untrusted=self.untrusted,
             ),
         )
 

@@ -12,6 +12,7 @@ from callgate.models.wire import Item, ModelError
 
 _Kind = Literal["transient", "rejected", "overflow", "stale", "halt"]
 
+MAX_ERROR_BYTES = 2**16
 _QUOTA_CODES = {
     "insufficient_quota",
     "credit_balance_exhausted",
@@ -67,10 +68,11 @@ def raise_if_error(body: Any) -> None:
 
 def http_failure(status: int, headers: Mapping[str, str], data: bytes) -> ModelError:
     """Build the error for a response with a status of 300 or more."""
+    data = data[:MAX_ERROR_BYTES]
     try:
         body = load(data)
     except ValueError:
-        body = {"message": data.decode(errors="replace")}
+        body = {"message": data.decode(errors="backslashreplace")}
     if isinstance(body, list) and body:  # Gemini wraps its error in a list.
         body = body[0]
     return body_failure(as_object(body), status, headers)

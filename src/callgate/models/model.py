@@ -14,6 +14,7 @@ import stamina
 from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import dumps, storable
+from callgate.models import untrusted
 from callgate.models.providers import CODECS
 from callgate.models.providers.anthropic import INLINE_TOOLS
 from callgate.models.reader import Reader
@@ -152,6 +153,8 @@ class Model:
             raise outcome
         if on_text and outcome.text and not reader.has_emitted_text:  # The server didn't stream.
             on_text(outcome.text)
+        if self.api == "chat" and not outcome.untrusted and (source := untrusted.in_settings(self._extra)):
+            return outcome._replace(untrusted=source)
         return outcome
 
     async def _attempt(self, body: bytes, beta: str, reader: Reader) -> Reply | ModelError:

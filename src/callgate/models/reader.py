@@ -7,9 +7,11 @@ from callgate.jsontext import storable
 from callgate.models.failures import raise_if_error
 from callgate.models.payload import load
 from callgate.models.providers import CODECS
+from callgate.models.size import check_values
 from callgate.models.wire import Api, Item, ModelError
 
 MAX_RESPONSE_BYTES = 64 * 2**20
+MAX_STREAM_LINES = 1_000_000
 _BOM_AND_WHITESPACE = b"\xef\xbb\xbf \t\r\n"
 
 
@@ -66,12 +68,16 @@ class _EventStream:
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._after_cr = False
+        self._lines = 0
 
     def feed(self, chunk: bytes) -> None:
         if not chunk:
             return
         start = 1 if self._after_cr and chunk.startswith(b"\n") else 0
         self._after_cr = chunk.endswith(b"\r")
+        self._lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
+        if self._lines > MAX_STREAM_LINES:
+            raise ModelError(f"The server's stream is longer than {MAX_STREAM_LINES:,} lines.")
         for piece in chunk[start:].splitlines(keepends=True):
             self._line.append(piece)
             if piece.endswith((b"\n", b"\r")):
@@ -105,6 +111,7 @@ class _EventStream:
 
 
 def _parse_json(data: bytes) -> Any:
+    check_values(data)
     try:
         return load(data)
     except ValueError:

@@ -8,14 +8,13 @@ from urllib.parse import urlsplit
 
 from callgate import http
 from callgate.errors import ConfigError
-from callgate.models.failures import http_failure
+from callgate.models.failures import MAX_ERROR_BYTES, http_failure
 from callgate.models.wire import Api, ModelError
 from callgate.urls import split_http_url
 
 _PATHS = {"responses": "/responses", "chat": "/chat/completions", "anthropic": "/v1/messages"}
 _DEFAULT_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _ANTHROPIC_VERSION = "2026-10-21"
-_MAX_ERROR_BYTES = 2**16
 _KEY_WITHHELD = "The environment's API key is not sent to another server. Pass api_key= beside base_url=."
 
 
@@ -99,7 +98,7 @@ class HttpTransport:
             ) as response:
                 if response.status >= 300:
                     data = b""
-                    while len(data) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                    while len(data) < MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                         data += chunk
                     failure = http_failure(response.status, response.headers, data)
                     if response.status in (401, 403) and self._lacks_key:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from callgate.errors import ConfigError, needs_extra
@@ -66,7 +66,7 @@ class MeaningIndex:
         given = self._function(texts)
         problem = "embeddings= must give one vector of finite numbers for each text, all of the same length."
         try:
-            vectors = np.array(list(given), np.float32)
+            vectors = np.array(list(islice(given, len(texts) + 1)), np.float32)
         except (TypeError, ValueError) as error:
             raise ConfigError(problem) from error
         if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size:

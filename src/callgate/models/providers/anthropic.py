@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from callgate.jsontext import storable
+from callgate.models import untrusted
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import anthropic_tools
 from callgate.models.payload import (
@@ -21,6 +22,7 @@ from callgate.models.payload import (
     without_nulls,
 )
 from callgate.models.providers.deltas import PartialObject, parse_streamed_json
+from callgate.models.size import ValueCount
 from callgate.models.wire import (
     Api,
     Assembler,
@@ -107,7 +109,8 @@ class AnthropicCodec:
         items: list[Item] = [{"role": "assistant", "content": blocks}]
         if not _can_send_back(blocks, stop):
             items, calls = [], []
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
+        model, source = as_label(body.get("model")), untrusted.in_parts(given) or untrusted.in_metadata(body)
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, model, usage, source)
 
     def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
@@ -188,6 +191,7 @@ class AnthropicAssembler:
         self._blocks: list[PartialObject] = []
         self._by_index: dict[int, PartialObject] = {}
         self._stopped = False
+        self._count = ValueCount()
 
     def add(self, event: Item) -> str:
         kind, index = event.get("type"), as_count(event.get("index"))
@@ -195,13 +199,15 @@ class AnthropicAssembler:
             self._message = dict(as_object(event.get("message")))
             self._usage = dict(as_object(self._message.get("usage")))
         elif kind == "content_block_start":
-            block = self._by_index[index] = PartialObject()
+            block = self._by_index[index] = PartialObject(self._count)
+            self._count.add_value(event)
             block.fields.update(as_object(event.get("content_block")))
             self._blocks.append(block)
             return as_text(block.fields.get("text"))
         elif kind == "content_block_delta" and index in self._by_index:
             return _add_delta(self._by_index[index], as_object(event.get("delta")))
         elif kind == "message_delta":
+            self._count.add_value(event)
             self._message.update(_non_null_fields(event.get("delta")))
             self._usage.update(_non_null_fields(event.get("usage")))  # Each event has the running total.
         elif kind == "message_stop":
@@ -215,6 +221,7 @@ class AnthropicAssembler:
         for block in blocks:
             if text := as_text(block.pop("partial_json", "")).strip():
                 block["input"] = parse_streamed_json(text)
+                self._count.add_value(block["input"])
             if block.get("type") != "tool_use" and isinstance(block.get("input"), Unparsed):
                 block["input"] = {}
         return {**self._message, "content": blocks, "usage": self._usage}

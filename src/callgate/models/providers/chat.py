@@ -1,12 +1,13 @@
 """Write, read and stream the Chat Completions format, for OpenAI and the many compatible servers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jiter import from_json
 
 from callgate.jsontext import dumps, storable
+from callgate.models import untrusted
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import openai_function
 from callgate.models.payload import (
@@ -24,6 +25,7 @@ from callgate.models.payload import (
     without_nulls,
 )
 from callgate.models.providers.deltas import PartialObject, parse_streamed_json
+from callgate.models.size import ValueCount, has_too_many_values
 from callgate.models.wire import (
     Api,
     Assembler,
@@ -98,7 +100,8 @@ class ChatCodec:
 
         items = [message] if calls or content else []
         text = storable(content or as_text(message.get("refusal")))
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
+        model, source = as_label(body.get("model")), untrusted.in_chat_message(message) or untrusted.in_metadata(body)
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, model, usage, source)
 
     def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         if not reply.calls:
@@ -143,7 +146,9 @@ def _as_object_text(arguments: Any) -> str:
     if not isinstance(arguments, str):
         return dumps(arguments)
     try:
-        return arguments if isinstance(from_json(arguments.encode(), allow_inf_nan=False), dict) else "{}"
+        data = arguments.encode()
+        is_object = not has_too_many_values(data) and isinstance(from_json(data, allow_inf_nan=False), dict)
+        return arguments if is_object else "{}"
     except ValueError:
         return "{}"
 
@@ -161,8 +166,8 @@ def _usage(usage: Item) -> Usage:
 
 @dataclass
 class _PartialCall:
-    entry: PartialObject = field(default_factory=PartialObject)
-    function: PartialObject = field(default_factory=PartialObject)
+    entry: PartialObject
+    function: PartialObject
     has_name: bool = False
 
 
@@ -170,17 +175,20 @@ class ChatAssembler:
     _TEXT_FIELDS = ("content", "refusal", "reasoning_content", "reasoning")
 
     def __init__(self) -> None:
-        self._response = PartialObject()
-        self._message = PartialObject()
+        self._count = ValueCount()
+        self._response = PartialObject(self._count)
+        self._message = PartialObject(self._count)
         self._calls: list[_PartialCall] = []
         self._by_index: dict[int, _PartialCall] = {}
         self._by_id: dict[str, _PartialCall] = {}
         self._finish: Any = None
 
     def add(self, event: Item) -> str:
-        for key in ("id", "model", "created", "usage"):
-            if event.get(key):
-                self._response.fields[key] = event[key]
+        for key, value in event.items():
+            if value and key in ("id", "model", "created", "usage"):
+                self._response.fields[key] = value
+            elif value and key not in self._response.fields and key != "choices":  # Such as a search's results.
+                self._response.merge(key, value)
         choice = next((each for each in as_objects(event.get("choices")) if not each.get("index")), {})
         raise_if_error(choice)
         # A later "stop" must not hide that the reply was cut off.
@@ -205,9 +213,10 @@ class ChatAssembler:
         call_id = as_text(entry.get("id"))
         call = self._find_continued_call(index, call_id, function)
         if call is None:
-            call = _PartialCall()
+            call = _PartialCall(PartialObject(self._count), PartialObject(self._count))
             self._calls.append(call)
         if index is not None:
+            self._count.add(index not in self._by_index)
             self._by_index[index] = call
         if call_id:
             self._by_id[call_id] = call

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from callgate.jsontext import dumps, storable
+from callgate.models import untrusted
 from callgate.models.failures import raise_if_error
 from callgate.models.offers import openai_function
 from callgate.models.payload import (
@@ -19,6 +20,7 @@ from callgate.models.payload import (
     request_body,
     without_nulls,
 )
+from callgate.models.size import ValueCount
 from callgate.models.wire import (
     Api,
     Assembler,
@@ -78,7 +80,7 @@ class ResponsesCodec:
         items = [_clean_item(item) for item in as_objects(body["output"])]
         calls = [_read_call(item) for item in items if item.get("type") == "function_call"]
         messages = [item for item in items if item.get("type") == "message"]
-        text = _answer_text(messages)
+        text, source = _answer_text(messages), untrusted.in_parts(items) or untrusted.in_metadata(body)
         usage = _usage(as_object(body.get("usage")))
         finish = as_label(as_object(body.get("incomplete_details")).get("reason") or body.get("status"))
 
@@ -93,7 +95,8 @@ class ResponsesCodec:
             items.pop()
         if not calls and not text:
             items = []
-        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, as_label(body.get("model")), usage)
+        model = as_label(body.get("model"))
+        return Reply(as_id(body.get("id")), items, text, calls, stop, finish, model, usage, source)
 
     def history_items(self, reply: Reply, ids: Sequence[str]) -> list[Item]:
         calls = zip(reply.calls, ids, strict=True)
@@ -180,12 +183,14 @@ class ResponsesAssembler:
     def __init__(self) -> None:
         self._items: list[tuple[int, Any]] = []
         self._response: Item | None = None
+        self._count = ValueCount()
 
     def add(self, event: Item) -> str:
         kind = event.get("type")
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             return as_text(event.get("delta"))
         if kind == "response.output_item.done":
+            self._count.add_value(event)
             self._items.append((as_count(event.get("output_index")), event.get("item")))
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self._response = as_object(event.get("response"))
