@@ -143,7 +143,7 @@ def test_a_key_from_ledger_format_1_is_found_by_another_spelling(gates):
 def nullable(order: int | None): ...
 def untyped(order: Any): ...
 def a_literal(order: Literal["a", None]): ...
-def a_factory(order: str = Field(default_factory=str)): ...
+def a_factory(cents: int, order: str = Field(default_factory=str)): ...
 
 
 @pytest.mark.parametrize("function", [nullable, untyped, a_literal, a_factory])
@@ -157,8 +157,10 @@ def test_a_key_in_a_schema_must_be_required_or_have_a_default():
         return Tool.from_schema("t", "", {"properties": {"order": order}, **more}, print, key=["order"])
 
     with pytest.raises(ConfigError, match="may be null or absent"):
-        make({"type": "integer"})
+        make({"type": "integer"}, required=[])
     assert make({"type": "integer"}, required=["order"]).key == make({"type": "integer", "default": 1}).key
+    refused = Gate([make({"type": "integer"})], ANYTHING, "sqlite://").call_sync("t", {"order": None}, user="u")
+    assert (refused.state, refused.reason) == ("invalid", "The arguments of t were refused: order: is required.")
 
 
 def test_a_purge_leaves_no_digest_of_the_arguments_and_no_write_runs_again(gates):

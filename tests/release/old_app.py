@@ -1,7 +1,7 @@
 """The application whose ledger each release leaves behind.
 
 `PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N. With the
-argument `queues`, it writes `ledger-N-queues.sql`.
+argument `queues` or `untrusted`, it writes `ledger-N-queues.sql` or `ledger-N-untrusted.sql`.
 """
 
 import os
@@ -78,6 +78,17 @@ def write_queues(path):
     return "no", "seal"
 
 
+def write_untrusted(path):
+    """Leave two writes that asked after untrusted text, the first of them approved by a user with no role."""
+    with new_gate(path, lambda name, order: order) as gate:
+        gate.call_sync("mail", {}, user=USER)
+        first, _ = [gate.call_sync("reserve", {"order": order}, user=USER) for order in (1, 2)]
+        gate.approve_sync(first.id, STRANGER)
+    with closing(sqlite3.connect(path)) as connection, connection:  # The test may run years from now.
+        connection.execute("UPDATE callgate_calls SET expires_at = expires_at + 3e9")
+    return "no", "seal"
+
+
 def literal(value):
     return "NULL" if value is None else "'" + value.replace("'", "''") + "'" if isinstance(value, str) else repr(value)
 
@@ -85,7 +96,8 @@ def literal(value):
 if __name__ == "__main__":
     os.environ["CALLGATE_AUDIT_KEY"] = AUDIT_KEY
     with tempfile.TemporaryDirectory() as folder:
-        print("--", *(write_queues if "queues" in sys.argv else write_ledger)(Path(folder, "ledger.db")))
+        write = {"queues": write_queues, "untrusted": write_untrusted}.get(sys.argv[-1], write_ledger)
+        print("--", *write(Path(folder, "ledger.db")))
         with closing(sqlite3.connect(Path(folder, "ledger.db"))) as connection:
             for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
                 for row in connection.execute(f"SELECT * FROM {table}"):

@@ -186,7 +186,7 @@ SCHEMA = {
     "$defs": {"a/b": {"enum": ["EUR", "KRW"], "default": "EUR"}},
 }
 from_schema = Tool.from_schema("from_schema", "Pay.", SCHEMA, print, key=["invoice"], bind={"owner": "user.id"})
-http = http_tool("http", "Pay.", SCHEMA, "https://shop.invalid/pay", secret="whsec_" + "A" * 44, key=["memo"])
+http = http_tool("http", "Pay.", SCHEMA, "https://shop.invalid/pay", secret="whsec_" + "A" * 44, key=["invoice"])
 
 CALLS = [
     (no_parameters, ""),
@@ -269,9 +269,9 @@ PINNED = {
         "65b65c546b1e60d4b23258d82d9e5c0c",
     ),
     "http": (
-        "b35db881367306b18a1588d585c1d453",
+        "b841f7cd475b652c4abfd5244dfe9e2c",
         "100801eb74a9832b73eaaed9866a5dcd",
-        "1c46c39e84bbd0accae5eb0247e3da5b",
+        "5cdb0ae936384e888fac6f4615379f4d",
     ),
 }
 

@@ -20,7 +20,7 @@ from callgate.ledger.migrate import migrations
 from callgate.review import Replay
 from callgate.testing import call
 
-LEAD = User("lead", roles=["lead", "approver"])
+LEAD = User("lead", ["lead", "approver"], "acme")
 RELEASED = {1: "9b29662c87b025dfcf8d705b29f64025f1955570b8ed46cf0b6578f490c7424d"}
 """Each format, and the SHA-256 of the migration that made it."""
 
@@ -139,3 +139,13 @@ def test_the_queued_writes_and_untold_outcomes_of_an_old_ledger_go_on(ledger, mo
         agent(gate, "done", "Sorry.").run_sync("And now?", user=USER, conversation="talked on")
         notes = [each["text"] for each in gate.history_sync("talked on", USER) if each["role"] == "note"]
         assert len(notes) == 1 and "Too dear." in notes[0]
+
+
+def test_an_old_approval_stands_though_its_giver_had_no_role_and_saw_other_words(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    restore(ledger, 1, "ledger-1-untrusted.sql")
+    effects = []
+    with new_gate(ledger, lambda *effect: effects.append(effect)) as gate:
+        assert "after_untrusted" not in gate.pending_sync()[0].reason
+        states = [gate.call_sync("reserve", {"order": order}, user=USER).state for order in (1, 2)]
+        assert (states, effects) == (["done", "repeat"], [("reserve", 1)])

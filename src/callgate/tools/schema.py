@@ -70,11 +70,10 @@ class Schema:
         return self._names_validator is None and self.source.get("additionalProperties") is not False
 
     def may_be_null(self, name: str) -> bool:
-        """Tell whether a top-level property may reach the tool as null, or not at all."""
-        certain = schema_walk.branches(self.source, self.source, certain=True)
-        is_required = any(name in branch.get("required", ()) for branch in certain)
-        own = schema_walk.branches(self.properties[name], self.source, certain=True)
-        if not is_required and all(branch.get("default") is None for branch in own):
+        """Tell whether the schema lets a top-level property be null, or lists the required ones without it."""
+        required = [branch["required"] for branch in self._certain(self.source) if "required" in branch]
+        defaults = [branch["default"] for branch in self._certain(self.properties[name]) if "default" in branch]
+        if not any(name in names for names in required) and (None in defaults or (required and not defaults)):
             return True
         return not any(error.instance_path == [name] for error in self._validator.iter_errors({name: None}))
 
@@ -117,6 +116,9 @@ class Schema:
                 del _parent(filled, path)[path[-1]]
         return filled if self._validator.is_valid(filled) else values
 
+    def _certain(self, node: Any) -> Iterator[Json]:
+        return schema_walk.branches(node, self.source, certain=True)
+
     def _drop_misplaced_nulls(self, values: Json) -> list[ValidationError]:
         """Remove each property that is null but can't be, and return the errors that remain."""
         errors = list(self._validator.iter_errors(values))
@@ -131,7 +133,7 @@ class Schema:
     def _fill_defaults(self, value: Any, node: Any, path: tuple[str | int, ...]) -> Iterator[tuple[str | int, ...]]:
         """Add defaults to `value` in place, and yield the path of each one."""
         if isinstance(value, list):
-            for branch in schema_walk.branches(node, self.source, certain=True):
+            for branch in self._certain(node):
                 if isinstance(branch.get("items"), dict) and "prefixItems" not in branch:
                     for index, item in enumerate(value):
                         yield from self._fill_defaults(item, branch["items"], (*path, index))
@@ -140,7 +142,7 @@ class Schema:
                 if name in value:
                     yield from self._fill_defaults(value[name], inner, (*path, name))
                     continue
-                for branch in schema_walk.branches(inner, self.source, certain=True):
+                for branch in self._certain(inner):
                     if "default" in branch:
                         value[name] = copy.deepcopy(branch["default"])
                         yield (*path, name)

@@ -140,7 +140,10 @@ class Tool:
                 raise refusals.refuse(f"{name}: is not a known field" for name in sent)
             values |= strict_json.parse({name: _bound_value(ctx, source) for name, source in self.bind.items()})
         self.schema.check(values)
-        return self._convert(values)
+        read = self._convert(values)
+        if absent := [name for name in self.key if read.values.get(name) is None]:
+            raise refusals.refuse(f"{name}: is required" for name in absent)
+        return read
 
     def to_store(self, values: Json) -> Json:
         """Return the arguments without those bound from `deps`, which are the application's and never stored."""

@@ -1,0 +1,69 @@
+"""A write that has started gets its whole time-out, and is recorded, whoever stops listening."""
+
+import asyncio
+import threading
+
+import anyio
+import pytest
+from gate.rig import reply
+
+from callgate import allow, tool
+
+ANYTHING = [allow("*")]
+
+
+class Bank:
+    def __init__(self):
+        self.began, self.go, self.paid = threading.Event(), threading.Event(), []
+
+    def plain(self, cents: int) -> bool:
+        self.began.set()
+        self.go.wait(30)
+        self.paid.append(cents)
+        return True
+
+    async def awaited(self, cents: int) -> bool:
+        self.began.set()
+        await asyncio.to_thread(self.go.wait, 30)
+        self.paid.append(cents)
+        return True
+
+
+@pytest.mark.parametrize("kind", ["plain", "awaited"])
+@pytest.mark.parametrize("library", ["asyncio", "anyio"])
+async def test_a_cancel_waits_for_the_write_and_starts_no_other(gates, kind, library):
+    bank = Bank()
+    gate = gates([tool(getattr(bank, kind), name="pay")], ANYTHING)
+
+    async def handle():
+        return await gate.handle(reply(("pay", {"cents": 1}), ("pay", {"cents": 2})), user="u", conversation="c")
+
+    async def cancel_then_let_go(cancel):
+        await asyncio.to_thread(bank.began.wait)
+        for _ in range(3):
+            cancel()
+            await asyncio.sleep(0.01)
+        bank.go.set()
+
+    if library == "anyio":
+        async with anyio.create_task_group() as group:
+            group.start_soon(handle)
+            with anyio.CancelScope(shield=True):
+                await cancel_then_let_go(group.cancel_scope.cancel)
+    else:
+        await cancel_then_let_go((task := asyncio.create_task(handle())).cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await task
+    assert (bank.paid, await gate.pending()) == ([1], [])
+    assert ([call.state for call in (await handle()).calls], bank.paid) == (["done", "done"], [1, 2])
+
+
+async def test_a_cancelled_write_still_ends_at_its_time_out(sqlite_gates):
+    bank = Bank()
+    gate = sqlite_gates([tool(bank.awaited, name="pay", timeout=0.3)], ANYTHING)
+    task = asyncio.create_task(gate.call("pay", {"cents": 1}, user="u"))
+    await asyncio.to_thread(bank.began.wait)
+    task.cancel()
+    await asyncio.wait([task])
+    bank.go.set()
+    assert [(call.state, call.reason) for call in await gate.pending()] == [("unknown", "It timed out after 0.3 s.")]
