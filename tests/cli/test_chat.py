@@ -45,11 +45,11 @@ def test_the_users_roles_are_not_the_approvers(cli, provider):
 
 def test_it_goes_on_with_a_call_that_was_approved_elsewhere(cli, provider):
     class Typist(io.StringIO):
-        def readline(self):
+        def readline(self, size):
             with Gate([], ledger="callgate.db") as gate:
                 for waiting in gate.pending_sync():
                     gate.approve_sync(waiting.id, User("lee", ["finance"]))
-            return super().readline()
+            return super().readline(size)
 
     provider.add(call("refund", order=7), "Refunded.")
     said = cli("chat", "app.py", stdin=Typist("Refund it\n\n"))

@@ -4,6 +4,9 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
+from terminals import APP
+
 from callgate import Gate, tool
 from callgate.testing import call
 
@@ -68,6 +71,57 @@ def test_seal_and_verify(cli, waiting):
     assert (said.code, run_id in said.out) == (9, True)
     tamper("DELETE FROM callgate_events; DELETE FROM callgate_runs")
     assert [cli("audit", "verify", *given).code for given in ([], [seal], ["--seal", seal])] == [0, 9, 9]
+
+
+def test_a_seal_as_people_save_it_is_a_seal_and_each_fault_is_named(cli, waiting):
+    waiting()
+    seal = cli("audit", "seal").out.strip()
+    for saved in (f"\ufeff{seal}\r\n", f" {seal.upper()}\n\n", f"0{seal}"):
+        assert [cli("audit", "verify", *flag, saved).code for flag in ([], ["--seal"])] == [0, 0]
+    faults = {
+        "empty": "",
+        "64 hexadecimal": seal[:-1],
+        "curly quote": f"\u201c{seal}\u201d",
+        "several lines": f"{seal}\n{seal}",
+        "not UTF-8": f"\udcff\udcfe{seal}",
+        "is a file": "app.py",
+        "longer than": seal * 100,
+    }
+    for cause, text in faults.items():
+        said = cli("audit", "verify", "--seal", text)
+        assert (said.code, cause in said.err) == (2, True), said.err
+
+
+def test_no_command_prints_what_a_reader_cannot_see(cli, provider, waiting):
+    hidden = "\u202e\u200f\u061c\u200b\u2060\U000e0041"
+    run_id, call_id = waiting(note=hidden)
+    provider.add(f"Refunded.{hidden}")
+    commands = [
+        ["pending"],
+        ["approve", call_id, "--role", "finance", "--reason", hidden],
+        ["resume", "app.py", run_id],
+    ]
+    commands += [["show", run_id], ["show", run_id, "--json"], ["audit", "export"]]
+    for said in [*(cli(*command) for command in commands), cli("case", run_id)]:
+        assert not set(hidden) & set(said.all) and "202e" in said.all.lower()
+
+
+@pytest.mark.parametrize(
+    "command", ["purge --older-than", "audit export --since", "audit export --until", "keys create k --expires"]
+)
+@pytest.mark.parametrize(("age", "fix"), [("6M", "capital M"), ("1d6M", "capital M"), ("30", "30d"), ("0.5", "0.5d")])
+def test_an_unclear_age_is_refused_with_its_fix(cli, command, age, fix):
+    said = cli(*command.split(), age)
+    assert (said.code, fix in said.err) == (2, True), said.err
+
+
+def test_the_operator_has_the_role_approver(cli, folder, waiting):
+    (folder / "app.py").write_text(APP.replace('approvers=["finance"], ', ""))
+    _, call_id = waiting()
+    said = cli("pending", "--by", "dana").out
+    assert "needs approver" in said and f"callgate approve {call_id}\n" in said
+    assert cli("approve", call_id, "--by", "CLI-User").code == 6
+    assert cli("approve", call_id, "--json").json["state"] == "approved"
 
 
 def test_export(cli, waiting):

@@ -1,3 +1,4 @@
+import io
 import shlex
 import socket
 
@@ -149,3 +150,22 @@ def test_a_server_that_is_down(cli, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{ours.getsockname()[1]}/v1")
         said = cli("run", "app.py", "Hi")
     assert (said.code, "127.0.0.1" in said.err, "Traceback" in said.err) == (1, True, False)
+
+
+@pytest.mark.parametrize("command", [["run", "app.py", "-"], ["chat", "app.py"]])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("Müller".encode("latin-1"), "not UTF-8"),
+        ("Hi".encode("utf-16-le"), "not UTF-8"),
+        (b"a" * 2_000_001, "too long"),
+    ],
+    ids=["latin-1", "utf-16", "long"],
+)
+def test_piped_input_that_is_not_a_message_is_refused(cli, provider, command, data, cause):
+    said = cli(*command, stdin=io.TextIOWrapper(io.BytesIO(data)))
+    assert (said.code, cause in said.err, provider.requests) == (2, True, [])
+
+
+def test_an_argument_that_is_not_text_is_refused(cli, provider):
+    assert (cli("run", "app.py", "M\udcfcller").code, provider.requests) == (2, [])

@@ -123,6 +123,41 @@ def test_a_worse_model_is_a_regression_and_its_text_stays_text_in_each_report(ev
     assert ElementTree.fromstring(evals.as_junit(report, comparisons)).get("failures") == "2"
 
 
+def test_each_report_spells_out_what_a_reader_cannot_see(evaluate):
+    hidden = "\u202e\u2066\u200b\U000e0041"
+    report = evaluate(scripted(call("refund", order=hidden), answer=hidden))
+    for text in (evals.as_html(report), evals.as_junit(report), report.as_json()):
+        assert not set(hidden) & set(text) and "\\u202e" in text
+    assert evals.Report.model_validate_json(report.as_json()) == report
+
+
+def test_a_saved_report_is_read_as_people_save_it_and_each_fault_is_named(evaluate, tmp_path):
+    report, path = evaluate(scripted(REFUND)), tmp_path / "base.json"
+    text = report.as_json()
+    path.write_text(f"\n{text}\n", encoding="utf-8-sig", newline="\r\n")
+    assert evals.read_report(path) == report
+    faults = {
+        "is empty": " \n",
+        "not UTF-8": text.encode("utf-16"),
+        "cut off": text[:100],
+        "HTML or XML": evals.as_html(report),
+        "curly quote": text.replace('"time"', "\u201ctime\u201d"),
+        "trailing characters": text + text,
+        "merge conflict": text.replace("\n", "\n<<<<<<< HEAD\n", 1),
+        "not an object": "[]",
+        "some other JSON": "{}",
+        "newer callgate": text.replace('"format": 1', '"format": 2'),
+        "lacks 'repeats'": text.replace('"repeats"', '"repeat"'),
+        "wrong 'repeats'": text.replace('"repeats": 1', '"repeats": "many"'),
+        "no model's results": report.model_copy(update={"results": []}).as_json(),
+        "limit is 20,000,000 bytes": b" " * 20_000_001,
+    }
+    for cause, content in faults.items():
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        with pytest.raises(ConfigError, match=cause):
+            evals.read_report(path)
+
+
 def test_the_statistics_agree_with_values_worked_out_by_hand():
     assert pass_hat([Tally(2, 4), Tally(4, 4)], 2).value == pytest.approx((1 / 6 + 1) / 2)
     assert str(pass_hat([Tally(1, 1)] * 8 + [Tally(0, 1)] * 2)) == "80% (49-94)"

@@ -37,7 +37,7 @@ def test_a_copy_runs_from_another_folder(tmp_path, capsys, name):
         done = subprocess.run(command, cwd=tmp_path, env=os.environ | provider.env, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert expected in json.loads(done.stdout)["text"] and provider.refused == []
-    assert (tmp_path / f"{name}.db").exists() and list(copy.glob("*.db")) == []
+    assert (tmp_path / f"{name}.db").exists() and list(copy.glob("*.db")) == [copy / "callgate.db"]
 
 
 @pytest.mark.parametrize("taken", ["policy.toml", ".env.example", "documents"])

@@ -115,6 +115,16 @@ def test_csv_keeps_formulas_and_escapes_as_text(sqlite_gates):
     assert row["tool"].startswith("'=") and "\x1b" not in str(row.values())
 
 
+def test_exports_spell_out_what_a_reader_cannot_see(sqlite_gates):
+    hidden = "\u202e\u2066\u200f\u061c\u200b\u00ad\ufeff\u3164\U000e0041"
+    gate = sqlite_gates([echo])
+    gate.call_sync("echo", {"file": f"a{hidden}한"}, user=User("u", ip=hidden))
+    for form in (exports.json_lines, exports.csv_lines):
+        text = "".join(form(audit.events(ledger_of(gate))))
+        assert not set(hidden) & set(text) and "\\u202e" in text and "한" in text
+    assert events(gate)[0]["arguments"] == {"file": f"a{hidden}한"}
+
+
 @pytest.fixture
 def logged(gates):
     gate = gates([echo])
@@ -170,7 +180,7 @@ def test_a_key_signs_the_chain_and_can_be_rotated(logged, gates, monkeypatch):
 
 def test_one_alert_for_a_user_whatever_others_do(gates, caplog):
     alerts = []
-    gate = gates([echo], [limit("*", 999)], on_alert=alerts.append)
+    gate = gates([echo], [limit("*", 999, window="1m")], on_alert=alerts.append)
     for number in range(1, 14):
         gate.call_sync("nope", {}, user="u")
         gate.call_sync("echo", {}, user=User("u", tenant="other"))
@@ -180,7 +190,7 @@ def test_one_alert_for_a_user_whatever_others_do(gates, caplog):
 
 def test_old_faults_leave_the_window(sqlite_gates):
     alerts = []
-    gate = sqlite_gates([echo], [limit("*", 999)], on_alert=alerts.append)
+    gate = sqlite_gates([echo], [limit("*", 999, window="1m")], on_alert=alerts.append)
     for name in ["nope"] * 10 + ["echo"] * 90 + ["nope"] * 10:
         gate.call_sync(name, {}, user="u")
     assert alerts == [] and gate.call_sync("nope", {}, user="u") and len(alerts) == 1

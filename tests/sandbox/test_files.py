@@ -96,5 +96,12 @@ def test_odd_files_are_explained(app):
     assert "binary" in app.read("binary")["error"]
     assert "No such file" in app.read("missing")["error"]
     assert "is a folder" in app.read("many")["error"]
-    assert app.call("list_files", {})["entries"][0]["name"] == "bad\ufffd"
+    assert app.call("list_files", {})["entries"][0]["name"] == r"bad\xff"
     assert app.call("list_files", {"path": "many"})["left_out"] == 10
+
+
+def test_a_file_that_is_not_utf8_is_refused_and_not_garbled(app):
+    app.run(r"printf 'M\374ller' > latin; printf 'M\303\274ller' > good; printf 'M\303' > cut")
+    assert all("not UTF-8" in app.read(name)["error"] for name in ("latin", "cut"))
+    assert app.read("good")["text"] == "Müller"
+    assert "starts at byte 2" in app.call("read_file", {"path": "good", "offset": 2})["error"]

@@ -22,7 +22,7 @@ def test_a_failing_command_is_a_result(app):
     assert app.run("cat")["exit_code"] == 0
     assert app.run("--version")["exit_code"] == 127
     assert app.run("kill -9 $$")["exit_code"] == 137
-    assert app.run(r"printf 'a\0\377'")["stdout"] == "a\ufffd\ufffd"
+    assert app.run(r"printf 'a\0\377'")["stdout"] == r"a\x00\xff"
     assert app.run("yes | head -n 1") == {"exit_code": 0, "stdout": "y\n", "stderr": ""}
 
 

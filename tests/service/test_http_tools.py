@@ -67,6 +67,35 @@ def test_what_each_answer_to_a_write_means(refund, endpoint, answer, state, outp
     assert output in call.output and "app.php" not in call.output
 
 
+@pytest.mark.parametrize(
+    ("content_type", "body"),
+    [
+        ("text/plain; charset=ISO-8859-1", "Müller".encode("latin-1")),
+        ('text/plain; Charset="utf-16"', "Müller".encode("utf-16")),
+        ("application/json; charset=windows-1252", '"Müller"'.encode("cp1252")),
+        ("application/json; charset=utf-8", '"Müller"'.encode("utf-8-sig")),
+        ("text/plain", "Müller".encode()),
+    ],
+)
+def test_an_answer_is_read_in_the_charset_that_it_declares(refund, endpoint, content_type, body):
+    endpoint.answer = lambda received: (200, body, {"Content-Type": content_type})
+    assert refund(trusted=True).result == "Müller"
+    endpoint.answer = lambda received: (422, body, {"Content-Type": content_type})
+    assert "Müller" in refund().output
+
+
+@pytest.mark.parametrize("content_type", ["text/plain", "text/plain; charset=ascii", "text/plain; charset=nonsense"])
+def test_an_answer_that_cannot_be_decoded_is_refused_but_a_write_has_happened(refund, endpoint, content_type):
+    endpoint.answer = lambda received: (200, b"M\xfcller", {"Content-Type": content_type})
+    calls = [refund(trusted=True), refund(effect="read", trusted=True)]
+    assert [(call.state, "not text in the charset" in call.output) for call in calls] == [
+        ("done", True),
+        ("failed", True),
+    ]
+    endpoint.answer = lambda received: (422, b"M\xfcller", {"Content-Type": content_type})
+    assert refund().state == "failed"
+
+
 def test_no_connection_is_a_failure(refund):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -49,7 +49,9 @@ def sql_tool(
 
     def decorate(function: Callable[..., Any]) -> Tool:
         # The database stops a slow query itself. The gate's later time-out is for a database that doesn't answer.
-        tool = FunctionTool(function, name, scope, {**options, "effect": "read", "timeout": seconds + 2})
+        fixed: Options = {"effect": "read", "timeout": seconds + 2}
+        # A URL among its arguments is only looked up, so the query sends nothing out.
+        tool = FunctionTool(function, name, scope, {"outbound": False, **options, **fixed})
         tool.handler, tool.is_async = query, False
         if mismatched := databases.placeholders(statement) ^ tool.schema.properties.keys():
             raise ConfigError(
