@@ -1,10 +1,20 @@
 """Name the characters that word processors, chat programs and input methods put in the place of ASCII ones."""
 
+import re
 import unicodedata
 
 CURLY_QUOTES = "\u201c\u201d\u201e\u201f\u00ab\u00bb\uff02\u2033\u2018\u2019\u201a\u201b\uff07\u2032\u00b4"
 _DOUBLE_QUOTES = CURLY_QUOTES[:8]
 _SIGNS = {"\u2264": "<=", "\u2265": ">=", "\u2260": "!=", "\u00d7": "*", "\u2212": "-", "\u3001": ",", "\u3002": "."}
+_ZERO_WIDTH = "[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]"
+
+
+def hidden_characters(text: str) -> str:
+    """Return the invisible characters in a text that is otherwise a plain ASCII word or phrase. Nobody means them."""
+    if text.isascii():
+        return ""
+    visible = re.sub(_ZERO_WIDTH, "", text)
+    return "".join(re.findall(_ZERO_WIDTH, text)) if visible.isascii() and any(map(str.isalnum, visible)) else ""
 
 
 def describe_lookalike(text: str) -> str:

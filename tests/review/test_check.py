@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from servers import shared
@@ -48,6 +49,10 @@ CASES = {
         [None, deny("*", "args.cents > 100"), ask("*", "args.cents >= 500")],
         [None, deny("*", "args.cents > 500"), ask("*", "args.cents >= 500")],
     ),
+    "overridden-rule": (
+        [None, deny("*"), allow("*", "args.cents < 5")],
+        [None, deny("*", "args.cents > 5"), allow("*")],
+    ),
     "absent-argument": (
         [[made(optional={"note": SHORT})], ask("*", 'args.note == "x"')],
         [[made(optional={"note": SHORT})], ask("*", 'has(args.note) && args.note == "x"')],
@@ -93,6 +98,18 @@ def test_each_finding_catches_its_fault_and_no_more(code):
 )
 def test_a_rule_is_called_dead_only_where_that_is_certain(condition, is_dead):
     assert codes(None, ask("*", condition)) == ["dead-rule"] * is_dead
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_gate_refuses_exactly_what_check_calls_an_error(code):
+    tools, *policy = CASES[code][0]
+    with pytest.raises(ConfigError, match="rule ") if CODES[code][0] == "error" else nullcontext():
+        Gate(tools or [made()], policy, ":memory:").close()
+
+
+def test_every_error_is_listed_though_a_gate_stops_at_the_first():
+    policy = [rule for code in CODES if CODES[code][0] == "error" for rule in CASES[code][0][1:]]
+    assert codes(None, *policy) == ["unknown-tool", "unknown-argument", "wrong-type", "unknown-value", "dead-rule"]
 
 
 def test_findings_are_silenced_by_code_and_place():

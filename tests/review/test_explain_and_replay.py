@@ -63,6 +63,25 @@ def test_explain_sees_what_the_ledger_knows(gate):
     assert explain(gate, "refund", {"cents": 5}, user="u", policy=POLICY).decision == "allow"
 
 
+def test_explain_advises_the_developer_and_nobody_else(gate):
+    assert explain(gate, "refund", {"cents": 5}, user="u").advice == []
+    assert explain(gate, "refund", {"cents": 500}, user="u").advice == []
+    assert "an allow rule" in explain(gate, "refund", {"cents": 5}, user="u", policy=[]).advice[0]
+    gate.call_sync("mail", {}, user="u")
+    found = explain(gate, "refund", {"cents": 5}, user="u")
+    trusted, after_untrusted, role = found.advice
+    assert "of mail, mark it trusted=True" in trusted and "after_untrusted = true" in after_untrusted
+    assert "the role approver" in role and "trusted=True" not in found.output
+
+
+def test_explain_says_how_to_change_the_default_rate(sqlite_gates):
+    gate = sqlite_gates([tool(lambda: 1, name="ping", effect="read")], [limit("ping", 100)])
+    for _ in range(60):
+        gate.call_sync("ping", {}, user="u")
+    found = explain(gate, "ping", {}, user="u")
+    assert [line.verdict for line in found.limits] == ["within", "exceeded"] and "window" in found.advice[0]
+
+
 def test_replay_lists_what_would_change_and_does_nothing(gate, effects):
     for cents in (10, 50, 5000):
         gate.call_sync("refund", {"cents": cents, "password": "CANARY"}, user="u")

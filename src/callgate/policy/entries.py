@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, StrictStr
 
-from callgate.characters import describe_lookalike
+from callgate.characters import describe_lookalike, hidden_characters
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import storable
-from callgate.policy.expression import Expression
+from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.tables import key_fault, must_be, read_by, read_table
 from callgate.user import User
 
@@ -82,20 +82,25 @@ def one_of(key: str, value: Any, words: Sequence[Word]) -> Word:
     for word in words:
         if isinstance(value, str) and value.strip().lower() == word:
             return word
-    raise ConfigError(f"{key} must be one of {', '.join(words)}, not {value!r}.{did_you_mean(str(value), words)}")
+    hints = describe_lookalike(str(value)) + did_you_mean(str(value), words)
+    raise ConfigError(f"{key} must be one of {', '.join(words)}, not {value!r:.80}.{hints}")
 
 
 def _names(key: str, value: Any) -> tuple[str, ...]:
     listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
     names: list[Any] = [getattr(item, "name", item) for item in listed]  # A Tool stands for its name.
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
-        raise ConfigError(f"{key} must be a name or a list of at least one name, not {value!r}.")
+        raise ConfigError(f"{key} must be a name or a list of at least one name, not {value!r:.80}.")
+    for name in names:
+        # A curly quote inside a name is where one name was to end and the next to begin.
+        if odd := hidden_characters(name) or "".join(re.findall(r"([\u201c\u201d]) *, *[\u201c\u201d]", name)):
+            raise ConfigError(f"{key} has the name {name!r:.80}.{describe_lookalike(odd)}")
     return tuple(name.strip() for name in names)
 
 
 def _amount(key: str, value: Any) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not 0 <= value < math.inf:
-        raise ConfigError(f"{key} must be a number, 0 or more, not {value!r}.")
+        raise ConfigError(f"{key} must be a number, 0 or more, not {value!r:.80}.")
     return Decimal(str(value))
 
 
@@ -124,6 +129,17 @@ class Rule:
     """What the audit log calls it. Without one, its place: "rule 2"."""
     source: str = ""
 
+    @property
+    def expression(self) -> Expression | None:
+        return self.when
+
+    def matches(self, given: RuleInput) -> bool:
+        """Tell whether its condition holds for a call. Raises `Undecided`."""
+        answer = True if self.when is None else self.when.evaluate(given)
+        if not isinstance(answer, bool):
+            raise Undecided(f"it gave a {type(answer).__name__}, not true or false")
+        return answer
+
 
 @dataclass(slots=True, eq=False)
 class Limit:
@@ -135,6 +151,10 @@ class Limit:
     reason: _Text | None = None
     name: _Text = ""
     source: str = ""
+
+    @property
+    def expression(self) -> Expression | None:
+        return self.sum
 
     @property
     def is_rate(self) -> bool:

@@ -3,22 +3,22 @@
 import copy
 import inspect
 import re
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_strings
 
+from callgate.characters import CURLY_QUOTES, describe_lookalike, hidden_characters
 from callgate.errors import ConfigError, did_you_mean
+from callgate.policy.syntax import Node, read_tree
 from callgate.tools import Tool
 from callgate.user import User
 
-_STRING = r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
-_ARGUMENT = re.compile(rf"""(?<![\w.])args\s*(?:\.\s*(\w++)(?!\s*\()|\[\s*({_STRING})\s*\])|{_STRING}|//.*""")
-_NUMBER = "(u?int|double)"
-# The checker objects to comparing an int with a double, or anything with null. The engine does both.
-_FINE_AT_RUN_TIME = re.compile(rf"'(_[<>=!]=?_|@in)' applied to '\(({_NUMBER}, (list\()?{_NUMBER}\)|.*null)")
+MAX_CHARACTERS = 100_000
+"""The engine's own limit."""
+_SAMPLES = {"string": '""', "int": "1", "uint": "1u", "double": "1.0", "bool": "true", "bytes": 'b""', "dyn": "dyn(1)"}
+_SAMPLES |= {"list": "[]", "map": "{}", "timestamp": "timestamp(0)", "duration": 'duration("1s")'}
 
 
 class Undecided(Exception):
@@ -55,22 +55,38 @@ class Expression:
     def __init__(self, key: str, source: Any) -> None:
         self._function = source if callable(source) else None
         self.is_cel = self._function is None
+        self.tree: Node | None = None
         if self._function:
             if inspect.iscoroutinefunction(source):
                 raise ConfigError(f"{key} must be a plain function, not an async one.")
             self.text: str = getattr(source, "__name__", "a function")
             return
         if not isinstance(source, str):
-            raise ConfigError(f"{key} must be a CEL expression in a string, not {source!r}.")
+            raise ConfigError(f"{key} must be a CEL expression in a string, not {source!r:.80}.")
         self.text = source.strip()
+        if len(self.text) > MAX_CHARACTERS:
+            raise ConfigError(f"{key} is too long: the limit is {MAX_CHARACTERS:,} characters.")
         try:
             self._program = _environment().compile(self.text)
         except RuntimeError as error:
-            raise ConfigError(f"{key} is not a valid expression: {_explain(error)}") from None
+            raise ConfigError(f"{key} is not a valid expression: {_explain(error, self.text)}") from None
         wanted = ("BOOL", "DYN") if key == "when" else ("INT", "UINT", "DOUBLE", "DYN")
         if (given := self._program.return_type().name()) not in wanted:
             needed = "true or false" if key == "when" else "a number"
-            raise ConfigError(f"{key} must give {needed}, but `{self.text}` gives {given.lower()}.")
+            raise ConfigError(f"{key} must give {needed}, but `{self.text:.200}` gives {given.lower()}.")
+        self.tree = read_tree(self._program.serialize())
+        if not self.text.isascii():
+            self._refuse_hidden_characters(key, self.tree)
+
+    def _refuse_hidden_characters(self, key: str, tree: Node) -> None:
+        """Refuse a pasted value that only looks right. One that is written with an escape is meant."""
+        for node in tree.walk():
+            hidden = hidden_characters(node.value) if node.kind == "literal" and isinstance(node.value, str) else ""
+            if hidden and node.value in self.text:
+                raise ConfigError(
+                    f"{key} has the text {node.value!r:.80}.{describe_lookalike(hidden)} "
+                    f"If you mean it, write CEL's escape \\u{ord(hidden[0]):04x}."
+                )
 
     def outline(self) -> list[str]:
         """Return what tells it from another expression. Every lambda has the same name, so its code counts too."""
@@ -83,21 +99,7 @@ class Expression:
 
     def arguments(self) -> set[str]:
         """Return the top-level arguments that it names."""
-        found = _ARGUMENT.finditer(self.text) if self.is_cel else ()
-        return {match[1] or match[2][1:-1] for match in found if match[1] or match[2]}
-
-    def type_error(self, types: Mapping[str, str]) -> str | None:
-        """Say why it is ill-typed when the named arguments have these CEL types (`STRING`, `INT`, …)."""
-        declared = {f"args.{name}": getattr(cel.Type, kind) for name, kind in types.items()}
-        # To the checker a declared argument is a variable, which `has` doesn't take. The columns stay as they are.
-        text = re.sub(r"has\(\s*args\.\w+\s*\)", lambda found: "true".ljust(len(found[0])), self.text)
-        try:
-            _new_environment(declared).compile(text)
-        except RuntimeError as error:
-            for line in str(error).splitlines():
-                if "<input>:" in line and not _FINE_AT_RUN_TIME.search(line):
-                    return _explain(RuntimeError(line))
-        return None
+        return {name for node in self.tree.walk() if (name := node.argument())} if self.tree else set()
 
     def evaluate(self, given: RuleInput) -> Any:
         if self._function:
@@ -119,21 +121,41 @@ class Expression:
 
 
 @cache
+def result_type(function: str, operands: tuple[str, ...], is_method: bool) -> str | None:
+    """Return the type that a function or an operator gives for operands of these types, or None if it refuses them."""
+    samples = [f"({_SAMPLES[name]})" for name in operands]
+    if is_method:
+        text = f"{samples[0]}.{function}({', '.join(samples[1:])})"
+    elif function.endswith("_"):
+        text = function.replace("_", "{}").format(*samples)
+    else:
+        text = f"{function}({', '.join(samples)})"
+    try:
+        name = _environment().compile(text).return_type().name().lower().partition("<")[0]
+    except RuntimeError:
+        return None
+    return name if name in _SAMPLES else "dyn"
+
+
+@cache
 def _environment() -> cel.Env:
-    return _new_environment({})
-
-
-def _new_environment(extra: Mapping[str, cel.Type]) -> cel.Env:
     text, record = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
     variables = {"args": record, "user": record, "tool": text, "tool.name": text, "tool.effect": text}
-    return cel.NewEnv(variables={**variables, **extra}, extensions=[ext_strings.ExtStrings()])
+    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()])
 
 
-def _explain(error: RuntimeError) -> str:
-    line = str(error).splitlines()[0]
-    found = re.search(r"<input>:\d+:(\d+): (.*?)( \(in container ''\))?( \[\w+\])?$", line)
+def _explain(error: RuntimeError, text: str = "") -> str:
+    """Put the engine's first complaint about `text` in a sentence, with its likely cause."""
+    report = str(error)
+    if "recursion limit" in report[:100]:
+        return "it is nested too deeply: the limit is 32 levels."
+    found = re.search(r"<input>:(\d+):(\d+): (.{1,300}?)( \(in container ''\)| \[\w+\]|$|(?<=.{300}))", report, re.M)
     if not found:
-        return line
-    name = re.search("undeclared reference to '([^.']+)", line)
-    hint = did_you_mean(name[1], ("args", "user", "tool", "true", "false")) if name else ""
-    return f"{found[2]}, at column {found[1]}.{hint}"
+        return report.partition("\n")[0][:300]
+    lines, row, column = text.split("\n"), int(found[1]), int(found[2])
+    rest = "".join(lines[row - 1 : row])[column - 1 :]
+    # A string that a curly quote fails to close is reported at its start.
+    hint = describe_lookalike(rest[:1] + "".join(c for c in rest if c in CURLY_QUOTES and "unterminated" in found[3]))
+    if name := re.search("undeclared reference to '([^.']+)", found[3]):
+        hint += did_you_mean(name[1], ("args", "user", "tool", "true", "false"))
+    return f"{found[3]}, at {f'line {row}, ' if len(lines) > 1 else ''}column {column}.{hint}"

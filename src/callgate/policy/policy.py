@@ -1,40 +1,34 @@
 """A policy, checked against a catalogue: which rules and limits a tool has, and their verdict on a call."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from callgate.errors import ConfigError, did_you_mean
+from callgate.errors import ConfigError
 from callgate.jsontext import digest
 from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
 from callgate.policy.expression import Expression, RuleInput, Undecided
+from callgate.policy.faults import ERRORS, Fault, KnownTools, find_faults
 from callgate.policy.file import PolicySource, read_policy
 from callgate.policy.verdict import Ask, Verdict, asking
 from callgate.tools import Tool
 from callgate.user import User
 
+log = logging.getLogger("callgate")
 Named = TypeVar("Named", Rule, Limit)
 DEFAULT_LIMIT = Limit(("*",), Decimal(60), "user", 60.0, name="default limit")
-
-
-class Fault(NamedTuple):
-    """A name in an entry that matches nothing in the catalogue."""
-
-    entry: Rule | Limit
-    kind: Literal["tool", "argument"]
-    message: str
 
 
 class Mismatch(ConfigError):
     """A policy doesn't fit its tools. It carries both, so that `callgate check` can still review them."""
 
     policy: "Policy"
-    tools: Mapping[str, Tool]
-    absent: Callable[[str], bool]
+    known: KnownTools
 
 
 class _Index(Generic[Named]):
@@ -72,32 +66,38 @@ class Policy:
         self.settings = given[0] if given else Settings()
         self._blanket = [rule for rule in self.rules if _is_blanket(rule)]
         self._rules, self._limits = _Index(self.rules), _Index(self.limits)
+        self._watch: _Watch | None = None
 
-    def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool] = lambda _: False) -> None:
-        """Refuse a name or an argument that matches nothing. `absent` excuses names that may come later."""
-        for fault in self.faults(tools, absent):
-            error = Mismatch(f"{fault.entry.source or fault.entry.name}: {fault.message}")
-            error.policy, error.tools, error.absent = self, tools, absent
-            raise error
+    def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool]) -> None:
+        known = KnownTools(tools, absent, absent)
+        self.hold_to(lambda: known)
 
-    def faults(self, tools: Mapping[str, Tool], absent: Callable[[str], bool]) -> Iterator[Fault]:
+    def hold_to(self, current: Callable[[], KnownTools]) -> None:
+        """Refuse a policy that doesn't fit the tools there are now, and go on checking it against later ones."""
+        known = current()
+        for fault in find_faults(self, known):
+            if fault.code in ERRORS:
+                error = Mismatch(f"{_describe(fault)} {ERRORS[fault.code]}")
+                error.policy, error.known = self, known
+                raise error
+        self._watch = _Watch(current, known)
+
+    def coverage(self, tools: Mapping[str, Tool]) -> dict[Rule | Limit, list[Tool]]:
+        """Return the tools that each entry covers: the rules first, and then the limits."""
         entries: list[Rule | Limit] = [*self.rules, *self.limits]
-        covered: dict[Rule | Limit, list[Tool]] = {}
+        covered: dict[Rule | Limit, list[Tool]] = {entry: [] for entry in entries}
         for index in (self._rules, self._limits):
             for tool in tools.values():
-                for found in index.covering(tool.name):
-                    covered.setdefault(found, []).append(tool)
-        for entry in entries:
-            for pattern in entry.tools:
-                known = pattern in tools or any(fnmatchcase(name, pattern) for name in tools)
-                if not known and pattern != "*" and not absent(pattern):
-                    yield Fault(entry, "tool", f"no tool matches {pattern!r}.{did_you_mean(pattern, tools)}")
-            expression = entry.when if isinstance(entry, Rule) else entry.sum
-            if expression and not any(map(absent, entry.tools)):
-                yield from _unknown_arguments(entry, expression, covered.get(entry, []))
+                for entry in index.covering(tool.name):
+                    covered[entry].append(tool)
+        return covered
 
     def rules_for(self, tool: str) -> Sequence[Rule]:
         return self._rules.covering(tool)
+
+    def late_fault(self, tool: Tool) -> Fault | None:
+        """Return why the policy doesn't fit a tool that turned up or changed after it was loaded."""
+        return self._watch.fault_of(self, tool) if self._watch else None
 
     def has_functions(self, tool: str) -> bool:
         """Tell whether any of a tool's conditions is a Python function."""
@@ -110,10 +110,13 @@ class Policy:
 
     def evaluate(self, given: RuleInput) -> Verdict:
         """Return the rules' verdict on a call. What the ledger holds is not taken into account yet."""
+        if fault := self.late_fault(given.tool):
+            reason = f"{fault.entry.name} could not be decided, since it doesn't fit this tool's schema."
+            return Verdict("deny", fault.entry.name, reason)
         matched: list[Rule] = []
         for rule in self.rules_for(given.tool.name):
             try:
-                if matches(rule, given):
+                if rule.matches(given):
                     matched.append(rule)
             except Undecided as error:
                 return _denial(rule, f"{rule.name} could not be decided: {error}", [*matched, rule])
@@ -142,7 +145,7 @@ class Policy:
         for rule in self.rules_for(tool.name):
             if _is_blanket(rule):
                 try:
-                    if matches(rule, RuleInput(tool, {}, user)):
+                    if rule.matches(RuleInput(tool, {}, user)):
                         return True
                 except Undecided:
                     return True
@@ -168,6 +171,36 @@ class Policy:
         return Ask(rule.name, reason, list(approvers), rule.self_approval, rule.expires, identity)
 
 
+class _Watch:
+    """Checks the policy again when tools turn up or change, as when an MCP server was down at the start.
+
+    It is too late to refuse the policy by then. A rule that doesn't fit such a tool denies its calls instead.
+    """
+
+    def __init__(self, current: Callable[[], KnownTools], at_load: KnownTools) -> None:
+        self._current, self._at_load = current, at_load.tools
+        self._latest: tuple[Mapping[str, Tool], dict[str, Fault]] = at_load.tools, {}
+
+    def fault_of(self, policy: Policy, tool: Tool) -> Fault | None:
+        """Return the error in a condition or a sum that covers this tool, if the tool is not as it was at load."""
+        first = self._at_load.get(tool.name)
+        if first and (first is tool or first.schema.source == tool.schema.source):
+            return None
+        known, (checked, faults) = self._current(), self._latest
+        if known.tools is not checked:
+            faults, covered = {}, policy.coverage(known.tools)
+            for fault in find_faults(policy, known):
+                if fault.code in ("unknown-argument", "wrong-type", "unknown-value"):
+                    log.error("The tools have changed, and the policy no longer fits them. %s", _describe(fault))
+                    faults |= {each.name: fault for each in covered[fault.entry]}
+            self._latest = known.tools, faults
+        return faults.get(tool.name)
+
+
+def _describe(fault: Fault) -> str:
+    return f"{fault.entry.source or fault.entry.name}: {fault.message}"
+
+
 def amount(expression: Expression, given: RuleInput) -> Decimal:
     value = expression.evaluate(given)
     try:
@@ -179,13 +212,6 @@ def amount(expression: Expression, given: RuleInput) -> Decimal:
         # A negative amount would make room for a larger one.
         raise Undecided(f"{expression.text} must be a number, 0 or more")
     return number
-
-
-def matches(rule: Rule, given: RuleInput) -> bool:
-    answer = True if rule.when is None else rule.when.evaluate(given)
-    if not isinstance(answer, bool):
-        raise Undecided(f"it gave a {type(answer).__name__}, not true or false")
-    return answer
 
 
 def _denial(rule: Rule, reason: str, matched: Iterable[Rule]) -> Verdict:
@@ -209,11 +235,3 @@ def _is_blanket(rule: Rule) -> bool:
 
 def _numbered(entries: list[Named], kind: str) -> list[Named]:
     return [replace(entry, name=entry.name or f"{kind} {number}") for number, entry in enumerate(entries, 1)]
-
-
-def _unknown_arguments(entry: Rule | Limit, expression: Expression, tools: Sequence[Tool]) -> Iterator[Fault]:
-    known = {name for tool in tools for name in tool.schema.properties}
-    if tools and not any(tool.schema.is_open for tool in tools):
-        owner = f"{tools[0].name} has no" if len(tools) == 1 else "none of its tools has an"
-        for name in sorted(expression.arguments() - known):
-            yield Fault(entry, "argument", f"{owner} argument {name!r}.{did_you_mean(name, known)}")

@@ -23,8 +23,8 @@ from callgate.ledger.rows import CallRow, new_id
 from callgate.policy import Ask, Policy, PolicySource
 from callgate.policy.entries import spell_duration
 from callgate.policy.expression import RuleInput, Undecided
-from callgate.policy.policy import matches
 from callgate.policy.verdict import read_asks
+from callgate.review.advice import advise
 from callgate.user import User
 
 DECISIONS: dict[str, str] = {State.RUNNING: "allow", State.WAITING: "ask", State.DENIED: "deny"}
@@ -56,6 +56,8 @@ class Explanation:
     limits: list[Line]
     output: str | None
     """What the model would be told, where the call wouldn't run."""
+    advice: list[str]
+    """What the developer can change, where one of callgate's own defaults stops the call."""
 
 
 def explain(
@@ -94,6 +96,7 @@ def explain(
         rules=list(_rules(rules, proposal)),
         limits=limits,
         output=None if call.state == State.RUNNING else view.output,
+        advice=list(advise(call, proposal, rules, runtime.catalogue.now().tools)),
     )
 
 
@@ -147,7 +150,7 @@ def _rules(policy: Policy, proposal: Proposal) -> Iterator[Line]:
         for rule in policy.rules_for(call.name):
             text = f"{rule.then} when {rule.when.text}" if rule.when else rule.then
             try:
-                is_match = matches(rule, RuleInput(call.tool, call.values, call.ctx.user))
+                is_match = rule.matches(RuleInput(call.tool, call.values, call.ctx.user))
                 yield Line(rule.name, "matched" if is_match else "not matched", text)
             except Undecided as error:
                 yield Line(rule.name, "failed", f"{text} ({error}), so it denies")

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from callgate.errors import ConfigError, did_you_mean
+from callgate.policy.faults import ERRORS
 
 SEVERITIES = ("error", "warning", "note")
 CODES = {
-    "unknown-tool": ("error", "Correct the name, or remove the entry."),
-    "unknown-argument": ("error", "Correct the argument's name."),
-    "wrong-type": ("error", "Use a value of the argument's own type."),
-    "unknown-value": ("error", "Use one of the argument's values, spelt exactly."),
-    "dead-rule": ("error", "Change the condition or narrow the stronger rule; or remove this one."),
+    **{code: ("error", fix) for code, fix in ERRORS.items()},
+    "overridden-rule": ("warning", "Remove it, unless it is switched off only for a while."),
     "absent-argument": ("warning", "Begin with has(args.NAME) &&, or narrow the entry's tools."),
     "after-untrusted": ("warning", "Remove after_untrusted, unless an attacker could do no harm with these calls."),
     "identity-argument": ("warning", 'Fill it from the context: bind={"NAME": "user.id"}.'),
