@@ -1,6 +1,7 @@
 """The workflow, on Temporal's real development server. The model is scripted."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from uuid import uuid4
 
 import pytest
 from faults.shop import LEAD, PATIENCE, WRITES, Shop, new_gate, problems_of
+from service.bank import Bank
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.worker import Replayer
 
@@ -181,6 +183,97 @@ async def test_a_worker_killed_inside_a_write_is_replaced_and_nothing_repeats(cl
             assert await handle.result() == "done"
         assert (await gate.get_run("order0")).calls[2].state == "unknown"
     assert shop.effects() == [(name, 0) for name in WRITES]
+
+
+async def happens(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+async def activities_of(handle):
+    events = (await handle.fetch_history()).events
+    return sum(event.HasField("activity_task_scheduled_event_attributes") for event in events)
+
+
+@pytest.mark.parametrize("ending", ["approve", "cancel", "approve while no worker runs"])
+async def test_a_waiting_run_is_not_polled_and_yet_goes_on_without_a_signal(client, agents, monkeypatch, ending):
+    monkeypatch.setattr(temporal, "_TICK_SECONDS", 0.02)
+    agent = agents(call("pay", order=7), "Paid.")
+    async with temporal.worker(client, agent, max_cached_workflows=0):
+        handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=0.01)
+        waiting = await waiting_call(agent, handle)
+        await asyncio.sleep(0.3)
+        assert await activities_of(handle) == 1
+        if ending in ("approve", "cancel"):
+            await (agent.cancel(agent.name) if ending == "cancel" else agent.gate.approve(waiting.id, LEAD))
+            assert await handle.result() == ("stopped" if ending == "cancel" else "done")
+            return
+    await agent.gate.approve(waiting.id, LEAD)
+    async with temporal.worker(client, agent):
+        assert await handle.result() == "done"
+
+
+@pytest.mark.parametrize("tool", ["plain", "awaited"])
+async def test_a_worker_that_stops_lets_its_write_end_and_keeps_its_heartbeat(client, tmp_path, monkeypatch, tool):
+    monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "2")
+    bank = Bank(tmp_path)
+    agent = bank.agent()
+    with agent.gate:
+        worker = temporal.worker(client, agent, max_cached_workflows=0)
+        running = asyncio.create_task(worker.run())
+        handle = await temporal.start(client, agent, f"{tool} 1", user="u", run_id=agent.name)
+        await happens(lambda: bank.orders("began"))
+        stopping, beats = asyncio.create_task(worker.shutdown()), set()
+        async with asyncio.timeout(PATIENCE):
+            while len(beats) < 3:
+                (pending,) = (await handle.describe()).raw_description.pending_activities
+                assert pending.attempt == 1 and not stopping.done()
+                beats.add(pending.last_heartbeat_time.ToNanoseconds())
+                await asyncio.sleep(0.1)
+        bank.release()
+        await asyncio.gather(running, stopping)
+        assert [call.state for call in (await agent.gate.get_run(agent.name)).calls] == ["done", "proposed"]
+        async with temporal.worker(client, agent):
+            assert await handle.result() == "done"
+    assert bank.orders("began") == bank.orders("paid") == [-1, 1]
+
+
+STOPPED_WORKER = """
+import asyncio, logging, sys
+from temporalio.client import Client
+from callgate import temporal
+from service.bank import Bank
+
+async def main(address, folder):
+    async with temporal.worker(await Client.connect(address), Bank(folder).agent(), max_cached_workflows=0):
+        await asyncio.Event().wait()
+
+logging.basicConfig(level="INFO", filename=sys.argv[2] + "/log")
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize(("stop", "tool"), [(signal.SIGTERM, "plain"), (signal.SIGINT, "awaited")])
+async def test_a_signal_to_a_worker_waits_for_its_write_and_a_second_does_not(
+    client, address, tmp_path, stop, tool, times
+):
+    bank = Bank(tmp_path)
+    agent = bank.agent()
+    command = [sys.executable, "-c", STOPPED_WORKER, address, tmp_path]
+    with agent.gate, subprocess.Popen(command, cwd=Path(__file__).parent) as process:
+        try:
+            await temporal.start(client, agent, f"{tool} 1", user="u", run_id=agent.name)
+            await happens(lambda: bank.orders("began"))
+            process.send_signal(stop)
+            await happens(lambda: "Beginning worker shutdown" in (tmp_path / "log").read_text())
+            bank.release() if times == 1 else process.send_signal(stop)
+            assert await asyncio.to_thread(process.wait, PATIENCE) == -stop
+        finally:
+            process.kill()
+        first = (await agent.gate.get_run(agent.name)).calls[0]
+    assert (first.state == "done", bank.orders("began")) == (times == 1, [1])
 
 
 async def test_a_sandboxed_workflow_of_the_users_may_import_callgate(client, agents, tmp_path, monkeypatch):

@@ -9,12 +9,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from itertools import count
 from typing import Any
 
-from callgate.agent.agent import Agent, Message, record_run
+from callgate.agent.agent import Agent, Message, due_runs, record_run
+from callgate.agent.handover import hand_over
+from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
 from callgate.gate import Run
 from callgate.gate.gate import runtime_of
+from callgate.ledger import Transaction, queries
+from callgate.sigterm import stopping_on_sigterm
 from callgate.user import User, check_name
 
 with needs_extra("temporal"):
@@ -31,6 +37,8 @@ __all__ = ["AgentRun", "start", "wake", "worker"]
 log = logging.getLogger("callgate")
 _RESUME = "callgate.resume"
 _FAILURES = 4
+_TICK_SECONDS = 1.0
+_TICKS_TO_RETRY = 5
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 
@@ -38,7 +46,7 @@ _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
 class Job:
     run_id: str
     poll: float
-    """Seconds between two looks at a waiting run."""
+    """The most seconds between two looks at a run that isn't waiting for a person."""
     lease: float
     """A worker that is silent for this long is taken for dead."""
 
@@ -80,8 +88,10 @@ class AgentRun:
             if progress.status in ("done", "stopped") or failures == _FAILURES:
                 return progress.status
             seconds = 4.0**failures if failures else progress.seconds or job.poll
+            if not (progress.status == "waiting" and progress.seconds):  # An answer makes a worker wake us.
+                seconds = min(seconds, job.poll)
             with suppress(TimeoutError):
-                await workflow.wait_condition(lambda: self._woken, timeout=min(seconds, job.poll))
+                await workflow.wait_condition(lambda: self._woken, timeout=seconds)
             if workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(job)
 
@@ -111,7 +121,7 @@ async def start(
 
 
 async def wake(client: Client, run_id: str) -> None:
-    """After an answer, have the run go on now and not at its next poll. Does nothing if it has no open workflow."""
+    """After an answer, have the run go on now, before a worker has noticed. Does nothing if it has no open workflow."""
     try:
         await client.get_workflow_handle(_workflow_of(run_id)).signal(AgentRun.wake)
     except RPCError as error:
@@ -129,9 +139,45 @@ def worker(client: Client, agent: Agent, *, task_queue: str | None = None, **opt
     restrictions = SandboxRestrictions.default.with_passthrough_modules("callgate")
     options.setdefault("workflow_runner", SandboxedWorkflowRunner(restrictions=restrictions))
     workflows, activities = [AgentRun, *options.pop("workflows", ())], [resume, *options.pop("activities", ())]
-    return Worker(
-        client, task_queue=task_queue or _queue_of(agent), workflows=workflows, activities=activities, **options
+    return _Worker(
+        client, agent, task_queue=task_queue or _queue_of(agent), workflows=workflows, activities=activities, **options
     )
+
+
+class _Worker(Worker):
+    """Also wakes the workflows whose calls were answered, and takes SIGTERM as the order to shut down."""
+
+    def __init__(self, client: Client, agent: Agent, **options: Any) -> None:
+        super().__init__(client, **options)
+        self._agent = agent
+
+    async def run(self) -> None:
+        watching = asyncio.create_task(self._wake_answered())
+        try:
+            with stopping_on_sigterm(self.shutdown):
+                await super().run()
+        finally:
+            watching.cancel()
+
+    async def _wake_answered(self) -> None:
+        """Ask the ledger what has changed, so that a run costs nothing while it waits."""
+        newest: int | None = None
+
+        def look(tx: Transaction, with_due: bool) -> tuple[set[str], int]:
+            answered, last = queries.answered_runs(tx, self._agent.name, newest)
+            due = due_runs(self._agent, tx) if with_due else []
+            return {*answered, *(run.id for run in due if run.status == "waiting")}, last
+
+        for tick in count():
+            try:
+                # The due runs include those answered while no worker ran, and those whose signal was lost.
+                ledger = runtime_of(self._agent.gate).ledger
+                run_ids, newest = await ledger.read(partial(look, with_due=tick % _TICKS_TO_RETRY == 0))
+                for run_id in run_ids:
+                    await wake(self.client, run_id)
+            except (CallgateError, RPCError) as error:
+                log.warning("Answered runs will be woken later: %s", error)
+            await asyncio.sleep(_TICK_SECONDS)
 
 
 def _workflow_of(run_id: str) -> str:
@@ -144,9 +190,17 @@ def _queue_of(agent: Agent) -> str:
 
 async def _resume(agent: Agent, run_id: str) -> Progress:
     lease = runtime_of(agent.gate).ledger.leases.seconds
-    beating = asyncio.create_task(_beat())
+    beating, work = asyncio.create_task(_beat()), asyncio.create_task(agent.resume(run_id))
     try:
-        run = await agent.resume(run_id)
+        run = await asyncio.shield(work)
+    except asyncio.CancelledError:
+        # Either way a write that has started ends first, and the heartbeats go on until then.
+        if activity.is_worker_shutdown():
+            await wait_despite_cancels(asyncio.create_task(hand_over(agent, run_id, work)))
+        else:
+            work.cancel()
+            await wait_despite_cancels(work)
+        raise
     except CallgateError as error:
         may_pass = isinstance(error, LedgerError | Conflict)
         failure = ApplicationError(str(error), type=type(error).__name__, non_retryable=not may_pass)

@@ -9,7 +9,7 @@ from service.rig import client, desk_reply, in_ledger, in_thread, new_key, probl
 
 from callgate import Agent, User
 from callgate.ledger import access
-from callgate.service import create_app, sse, worker
+from callgate.service import create_app, sse
 from callgate.testing import ScriptedModel, delay, http_error
 
 STREAM = {"Accept": "text/event-stream"}
@@ -144,8 +144,7 @@ def test_a_failed_run_is_resumed(desk, stream):
     assert (run["status"], resumed["status"], resumed["text"]) == ("failed", "done", "Here now.")
 
 
-def test_a_run_that_a_shutdown_interrupts_goes_on_in_the_next_instance(desk, monkeypatch):
-    monkeypatch.setattr(worker, "DRAIN_SECONDS", 0.2)
+def test_a_run_that_a_shutdown_interrupts_goes_on_in_the_next_instance(desk):
     model = ScriptedModel(delay(60, "Too late."), "From the next one.")
     with in_thread(create_app(Agent(model, desk.gate))) as url:
         started = desk.start("hello", client(url, new_key(desk.gate)[1]), wait=False)

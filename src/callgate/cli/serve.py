@@ -76,7 +76,7 @@ def serve(
         )
         with server.listen(host, port) as listener:
             _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))
-            server.run(api, listener, root_path)
+            server.run(api, listener, root_path, api.state.service.worker.stop)
 
 
 def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:

@@ -1,6 +1,9 @@
 """Tidying up after time and crashes, for the calls that nobody will come back to."""
 
+import asyncio
+import time
 from collections import defaultdict
+from functools import partial
 
 from callgate.gate.decide import FIRST, skip_after
 from callgate.gate.pipeline import Pipeline
@@ -11,6 +14,27 @@ from callgate.gate.views import Call, call_view
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.rows import CallRow
 
+_LOOKS_AT_ONCE = 32
+_LONGEST_WAIT = 900.0
+
+
+class Backoff:
+    """Spaces out one process's looks at unknown calls. The wait doubles after each look that settles nothing."""
+
+    def __init__(self, first_wait: float) -> None:
+        self._first_wait = first_wait
+        self._looked: dict[str, tuple[float, float]] = {}
+        """For each call, when its last look ended and how long to wait after that."""
+
+    def due(self, calls: list[CallRow]) -> list[CallRow]:
+        """Return those of the unknown calls whose wait is over, and forget every call that is not among them."""
+        self._looked = {call.id: self._looked[call.id] for call in calls if call.id in self._looked}
+        return [call for call in calls if sum(self._looked.get(call.id, ())) <= time.monotonic()]
+
+    def note_look(self, call: CallRow) -> None:
+        _, wait = self._looked.get(call.id, (0, self._first_wait))
+        self._looked[call.id] = time.monotonic(), min(2 * wait, _LONGEST_WAIT)
+
 
 async def sweep(runtime: Runtime) -> None:
     """Expire old approvals, give up the calls of dead processes, and skip the writes that were queued for too long."""
@@ -19,16 +43,31 @@ async def sweep(runtime: Runtime) -> None:
             await runtime.transact(key, Needs(calls_in_states=set(OPEN)), _sweep_conversation)
 
 
-async def recover_calls(runtime: Runtime) -> list[Call]:
+async def recover_calls(runtime: Runtime, backoff: Backoff | None = None) -> list[Call]:
     """Sweep, then settle the unknown calls that `verify` or an idempotent retry can. Return those settled."""
     await sweep(runtime)
-    tools, settled = runtime.catalogue.now().tools, []
-    for call in await runtime.ledger.read(queries.open_calls):
-        tool = tools.get(call.tool)
-        if call.state == State.UNKNOWN and tool and (tool.verify or tool.idempotent):
-            if (after := await _look_again(runtime, call)).state != State.UNKNOWN:
-                settled.append(call_view(after))
-    return settled
+    tools, slots = runtime.catalogue.now().tools, asyncio.Semaphore(_LOOKS_AT_ONCE)
+    names = [name for name, tool in tools.items() if tool.verify or tool.idempotent]
+    unknown = await runtime.ledger.read(partial(queries.unknown_calls, tools=names))
+    settled: dict[str, Call] = {}
+
+    async def look_in_order(calls: list[CallRow]) -> None:
+        for call in calls:
+            async with slots:
+                after = await _look_again(runtime, call)
+            if after.state != State.UNKNOWN:
+                settled[call.id] = call_view(after)
+            elif backoff:
+                backoff.note_look(call)
+
+    # A retry is a write, so the retries of one run keep their order. All else goes side by side.
+    groups: defaultdict[str, list[CallRow]] = defaultdict(list)
+    for call in backoff.due(unknown) if backoff else unknown:
+        groups[call.run_id if tools[call.tool].idempotent else call.id].append(call)
+    for error in await asyncio.gather(*map(look_in_order, groups.values()), return_exceptions=True):
+        if error:
+            raise error
+    return [settled[call.id] for call in unknown if call.id in settled]
 
 
 def skip_stranded_writes(state: LedgerState) -> None:

@@ -1,17 +1,20 @@
 """Reading across conversations. None of these takes a lock or changes a row."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from callgate.errors import NotFound
 from callgate.jsontext import storable
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, RunRow
-from callgate.ledger.sql import Transaction
+from callgate.ledger.sql import Statement, Transaction, select
 from callgate.ledger.state import COUNTED_STATES, KEY_HOLDING_STATES, ConversationKey
 
 # These are spelt as in the partial indexes, or SQLite wouldn't use those.
 OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
 HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"
 COUNTED = f"state IN {COUNTED_STATES}"
+_HAS_DEADLINE = "state IN ('proposed', 'waiting', 'approved', 'running')"
+_DEADLINE = "(CASE state WHEN 'running' THEN lease_until WHEN 'proposed' THEN queued_until ELSE expires_at END)"
 
 
 def where(filters: dict[str, Any]) -> tuple[str, list[Any]]:
@@ -58,12 +61,16 @@ def open_calls(tx: Transaction, tenant: str | None = None) -> list[CallRow]:
 
 def conversations_with_overdue_calls(tx: Transaction) -> list[ConversationKey]:
     """Return the conversations in which an approval, a lease or a place in the queue has expired."""
-    overdue = (
-        "state = 'running' AND lease_until < ? OR state IN ('waiting', 'approved') AND expires_at <= ? "
-        "OR state = 'proposed' AND queued_until <= ?"
-    )
-    sql = f"SELECT tenant, user_id, conversation FROM callgate_calls WHERE {OPEN} AND ({overdue})"
-    return [ConversationKey(*row) for row in dict.fromkeys(tx.tuples(sql, *[tx.now] * 3))]
+    sql = f"SELECT tenant, user_id, conversation FROM callgate_calls WHERE {_HAS_DEADLINE} AND {_DEADLINE} <= ?"
+    return [ConversationKey(*row) for row in dict.fromkeys(tx.tuples(sql, tx.now))]
+
+
+def unknown_calls(tx: Transaction, tools: Iterable[str]) -> list[CallRow]:
+    """Return the unknown calls of these tools, oldest first."""
+    sql = select(CallRow, "WHERE state = 'unknown' AND tool = ?")
+    statements = [Statement(sql, [tool]) for tool in tools]
+    calls = [CallRow(*row) for result in (tx.send(*statements) if statements else ()) for row in result.rows]
+    return sorted(calls, key=lambda call: (call.created_at, call.position))
 
 
 def open_breakers(tx: Transaction, tenant: str) -> list[BreakerRow]:
@@ -73,6 +80,17 @@ def open_breakers(tx: Transaction, tenant: str) -> list[BreakerRow]:
 def due_runs(tx: Transaction) -> list[RunRow]:
     """Return the agents' runs whose owner has died, or whose wait is over."""
     return tx.rows(RunRow, "WHERE due_at IS NOT NULL AND due_at <= ? ORDER BY due_at", tx.now)
+
+
+def answered_runs(tx: Transaction, agent: str, after: int | None) -> tuple[list[str], int]:
+    """Return an agent's runs in which a wait has ended since the event `after`, and the id of the newest event."""
+    newest = tx.value("SELECT max(id) FROM callgate_events") or 0
+    sql = (
+        "SELECT DISTINCT run_id FROM callgate_events e WHERE id > ? AND id <= ? "
+        "AND outcome IN ('approved', 'rejected', 'skipped') "
+        "AND (SELECT agent FROM callgate_runs r WHERE r.id = e.run_id) = ?"
+    )
+    return [row[0] for row in tx.tuples(sql, newest if after is None else after, newest, agent)], newest
 
 
 def recent_runs(

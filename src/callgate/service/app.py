@@ -12,6 +12,7 @@ from callgate.gate import Gate
 from callgate.ledger.migrate import version_of
 from callgate.service import approvals, calls, console, problems, runs
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
+from callgate.service.problems import Stopping
 from callgate.service.state import Service
 from callgate.service.webhook import Webhook
 
@@ -66,7 +67,9 @@ def create_app(
 
     @api.get("/healthz", responses=problems.DOCUMENTED, tags=["health"])
     async def health() -> dict[str, str]:
-        """200 while the ledger can be read, else 503."""
+        """200 while the ledger can be read and the service is not shutting down, else 503."""
+        if service.worker.is_stopping:
+            raise Stopping
         await service.ledger.read(version_of)
         return {"status": "ok"}
 

@@ -7,16 +7,20 @@ from typing import Annotated
 from fastapi import Query, Request
 from pydantic import AwareDatetime
 
-from callgate.errors import Conflict
+from callgate.errors import Conflict, NotPermitted
 from callgate.gate import Call, approvals
-from callgate.gate.states import Cause
-from callgate.ledger import audit, exports
+from callgate.gate.recovery import sweep
+from callgate.gate.states import PENDING, Cause
+from callgate.gate.views import call_view
+from callgate.ledger import audit, exports, queries
 from callgate.ledger.access import KeyRow
+from callgate.ledger.rows import CallRow
 from callgate.service import caller, shapes
 from callgate.service.auth import AnyKey, Approver, Auditor, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.shapes import Json
 from callgate.service.state import service_of
+from callgate.service.visibility import for_customer, is_put_to, json_for, may_read, refuse_stranger
 from callgate.user import User
 
 router = api_router("approvals")
@@ -24,10 +28,18 @@ router = api_router("approvals")
 
 @router.get("/pending", response_model=shapes.Calls)
 async def list_pending(request: Request, key: AnyKey) -> Json:
-    """Waiting and unknown calls, oldest first. A person's key gets those that they may answer."""
+    """Waiting and unknown calls, oldest first. An approver's key gets those that it may answer."""
+    service = service_of(request)
     is_personal = "approve" in key.scopes and "delegate" not in key.scopes
-    calls = await service_of(request).gate.pending(key.user if is_personal else None)
-    return Json({"calls": [call.as_dict() for call in calls if caller.sees(key, call.tenant)]})
+
+    def is_listed(call: CallRow) -> bool:
+        if is_personal and not (call.tenant == (key.tenant or "") and is_put_to(call, key.user)):
+            return False
+        return call.state in PENDING and may_read(key, call)
+
+    await sweep(service.runtime)
+    calls = await service.ledger.read(partial(queries.open_calls, tenant=key.tenant))
+    return Json({"calls": [json_for(key, call_view(call)) for call in calls if is_listed(call)]})
 
 
 @router.post("/calls/{call_id}/approve", response_model=Call)
@@ -42,7 +54,7 @@ async def approve(
         return call.approver == by.id and call.state != "rejected"
 
     give = partial(approvals.approve, service_of(request).runtime, call_id, by, body.reason)
-    return await _answer(request, key, call_id, retry, body, give, is_given)
+    return await _answer(request, key, call_id, retry, body, by, give, is_given)
 
 
 @router.post("/calls/{call_id}/reject", response_model=Call)
@@ -77,7 +89,7 @@ async def resolve(
     def give(first_seen_at: float | None) -> Awaitable[Call]:
         return service_of(request).gate.resolve(call_id, by, body.happened, body.reason)
 
-    return await _answer(request, key, call_id, retry, body, give, is_given)
+    return await _answer(request, key, call_id, retry, body, by, give, is_given)
 
 
 @router.get("/audit", response_model=shapes.Events)
@@ -119,7 +131,7 @@ async def _reject(
     def give(first_seen_at: float | None) -> Awaitable[Call]:
         return service_of(request).gate.reject(call_id, by, body.reason)
 
-    return await _answer(request, key, call_id, retry, body, give, is_given)
+    return await _answer(request, key, call_id, retry, body, by, give, is_given)
 
 
 async def _answer(
@@ -128,16 +140,22 @@ async def _answer(
     call_id: str,
     retry: str | None,
     body: shapes.Withdrawal,
+    by: User,
     give: Callable[[float | None], Awaitable[Call]],
     is_given: Callable[[Call], bool],
 ) -> Json:
     """A second answer is a conflict, unless it is a retry of the request that gave the first."""
     service = service_of(request)
     attempt = await caller.attempt(request, key, retry, body.model_dump())
+    found = await service.ledger.read(lambda tx: queries.call(tx, call_id))
+    refuse_stranger(found, by)
+    is_hidden = not may_read(key, found)
+    if is_hidden and by.id != key.name and found.tenant == (by.tenant or ""):  # A delegate, naming the call's user.
+        raise NotPermitted("This call is not one that this key may answer.")
     try:
         call = await give(attempt.first_seen_at)
     except Conflict:
         if not (attempt.first_seen_at and is_given(call := await service.gate.get_call(call_id))):
             raise
     service.go_on(call.run_id)
-    return Json(call.as_dict())
+    return Json(json_for(key, for_customer(call) if is_hidden else call))

@@ -1,8 +1,7 @@
 """From a key and what its request says, to the users and rows that it may touch."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 from fastapi import Header, HTTPException, Request
 
@@ -13,9 +12,9 @@ from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.service.shapes import Person, UserIn
 from callgate.service.state import service_of
+from callgate.service.visibility import may_read, sees
 from callgate.user import APPROVER, User
 
-R = TypeVar("R", RunRow, CallRow)
 _REMEMBERED = 30 * 24 * 3600
 IdempotencyKey = Annotated[
     str | None,
@@ -57,24 +56,18 @@ def approver(key: KeyRow, given: Person | str | None) -> User:
     return User(person.id, dict.fromkeys([*roles, APPROVER]), tenant_for(key, person.tenant))
 
 
-def sees(key: KeyRow, tenant: str | None) -> bool:
-    """A key with no tenant spans them all, unless it is only one person's, who then has none."""
-    return (tenant or None) == key.tenant or (key.tenant is None and key.scopes != ("approve",))
-
-
 async def visible_run(request: Request, key: KeyRow, run_id: str) -> RunRow:
-    return await _visible(request, key, queries.run, "run", run_id)
+    run = await service_of(request).ledger.read(lambda tx: queries.run(tx, run_id))
+    if not sees(key, run.tenant):
+        raise NotFound(f"There is no run {run_id!r:.80}.")
+    return run
 
 
 async def visible_call(request: Request, key: KeyRow, call_id: str) -> CallRow:
-    return await _visible(request, key, queries.call, "call", call_id)
-
-
-async def _visible(request: Request, key: KeyRow, find: Callable[[Transaction, str], R], what: str, name: str) -> R:
-    found = await service_of(request).ledger.read(lambda tx: find(tx, name))
-    if not sees(key, found.tenant):
-        raise NotFound(f"There is no {what} {name!r:.80}.")
-    return found
+    call = await service_of(request).ledger.read(lambda tx: queries.call(tx, call_id))
+    if not may_read(key, call):
+        raise NotFound(f"There is no call {call_id!r:.80}.")
+    return call
 
 
 class Attempt(NamedTuple):

@@ -2,14 +2,15 @@
 
 from fastapi import HTTPException, Request, Response
 
-from callgate.gate.views import Call, Handled, as_json_values
-from callgate.models import ModelError
+from callgate.gate.views import Call, Handled, call_view
+from callgate.models import CODECS, ModelError, api_of
 from callgate.models.wire import Api
 from callgate.service import caller, shapes
 from callgate.service.auth import AnyKey, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.shapes import Json
 from callgate.service.state import service_of
+from callgate.service.visibility import json_for
 
 router = api_router("calls")
 
@@ -37,13 +38,12 @@ async def call(request: Request, key: Runner, body: shapes.CallIn, retry: Idempo
     work = service.gate.call(
         body.tool, body.arguments, user=user, conversation=body.conversation, run_id=body.run_id, ref=ref
     )
-    return Json((await service.worker.finish(work)).as_dict())
+    return Json(json_for(key, await service.worker.finish(work, is_one_call=True)))
 
 
 @router.get("/calls/{call_id}", response_model=Call)
 async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
-    await caller.visible_call(request, key, call_id)
-    return Json((await service_of(request).gate.get_call(call_id)).as_dict())
+    return Json(json_for(key, call_view(await caller.visible_call(request, key, call_id))))
 
 
 @router.post("/replies", response_model=Handled)
@@ -53,12 +53,13 @@ async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: Ide
     if body.run_id:
         await caller.visible_run(request, key, body.run_id)
     await caller.attempt(request, key, retry, body.model_dump())
-    work = service.gate.handle(body.response, user=user, conversation=body.conversation, run_id=body.run_id)
     try:
-        handled = await service.worker.finish(work)
+        is_one_call = len(CODECS[api_of(body.response)].decode(body.response).calls) < 2
+        work = service.gate.handle(body.response, user=user, conversation=body.conversation, run_id=body.run_id)
+        handled = await service.worker.finish(work, is_one_call=is_one_call)
     except ModelError as error:
         raise HTTPException(422, f"response: {error}") from None
-    return Json(as_json_values(handled))
+    return Json(json_for(key, handled))
 
 
 @router.post("/untrusted", status_code=204)

@@ -1,13 +1,21 @@
 """The app on a socket, under Uvicorn."""
 
+import os
 import socket
+from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 from typing import Any
 
 from callgate.errors import ConfigError, needs_extra
-from callgate.service.worker import DRAIN_SECONDS
+
+with needs_extra("serve"):
+    import uvicorn
+
+    from callgate.service.connection import Connection
 
 _BACKLOG = 2048
+_RESPONSE_SECONDS = 10
+"""How long a shutdown waits for clients to take their responses, once the work has stopped."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,11 +40,10 @@ def is_loopback(listener: socket.socket) -> bool:
     return ip_address(listener.getsockname()[0]).is_loopback
 
 
-def run(app: Any, listener: socket.socket, root_path: str = "") -> None:
-    """Serve until a signal comes."""
-    with needs_extra("serve"):
-        import uvicorn
-
+def run(
+    app: Any, listener: socket.socket, root_path: str = "", stop_work: Callable[[], Awaitable[None]] | None = None
+) -> None:
+    """Serve until a signal comes, and then until `stop_work` has returned. A second signal ends the process."""
     config = uvicorn.Config(
         app,
         root_path=root_path.rstrip("/"),
@@ -44,8 +51,28 @@ def run(app: Any, listener: socket.socket, root_path: str = "") -> None:
         server_header=False,
         access_log=False,
         log_config=None,
+        http=Connection,
         ws="none",
         timeout_keep_alive=75,  # Longer than a proxy's own, or it would send into a closing connection.
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_graceful_shutdown=_RESPONSE_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    _Server(config, stop_work).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop_work: Callable[[], Awaitable[None]] | None) -> None:
+        super().__init__(config)
+        self._stop_work = stop_work
+
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        if self.should_exit:  # An exception would not do: unwinding waits for the writes too.
+            os._exit(128 + sig)
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stop the work before the requests, so that each of those can still say what became of its write."""
+        for server in self.servers:
+            server.close()
+        if self._stop_work:
+            await self._stop_work()
+        await super().shutdown(sockets)

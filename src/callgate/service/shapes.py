@@ -90,6 +90,8 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
+    calls: list[str] = Field(default=[], description="The writes that had run when the ledger failed.")
+    run_id: str | None = Field(default=None, description="The run that had started when the ledger failed.")
 
 
 class Calls(BaseModel):

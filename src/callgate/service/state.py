@@ -49,11 +49,12 @@ class Service:
             raise ConfigError("webhook must be a Webhook(url, secret).")
         self.max_body = max_body
         self.limiter = RateLimiter(rate_limit)
-        self.worker = Worker(self.gate, self.runtime, self.agent, webhook)
+        self.worker = Worker(self.runtime, self.agent, webhook)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """The app's lifespan. A host that mounts the app may enter it in its own."""
+        """Do the background work for the app's lifespan, and at its end let the running writes finish."""
+        self.worker.is_stopping = False
         self.worker.start()
         try:
             yield

@@ -6,33 +6,46 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from callgate.agent import Agent
 from callgate.agent.agent import due_runs
+from callgate.agent.handover import hand_over
+from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, Conflict
-from callgate.gate import Gate
-from callgate.gate.recovery import sweep
+from callgate.gate.recovery import Backoff, recover_calls, sweep
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import State
-from callgate.ledger import access, leases
+from callgate.ledger import access
 from callgate.ledger.rows import EventRow
+from callgate.service.problems import Stopping
 from callgate.service.webhook import Courier, Webhook, type_of
 
 T = TypeVar("T")
 log = logging.getLogger("callgate")
-DRAIN_SECONDS = 10
+_WEBHOOK_SECONDS = 2
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
 _RESUMED_AT_ONCE = 1000
 
 
+class Work(NamedTuple):
+    """What a task is doing, which decides what a shutdown does with it."""
+
+    run_id: str | None = None
+    """An agent's run, which is handed over."""
+    is_one_call: bool = False
+    """Whether it is left to end, since it starts nothing after its call. Any other work is cancelled."""
+
+
 class Worker:
-    def __init__(self, gate: Gate, runtime: Runtime, agent: Agent | None, webhook: Webhook | None) -> None:
-        self._gate, self._runtime, self._agent, self._webhook = gate, runtime, agent, webhook
+    def __init__(self, runtime: Runtime, agent: Agent | None, webhook: Webhook | None) -> None:
+        self.is_stopping = False
+        self._runtime, self._agent, self._webhook = runtime, agent, webhook
         self._loop: asyncio.AbstractEventLoop | None = None
         self._chores: list[asyncio.Task[None]] = []
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], Work] = {}
+        self._backoff = Backoff(runtime.ledger.leases.seconds)
         self._resuming: set[str] = set()
         self._starting: dict[asyncio.Future[None], str] = {}
         self._courier: Courier | None = None
@@ -40,6 +53,8 @@ class Worker:
 
     def start(self) -> None:
         """Begin on the running loop, where the tools' own clients live. It does nothing once begun."""
+        if self.is_stopping:
+            return
         if any(not chore.done() for chore in self._chores) and self._loop and not self._loop.is_closed():
             return
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
@@ -51,52 +66,60 @@ class Worker:
         self._chores = [asyncio.create_task(chore, context=contextvars.Context()) for chore in chores]
 
     async def stop(self) -> None:
-        """Give the work in hand some time, then leave the rest to the next instance."""
-        await _end(set(self._chores), 0)
-        await _end(self._tasks, DRAIN_SECONDS)
+        """Start nothing new, let each running write end and be recorded, and leave the runs to the next instance."""
+        self.is_stopping = True
+        for chore in self._chores:
+            chore.cancel()
+        if self._tasks:
+            log.warning("Stopping as soon as the running writes have ended. A second Ctrl-C stops at once.")
+        await wait_despite_cancels(asyncio.gather(*map(self._stop_task, self._tasks, self._tasks.values())))
+        await wait_despite_cancels(*self._chores)
         await asyncio.sleep(0)  # The last events are on their way to the courier.
-        await _end(self._courier.owed if self._courier else set(), 2)
+        if self._courier and self._courier.owed:
+            for late in (await asyncio.wait(self._courier.owed, timeout=_WEBHOOK_SECONDS))[1]:
+                late.cancel()
         with suppress(ValueError):
             self._runtime.listeners.remove(self._hear)
 
     def wake(self) -> None:
         self._soon(self._woken.set)
 
-    def detach(self, work: Coroutine[Any, Any, T], run_id: str | None = None) -> asyncio.Task[T]:
-        """Run `work` to its end, whatever becomes of the request that asked for it."""
-        task = asyncio.create_task(self._handing_over(work, run_id))
-        self._tasks.add(task)
-        task.add_done_callback(self._forget)
-        return task
+    async def finish(self, coroutine: Coroutine[Any, Any, T], *, is_one_call: bool) -> T:
+        """Take calls to their end, whatever becomes of the request that asked for them."""
+        return await result_of(self._detach(coroutine, Work(is_one_call=is_one_call)))
 
-    async def finish(self, work: Coroutine[Any, Any, T], run_id: str | None = None) -> T:
-        return await asyncio.shield(self.detach(work, run_id))
-
-    async def launch(self, work: Coroutine[Any, Any, T], run_id: str) -> asyncio.Task[T]:
-        """Detach an agent's run, and return once it is in the ledger. Raises what kept it from starting."""
+    async def launch(self, coroutine: Coroutine[Any, Any, T], run_id: str) -> asyncio.Task[T]:
+        """Start an agent's run, which outlasts its request. Return once it is in the ledger, or raise why it isn't."""
+        task = self._detach(coroutine, Work(run_id))
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._starting[started] = run_id
-        task = self.detach(work, run_id)
         try:
             either: list[asyncio.Future[Any]] = [started, task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._starting[started]
-        if task.done():
-            task.result()
+        if not started.done():
+            await result_of(task)
         return task
 
-    async def _handing_over(self, work: Coroutine[Any, Any, T], run_id: str | None) -> T:
-        try:
-            return await work
-        except asyncio.CancelledError:
-            if run_id:  # Only a shutdown cancels these tasks.
-                with suppress(CallgateError):
-                    await self._runtime.ledger.write(partial(leases.hand_over, run_id=run_id))
-            raise
+    def _detach(self, coroutine: Coroutine[Any, Any, T], work: Work) -> asyncio.Task[T]:
+        if self.is_stopping:
+            coroutine.close()
+            raise Stopping
+        task = asyncio.create_task(coroutine)
+        self._tasks[task] = work
+        task.add_done_callback(self._forget)
+        return task
+
+    async def _stop_task(self, task: asyncio.Task[Any], work: Work) -> None:
+        if self._agent and work.run_id:
+            await hand_over(self._agent, work.run_id, task)
+        elif not work.is_one_call:
+            task.cancel()
+        await wait_despite_cancels(task)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
+        del self._tasks[task]
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, CallgateError):
             log.error("A run or a call was interrupted.", exc_info=error)
 
@@ -116,7 +139,7 @@ class Worker:
             self._loop.call_soon_threadsafe(function, *args)
 
     async def _repeat(self, chore: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]) -> None:
-        while not self._runtime.is_closed:
+        while not (self._runtime.is_closed or self.is_stopping):
             try:
                 await chore()
             except CallgateError as error:
@@ -141,7 +164,7 @@ class Worker:
             for run in await self._runtime.ledger.read(partial(due_runs, agent)):
                 if run.id not in self._resuming and len(self._resuming) < _RESUMED_AT_ONCE:
                     self._resuming.add(run.id)
-                    self.detach(self._resume(agent, run.id), run.id)
+                    self._detach(self._resume(agent, run.id), Work(run.id))
 
     async def _resume(self, agent: Agent, run_id: str) -> None:
         again_in = 0.0
@@ -159,11 +182,12 @@ class Worker:
 
     async def _tidy(self) -> None:
         await self._runtime.ledger.write(access.forget_expired_requests)
-        await self._gate.recover()
+        await recover_calls(self._runtime, self._backoff)
 
 
-async def _end(tasks: set[asyncio.Task[Any]], grace_seconds: float) -> None:
-    if tasks and grace_seconds:
-        await asyncio.wait(tasks, timeout=grace_seconds)
-    if unfinished := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(unfinished, timeout=DRAIN_SECONDS)
+async def result_of(task: asyncio.Task[T]) -> T:
+    """Wait for a task of the worker's. If the request is cancelled meanwhile, the task goes on."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise Stopping
+    return task.result()

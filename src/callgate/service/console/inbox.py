@@ -17,6 +17,7 @@ from callgate.policy.verdict import objection, read_asks
 from callgate.service.console.identity import Viewer
 from callgate.service.console.scrub import scrubber
 from callgate.service.console.site import Visit
+from callgate.service.visibility import is_put_to, refuse_stranger
 
 _PAGE = 50
 _SOURCES = 5
@@ -37,6 +38,8 @@ class Card:
     obstacle: str | None
     """Why the viewer may not answer."""
     may_withdraw: bool
+    is_only_theirs_to_withdraw: bool
+    """Whether the viewer sees it only as the user who caused it, and so gets no word that is meant for approvers."""
     read: list[tuple[str, str]]
     """The tool and text of untrusted results that the model had read."""
     more_read: int
@@ -65,6 +68,8 @@ async def answer(visit: Visit) -> Response:
     choice, reason = visit.form.get("answer", ""), visit.form.get("reason", "").replace("\r\n", "\n")
     if choice not in _SAID:
         raise ConfigError(f"The answer must be one of {', '.join(_SAID)}.")
+    found = await visit.service.ledger.read(lambda tx: queries.call(tx, call_id))
+    refuse_stranger(found, by)
     if choice == "approve":
         call = await approvals.approve(visit.service.runtime, call_id, by, reason, _seen_at(visit))
     elif choice == "reject":
@@ -74,15 +79,17 @@ async def answer(visit: Visit) -> Response:
     visit.service.go_on(call.run_id)
     if visit.from_script:
         return JSONResponse({"message": _SAID[choice], "state": call.state})
+    if "audit" not in visit.viewer.scopes and not is_put_to(found, by):
+        return RedirectResponse(visit.url(), 303)
     # Not back to the inbox, where the next call's button would come to lie under the pointer.
     return RedirectResponse(visit.run_url(call.run_id), 303)
 
 
-def obstacle(viewer: Viewer, asks: str | None, requester: str) -> str | None:
-    """Why the viewer may not answer for a call. The gate decides again when they try."""
+def _obstacle(viewer: Viewer, call: Pending) -> str | None:
+    """Say why the viewer may not answer for a call. The gate decides again when they try."""
     if "approve" not in viewer.scopes:
         return "Your key may read calls, but not answer them."
-    return objection(read_asks(asks), viewer.user, requester)
+    return objection(read_asks(call.asks), viewer.user, call.user_id, resolves=call.state == "unknown")
 
 
 def _seen_at(visit: Visit) -> float | None:
@@ -97,7 +104,7 @@ def _listed(tx: Transaction, viewer: Viewer) -> list[Pending]:
     """Those that the viewer may answer, then the others that they may see."""
     theirs, others = [], []
     for call in reports.pending(tx, viewer.tenant):
-        if obstacle(viewer, call.asks, call.user_id) is None:
+        if _obstacle(viewer, call) is None:
             theirs.append(call)
         elif "audit" in viewer.scopes or _may_withdraw(viewer, call):
             others.append(call)
@@ -114,14 +121,16 @@ def _key(call: Pending) -> str:
 
 def _card(tx: Transaction, viewer: Viewer, call: Pending) -> Card:
     row = queries.call(tx, call.id)
+    obstacle = _obstacle(viewer, call)
     sources, more = reports.untrusted_before(tx, row, _SOURCES)
     scrub = scrubber([row, *sources])
     return Card(
         key=_key(call),
         call=call_view(row),
         actor=json.loads(queries.run(tx, row.run_id).actor),
-        obstacle=obstacle(viewer, call.asks, call.user_id),
+        obstacle=obstacle,
         may_withdraw=_may_withdraw(viewer, call),
+        is_only_theirs_to_withdraw=obstacle is not None and "audit" not in viewer.scopes,
         read=[(source.tool, scrub(call_view(source).output)) for source in sources],
         more_read=more,
     )

@@ -2,22 +2,23 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.responses import Response
 
 from callgate.errors import NotFound
-from callgate.gate.states import Cause, cause_of
+from callgate.gate.states import cause_of
 from callgate.gate.views import Call, call_view, message_view, usage_of
 from callgate.ledger import Transaction, queries, reports
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow
 from callgate.models import Usage
 from callgate.service.console.identity import Viewer
-from callgate.service.console.inbox import obstacle
 from callgate.service.console.scrub import scrubber
 from callgate.service.console.search import page_of
 from callgate.service.console.site import Visit
+from callgate.service.visibility import has_asked, is_put_to
 
 _STATUSES = ("running", "waiting", "done", "stopped", "failed")
 _STAGES = ("validate", "decide", "approve", "claim", "execute", "verify", "record")
@@ -73,15 +74,18 @@ async def show(visit: Visit) -> Response:
     def load(tx: Transaction) -> dict[str, Any] | None:
         run = queries.run(tx, run_id)
         calls = reports.last_calls(tx, run.id, _MAX_CALLS)
-        if not _may_see(viewer, run, calls):
+        if (shown := _shown_to(viewer, run, calls)) is None:
             raise NotFound(f"There is no run {run_id!r:.80}.")
         version = f"{run.status}-{run.steps}-{run.events}"
         if visit.is_current(version):
             return None
         messages = queries.messages(tx, run.tenant, run.conversation, run.id) if run.door == "agent" else []
-        entries = _timeline(run, messages, calls, reports.last_events(tx, run.id, 6 * _MAX_CALLS))
+        if "audit" not in viewer.scopes:  # A note may give the outcome of a call that was put to others.
+            messages = [message for message in messages if message.role != "note"]
+        entries = _timeline(run, messages, shown, reports.last_events(tx, run.id, 6 * _MAX_CALLS), scrubber(calls))
         live = run.status in ("running", "waiting", "failed") or any(call.state == "unknown" for call in calls)
-        return {"run": run, "entries": entries, "version": version, "live": live, "left_out": run.calls - len(calls)}
+        counts = {"left_out": run.calls - len(calls), "of_others": len(calls) - len(shown)}
+        return {"run": run, "entries": entries, "version": version, "live": live, **counts}
 
     if (found := await visit.service.ledger.read(load)) is None:
         return Response(status_code=204)
@@ -91,21 +95,23 @@ async def show(visit: Visit) -> Response:
     )
 
 
-def _may_see(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> bool:
-    """An approver sees the runs that ask, or once asked, something of them."""
+def _shown_to(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> list[CallRow] | None:
+    """Return the calls that the viewer may see, or None if they may not see the run.
+
+    An approver sees a run that asks or once asked something of them, less the calls that were put to others.
+    """
     if run.tenant != viewer.tenant:
-        return False
+        return None
     if "audit" in viewer.scopes:
-        return True
-    asked = [call for call in calls if call.expires_at or call.state == "unknown" or call.cause == Cause.RESOLVED]
-    return any(
-        viewer.user.id in (call.approver, call.user_id) or not obstacle(viewer, call.asks, call.user_id)
-        for call in asked
-    )
+        return calls
+    theirs = {call.id for call in calls if is_put_to(call, viewer.user)}
+    hidden = {call.id for call in calls if has_asked(call)} - theirs
+    return [call for call in calls if not {call.id, call.repeats} & hidden] if theirs else None
 
 
-def _timeline(run: RunRow, messages: list[MessageRow], calls: list[CallRow], events: list[EventRow]) -> list[Entry]:
-    scrub = scrubber(calls)
+def _timeline(
+    run: RunRow, messages: list[MessageRow], calls: list[CallRow], events: list[EventRow], scrub: Callable[[str], str]
+) -> list[Entry]:
     entries = [_entry(message) for message in messages if message.role in ("user", "assistant", "note")]
     steps = {entry.step: entry for entry in entries if entry.role == "assistant"}
     events_of = defaultdict(list)

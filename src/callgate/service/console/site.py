@@ -161,7 +161,7 @@ async def _failure(visit: Visit, error: Exception) -> Response:
         log.error("A page of the console failed.", exc_info=error)
         status, message = 500, "Something went wrong. The cause is in the service's log."
     if visit.from_script:
-        return JSONResponse({"message": message}, status)
+        return JSONResponse({"message": wording.spelt_out(message)}, status)
     title, typed = HTTPStatus(status).phrase, visit.form.get("reason")
     response = await visit.render("error.html", status, title=title, message=message, typed=typed)
     response.headers.update(headers or {})
@@ -194,6 +194,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
+        finalize=wording.spelt_out,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,4 +1,4 @@
-"""How values read on a page. Every text from outside goes through `show`."""
+"""How values read on a page. No invisible or direction-changing character reaches one as it is."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from markupsafe import Markup
+
+from callgate.invisible import visible
 
 _BEYOND_ASCII = re.compile("[^\t\n -~]+")
 # Python calls these printable, yet they draw nothing: fillers, joiners, variation selectors, the blank Braille cell.
@@ -33,6 +35,11 @@ def show(value: object) -> Markup:
     """Text as HTML, with each invisible or direction-changing character spelt out, in an isolate of its own."""
     escaped = str(Markup.escape("" if value is None else str(value)))
     return Markup(f"<bdi>{_BEYOND_ASCII.sub(_reveal, escaped)}</bdi>")
+
+
+def spelt_out(value: object) -> object:
+    """Spell out those characters where no markup can stand, as in an attribute. Each value on a page passes here."""
+    return visible(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def hides(value: Any) -> bool:
