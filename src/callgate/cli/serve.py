@@ -118,7 +118,7 @@ def create(
         signing=signing,
     )
     # Unlike the other commands, this one may come before the ledger exists.
-    _print_new(*_commit(loading.open_gate(ledger, app) if app else Gate([], ledger=ledger), work), as_json)
+    _print_new(*_commit(loading.open_gate(ledger, app, create=True), work), as_json)
 
 
 def listing(ledger: options.Ledger = None, app: options.LedgerApp = None, as_json: options.Json = False) -> None:

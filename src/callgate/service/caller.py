@@ -71,9 +71,11 @@ async def visible_call(request: Request, key: KeyRow, call_id: str) -> CallRow:
 
 
 class Attempt(NamedTuple):
-    ref: str
-    """The same for each retry of a request."""
-    first_seen_at: float | None
+    """One sending of a request. Its ids are the same for each retry."""
+
+    run_id: str
+    call_ref: str
+    first_seen_at: float | None = None
     """When the request first came, if this is a retry."""
 
 
@@ -81,15 +83,21 @@ async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, as
     """Tie an idempotency key to what was `asked`. Keys of one name share them, so they outlast a rotation."""
     ref = new_id("run")
     if idempotency_key is None:
-        return Attempt(ref, None)
+        return Attempt(ref, ref)
     name = digest(["idempotency", key.tenant, key.name, idempotency_key])
-    fingerprint = digest([name, request.scope["endpoint"].__name__, request.path_params, asked])
-    remember = partial(_remember, name=name, fingerprint=fingerprint, ref=ref)
+    whole = [request.scope["endpoint"].__name__, request.path_params, asked]
+    # Each digest of the request covers the key, which isn't stored. Otherwise a purged PIN could be guessed from it.
+    fingerprint = digest([idempotency_key, *whole])
     # It needs no sync of its own: that of a write's claim comes later, and covers it.
-    earlier = await service_of(request).ledger.write(remember)
-    if earlier and earlier.fingerprint != fingerprint:
-        raise HTTPException(422, "This Idempotency-Key was used for another request. Use a new one.")
-    return Attempt(earlier.ref, earlier.expires_at - _REMEMBERED) if earlier else Attempt(ref, None)
+    earlier = await service_of(request).ledger.write(partial(_remember, name=name, fingerprint=fingerprint, ref=ref))
+    if earlier is None:
+        return Attempt(ref, digest([idempotency_key, ref]))
+    first_seen_at = earlier.expires_at - _REMEMBERED
+    if earlier.fingerprint == fingerprint:
+        return Attempt(earlier.ref, digest([idempotency_key, earlier.ref]), first_seen_at)
+    if earlier.fingerprint == digest([name, *whole]):  # As ledger format 1 stored it.
+        return Attempt(earlier.ref, earlier.ref, first_seen_at)
+    raise HTTPException(422, "This Idempotency-Key was used for another request. Use a new one.")
 
 
 def _remember(tx: Transaction, name: str, fingerprint: str, ref: str) -> access.RequestRow | None:

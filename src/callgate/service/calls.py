@@ -2,7 +2,7 @@
 
 from fastapi import HTTPException, Request, Response
 
-from callgate.gate.views import Call, Handled, call_view
+from callgate.gate.views import Call, call_view
 from callgate.models import CODECS, ModelError, api_of
 from callgate.models.wire import Api
 from callgate.service import caller, shapes
@@ -34,7 +34,7 @@ async def call(request: Request, key: Runner, body: shapes.CallIn, retry: Idempo
     service, user = service_of(request), caller.acting_user(request, key, body.user)
     if body.run_id:  # We name the runs, so that one tenant can't take or probe another's ids.
         await caller.visible_run(request, key, body.run_id)
-    ref = (await caller.attempt(request, key, retry, body.model_dump())).ref if retry else None
+    ref = (await caller.attempt(request, key, retry, body.model_dump())).call_ref if retry else None
     work = service.gate.call(
         body.tool, body.arguments, user=user, conversation=body.conversation, run_id=body.run_id, ref=ref
     )
@@ -46,7 +46,7 @@ async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
     return Json(json_for(key, call_view(await caller.visible_call(request, key, call_id))))
 
 
-@router.post("/replies", response_model=Handled)
+@router.post("/replies", response_model=shapes.Handled)
 async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: IdempotencyKey = None) -> Json:
     """Gate the calls in a provider's response. Sending it again is safe, and goes on after an approval."""
     service, user = service_of(request), caller.acting_user(request, key, body.user)
@@ -59,7 +59,7 @@ async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: Ide
         handled = await service.worker.finish(work, is_one_call=is_one_call)
     except ModelError as error:
         raise HTTPException(422, f"response: {error}") from None
-    return Json(json_for(key, handled))
+    return Json({"items": handled.items, **json_for(key, handled)})
 
 
 @router.post("/untrusted", status_code=204)

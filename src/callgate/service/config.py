@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from callgate.agent import Agent, Budget
 from callgate.errors import ConfigError, located
 from callgate.gate import Gate
+from callgate.ledger.address import parse_address
+from callgate.ledger.location import choose_ledger
 from callgate.models import Model
 from callgate.policy.entries import duration, one_of
 from callgate.tables import Table, key_fault, must_be, read_by, read_table
@@ -63,6 +65,7 @@ class ToolTable(Table):
     repeatable: bool | None = None
     trusted: bool | None = None
     outbound: bool | None = None
+    mask: Annotated[dict[str, bool], must_be("a table of arguments' names, such as { pin = true }")] | None = None
     max_result: int | None = None
     max_response: int | None = None
 
@@ -111,9 +114,10 @@ def _schema(given: Any) -> dict[str, Any]:
     return schema
 
 
-def _ledger(app: AppTable, folder: Path) -> str | Path | None:
+def _ledger(app: AppTable, folder: Path) -> str:
     url = _setting("ledger", app.ledger, app.ledger_env)
-    return folder / url if url and ":" not in url else url
+    is_path = url is not None and isinstance(parse_address(url, "ledger"), Path) and ":" not in url
+    return choose_ledger(folder / url if url and is_path else url, folder)
 
 
 def _setting(key: str, value: str | None, variable: str | None) -> str | None:

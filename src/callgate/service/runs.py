@@ -32,7 +32,7 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     """Answer a user's message. The run goes on even if the connection drops."""
     service = service_of(request)
     agent, user = _agent(service), caller.acting_user(request, key, body.user)
-    run_id, _ = await caller.attempt(request, key, retry, body.model_dump(exclude={"stream", "wait"}))
+    run_id = (await caller.attempt(request, key, retry, body.model_dump(exclude={"stream", "wait"}))).run_id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
     if body.stream or _wants_events(request):
         return await sse.respond(service.worker, key, agent.stream(body.message, user=user, **options), run_id)

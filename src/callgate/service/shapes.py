@@ -1,4 +1,4 @@
-"""The API's bodies. `Call`, `Run` and `Handled` describe their own JSON forms."""
+"""The API's bodies. `Call` and `Run` describe their own JSON forms."""
 
 from typing import Annotated, Any
 
@@ -92,6 +92,16 @@ class Problem(BaseModel):
     detail: str
     calls: list[str] = Field(default=[], description="The writes that had run when the ledger failed.")
     run_id: str | None = Field(default=None, description="The run that had started when the ledger failed.")
+
+
+class Handled(BaseModel):
+    """What the gate made of one reply."""
+
+    items: list[dict[str, Any]] = Field(description="The reply and its calls' results, to append to the history.")
+    calls: list[Call]
+    text: str
+    run_id: str
+    waiting: list[Call]
 
 
 class Calls(BaseModel):

@@ -9,17 +9,18 @@ from callgate.tools.secrets import MASK, Secrets
 
 
 def scrubber(calls: Iterable[CallRow]) -> Callable[[str], str]:
-    """What is secret is read off the stored masks, so this works without the tools."""
+    """Hide exactly the values that the stored masks hide, so that this works without the tools."""
     pairs = [(json.loads(c.arguments), json.loads(c.masked)) for c in calls if c.arguments and c.masked]
-    secrets = Secrets(frozenset(name for _, masked in pairs for name in _masked_names(masked)))
-    arguments = [values for values, _ in pairs]
-    return lambda text: secrets.scrub(text, arguments)
+    hidden = {"values": [value for arguments, masked in pairs for value in _masked_values(arguments, masked)]}
+    return lambda text: Secrets(frozenset(hidden)).scrub(text, hidden)
 
 
-def _masked_names(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from (name for name, item in value.items() if item == MASK)
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _masked_names(item)
+def _masked_values(value: Any, masked: Any) -> Iterator[Any]:
+    if masked == MASK:
+        yield value
+    elif isinstance(value, dict) and isinstance(masked, dict):
+        for name in value.keys() & masked.keys():
+            yield from _masked_values(value[name], masked[name])
+    elif isinstance(value, list) and isinstance(masked, list):
+        for item, masked_item in zip(value, masked, strict=False):
+            yield from _masked_values(item, masked_item)
