@@ -29,6 +29,8 @@ class LedgerError(CallgateError):
 
     calls: tuple[str, ...] = ()
     """The ids of the writes that had run when it failed. Don't make those again."""
+    run_id: str | None = None
+    """The agent's run that had begun. Resume it, since the same message again would start another."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -197,3 +197,4 @@ def test_a_ledger_that_is_locked_as_a_write_ends_gives_an_error_that_says_so(tmp
         assert call_id in str(raised.value) and "Try again" not in str(raised.value)
         other.rollback()
         until(lambda: gate.get_call_sync(call_id).state == "done")
+        assert gate.call_sync("pay", {"cents": 5}, user="u").repeats == call_id

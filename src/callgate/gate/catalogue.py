@@ -10,6 +10,7 @@ from callgate.errors import ConfigError
 from callgate.ledger import Ledger
 from callgate.models import wire_names
 from callgate.models.wire import Definition
+from callgate.policy.faults import KnownTools
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
 
@@ -24,6 +25,10 @@ class Toolset(ABC):
     def may_offer(self, pattern: str) -> bool:
         """Tell whether a tool that is absent now may come to match this name or glob of the policy's."""
         return False
+
+    def awaits(self, pattern: str) -> bool:
+        """Tell whether such a tool may yet turn up, unlike one that the application has excluded."""
+        return self.may_offer(pattern)
 
     def use_ledger(self, ledger: Ledger) -> None:  # noqa: B027
         """Take the gate's ledger, for what must outlast the process. The tools may change as a result."""
@@ -110,6 +115,13 @@ class Catalogue:
 
     def may_offer(self, pattern: str) -> bool:
         return any(toolset.may_offer(pattern) for toolset in self.toolsets)
+
+    def awaits(self, pattern: str) -> bool:
+        return any(toolset.awaits(pattern) for toolset in self.toolsets)
+
+    def known(self) -> KnownTools:
+        """Return what a policy is checked against."""
+        return KnownTools(self.now().tools, self.may_offer, self.awaits)
 
 
 def wire_name(name: str) -> str:

@@ -39,7 +39,7 @@ class Gate:
         on_alert: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         catalogue, rules = Catalogue(tools), Policy(policy)
-        rules.check(catalogue.now().tools, catalogue.may_offer)
+        rules.hold_to(catalogue.known)
         self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, load_user, on_alert)
         try:
             catalogue.use_ledger(self._runtime.ledger)

@@ -1,26 +1,11 @@
-"""The last stage: recording how a call ended, on time or late."""
+"""The last stage: recording how a call ended. Nothing here does I/O."""
 
-import asyncio
-import logging
-from collections.abc import Coroutine, Sequence
-from typing import Any
-
-import stamina
-
-from callgate.blocking import background_loop
-from callgate.errors import CallgateError, LedgerError
-from callgate.gate.execute import Execution, Outcome
-from callgate.gate.runtime import Runtime
-from callgate.gate.states import OPEN, Cause, Door, State
+from callgate.gate.execute import Outcome
+from callgate.gate.states import Cause, Door, State
 from callgate.gate.transitions import move, raise_alert, record_event
 from callgate.ledger import LedgerState, Needs
-from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow
 from callgate.policy import Settings
-from callgate.user_code import Invocation
-
-log = logging.getLogger("callgate")
-_LATE_ATTEMPTS = 60
 
 
 def add_needs(needs: Needs, outcome: Outcome) -> None:
@@ -46,62 +31,6 @@ def record_outcome(state: LedgerState, outcome: Outcome, owner: str, settings: S
         _store_late_success(state, call, outcome)
     elif outcome.was_invoked and outcome.state != State.UNKNOWN:
         record_event(state, call, "late", outcome.state, f"It ended after the call was recorded as {call.state}.")
-
-
-async def record_interruption(runtime: Runtime, lease: Lease, executions: Sequence[Execution]) -> None:
-    """Record what was cut short, and give back any call that was claimed just as the interruption came."""
-    outcomes = [execution.outcome for execution in executions if execution.outcome]
-    needs = Needs(calls_in_states={State.RUNNING})
-    for outcome in outcomes:
-        add_needs(needs, outcome)
-
-    def record(state: LedgerState) -> None:
-        for outcome in outcomes:
-            call = state.calls[outcome.call.ctx.call_id]
-            if call.state in OPEN or call.cause == Cause.RESOLVED:  # Otherwise the last commit has stored it.
-                record_outcome(state, outcome, lease.owner, runtime.policy.settings)
-        for call in state.calls_in(State.RUNNING):
-            if call.owner == lease.owner:
-                to = State.UNKNOWN if call.attempts > 1 and call.effect == "write" else State.FAILED
-                move(state, call, to, Cause.INTERRUPTED, "It was interrupted before it started.")
-
-    await runtime.transact(lease.key, needs, record)
-
-
-def record_when_possible(runtime: Runtime, lease: Lease, execution: Execution) -> None:
-    """Keep an outcome that the ledger couldn't take, and record it once the ledger is back."""
-    if execution.outcome:
-        _in_background(_record_with_retries(runtime, lease, execution.outcome))
-
-
-def failure_after_writes(error: LedgerError, writes: Sequence[Outcome]) -> LedgerError:
-    """Return the error for a ledger that failed after these writes had run. It must not advise another try."""
-    named = ", ".join(f"{write.call.name} ({write.call.ctx.call_id}, {write.state})" for write in writes[-10:])
-    earlier = f" and {len(writes) - 10} earlier writes" if len(writes) > 10 else ""
-    failure = LedgerError(
-        f"The call of {named}{earlier} ran, so don't make it again. {str(error).partition('. ')[0].rstrip('.')}. "
-        "This process records the outcome when the ledger is back; if it ends before that, the call is unknown."
-    )
-    failure.calls = tuple(write.call.ctx.call_id for write in writes)
-    return failure
-
-
-def watch_for_late_success(runtime: Runtime, lease: Lease, execution: Execution) -> None:
-    """Record the success of a write that we stopped waiting for, should it still return."""
-
-    async def record(value: Any) -> None:
-        if (outcome := await execution.outcome_of(value)).state == State.DONE:
-            await _record_with_retries(runtime, lease, outcome)
-
-    def on_end(invocation: Invocation) -> None:
-        if not invocation.cancelled() and not invocation.exception() and (attempt := invocation.result()).returned:
-            if asyncio.iscoroutine(attempt.value):
-                attempt.value.close()  # Its work never began.
-            else:
-                _in_background(record(attempt.value))
-
-    for invocation in execution.abandoned if execution.is_write else ():
-        invocation.add_done_callback(on_end)
 
 
 def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, reason: str | None) -> None:
@@ -147,21 +76,3 @@ def _update_breaker(state: LedgerState, call: CallRow, outcome: Outcome, setting
         breaker.open_until = state.now + settings.breaker_cooldown
         if not was_open:
             record_event(state, call, "breaker", "opened", f"{settings.breaker_failures} calls in a row met an outage.")
-
-
-async def _record_with_retries(runtime: Runtime, lease: Lease, outcome: Outcome) -> None:
-    needs, settings = Needs(), runtime.policy.settings
-    add_needs(needs, outcome)
-    try:
-        async for retry in stamina.retry_context(LedgerError, _LATE_ATTEMPTS, None, wait_jitter=0.1, name="ledger"):
-            with retry:
-                await runtime.transact(
-                    lease.key, needs, lambda state: record_outcome(state, outcome, lease.owner, settings), durable=True
-                )
-    except CallgateError as error:
-        log.error("The outcome of %s (%s) could not be recorded: %s", outcome.call.ctx.call_id, outcome.state, error)
-
-
-def _in_background(work: Coroutine[Any, Any, None]) -> None:
-    # The caller's own loop may be gone by now.
-    asyncio.run_coroutine_threadsafe(work, background_loop())

@@ -13,15 +13,14 @@ import time
 from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any
 
 from callgate import telemetry
 from callgate.errors import LedgerError
-from callgate.gate import outcomes
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions, Outcome
 from callgate.gate.gather import Proposal, gather
+from callgate.gate.interruptions import Interruption, failure_after_writes, watch_for_late_success
 from callgate.gate.nesting import started_by
 from callgate.gate.queue import CallQueue
 from callgate.gate.rounds import Round, RoundResult, play
@@ -31,6 +30,7 @@ from callgate.gate.spans import CallSpans
 from callgate.gate.states import UNSTARTED, State
 from callgate.gate.submit import Submission, check_size
 from callgate.gate.validate import InvalidCall, ValidCall, validate
+from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.tools import Context
@@ -64,12 +64,16 @@ class Pipeline:
         self._validated: dict[str, ValidCall | InvalidCall] = {}
         self._queue = CallQueue()
         self._writes_run: list[Outcome] = []
+        self._claims: set[str] = set()
+        """The calls that a round has claimed in memory, until they start. Its commit may go through unseen."""
+        self._can_ask_again = True
         self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
         check_size(submission)
+        self._can_ask_again = submission.has_lasting_ids
         for call in submission.calls:
             await self._validate(call.id, submission.run_id, call.name, call.arguments, self.deadline)
         self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
@@ -93,12 +97,12 @@ class Pipeline:
                     return self._queue.calls
                 submission = None
         except Exception as error:
-            await self._record_later()
+            (await self._interrupt()).record_later()
             if isinstance(error, LedgerError) and self._writes_run:
-                raise outcomes.failure_after_writes(error, self._writes_run) from None
+                raise failure_after_writes(error, self._writes_run) from None
             raise
         except (asyncio.CancelledError, KeyboardInterrupt):
-            await self._interrupt()
+            await (await self._interrupt()).record_now()
             raise
         finally:
             if self._spans:
@@ -166,14 +170,20 @@ class Pipeline:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
         durable = any(proposal.call.effect == "write" for proposal in round_.proposals.values())
         durable |= self.fsync_untrusted_mark and any(outcome.taints for outcome in round_.outcomes)
-        return await self.runtime.transact(self.lease.key, round_.needs(), partial(play, round_), durable=durable)
+
+        def work(state: LedgerState) -> RoundResult:
+            result = play(round_, state)
+            self._claims.update(call.id for call, _ in result.to_run)
+            return result
+
+        return await self.runtime.transact(self.lease.key, round_.needs(), work, durable=durable)
 
     def _execute(self, result: RoundResult, *, is_first: bool) -> None:
         """Start the calls that a committed round has claimed."""
         if is_first:  # The ledger may have added calls that go before the submitted ones.
             self._queue.fill((call.id, call.effect) for call in result.calls)
         self._queue.update(result)
-        self.run = result.run
+        self.run, self._claims = result.run, set()
         for call, valid in result.to_run:
             self._validated[call.id] = valid
             with started_by(call):
@@ -202,27 +212,16 @@ class Pipeline:
             return False
         return True
 
-    async def _interrupt(self) -> None:
-        """Cancel the reads, let a write finish, and record both. Cutting a write short would only make it unknown."""
-        ended = await self._executions.stop()
-        try:
-            await outcomes.record_interruption(self.runtime, self.lease, ended)
-        except LedgerError:
-            for execution in ended:
-                outcomes.record_when_possible(self.runtime, self.lease, execution)
-        finally:
-            self._forget(ended)
-
-    async def _record_later(self) -> None:
-        """Do the same after a failure, but record the outcomes when the ledger is back."""
-        ended = await self._executions.stop()
-        for execution in ended:
-            outcomes.record_when_possible(self.runtime, self.lease, execution)
-        self._forget(ended)
+    async def _interrupt(self) -> Interruption:
+        """Cancel the reads, and let a write finish: cutting it short would only make it unknown."""
+        self._forget(ended := await self._executions.stop())
+        outcomes = [execution.outcome for execution in ended if execution.outcome]
+        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._can_ask_again}
+        return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard)
 
     def _forget(self, ended: Sequence[Execution]) -> None:
         for execution in ended:
             self._executions.remove(execution)
             if execution.is_write and (outcome := execution.outcome) and outcome.state != State.FAILED:
                 self._writes_run.append(outcome)
-            outcomes.watch_for_late_success(self.runtime, self.lease, execution)
+            watch_for_late_success(self.runtime, self.lease, execution)

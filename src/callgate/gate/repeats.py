@@ -23,6 +23,7 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
     if call.effect == "write":
         needs.unknown_of_tools.add(call.name)
         needs.queued_fingerprints.add(call.fingerprint)
+        needs.unheard_fingerprints.add(call.fingerprint)
         if not call.tool.repeatable:
             needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
             needs.writes_of_other_definitions.add((call.ctx.run_id, call.name, call.tool.digest))
@@ -53,6 +54,8 @@ def first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | N
         if other.state in (State.WAITING, State.APPROVED, State.UNKNOWN):
             return other
         if other.state == State.RUNNING and is_write:
+            return other
+        if other.state == State.DONE and (other.unheard_until or 0) > state.now:
             return other
         if is_write and is_queued_before(other, call) and waits_for_approval(state, other.run_id):
             return other

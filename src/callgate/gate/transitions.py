@@ -35,6 +35,8 @@ def apply(state: LedgerState, call: CallRow, decision: Decision, lease: Lease) -
             call.repeats = first.id if first else None
             if first and cause == Cause.REPEAT:
                 call.result, call.taints, call.output = first.result, first.taints, repeat_of(first)
+                if first.state == State.DONE and first.id in state.calls:
+                    first.unheard_until = None  # Its answer reaches the caller now.
             else:
                 call.output = key_taken(reason)
             move(state, call, State.REPEAT, cause, reason)

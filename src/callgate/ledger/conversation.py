@@ -124,6 +124,9 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
         )
         yield Statement(f"id IN (SELECT min(id) {queued} GROUP BY fingerprint, run_id, reply)", [*here, *fingerprints])
+    if fingerprints := list(needs.unheard_fingerprints):
+        unheard = f"{_HERE} AND unheard_until IS NOT NULL AND fingerprint IN {_list(fingerprints)}"
+        yield Statement(unheard, [*here, *fingerprints])
     for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
         wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id] + of_format_1
         yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])

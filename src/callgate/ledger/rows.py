@@ -177,6 +177,8 @@ class CallRow(Row):
     """The masked arguments without the personal numbers that only an approver needs. None where there are none."""
     plain_key: str | None = None
     """The business key as it is without letter case, character width and blanks."""
+    unheard_until: float | None = None
+    """Set on a write whose caller got no answer. Until then, the same call in its conversation is a retry."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -93,6 +93,8 @@ class Needs:
     """The conversation's open calls with these fingerprints, but for those that are only proposed."""
     queued_fingerprints: set[str] = field(default_factory=set)
     """The conversation's proposed calls with these fingerprints: one from each reply."""
+    unheard_fingerprints: set[str] = field(default_factory=set)
+    """The conversation's writes with these fingerprints whose callers got no answer."""
     run_fingerprints: set[tuple[str, str]] = field(default_factory=set)
     """The ended calls of a run with a fingerprint."""
     format_1_fingerprints: dict[str, str] = field(default_factory=dict)

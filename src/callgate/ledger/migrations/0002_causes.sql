@@ -71,6 +71,10 @@ CREATE INDEX callgate_writes_started ON callgate_calls (tenant, user_id, tool, s
 ALTER TABLE callgate_calls ADD COLUMN plain_key TEXT;
 CREATE INDEX callgate_plain_keys ON callgate_calls (plain_key, tool) WHERE business_key IS NOT NULL;
 
+-- A write whose caller got no answer, and may try again.
+ALTER TABLE callgate_calls ADD COLUMN unheard_until DOUBLE PRECISION;
+CREATE INDEX callgate_writes_unheard ON callgate_calls (tenant, conversation, fingerprint) WHERE unheard_until IS NOT NULL;
+
 -- The masked arguments without the personal numbers that only an approver needs.
 ALTER TABLE callgate_calls ADD COLUMN logged TEXT;
 
