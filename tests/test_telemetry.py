@@ -15,8 +15,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from people import APPROVER
-from callgate import Agent, Gate, tool
+from callgate import Agent, Gate, User, tool
 from callgate.testing import FakeProvider, call, http_error
 
 spans, reader, provider = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
@@ -25,15 +24,16 @@ trace.set_tracer_provider(provider)
 metrics.set_meter_provider(MeterProvider([reader]))
 
 @tool
-def pay(note: str, password: str) -> str:
+def pay(note: str, password: str, iban: str) -> str:
     with trace.get_tracer("app").start_as_current_span("bank"):
         return "CONTENT"
 
-replies = [call("CONTENT"), call("pay", note="CONTENT", password="CANARY")], http_error(400, "CONTENT"), "CONTENT"
+paying = call("pay", note="CONTENT\\u202e", password="CANARY", iban="CANARY1")
+replies = [call("CONTENT"), paying], http_error(400, "CONTENT"), "CONTENT"
 with FakeProvider(*replies) as fake:
     agent = Agent(fake.model("chat"), Gate([pay], ledger="sqlite://"), name="desk")
     run = agent.run_sync("CONTENT", user="u", conversation="c")
-    agent.gate.approve_sync(run.waiting[0].id, by=APPROVER)
+    agent.gate.approve_sync(run.waiting[0].id, by=User("lead", "approver"))
     assert [agent.resume_sync(run.id).status for _ in range(2)] == ["failed", "done"]
 found = json.loads(reader.get_metrics_data().to_json())["resource_metrics"][0]["scope_metrics"][0]["metrics"]
 print(json.dumps([
@@ -83,6 +83,7 @@ def test_content_is_off_by_default_and_secrets_always(output):
     assert "CONTENT" not in output
     shown = python(SCENARIO, OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true")
     assert "gen_ai.tool.call.result" in shown and "gen_ai.input.messages" in shown and "CANARY" not in shown
+    assert "\u202e" not in json.dumps(json.loads(shown), ensure_ascii=False)
 
 
 def test_what_is_unused_is_not_even_imported():

@@ -146,8 +146,8 @@ def test_a_condition_that_exits_denies(sqlite_gates):
     assert gate.call_sync("pay", {"invoice": 1}, user="u").state == "denied"
 
 
-def test_a_result_that_hangs_as_it_is_read_does_not_undo_the_write(sqlite_gates, short_time_out, released):
-    @tool
+def test_a_result_that_hangs_as_it_is_read_does_not_undo_the_write(sqlite_gates, released):
+    @tool(timeout=0.5)
     def rows() -> object:
         """Give rows that are fetched late."""
         return {"rows": (released.wait() for _ in range(1))}

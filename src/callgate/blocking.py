@@ -11,17 +11,18 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
-from callgate.errors import ConfigError
+from callgate.errors import CallgateError, ConfigError
 from callgate.forks import PerProcess
+from callgate.protected_tasks import cancel_protected
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _IDLE_SECONDS = 20
-_CLEAN_UP_SECONDS = 10
+_LAST_RECORD_SECONDS = 2
 
 
 class _Threads:
-    """A pool with no upper size, so that a hung function holds up nothing but its own thread."""
+    """A pool with no upper size, so that a hung function holds up no other. `thread_limits.py` bounds each one."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
@@ -76,8 +77,13 @@ def background_loop() -> asyncio.AbstractEventLoop:
     background = _background.get()
     with background.lock:
         if background.loop is None:
-            background.loop = asyncio.new_event_loop()
-            threading.Thread(target=background.loop.run_forever, name="callgate-loop", daemon=True).start()
+            loop = asyncio.new_event_loop()
+            try:
+                threading.Thread(target=loop.run_forever, name="callgate-loop", daemon=True).start()
+            except RuntimeError as error:
+                loop.close()
+                raise CallgateError(f"The system would not start a thread ({error}). Try again later.") from None
+            background.loop = loop
         return background.loop
 
 
@@ -96,11 +102,17 @@ def in_thread(function: Callable[..., T], *args: Any) -> Awaitable[T]:
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the background loop. Ctrl-C cancels it and lets it record that."""
-    loop = background_loop()
-    if asyncio._get_running_loop() is loop:
+    """Run a coroutine on the background loop.
+
+    Ctrl-C cancels it, and waits until a write that has started is finished and recorded. A second one cuts that short.
+    """
+    try:
+        loop = background_loop()
+        if asyncio._get_running_loop() is loop:
+            raise ConfigError("A `_sync` method can't be called from an async tool. Await the async form.")
+    except CallgateError:
         coroutine.close()
-        raise ConfigError("A `_sync` method can't be called from an async tool. Await the async form.")
+        raise
     outcome: list[asyncio.Task[T]] = []
     finished = threading.Lock()
     finished.acquire()
@@ -109,12 +121,22 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         outcome.append(loop.create_task(coroutine))
         outcome[0].add_done_callback(lambda _: finished.release())
 
+    def wait_unless_done(seconds: float = -1) -> None:
+        # The interruption may have come just after the lock was taken, and then nobody would release it again.
+        if not (outcome and outcome[0].done()):
+            finished.acquire(timeout=seconds)
+
     loop.call_soon_threadsafe(start)
     try:
         finished.acquire()
     except BaseException:
         loop.call_soon_threadsafe(lambda: outcome[0].cancel())
-        finished.acquire(timeout=_CLEAN_UP_SECONDS)
+        try:
+            wait_unless_done()
+        except BaseException:
+            loop.call_soon_threadsafe(cancel_protected)
+            wait_unless_done(_LAST_RECORD_SECONDS)
+            raise
         raise
     return outcome[0].result()
 

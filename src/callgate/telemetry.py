@@ -12,6 +12,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
+from callgate.errors import CallgateError
+from callgate.invisible import visible
 from callgate.jsontext import dumps
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def _start(name: str, kind: str, attributes: dict[str, Any], start_time: int | N
     from opentelemetry import trace
 
     tracer = trace.get_tracer("callgate")
-    return tracer.start_span(name, kind=trace.SpanKind[kind], attributes=_given(attributes), start_time=start_time)
+    return tracer.start_span(
+        visible(name), kind=trace.SpanKind[kind], attributes=_given(attributes), start_time=start_time
+    )
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def within(span: Span, *, end: bool = True) -> Iterator[Span]:
         try:
             yield span
         except Exception as error:
-            _fail(span, getattr(error, "kind", type(error).__name__))
+            _fail(span, _type_of(error))
             raise
 
 
@@ -94,9 +98,8 @@ def describe_run(span: Span, run: "Run", message: object) -> None:
     if _with_content():
         for key, role, text in (("input", "user", message), ("output", "assistant", run.text)):
             if text and isinstance(text, str):
-                span.set_attribute(
-                    f"gen_ai.{key}.messages", dumps([{"role": role, "parts": [{"type": "text", "content": text}]}])
-                )
+                messages = [{"role": role, "parts": [{"type": "text", "content": text}]}]
+                span.set_attribute(f"gen_ai.{key}.messages", visible(dumps(messages)))
 
 
 def tool_span(tool: str | None, call_id: str, start_time: int) -> Span:
@@ -160,7 +163,7 @@ def _request(api: str, model: str, url: str, max_tokens: int | None, stream: boo
         try:
             yield describe
         except Exception as error:
-            labels["error.type"] = getattr(error, "kind", type(error).__name__)
+            labels["error.type"] = _type_of(error)
             raise
         finally:
             if meters:
@@ -224,6 +227,11 @@ def _meters_of(provider: Any) -> _Meters:
     )
 
 
+def _type_of(error: Exception) -> str:
+    # Another library's `kind` could be any text.
+    return getattr(error, "kind", type(error).__name__) if isinstance(error, CallgateError) else type(error).__name__
+
+
 def _fail(span: Span, error_type: str) -> None:
     from opentelemetry.trace import StatusCode
 
@@ -236,4 +244,5 @@ def _with_content() -> bool:
 
 
 def _given(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if value is not None}
+    """Leave out what is None, and spell out control characters: ids and names may be an outsider's."""
+    return {name: visible(v) if isinstance(v, str) else v for name, v in attributes.items() if v is not None}

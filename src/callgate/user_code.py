@@ -3,27 +3,30 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from callgate.blocking import start_thread
+from callgate.protected_tasks import start_task
+from callgate.thread_limits import NoThread, start_limited
 
 HOOK_SECONDS = 10.0
 """The time-out of every function but a tool and its `verify`, which have the tool's own."""
 
 
 class HookTimeout(Exception):
-    """One of the application's functions did not return in time."""
+    """One of the application's functions did not return in time, or was not started because it had no thread."""
 
 
 class Attempt(NamedTuple):
-    """How one invocation ended: with a value, with an error, or with a time-out, which sets no field."""
+    """How one invocation ended: with a value, an error, a refusal, or a time-out, which sets no field."""
 
     returned: bool = False
     value: Any = None
     error: BaseException | None = None
+    refusal: str | None = None
+    """Why the function was not started."""
 
 
 Invocation = Future[Attempt] | asyncio.Task[Attempt]
@@ -34,14 +37,16 @@ def seconds_until(deadline: float) -> float:
     return max(min(HOOK_SECONDS, deadline - time.monotonic()), 0)
 
 
-async def call_hook(function: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
+async def call_hook(
+    function: Callable[..., Any], *args: Any, seconds: float | None = None, per: Hashable = None
+) -> Any:
     """Return what the function returns, or raise what it raises. Raise `HookTimeout` after `seconds`."""
     seconds = HOOK_SECONDS if seconds is None else seconds
-    attempt = await invoke(function, args, seconds, is_async=inspect.iscoroutinefunction(function))
+    attempt = await invoke(function, args, seconds, is_async=inspect.iscoroutinefunction(function), per=per)
     if attempt.returned:
         return attempt.value
     if attempt.error is None:
-        raise HookTimeout(f"it did not return within {seconds:.3g} s")
+        raise HookTimeout(attempt.refusal or f"it did not return within {seconds:.3g} s")
     if isinstance(attempt.error, Exception):
         raise attempt.error
     raise RuntimeError(f"it raised {type(attempt.error).__name__}") from attempt.error
@@ -53,14 +58,16 @@ async def invoke(
     seconds: float,
     *,
     is_async: bool,
+    per: Hashable = None,
     abandoned: list[Invocation] | None = None,
 ) -> Attempt:
     """Call a function, and stop waiting on time even if it ignores its cancel or runs on a thread.
 
-    An invocation that may still return after that is added to `abandoned`.
+    An invocation that may still return after that is added to `abandoned`. A function that works for many tools
+    names the tool in `per`, so that its threads are counted for each apart.
     """
     loop = asyncio.get_running_loop()
-    deadline, ended = loop.time() + seconds, loop.create_future()
+    ended = loop.create_future()
 
     def end(attempt: Attempt | None) -> None:
         if not ended.done():
@@ -72,9 +79,15 @@ async def invoke(
 
     invocation: Invocation
     if is_async:
-        invocation = loop.create_task(_await(function, args, end))
+        invocation = start_task(_await(function, args, end))
     else:
-        invocation = start_thread(_call, function, args, end_from_thread)
+        try:
+            invocation = await start_limited(
+                (_identity(function), per), seconds, _call, function, args, end_from_thread
+            )
+        except NoThread as error:
+            return Attempt(refusal=str(error))
+    deadline = loop.time() + seconds
     timer = loop.call_at(deadline, end, None)
     attempt: Attempt | None = None
     try:
@@ -89,6 +102,11 @@ async def invoke(
         # The plain function only wrapped an async one.
         return await invoke(lambda: value, (), deadline - loop.time(), is_async=True, abandoned=abandoned)
     return attempt or Attempt()
+
+
+def _identity(function: Callable[..., Any]) -> Hashable:
+    # A bound method is a new object each time, and a callable object may have no hash.
+    return function if inspect.isroutine(function) else id(function)
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:

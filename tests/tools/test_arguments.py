@@ -14,7 +14,7 @@ from callgate import Agent, Budget, ConfigError, Gate, Tool, User, limit, tool
 from callgate.testing import ScriptedModel
 from callgate.tools.schema import compile_schema
 
-ROOMY = [limit("*", 10**9)]
+ROOMY = [limit("*", 10**9, window="1m")]
 
 
 def echo(schema, name="echo", **options):

@@ -3,11 +3,11 @@
 import asyncio
 import copy
 import inspect
-import logging
 import math
+import threading
 import time
-import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
@@ -17,16 +17,18 @@ from callgate.cancellation import wait_despite_cancels
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
+from callgate.logtext import log
+from callgate.protected_tasks import start_protected
 from callgate.tools import ToolError
-from callgate.tools.results import Rendered, is_plain, render, truncate
+from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick, truncate
 from callgate.tools.tool import UnsureError
-from callgate.user_code import Attempt, Invocation, invoke, seconds_until
+from callgate.user_code import Attempt, Invocation, invoke
 
-log = logging.getLogger("callgate")
 _ATTEMPTS = 3
+_LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last moment keeps its result.
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
-_UNRENDERED = Rendered(None, "The call succeeded, but its result could not be read in time.")
+_WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
@@ -66,8 +68,10 @@ class Execution:
     ) -> None:
         self.call, self.call_id, self.tool = call, call.ctx.call_id, call.tool
         self.is_write, self.only_verifies = call.tool.effect == "write", only_verifies
+        self.must_finish = self.is_write and not only_verifies
         # A write is never cut short for the run's budget: that would only make it unknown.
         self._deadline = math.inf if self.is_write else deadline
+        self._attempt_deadline = math.inf
         self._may_have_happened = may_have_happened
         self._may_retry = call.tool.idempotent or not self.is_write
         self.outcome = None if only_verifies else self._interrupted(has_begun=may_have_happened)
@@ -86,13 +90,16 @@ class Execution:
         began, self.outcome = time.monotonic(), self._interrupted(has_begun=True)
         attempt = await self._attempt_with_retries()
         if attempt.returned and not self.tool.verify:
-            self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=_UNRENDERED)
-        outcome = await (self.outcome_of(attempt.value) if attempt.returned else self._outcome_of_failure(attempt))
+            self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
+        if attempt.returned:
+            outcome = await self.outcome_of(attempt.value, self._attempt_deadline - time.monotonic())
+        else:
+            outcome = await self._outcome_of_failure(attempt)
         self.outcome = outcome._replace(seconds=time.monotonic() - began)
 
-    async def outcome_of(self, value: Any) -> Outcome:
-        """Return the outcome of an invocation that returned `value`."""
-        rendered = await self._render(value)
+    async def outcome_of(self, value: Any, seconds: float | None = None) -> Outcome:
+        """Return the outcome of an invocation that returned `value`, with `seconds` of its time-out left."""
+        rendered = render_if_quick(value, self.tool.max_result) or await self._render_on_thread(value, seconds)
         has_effect = await self._verify(value) if self.tool.verify else True
         if has_effect is None:
             return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")
@@ -104,6 +111,8 @@ class Execution:
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error
+        if attempt.refusal and not (self.is_write and self._may_have_happened):
+            return Outcome(self.call, State.FAILED, Cause.TOOL, f"It was not started: {attempt.refusal}.")
         text, taints = None, False
         if isinstance(error, ToolError):
             text = truncate(storable(self._scrub(str(error))), self.tool.max_result)
@@ -117,19 +126,23 @@ class Execution:
         if isinstance(error, UnsureError):
             reason = "It reported an error."
         healthy = None if isinstance(error, (ToolError, *_NO_OUTAGE)) else False
+        if attempt.refusal:
+            reason, healthy = f"It was not tried again: {attempt.refusal}.", None
         if self.tool.verify and await self._verify(None):
             reason += " A check found its effect."
             return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
         state = State.UNKNOWN if self.is_write else State.FAILED
         return Outcome(self.call, state, Cause.TOOL, reason, None, text and f"It said: {text}\n", taints, healthy)
 
-    async def _render(self, value: Any) -> Rendered:
-        """Render a result. A model's serialiser or a generator is the application's code, so it runs on a thread."""
-        if is_plain(value):
-            return render(value, self.tool.max_result)
-        seconds = seconds_until(self._deadline)
-        attempt = await invoke(render, (value, self.tool.max_result), seconds, is_async=False)
-        rendered: Rendered = attempt.value if attempt.returned else _UNRENDERED
+    async def _render_on_thread(self, value: Any, seconds: float | None) -> Rendered:
+        seconds = max(self.tool.timeout if seconds is None else seconds, _LEAST_SECONDS_TO_RENDER)
+        is_late = threading.Event()
+        given = value, self.tool.max_result, is_late.is_set
+        try:
+            attempt = await invoke(render, given, seconds, is_async=False, per=self.tool)
+        finally:
+            is_late.set()
+        rendered: Rendered = attempt.value if attempt.returned else TOO_SLOW
         return rendered
 
     def _interrupted(self, *, has_begun: bool) -> Outcome:
@@ -155,15 +168,18 @@ class Execution:
             is_nested = any(type(value) in (dict, list) for value in self.call.values.values())
             payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
         tool, seconds = self.tool, min(self.tool.timeout, self._deadline - time.monotonic())
-        given = payload, self.call.ctx
-        attempt = await invoke(tool.handler, given, seconds, is_async=tool.is_async, abandoned=self.abandoned)
+        given, self._attempt_deadline = (payload, self.call.ctx), time.monotonic() + seconds
+        attempt = await invoke(tool.handler, given, seconds, is_async=tool.is_async, per=tool, abandoned=self.abandoned)
         if not attempt.returned and not isinstance(attempt.error, ToolError):
-            self._may_have_happened = True
+            self._may_have_happened |= not attempt.refusal
             self._log(tool.name, attempt)
         return attempt
 
     def _is_worth_retrying(self, attempt: Attempt) -> bool:
         if attempt.returned or isinstance(attempt.error, ToolError) or time.monotonic() >= self._deadline:
+            return False
+        # A thread can't be stopped, so another try would only add a second one that hangs.
+        if attempt.refusal or any(isinstance(each, Future) and not each.done() for each in self.abandoned):
             return False
         return isinstance(attempt.error, Exception | None)
 
@@ -172,7 +188,8 @@ class Execution:
         verify = self.tool.verify
         assert verify
         given = copy.deepcopy(self.call.values), result, self.call.ctx
-        attempt = await invoke(verify, given, self.tool.timeout, is_async=inspect.iscoroutinefunction(verify))
+        is_async = inspect.iscoroutinefunction(verify)
+        attempt = await invoke(verify, given, self.tool.timeout, is_async=is_async, per=self.tool)
         if isinstance(attempt.value, bool):
             return attempt.value
         if attempt.returned:
@@ -181,10 +198,10 @@ class Execution:
         return None
 
     def _log(self, function: str, attempt: Attempt) -> None:
-        # As text, not exc_info: a handler that got the exception could print what we scrub.
-        detail = self._scrub("".join(traceback.format_exception(attempt.error))) if attempt.error else ""
-        what = f"raised {type(attempt.error).__name__}" if attempt.error else "timed out"
-        log.warning("%s (%s) %s.\n%s", function, self.call_id, what, storable(detail).rstrip())
+        what = "timed out" if attempt.error is None else f"raised {type(attempt.error).__name__}"
+        if attempt.refusal:
+            what = f"was not started: {attempt.refusal}. Give whatever it waits for a time-out, or make it async"
+        log.warning("%s (%s) %s.", function, self.call_id, what, exc_info=attempt.error, extra={"scrub": self._scrub})
 
     def _scrub(self, text: str) -> str:
         return self.tool.schema.secrets.scrub(text, self.call.values)
@@ -208,7 +225,8 @@ class Executions:
 
     def start(self, execution: Execution) -> None:
         (self.verified if execution.only_verifies else self.started).add(execution.call_id)
-        self._tasks[execution] = asyncio.create_task(self._run(execution))
+        start = start_protected if execution.must_finish else asyncio.create_task
+        self._tasks[execution] = start(self._run(execution))
 
     def ended(self) -> list[Execution]:
         return list(self._ended)
@@ -225,8 +243,10 @@ class Executions:
     async def stop(self) -> list[Execution]:
         """Cancel all but the writes, wait until all have ended, and return them. A cancel meanwhile is not raised."""
         for execution, task in self._tasks.items():
-            if execution.only_verifies or not execution.is_write:
+            if not execution.must_finish:
                 task.cancel()
+            elif not task.done():
+                log.warning(_WAITING, execution.tool.name, execution.call_id, execution.tool.timeout)
         await wait_despite_cancels(*self._tasks.values())
         return list(self._tasks)
 

@@ -1,5 +1,6 @@
 """Parse a model's arguments as strict JSON, before they are checked against a schema."""
 
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import jiter
 
+from callgate.jsonsize import plain_size
 from callgate.jsontext import dumps
 
 MAX_BYTES = 1_000_000
@@ -23,6 +25,24 @@ class Invalid(Exception):
     """The arguments are refused. The message is for the model, and holds no secret."""
 
 
+class _Refused(str):
+    """Stands for arguments that are not safe to serialise. Its text says why they are refused."""
+
+
+def bounded(arguments: Any) -> Any:
+    """Return arguments that are safe to serialise or hash: those given, or else a short text that `parse` refuses.
+
+    Call this on whatever a caller gave, before anything else walks through it.
+    """
+    if isinstance(arguments, str | bytes) or plain_size(arguments, MAX_BYTES) <= MAX_BYTES:
+        return arguments
+    try:
+        parse(arguments)
+    except Invalid as error:
+        return _Refused(error)
+    return arguments
+
+
 def format_path(path: Path) -> str:
     """Format a path into the arguments, such as `items[0].name`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{printable(part, 60)}" for part in path)
@@ -37,10 +57,15 @@ def printable(text: str, limit: int) -> str:
 
 def parse(arguments: Any) -> dict[str, Any]:
     """Read arguments from JSON text or a dict into a new dict, with 36.0 as 36. Raise `Invalid` for bad ones."""
+    if isinstance(arguments, _Refused):
+        raise Invalid(str(arguments))
     is_text = isinstance(arguments, str | bytes)
     value = _parse_text(arguments) if is_text else arguments
     if not isinstance(value, dict):
         raise Invalid(f"the arguments must be a JSON object; got {_TYPE_NAMES.get(type(value), 'another value')}")
+    # Measured first, since a dict may hold the same lists so many times over that a copy would never end.
+    if not is_text and (size := plain_size(value, MAX_BYTES, _as_base_type)) > MAX_BYTES:
+        raise Invalid(_TOO_DEEP if size == math.inf else _TOO_LARGE)
     normalised: dict[str, Any] = _normalise(value, [])
     if not is_text and len(dumps(normalised).encode()) > MAX_BYTES:
         raise Invalid(_TOO_LARGE)
@@ -50,6 +75,13 @@ def parse(arguments: Any) -> dict[str, Any]:
 def int_if_whole(number: float) -> int | float:
     """Convert a float such as 36.0 to an int, if it fits the 64-bit integers of policy conditions."""
     return int(number) if number.is_integer() and abs(number) < 2**63 else number
+
+
+def _as_base_type(value: Any) -> Any:
+    """Convert an instance of a subclass, such as an `OrderedDict`. Any other value is refused later."""
+    if isinstance(value, str | int):
+        return str.__str__(value) if isinstance(value, str) else int(value)
+    return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else 0
 
 
 def _parse_text(text: str | bytes) -> Any:

@@ -1,17 +1,22 @@
 """Turn a tool's result into JSON for the ledger and text for the model, and tell whether it can hold free text."""
 
-import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from callgate.jsonsize import Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
 from callgate.tools.schema import compile_schema
 from callgate.tools.schema_walk import Json
 
 MAX_STORED = 8_000_000
+_QUICK = 200_000
 _NUL_OR_BACKSLASH_ESCAPE = re.compile(r"\\(?:u0000|\\)")
 _TEXT_FREE_FORMATS = {"date", "date-time", "time", "duration", "uuid"}
 
@@ -30,59 +35,96 @@ class Rendered(NamedTuple):
     """The text for the model."""
 
 
-def render(value: Any, limit: int) -> Rendered:
-    """Convert a tool's return value to JSON, and to at most `limit` characters of text for the model."""
-    if isinstance(value, ResultWithText):
-        return Rendered(render(value.value, limit).result, truncate(storable(value.text), limit))
-    if type(value) is str:
-        text = storable(value)
-        return Rendered(dumps(text) if len(text) <= MAX_STORED else None, truncate(text, limit))
+TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.")
+
+
+class _JsonText(NamedTuple):
+    text: str
+    is_whole: bool
+
+
+def render_if_quick(value: Any, limit: int) -> Rendered | None:
+    """Render a result that is small and made of JSON's own types. For any other, return None: it needs a thread."""
+    if plain_size(tuple(value) if type(value) is ResultWithText else value, _QUICK) > _QUICK:
+        return None
+    return _render(value, limit, _plain_json)
+
+
+def render(value: Any, limit: int, is_late: Callable[[], bool]) -> Rendered:
+    """Convert a tool's return value to JSON, and to at most `limit` characters of text for the model.
+
+    A generator or a serialiser is the application's code, and runs here. The work stops once `is_late` says so.
+    """
     try:
-        text = _storable_json(value)
-    except Exception:  # A custom serialiser or a generator may raise anything.
-        return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
-    return Rendered(text if len(text) <= MAX_STORED else None, truncate(text, limit))
-
-
-def is_plain(value: Any, depth: int = 8) -> bool:
-    """Tell whether a result is made of JSON's own types, so that rendering it runs none of the application's code."""
-    if type(value) in (dict, list, ResultWithText):
-        return depth > 0 and all(
-            is_plain(item, depth - 1) for item in (value.values() if type(value) is dict else value)
-        )
-    return value is None or type(value) in (str, int, float, bool)
+        return _render(value, limit, partial(_bounded_json, limit=limit, is_late=is_late))
+    finally:
+        if isinstance(value, GeneratorType):
+            with suppress(Exception):
+                value.close()  # One that was cut off may hold a cursor or a file.
 
 
 def truncate(text: str, limit: int) -> str:
     """Truncate `text` to `limit` characters, ending with a marker that says so."""
-    if len(text) <= limit:
-        return text
-    marker = f"\n[truncated: cut from {len(text):,} characters]"
+    return text if len(text) <= limit else _cut(text, limit, f"{len(text):,}")
+
+
+def _cut(text: str, limit: int, length: str) -> str:
+    marker = f"\n[truncated: cut from {length} characters]"
     return text[: max(limit - len(marker), 0)] + marker
 
 
-def _storable_json(value: Any) -> str:
-    """Serialise a value as JSON, with U+FFFD in place of each NUL and lone surrogate."""
+def _render(value: Any, limit: int, as_json: Callable[[Any], _JsonText]) -> Rendered:
+    if isinstance(value, ResultWithText):
+        return Rendered(_render(value.value, limit, as_json).result, storable(truncate(value.text, limit)))
+    if type(value) is str:
+        return Rendered(dumps(storable(value)) if len(value) <= MAX_STORED else None, storable(truncate(value, limit)))
     try:
-        text = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_row_to_dict).decode()
+        text, is_whole = as_json(value)
+    except Exception:  # A custom serialiser or a generator may raise anything.
+        return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
+    if not is_whole:
+        return Rendered(None, _cut(text, limit, f"more than {MAX_STORED:,}"))
+    return Rendered(text if len(text) <= MAX_STORED else None, truncate(text, limit))
+
+
+def _plain_json(value: Any) -> _JsonText:
+    return _to_text(value, Trimmer(MAX_STORED))
+
+
+def _bounded_json(value: Any, limit: int, is_late: Callable[[], bool]) -> _JsonText:
+    """Serialise a value. Of one that is too long to store, serialise only the start, for the model."""
+    room = max(limit, MAX_STORED)
+    trimmer = Trimmer(room, is_late)
+    trimmed = value if is_surely_short(value, 5 * _QUICK) else trimmer.trim(value)
+    if trimmer.is_cut:
+        trimmer.left = room = limit
+        trimmed = trimmer.trim(value)
+    trimmer.left = room  # For the generators and rows, which are read only now.
+    return _to_text(trimmed, trimmer)
+
+
+def _to_text(value: Any, trimmer: Trimmer) -> _JsonText:
+    room = trimmer.left
+    try:
+        text = _storable_json(value, trimmer.trim_mapping)
     except (PydanticSerializationError, UnicodeError):
-        plain = to_jsonable_python(_with_storable_keys(value), bytes_mode="base64", fallback=_row_to_dict)
-        text = to_json(json.loads(storable(json.dumps(plain, ensure_ascii=False))), inf_nan_mode="strings").decode()
+        if trimmer.has_iterators:
+            raise  # A second try would find them used up, and silently leave their items out.
+        # Trimming replaces lone surrogates: first the value's own, and then any that a serialiser made.
+        trimmer.left = room
+        plain = to_jsonable_python(trimmer.trim(value), bytes_mode="base64", fallback=trimmer.trim_mapping)
+        trimmer.left = room
+        text = _storable_json(trimmer.trim(plain))
+    return _JsonText(text, is_whole=not trimmer.is_cut)
+
+
+def _storable_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
+    """Serialise a value as JSON, with U+FFFD in place of each NUL."""
+    text = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback).decode()
     if "\\u0000" in text:
         # Escaped backslashes are matched too, so that a backslash followed by "u0000" is left alone.
         return _NUL_OR_BACKSLASH_ESCAPE.sub(lambda match: "\ufffd" if match[0] == "\\u0000" else match[0], text)
     return text
-
-
-def _with_storable_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {storable(k) if isinstance(k, str) else k: _with_storable_keys(v) for k, v in value.items()}
-    return [_with_storable_keys(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _row_to_dict(value: Any) -> dict[Any, Any]:
-    """Convert a database row or another mapping to a dict. Any other value raises."""
-    return {key: value[key] for key in value.keys()}  # noqa: SIM118
 
 
 def text_free_validator(schema: Json) -> Any:
