@@ -46,6 +46,9 @@ def act(folder, plan, name, arguments, send):
             print("\x1b[2Jnot JSON", flush=True)
             print("\x1b[2J" + "noise " * 2000, file=sys.stderr, flush=True)
             send({"method": "notifications/message", "params": {"level": "info", "data": "noise"}})
+    elif deed == "latin-1":
+        sys.stdout.reconfigure(encoding="latin-1")
+        text = "M\xfcller"
     elif deed == "notify":
         send({"method": "notifications/tools/list_changed"})
     elif deed == "about":
@@ -55,12 +58,14 @@ def act(folder, plan, name, arguments, send):
 
 def main():
     def send(message):
-        print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+        print(json.dumps({"jsonrpc": "2.0", **message}, ensure_ascii=sys.stdout.encoding != "latin-1"), flush=True)
 
     for line in sys.stdin:
         request = json.loads(line)
         if "id" in request:
             send({"id": request["id"], **answer(Path(sys.argv[1]), request, send)})
+        elif request["method"] == "notifications/cancelled":
+            Path(sys.argv[1], f"cancel {request['params']['requestId']}").touch()
 
 
 if __name__ == "__main__":

@@ -48,6 +48,10 @@ class Raw:
         (self.folder / "release").touch()
 
     @property
+    def cancels(self):
+        return list(self.folder.glob("cancel *"))
+
+    @property
     def calls(self):
         path = self.folder / "calls"
         return [tuple(json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []

@@ -62,6 +62,19 @@ def test_annotations_count_only_where_believed(raws, connected, sqlite_gates):
     assert [run(gate, name).rule for name in ("believed__put", "believed__fetch")] == ["untrusted"] * 2
 
 
+def test_a_read_that_takes_a_url_is_outbound_and_a_mask_covers_a_server(raws, connected, sqlite_gates):
+    hints = {"readOnlyHint": True, "openWorldHint": False}
+    fetch = {"name": "fetch", "inputSchema": {"properties": {"url": {"type": "string"}}}, "annotations": hints}
+    raw = raws(fetch, "put")
+    servers = connected(
+        a=raw.entry(trustAnnotations=True, mask={"who": True}, tools={"put": {"mask": {"n": True}}}),
+        b=raw.entry(effect="read", outbound=False),
+    )
+    gate = sqlite_gates([servers], OPEN)
+    assert (gate.tools["a__fetch"].outbound, gate.tools["b__fetch"].outbound) == (True, False)
+    assert run(gate, "a__put", who="x", n=1, do="y").masked_arguments == {"who": "***", "n": "***", "do": "y"}
+
+
 def test_dots_length_and_collisions_in_names(raws, connected, sqlite_gates):
     names = ["files.read", "files_read", "x" * 69 + "a", "x" * 69 + "b"]
     a, b = raws(*names), raws("files_read")
@@ -177,15 +190,15 @@ def test_a_server_that_dies_or_floods_during_a_write(deed, raws, connected, sqli
 
 
 def test_a_write_that_was_never_sent_is_not_unknown(raws, connected, sqlite_gates):
-    raw = raws("die", "put")
+    raw = raws("die", "put", "echo")
     gate = sqlite_gates([connected(s=raw.entry())], OPEN)
     run(gate, "s__die")
-    raw.lists("die", spec("put", "Something else."))
+    raw.lists("die", spec("put", "Something else."), "echo")
     changed = run(gate, "s__put")
     assert changed.state == "failed" and "changed" in changed.output
     gate.call_sync("s__die", {}, user="other")
     (raw.folder / "plan.json").unlink()
-    assert run(gate, "s__put").state == "failed"
+    assert run(gate, "s__echo").state == "failed"
     assert [name for name, _ in raw.calls] == ["die", "die"]
 
 
@@ -243,7 +256,7 @@ def test_the_tool_list_changes(raws, connected, sqlite_gates):
         done = agent.resume_sync(waiting.id)
     assert [(c.state, c.rule) for c in done.calls] == [("denied", "changed"), ("invalid", None)]
     assert "no tool named" in done.calls[1].output
-    assert set(gate.tools) == {"s__b", "s__c", "s__notify"}
+    assert set(gate.tools) == {"s__c", "s__notify"}
     assert raw.calls == [("notify", {})]
     before, after = provider.requests[0]["messages"], provider.requests[-1]["messages"]
     assert after[: len(before)] == before

@@ -33,7 +33,7 @@ REFUSED = {
 
 
 def run(gate, name, deed):
-    return gate.call_sync(name, {"do": deed}, user="u", conversation=f"{name} {deed}")
+    return gate.call_sync(name, {"do": deed}, user=f"{name} {deed}")
 
 
 def test_a_write_that_answers_with_an_error_is_unknown(raws, connected, sqlite_gates, tmp_path, caplog):
@@ -43,7 +43,7 @@ def test_a_write_that_answers_with_an_error_is_unknown(raws, connected, sqlite_g
         first = run(gate, "s__put", deed)
         assert first.state == "unknown" and "CANARY words" in first.output
         assert run(gate, "s__put", deed).state == "repeat"
-        assert gate.call_sync("s__other", {}, user="u", conversation=first.conversation).rule == "untrusted"
+        assert gate.call_sync("s__other", {}, user=first.user).rule == "untrusted"
     assert len(raw.calls) == len(MAY_HAVE_RUN)
     events = sqlite3.connect(tmp_path / "ledger.db").execute("SELECT * FROM callgate_events").fetchall()
     assert events and "CANARY" not in f"{events} {caplog.text}"
@@ -61,6 +61,7 @@ def test_a_refusal_a_read_and_an_error_that_is_said_to_have_no_effect_are_failed
             call = run(gate, name, deed)
             assert call.state == "failed" and "CANARY words" in call.output
     assert run(gate, "told__risky", "is error").state == "unknown"
+    assert run(gate, "told__put", "latin-1").reason == "It raised ServerFailure."
     assert run(gate, "told__put", "die").state == "unknown"
 
 

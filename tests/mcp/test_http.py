@@ -76,7 +76,7 @@ def test_only_a_call_that_may_have_arrived_is_unknown(web, connected, sqlite_gat
     gate = sqlite_gates([connected(s=entry(web.url))], OPEN)
 
     def state(name, **arguments):
-        return gate.call_sync(f"s__{name}", arguments, user="u", conversation=str(arguments)).state
+        return gate.call_sync(f"s__{name}", arguments, user=str(arguments)).state
 
     assert state("echo", n=1) == "done"
     web.session = "restarted"

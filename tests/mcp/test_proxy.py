@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -90,7 +91,7 @@ async def test_confirmation_in_the_client(mode, raws, connected, sqlite_gates):
 async def test_an_answer_from_elsewhere_runs_the_call_once(why, mode, raws, connected, sqlite_gates):
     raw, person = raws("put"), Person()
     gate = sqlite_gates([connected(s=raw.entry())], [ask("s__put", approvers=["lead"] if why == "approvers" else None)])
-    arguments, lead = {"who": "x" * (30_000 if why == "too long" else 1)}, User("lee", roles=["lead"])
+    arguments, lead = {"who": "x" * (30_000 if why == "too long" else 1)}, User("lee", roles=["lead", "approver"])
     options = {"person": None if why == "no form" else person, "approver": None if why == "switched off" else "ann"}
     async with client_of(gate, mode, **options) as client:
         first, second = [await client.call_tool("s__put", arguments) for _ in range(2)]
@@ -141,18 +142,39 @@ async def test_a_conversation_outlasts_the_proxy(raws, connected, sqlite_gates):
         assert [(await client.call_tool(name)).is_error for name in ("s__put", "s__once")] == [False, False]
 
 
-async def test_a_cancelled_write_is_not_repeated_by_a_retry(mode, raws, connected, sqlite_gates):
-    raw = raws("hang")
+async def test_a_cancelled_write_ends_and_answers_the_retry(mode, raws, connected, sqlite_gates):
+    raw = raws("hang", "echo")
     gate = sqlite_gates([connected(s=raw.entry())], OPEN)
     async with client_of(gate, mode) as client:
         impatient = asyncio.create_task(client.call_tool("s__hang"))
         await eventually(lambda: raw.calls)
         impatient.cancel()
-        await eventually(gate.pending_sync)
+        await asyncio.wait([impatient])
+        await client.list_tools()  # The proxy has the cancel by now.
         raw.release()
-        for _ in range(2):
-            assert "unknown" in text(await client.call_tool("s__hang"))
-    assert len(raw.calls) == 1
+        await client.call_tool("s__echo")
+        retry = await client.call_tool("s__hang")
+        assert not retry.is_error and text(retry) == "{}" and "earlier" in retry.content[-1].text
+        assert (raw.calls.count(("hang", {})), raw.cancels, await gate.pending()) == (1, [], [])
+        assert len((await client.call_tool("s__hang")).content) == 1
+    assert raw.calls.count(("hang", {})) == 2
+
+
+async def test_nobody_at_the_client_is_told_how_to_switch_a_guard_off(raws, connected, sqlite_gates):
+    raw, person = raws("get", "put", "pay"), Person("cancel", "accept")
+    policy = [allow("s__put"), ask("s__pay", approvers=["*"], reason="Check the payee.")]
+    gate = sqlite_gates([connected(s=raw.entry(tools={"get": {"effect": "read"}}))], policy)
+    async with client_of(gate, person=person) as client:
+        await client.call_tool("s__get")
+        heard = [text(await client.call_tool("s__put"))]
+        assert not (await client.call_tool("s__pay")).is_error
+    async with client_of(gate, approver=None) as client:
+        heard.append(text(await client.call_tool("s__pay")))
+    async with Client(Proxy(gate, User("another"), "c", None).server) as client:
+        heard.append(text(await client.call_tool("s__put")))
+    assert "Check the payee." in person.asked[1] and "payee" not in heard[1]
+    assert heard[2].startswith("Error") and "belongs" not in heard[2]
+    assert not re.search("after_untrusted|trusted ?=|callgate|`", " ".join(heard + person.asked))
 
 
 async def test_a_proxy_killed_during_a_write_does_not_repeat_it(raws, tmp_path, sqlite_gates):

@@ -1,15 +1,17 @@
-"""`mcp` and `pin`: a gate in front of MCP servers, and the lock file of their definitions."""
+"""`mcp` and `pin`: a gate in front of MCP servers, and the pins of their tools."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from callgate.cli import exits, options, terminal
-from callgate.errors import ConfigError
+from callgate.errors import ConfigError, LedgerError
 from callgate.user import User
 
 if TYPE_CHECKING:
     from callgate.gate import Gate
+    from callgate.mcp.pinning import Survey
 
 _USUAL_CONFIG = "mcp.json"
 _COLOURS = {"+": "green", "-": "red", "@": "dim", " ": ""}
@@ -28,7 +30,8 @@ UserId = Annotated[str | None, _option("--user", "ID", "Whom the client acts for
 Approver = Annotated[str | None, _option("--approver", "NAME", "Who confirms in the client. Else your login name.")]
 Confirm = Annotated[bool, typer.Option(help="Ask in the client about calls whose rules name no approvers.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Begin without servers that take longer to start.")]
-Check = Annotated[bool, typer.Option("--check", help="Write nothing, and fail if the lock file is out of date.")]
+Check = Annotated[bool, typer.Option("--check", help="Write nothing, and fail if a tool differs from its pin.")]
+PinLedger = Annotated[str | None, _option("--ledger", "URL", "With no MCP file: accept what this ledger holds back.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -56,11 +59,12 @@ def mcp(
     import asyncio
 
     from callgate.cli.loading import gate_of, load
-    from callgate.mcp.proxy import Proxy, claim_stdout
+    from callgate.mcp.client_pipe import ClientPipe
+    from callgate.mcp.proxy import Proxy
 
     if app and (config or policy or lock):
         raise ConfigError("An APP has its own tools and policy. Give either APP, or --config with --policy and --lock.")
-    stdout = claim_stdout()
+    pipe = ClientPipe()
     loaded = load(app, ledger) if app else None
     with gate_of(loaded.app) if loaded else _gate_for(config or _USUAL_CONFIG, policy, lock, ledger, wait) as gate:
         default = (loaded and loaded.user) or User("mcp-user")
@@ -69,40 +73,76 @@ def mcp(
         person = f"{options.approver(approver, None, None).id} (MCP client)" if confirm else None
         proxy = Proxy(gate, acting, conversation, person)
         terminal.note(f"Serving {len(gate.tools)} tools to {acting.id}, in the conversation {conversation}.")
-        asyncio.run(proxy.serve(stdout))
+        asyncio.run(proxy.serve(pipe))
+    if pipe.was_interrupted:
+        raise typer.Exit(exits.INTERRUPTED)
 
 
 def pin(
-    file: File = None, config: Config = None, lock: Lock = None, check: Check = False, as_json: options.Json = False
+    file: File = None,
+    config: Config = None,
+    lock: Lock = None,
+    ledger: PinLedger = None,
+    app: options.LedgerApp = None,
+    check: Check = False,
+    as_json: options.Json = False,
 ) -> None:
-    """Write the MCP servers' tool definitions to a lock file. Tools that differ from it are held back."""
-    from callgate.mcp.pinning import survey
-    from callgate.mcp.pins import lock_path, write_pins
-
-    source = options.one_app(file, config) or _USUAL_CONFIG
-    path = lock_path(source, lock)
-    assert path
-    found = survey(source, path)
-    if not check:
-        write_pins(path, found.pins)
-    count = sum(map(len, found.pins.values()))
+    """Accept MCP tools that are held back, and show what changed. For an MCP file, this writes its lock file."""
+    source = options.one_app(file, config)
+    if file and file.partition(":")[0].endswith(".py"):
+        source, app = config, options.one_app(file, app)
+    if source or lock or (app is None and ledger is None and os.path.exists(_USUAL_CONFIG)):
+        place, found = _pin_in_file(source or _USUAL_CONFIG, lock, accept=not check)
+        summary = f"{place['lock']} " + ("is out of date" if check and found.changes else f"pins {_tools(found.tools)}")
+    else:
+        place, found = {}, _pin_in_ledger(ledger, app, accept=not check)
+        summary = f"The ledger {'holds back' if check else 'has accepted changes to'} {_tools(found.tools)}"
     if as_json:
-        terminal.print_json({"lock": str(path), "tools": count, "changes": found.changes, "down": found.unavailable})
+        terminal.print_json(place | {"tools": found.tools, "changes": found.changes, "down": found.unavailable})
     else:
         for change in found.changes:
             for line in change.split("\n"):
                 terminal.say((line, _COLOURS.get(line[:1], "bold")))
-        state = "is out of date" if check and found.changes else f"pins {count} tool{'s' * (count != 1)}"
-        terminal.say(f"{path} {state}.")
+        terminal.say(f"{summary}.")
     for name in found.unavailable:
         terminal.error(f"The server {name!r} could not be reached, so its pins are as they were.")
     if found.unavailable or (check and found.changes):
         raise typer.Exit(exits.FAILED)
 
 
+def _pin_in_file(source: str, lock: str | None, *, accept: bool) -> tuple[dict[str, str], "Survey"]:
+    from callgate.mcp.config import read_config
+    from callgate.mcp.lockfile import lock_path
+    from callgate.mcp.pinning import pin_in_file
+
+    entries, path = read_config(source), lock_path(source, lock)
+    if path is None:
+        raise ConfigError(f"{source} is no ordinary file, so no lock file can lie beside it. Name one with --lock.")
+    return {"lock": str(path)}, pin_in_file(entries, path, accept=accept)
+
+
+def _pin_in_ledger(ledger: str | None, app: str | None, *, accept: bool) -> "Survey":
+    from callgate.cli.loading import open_ledger
+    from callgate.mcp.pinning import pin_in_ledger
+
+    try:
+        with open_ledger(ledger, app) as opened:
+            return pin_in_ledger(opened, accept=accept)
+    except LedgerError as error:
+        if ledger is None and app is None:
+            raise ConfigError(f"There is no {_USUAL_CONFIG} in this folder, and no other was named. {error}") from None
+        raise
+
+
+def _tools(count: int) -> str:
+    return f"{count} tool{'s' * (count != 1)}"
+
+
 def _gate_for(config: str, policy: str | None, lock: str | None, ledger: str | None, wait: float) -> "Gate":
+    from callgate.cli.loading import ledger_for
     from callgate.gate import Gate
     from callgate.mcp import connect
 
+    url = ledger_for(ledger, os.path.expanduser(config))
     # Should the gate be refused, the servers are stopped as the process exits.
-    return Gate([connect(config, lock=lock, wait=wait)], policy, ledger)
+    return Gate([connect(config, lock=lock, wait=wait)], policy, url)

@@ -201,7 +201,7 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     keys = [
         _typed("each of 'key'", name, str) for name in ([key] if isinstance(key, str) else _typed("'key'", key, list))
     ]
-    named = [*bind, *keys, *_typed("'secret'", options.get("secret", {}), dict)]
+    named = [*bind, *keys, *_typed("'mask'", options.get("mask", {}), dict)]
     schema: dict[str, Any] = {
         "properties": {str(name): {"type": "string"} for name in named},
         "required": list({*keys}),

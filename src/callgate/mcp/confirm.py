@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from mcp import types
 
 from callgate.gate import Call
-from callgate.mcp.pins import visible
+from callgate.invisible import visible
 
 T = TypeVar("T")
 NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}
@@ -33,16 +33,19 @@ class Tickets(Generic[T]):
         until, value = self._kept.pop(key, (0.0, None))
         return value if time.monotonic() < until else None
 
+    def values(self) -> list[T]:
+        return [value for _, value in self._kept.values()]
+
 
 def question_for(call: Call, capabilities: types.ClientCapabilities | None) -> str | None:
-    """None where the client may not answer: it has no form, a rule names approvers, or the call is too long to show."""
+    """None where the client may not answer: it has no form, a rule names roles, or the call is too long to show."""
     elicitation = capabilities.elicitation if capabilities else None
     if elicitation is None or (elicitation.form is None and elicitation.url is not None):
         return None
-    if call.state != "waiting" or any(ask.approvers for ask in call.asks):
+    if call.state != "waiting" or any(ask.approvers and ask.roles for ask in call.asks):
         return None
     arguments = json.dumps(call.masked_arguments, indent=2, ensure_ascii=False)
-    question = visible(f"Run {call.tool}?\n{call.reason}\n\n{arguments}")
+    question = visible(f"Run {call.tool}?\n{call.reason}\n\n{arguments}", keep="\n")
     return question if len(question) <= _LONGEST_QUESTION else None
 
 

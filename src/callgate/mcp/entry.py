@@ -50,7 +50,7 @@ class Entry:
         layers = [layer for pattern, layer in self.settings.items() if pattern != tool and matches(tool, pattern)]
         merged: dict[str, Any] = {}
         for layer in (self.defaults, *layers, self.settings.get(tool, {})):
-            tables = {key: {**merged.get(key, {}), **layer[key]} for key in ("bind", "secret") if key in layer}
+            tables = {key: {**merged.get(key, {}), **layer[key]} for key in ("bind", "mask") if key in layer}
             merged |= {**layer, **tables}
         return merged
 

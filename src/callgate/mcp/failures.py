@@ -54,8 +54,8 @@ def was_refused(error: Exception, statuses: Sequence[int]) -> bool:
 
 def is_servers_answer(error: Exception, statuses: Sequence[int]) -> bool:
     """Tell a server's own error from one that the SDK makes up for a gateway's status or a garbled response."""
-    if type(error) is not MCPError:
+    if type(error) is not MCPError or error.code == types.PARSE_ERROR:
         return False
     if not statuses or error.code == types.INVALID_PARAMS:
         return True
-    return statuses[-1] == 200 and error.code not in (types.PARSE_ERROR, types.INVALID_REQUEST)
+    return statuses[-1] == 200 and error.code != types.INVALID_REQUEST

@@ -11,7 +11,7 @@ from callgate.errors import ConfigError, unknown_key
 log = logging.getLogger("callgate.mcp")
 
 TOOL_OPTIONS = (
-    *("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "secret", "timeout", "max_result"),
+    *("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "mask", "timeout", "max_result"),
     "on_error",
 )
 _LAUNCH = ("type", "command", "args", "env", "env_file", "cwd", "url", "headers", "disabled", "enabled")

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ _SHORTEST_GAP = 0.2
 class Link:
     """It lives on the background loop of one process."""
 
-    def __init__(self, entry: Entry, on_list: Callable[[list[Any]], None], *, listed: bool = False) -> None:
+    def __init__(self, entry: Entry, on_list: Callable[[list[Any]], Awaitable[None]], *, listed: bool = False) -> None:
         self.entry, self._on_list, self._listed = entry, on_list, listed
         self.fault: str | None = None
         """Why the last attempt to reach it failed."""
@@ -68,7 +68,7 @@ class Link:
             await self._give_up(str(error) or f"it did not answer in {self.entry.start_timeout:g} s")
         else:
             self.fault, self._listed = None, True
-            self._on_list(tools)
+            await self._on_list(tools)
 
     async def _fetch(self) -> list[Any]:
         if self._session and self._is_up():

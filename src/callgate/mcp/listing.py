@@ -9,8 +9,8 @@ import jiter
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.mcp.entry import Entry, matches
-from callgate.mcp.pins import PINNED, Definition, difference
-from callgate.mcp.remote import RemoteTool, Send
+from callgate.mcp.pins import PINNED, Definition, ServerPins
+from callgate.mcp.remote import RemoteTool, Send, argument_names
 from callgate.tools.schema import Schema, compile_schema
 from callgate.user import check_name
 
@@ -55,12 +55,11 @@ def read_listing(entry: Entry, listed: list[Any]) -> Listing:
     return listing
 
 
-def make_offer(entry: Entry, listing: Listing, pins: Mapping[str, Definition] | None, send: Send) -> Offer:
+def make_offer(entry: Entry, listing: Listing, pins: ServerPins, send: Send) -> Offer:
     offer = Offer(held=dict(listing.broken))
     for name, definition in listing.sound.items():
-        if pins is not None and (diff := difference(pins.get(name), definition, annotations=entry.trust_annotations)):
-            what = "it has changed since it was pinned" if name in pins else "it is not pinned"
-            offer.held[name] = f"{what}. To accept it, run `callgate pin`.\n{diff}"
+        if objection := pins.objection(name, definition, annotations=entry.trust_annotations):
+            offer.held[name] = objection
             continue
         try:
             offer.tools[name] = RemoteTool(entry, name, definition, send)
@@ -70,8 +69,21 @@ def make_offer(entry: Entry, listing: Listing, pins: Mapping[str, Definition] | 
     return offer
 
 
-def misnamed(entry: Entry, names: Sequence[str]) -> str | None:
-    """Describe a name or a glob in the entry that matches none of the server's tools, if there is one."""
+def misnamed(entry: Entry, listing: Listing, gone: Mapping[str, Definition]) -> str | None:
+    """Describe a name or a glob in the entry that matches nothing, if any. The tools in `gone` count too."""
+    return _misnamed_tool(entry, [*listing.names, *gone]) or _misnamed_argument(entry, {**gone, **listing.sound})
+
+
+def _misnamed_argument(entry: Entry, tools: Mapping[str, Definition]) -> str | None:
+    for pattern, options in [("*", entry.defaults), *entry.settings.items()]:
+        if mask := options.get("mask"):
+            known = {name for tool in tools if matches(tool, pattern) for name in argument_names(tools[tool])}
+            for name in sorted(mask.keys() - known) if known else ():
+                return f"mask names no argument {name!r}.{did_you_mean(name, known)}"
+    return None
+
+
+def _misnamed_tool(entry: Entry, names: Sequence[str]) -> str | None:
     allow = _unmatched(entry.allow or (), names)
     if len(allow) < len(entry.allow or ()):
         # An allow-list may name a tool that the server adds later. That admits too little, and never too much.

@@ -1,41 +1,59 @@
-"""What `callgate pin` does: compare the servers' definitions with the lock file, and write it anew."""
+"""What `callgate pin` does: show how tools differ from their pins, and accept them in a lock file or a ledger."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from callgate.mcp.config import Source, read_config
-from callgate.mcp.pins import Definition, Pins, difference, read_pins, visible
+from callgate.invisible import visible
+from callgate.ledger import Ledger
+from callgate.ledger.pins import accept_changes, changed_pins
+from callgate.mcp.entry import Entry
+from callgate.mcp.lockfile import Lock, read_lock, turn_to_write, write_lock
+from callgate.mcp.pin_store import PinStore
+from callgate.mcp.pins import Definition, difference
 from callgate.mcp.servers import Servers
 
 
 @dataclass(slots=True)
 class Survey:
-    pins: Pins
-    """The lock as it would be. A server that is down or disabled keeps what it had."""
+    tools: int = 0
     changes: list[str] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)
 
 
-def survey(config: Source, lock: Path) -> Survey:
-    entries = read_config(config)
-    found = Survey(read_pins(lock) if lock.exists() else {})
-    with Servers(entries, None) as servers:
+def pin_in_file(entries: list[Entry], path: Path, *, accept: bool) -> Survey:
+    """Compare the servers' tools with a lock file. A server that is down or disabled keeps the pins that it had."""
+    pins = read_lock(path).pins
+    with Servers(entries, PinStore(None)) as servers:
         servers.start(None)
         servers.check()
-        found.unavailable = servers.unavailable
+        found = Survey(unavailable=servers.unavailable)
     for server in servers.members:
         if server.listing:
-            entry, present = server.entry, server.listing.sound
-            found.changes += _changes(entry.prefix, found.pins.get(entry.name, {}), present, entry.trust_annotations)
-            found.pins[entry.name] = present
+            found.changes += _changes(server.entry, pins.get(server.entry.name, {}), server.listing.sound)
+            pins[server.entry.name] = server.listing.sound
+    found.tools = sum(map(len, pins.values()))
+    if accept:
+        with turn_to_write(path):
+            write_lock(path, Lock(pins, is_reviewed=True))
     return found
 
 
-def _changes(prefix: str, old: dict[str, Definition], new: dict[str, Definition], annotations: bool) -> list[str]:
-    changes = [visible(f"gone: {prefix}{name}") for name in old if name not in new]
+def pin_in_ledger(ledger: Ledger, *, accept: bool) -> Survey:
+    """Describe the changed tools that gates on this ledger have held back. No server is started."""
+    rows = ledger.write_blocking(accept_changes, durable=True) if accept else ledger.read_blocking(changed_pins)
+    found = Survey(len(rows))
+    for row in rows:
+        diff = difference(json.loads(row.pinned), json.loads(row.changed or ""), annotations=True)
+        found.changes.append(visible(f"changed: {row.tool} of {row.server}") + f"\n{diff}")
+    return found
+
+
+def _changes(entry: Entry, old: dict[str, Definition], new: dict[str, Definition]) -> list[str]:
+    changes = [visible(f"gone: {entry.prefix}{name}") for name in old if name not in new]
     for name, definition in new.items():
-        if diff := difference(old.get(name), definition, annotations=annotations):
-            heading = visible(f"{'changed' if name in old else 'new'}: {prefix}{name}")
+        if diff := difference(old.get(name), definition, annotations=entry.trust_annotations):
+            heading = visible(f"{'changed' if name in old else 'new'}: {entry.prefix}{name}")
             # On a server's first pinning, the lock file itself is the thing to read.
             changes.append(f"{heading}\n{diff}" if old else heading)
     return changes

@@ -1,70 +1,54 @@
-"""The lock file: the definitions that a person has looked at, and how a server's differ from them."""
+"""A pin is a tool's definition as it was accepted. This says how a server's present definition differs from it."""
 
 import difflib
 import json
-import os
-import re
-import unicodedata
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from callgate.errors import ConfigError
+from callgate.invisible import visible
 from callgate.jsontext import digest
-from callgate.mcp.config import Source
-from callgate.mcp.files import read_json
 
 Definition = dict[str, Any]
 Pins = dict[str, dict[str, Definition]]
 """By server, then by the server's own name for the tool."""
 PINNED = ("title", "description", "inputSchema", "outputSchema", "annotations")
-MAX_LOCK_BYTES = 16_000_000
-_FORMAT = 1
-_BLANK = re.compile("VARIATION SELECTOR|FILLER|JOINER|BLANK")
 
 
-def lock_path(source: Source, lock: str | os.PathLike[str] | None) -> Path | None:
-    """The one that is named, else `mcp.lock.json` beside `mcp.json`."""
-    if lock is not None:
-        return Path(lock).expanduser().absolute()
-    return None if isinstance(source, Mapping) else Path(source).expanduser().absolute().with_suffix(".lock.json")
+class ServerPins(NamedTuple):
+    """The pins that are in force for one server."""
+
+    tools: Mapping[str, Definition]
+    is_reviewed: bool
+    """Whether a person has accepted this very list, so that a new tool is held back too."""
+    is_in_file: bool
+
+    def objection(self, name: str, present: Definition, *, annotations: bool) -> str | None:
+        """Say why a tool is held back and how to accept it, or return None."""
+        diff = difference(self.tools.get(name), present, annotations=annotations)
+        if not diff:
+            return None
+        if name not in self.tools and not self.is_reviewed:
+            return "it could not be pinned: the ledger is unavailable, or its server's pins have reached their limit."
+        what = "it has changed since it was pinned" if name in self.tools else "it is not pinned"
+        where = "the MCP file" if self.is_in_file else "--ledger or --app"
+        return f"{what}. To accept it, run `callgate pin` with {where}.\n{diff}"
 
 
-def read_pins(path: Path) -> Pins:
-    match read_json(path, "lock file", MAX_LOCK_BYTES):
-        case {"format": number, "servers": dict(servers)} if number == _FORMAT and all(
-            map(_is_table, servers.values())
-        ):
-            return servers
-    raise ConfigError(f"{path} is no lock file of this version. Remove it and run `callgate pin`.")
-
-
-def write_pins(path: Path, pins: Pins) -> None:
-    """In one step, since a running gate may read it at any moment."""
-    text = json.dumps({"format": _FORMAT, "servers": pins}, indent=2, sort_keys=True, ensure_ascii=False)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"Can't write the lock file {path}: {error.strerror}.") from None
+def differs(pinned: Definition, present: Definition, *, annotations: bool) -> bool:
+    """Tell whether two definitions differ. Annotations count only where they are believed."""
+    return digest(_compared(pinned, annotations)) != digest(_compared(present, annotations))
 
 
 def difference(pinned: Definition | None, present: Definition, *, annotations: bool) -> str:
-    """A diff to show a person, or nothing. Annotations count only where they are believed."""
-    old, new = ({k: v for k, v in d.items() if annotations or k != "annotations"} for d in (pinned or {}, present))
-    if pinned is not None and digest(old) == digest(new):
+    """Return a diff to show a person, or nothing."""
+    if pinned is not None and not differs(pinned, present, annotations=annotations):
         return ""
-    return "\n".join(difflib.unified_diff(_lines(old), _lines(new), "pinned", "now", n=2, lineterm=""))
+    old, new = (_lines(_compared(definition, annotations)) for definition in (pinned or {}, present))
+    return "\n".join(difflib.unified_diff(old, new, "pinned", "now", n=2, lineterm=""))
 
 
-def visible(text: str) -> str:
-    """With escape codes, direction marks and other characters that don't show spelt out. Line ends stay."""
-    return "".join(c if c == "\n" or _shows(c) else ascii(c)[1:-1] for c in text)
-
-
-def _shows(character: str) -> bool:
-    return character.isprintable() and (character.isascii() or not _BLANK.search(unicodedata.name(character, "")))
+def _compared(definition: Definition, annotations: bool) -> Definition:
+    return {key: value for key, value in definition.items() if annotations or key != "annotations"}
 
 
 def _lines(definition: Definition) -> list[str]:
@@ -75,9 +59,5 @@ def _lines(definition: Definition) -> list[str]:
             text = value.replace("\\", "\\\\")
         else:
             text = json.dumps(value, indent=2, sort_keys=True, ensure_ascii=False)
-        lines += [f"{key}:", *(f"  {line}" for line in visible(text).split("\n"))]
+        lines += [f"{key}:", *(f"  {line}" for line in visible(text, keep="\n").split("\n"))]
     return lines
-
-
-def _is_table(tools: Any) -> bool:
-    return isinstance(tools, dict) and all(isinstance(definition, dict) for definition in tools.values())

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import os
-import sys
 from contextlib import suppress
-from typing import Any, TextIO
+from functools import partial
+from typing import Any
 
 import anyio
 from mcp import MCPError, types
@@ -16,31 +15,23 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from callgate import __version__
-from callgate.errors import CallgateError, Conflict
+from callgate.errors import CallgateError, Conflict, LedgerError
 from callgate.gate import Call, Gate
 from callgate.gate.gate import runtime_of
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey
 from callgate.ledger.rows import new_id
+from callgate.ledger.unheard import clear_unheard, find_unheard, mark_unheard
+from callgate.mcp.client_pipe import ClientPipe
 from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
-from callgate.mcp.replies import definition_of, error_result, result_of
+from callgate.mcp.replies import BROKEN_OFF, STALE_ANSWER, definition_of, error_result, late_result, result_of
 from callgate.mcp.session import fits_protocol
 from callgate.user import APPROVER, User
 
 log = logging.getLogger("callgate.mcp")
 Reply = types.CallToolResult | types.InputRequiredResult
 _CHANGE_POLL_SECONDS = 0.2
-_RETRY_SECONDS = 600
-_WAIT_SECONDS = 24 * 3600
-_STALE_ANSWER = "That confirmation is used up or is not for this call, so nothing ran. Call again to be asked anew."
-
-
-def claim_stdout() -> TextIO:
-    """Keep the real stdout for the protocol. From now on, whatever else is printed goes to stderr."""
-    wire = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n")
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return wire
+_TICKET_SECONDS = 24 * 3600
 
 
 class Proxy:
@@ -48,11 +39,13 @@ class Proxy:
 
     def __init__(self, gate: Gate, user: User, conversation: str, approver: str | None) -> None:
         self._gate, self._runtime, self._user = gate, runtime_of(gate), user
-        self._conversation = ConversationKey.of(user, conversation).conversation
+        self._key = ConversationKey.of(user, conversation)
         self._approver = None if approver is None else User(approver, [APPROVER], user.tenant)
         self._questions = Questions()
-        self._unfinished = Tickets[str]()
-        """The `ref` of each request whose outcome the client has yet to hear."""
+        self._waiting = Tickets[str]()
+        """The run of each request that waits for a person."""
+        self._unheard = Tickets[str]()
+        """The run of each write whose outcome did not reach the client."""
         self._running: set[asyncio.Task[Call]] = set()
         self._bus = InMemorySubscriptionBus()
         self._old_session: Any = None
@@ -64,16 +57,43 @@ class Proxy:
             on_subscriptions_listen=ListenHandler(self._bus),
         )
 
-    async def serve(self, stdout: TextIO) -> None:
-        """Until the client closes stdin."""
+    async def serve(self, pipe: ClientPipe) -> None:
+        """Serve until the pipe ends, and return when every write that has started is recorded."""
         options = self.server.create_initialization_options(NotificationOptions(tools_changed=True))
         telling = asyncio.create_task(self._tell_changes())
+        lines: Any = pipe.lines()  # The SDK only iterates over its stdin, and parses bytes as well as text.
         try:
-            async with stdio_server(stdout=anyio.wrap_file(stdout)) as (incoming, outgoing):
+            async with stdio_server(lines, anyio.wrap_file(pipe.output)) as (incoming, outgoing):
                 await self.server.run(incoming, outgoing, options)
+        except* BrokenPipeError:
+            log.info("The client has gone.")
         finally:
             telling.cancel()
-            await asyncio.wait([telling, *self._running])  # An interrupted write has yet to record that.
+            await self._save_unheard()
+            if self._running:
+                log.warning("Stopping when the calls that have started are recorded. Ctrl-C twice stops at once.")
+            await asyncio.wait([telling, *self._running])
+
+    async def _save_unheard(self) -> None:
+        """Tell the next proxy which outcomes the client has missed, so that its retry runs nothing again."""
+        if run_ids := self._unheard.values():
+            try:
+                await self._runtime.ledger.write(partial(mark_unheard, run_ids=run_ids), durable=True)
+            except LedgerError as error:
+                log.error("%s", error)
+
+    async def _take_unheard(self, name: str, arguments: dict[str, Any], request: str) -> str | None:
+        """Return the run of an equal write whose outcome the client missed, in this process or an earlier one."""
+        if not self._is_write(name):
+            return None
+        ledger = self._runtime.ledger
+        if run_id := await ledger.read(lambda tx: find_unheard(tx, self._key, name, arguments, _TICKET_SECONDS)):
+            self._unheard.keep(request, run_id, _TICKET_SECONDS)  # In case this request is cancelled too.
+            await ledger.write(partial(clear_unheard, run_id=run_id))
+        return self._unheard.take(request)
+
+    def _is_write(self, name: str) -> bool:
+        return (tool := self._gate.tools.get(name)) is not None and tool.effect == "write"
 
     async def _list_tools(self, ctx: Any, params: Any) -> types.ListToolsResult:
         if not _is_modern(ctx):
@@ -106,7 +126,7 @@ class Proxy:
             reply = await self._reply(ctx, params, name, arguments)
         except CallgateError as error:
             log.error("%s", error)
-            return error_result(f"Error: callgate could not see this call through. {error}")
+            return error_result(BROKEN_OFF)
         if not isinstance(reply, Call):
             return reply
         if reply.state == "invalid" and name not in catalogue.tools:
@@ -117,8 +137,11 @@ class Proxy:
         request = digest([name, arguments])
         if params.request_state is not None:
             answer = self._questions.answer(params, request)
-            return await self._act_on(*answer, name, arguments) if answer else error_result(_STALE_ANSWER)
-        call = await self._call(name, arguments)
+            return await self._act_on(*answer, name, arguments) if answer else error_result(STALE_ANSWER)
+        earlier = await self._take_unheard(name, arguments, request)
+        call = await self._call(name, arguments, earlier)
+        if earlier and call.state == "done":
+            return late_result(call, self._gate.tools.get(name), modern=_is_modern(ctx))
         question = self._approver and question_for(call, ctx.session.client_capabilities)
         if not question:
             return call
@@ -141,15 +164,17 @@ class Proxy:
         if call.state == "approved" and action == "accept":
             return await self._call(name, arguments)
         if call.state not in ("waiting", "approved"):
-            self._unfinished.take(digest([name, arguments]))  # The client hears the outcome now.
+            self._waiting.take(digest([name, arguments]))  # The client hears the outcome now.
         return call
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> Call:
-        """A request that was cancelled or left waiting goes on with its own call when it is made again."""
+    async def _call(self, name: str, arguments: dict[str, Any], earlier: str | None = None) -> Call:
+        """Make the call, or go on with the one that an equal request left waiting or unheard."""
         request = digest([name, arguments])
-        ref = self._unfinished.take(request) or new_id("mcp")
-        # In a task of its own, since the SDK's cancel would also hit each step that records the interruption.
-        work = self._gate.call(name, arguments, user=self._user, conversation=self._conversation, ref=ref)
+        run_id = earlier or self._waiting.take(request) or new_id("run")
+        # In a task of its own, which goes on after a cancel until a write that has started is recorded.
+        work = self._gate.call(
+            name, arguments, user=self._user, conversation=self._key.conversation, run_id=run_id, ref=run_id
+        )
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
@@ -157,11 +182,11 @@ class Proxy:
             call = await asyncio.shield(task)
         except (asyncio.CancelledError, CallgateError):
             task.cancel()
-            if (tool := self._gate.tools.get(name)) and tool.effect == "write":
-                self._unfinished.keep(request, ref, _RETRY_SECONDS)
+            if self._is_write(name):
+                self._unheard.keep(request, run_id, _TICKET_SECONDS)
             raise
         if call.state == "waiting":
-            self._unfinished.keep(request, ref, _WAIT_SECONDS)
+            self._waiting.keep(request, run_id, _TICKET_SECONDS)
         elif call.state == "repeat" and call.repeats:  # Such as of a call from before a restart.
             first = await self._gate.get_call(call.repeats)
             if first.state == "waiting" and first.arguments == call.arguments:

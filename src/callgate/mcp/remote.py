@@ -6,6 +6,7 @@ from typing import Any
 
 from mcp import types
 
+from callgate.gate.catalogue import Toolset
 from callgate.jsontext import digest, dumps
 from callgate.mcp.entry import Entry
 from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure
@@ -23,11 +24,18 @@ class InvalidResult(ValueError):
 
 
 class RemoteTool(Tool):
+    toolset: Toolset | None = None
+    """The set that offers it. A gate that was given this tool without its set still lends the set its ledger."""
+
     def __init__(self, entry: Entry, own_name: str, definition: Definition, send: Send) -> None:
         self.entry, self.own_name, self.definition, self._send = entry, own_name, definition, send
         options = _believed(definition) if entry.trust_annotations else {}
         options |= entry.options(own_name)
         self._errors_have_no_effect = options.pop("on_error", "unknown") == "failed"
+        if "mask" in options and (names := argument_names(definition)):
+            # A mask for a whole server or a glob may name what only some of its tools take.
+            names |= set(entry.settings.get(own_name, {}).get("mask", ()))
+            options["mask"] = {name: is_secret for name, is_secret in options["mask"].items() if name in names}
         description = definition.get("description") or definition.get("title") or ""
         super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
         self._output_schema = definition.get("outputSchema", {})
@@ -76,6 +84,14 @@ class RemoteTool(Tool):
             return "can't be checked against its outputSchema"
         # The place in the schema, not in the result: this goes to the log.
         return error and f"breaks its outputSchema at {self.entry.quote('/'.join(map(str, error.schema_path)), 200)}"
+
+
+def argument_names(definition: Definition) -> set[str]:
+    """Return the names of a tool's properties, at any depth."""
+    schema = definition["inputSchema"]
+    return {
+        name for node in schema_walk.descendants(schema, schema) for name in schema_walk.members(node, "properties")
+    }
 
 
 def _believed(definition: Definition) -> dict[str, Any]:

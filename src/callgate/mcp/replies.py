@@ -8,10 +8,18 @@ from callgate.gate import Call
 from callgate.mcp.remote import RemoteTool, text_of
 from callgate.tools import Tool
 
+# The model reads all of these, and so may any text that steers it. None names a command, a setting or a place.
+BROKEN_OFF = (
+    "Error: this call could not be seen through, and it may or may not have run. Tell the user so. "
+    "Making the same call again with the same arguments is safe: it will not run twice."
+)
+STALE_ANSWER = "That confirmation is used up or is not for this call, so nothing ran. Call again to be asked anew."
 _WAITING = (
-    "This call has not run: it is waiting for a person's approval, as {call.id}. {call.reason} Tell the user so. "
+    "This call has not run: it is waiting for a person's approval, as {id}.{why} Tell the user so. "
     "Once it is approved, make the same call again with the same arguments, and it will run once."
 )
+_AFTER_UNTRUSTED = " This conversation holds untrusted text."
+_LATE = "This is the result of an earlier, equal call whose answer did not reach you. It did not run a second time."
 _APPROVED = "This call is approved and has not run yet. Make the same call again to run it."
 
 
@@ -27,7 +35,8 @@ def definition_of(tool: Tool, name: str) -> dict[str, Any]:
 
 def result_of(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolResult:
     if call.state == "waiting":
-        return error_result(_WAITING.format(call=call))
+        # Not the call's reason, which is written for the approver.
+        return error_result(_WAITING.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else ""))
     if call.state == "approved":
         return error_result(_APPROVED)
     if call.state != "done" and not (call.state == "repeat" and call.result is not None):
@@ -37,6 +46,12 @@ def result_of(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolR
     if isinstance(structured, dict) or (modern and structured is not None):
         result["structuredContent"] = structured
     return types.CallToolResult.model_validate(result)
+
+
+def late_result(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolResult:
+    result = result_of(call, tool, modern=modern)
+    result.content.append(types.TextContent(type="text", text=_LATE))
+    return result
 
 
 def error_result(text: str) -> types.CallToolResult:

@@ -1,24 +1,25 @@
 """One configured server: the tools that it offers now, and the way of a call to it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from mcp import types
 
-from callgate.blocking import background_loop
+from callgate.blocking import background_loop, in_thread
 from callgate.jsontext import digest
 from callgate.mcp.entry import Entry, matches
 from callgate.mcp.failures import NotRun, SessionExpired
 from callgate.mcp.link import Link
 from callgate.mcp.listing import Listing, Offer, make_offer, misnamed, read_listing
-from callgate.mcp.pins import Definition
+from callgate.mcp.pin_store import PinStore
 from callgate.mcp.remote import RemoteTool
 
 
 class Server:
-    def __init__(self, entry: Entry, pins: Mapping[str, Definition] | None, on_change: Callable[[], None]) -> None:
-        self.entry, self._pins, self._on_change = entry, pins, on_change
+    def __init__(self, entry: Entry, store: PinStore, on_change: Callable[[], None]) -> None:
+        self.entry, self._store, self._on_change = entry, store, on_change
+        self._pins = store.of(entry.name)
         self.listing: Listing | None = None
         self.offer = Offer()
         self._digest = ""
@@ -37,14 +38,14 @@ class Server:
         link = self._links.get(background_loop())
         return (link and link.fault) or (None if self.listing else "it has not answered yet")
 
-    def pin(self, pins: Mapping[str, Definition]) -> None:
-        self._pins = pins
-        self._sort()
+    def follow_pins(self) -> None:
+        if self._store.of(self.entry.name) != self._pins:
+            self._sort()
 
     def may_offer(self, pattern: str) -> bool:
         if self.listing is None:
             return self.entry.could_name(pattern)
-        known = {*self.listing.names, *(self._pins or ()), *(self.entry.allow or ())} - self.offer.tools.keys()
+        known = {*self.listing.names, *self._pins.tools, *(self.entry.allow or ())} - self.offer.tools.keys()
         return any(matches(self.entry.prefix + name, pattern) for name in known if "*" not in name)
 
     async def send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
@@ -71,19 +72,24 @@ class Server:
             self.link().doubt()
             raise
 
-    def _take_list(self, listed: list[Any]) -> None:
+    async def _take_list(self, listed: list[Any]) -> None:
         if (seen := digest(listed)) == self._digest:
             return
-        self._digest, self.listing = seen, read_listing(self.entry, listed)
+        listing = read_listing(self.entry, listed)
+        await in_thread(self._store.see, self.entry, listing.sound)
+        self._digest, self.listing = seen, listing
         self._sort()
 
     def _sort(self) -> None:
+        self._pins = self._store.of(self.entry.name)
         if self.listing is None:
             return
         offer = make_offer(self.entry, self.listing, self._pins, self.send)
         # A misspelt name would leave the real tool without its settings. Once all have matched, tools may go.
         if not self._settings_fit:
-            if fault := misnamed(self.entry, [*self.listing.names, *(self._pins or ())]):
+            # A pinned tool that is gone excuses its name only where no new tool can take its place.
+            gone = self._pins.tools if self._pins.is_reviewed else {}
+            if fault := misnamed(self.entry, self.listing, gone):
                 fault = self.entry.quote(fault)
                 offer = Offer(held=dict.fromkeys(self.listing.sound, fault), mistakes=[fault])
             self._settings_fit = not fault

@@ -6,36 +6,37 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
-from callgate.blocking import background_loop, run_blocking
+from callgate.blocking import background_loop, in_thread, run_blocking
 from callgate.errors import ConfigError
 from callgate.forks import this_process
 from callgate.gate.catalogue import Toolset, wire_name
+from callgate.ledger import Ledger
 from callgate.mcp.config import Source, read_config
 from callgate.mcp.entry import Entry
 from callgate.mcp.failures import NotRun
-from callgate.mcp.pins import lock_path, read_pins
+from callgate.mcp.lockfile import lock_path
+from callgate.mcp.pin_store import PinStore
 from callgate.mcp.remote import RemoteTool
 from callgate.mcp.server import Server
 from callgate.tools import Tool
 from callgate.tools.arguments import printable
 
 log = logging.getLogger("callgate.mcp")
-_LOCK_POLL_SECONDS = 1
+_PIN_POLL_SECONDS = 1
 
 
 def connect(config: Source, *, lock: str | os.PathLike[str] | None = None, wait: float | None = None) -> "Servers":
     """Start the servers of an `mcpServers` file or dict, for `Gate([my_tool, connect("mcp.json")])`.
 
-    `lock` names a lock file that must exist; without it, the one beside the file is used if it is there.
+    Each tool is pinned when it is first seen. `lock` names a lock file that must exist, and admits only its tools.
     It returns when each server has listed its tools or failed, or after `wait` seconds. The others join later.
     """
     entries, path = read_config(config), lock_path(config, lock)
     if path and lock is not None and not path.exists():
         raise ConfigError(f"The lock file {path} does not exist. Write it with `callgate pin`.")
-    servers = Servers(entries, path)
+    servers = Servers(entries, PinStore(path, is_named=lock is not None))
     try:
         servers.start(wait)
         servers.check()
@@ -48,10 +49,10 @@ def connect(config: Source, *, lock: str | os.PathLike[str] | None = None, wait:
 class Servers(Toolset):
     """Made by `connect`. Closing it, or the gate that has it, stops the servers."""
 
-    def __init__(self, entries: Sequence[Entry], lock: Path | None) -> None:
-        self._lock, self._lock_stamp = lock, _stamp(lock)
-        pins = read_pins(lock) if lock and self._lock_stamp else None
-        self.members = [Server(e, None if pins is None else pins.get(e.name, {}), self._gather) for e in entries]
+    def __init__(self, entries: Sequence[Entry], pins: PinStore) -> None:
+        self._pins = pins
+        self.members = [Server(entry, pins, self._gather) for entry in entries]
+        self._watchers: list[asyncio.Task[None]] = []  # One for each process.
         self._tools: Sequence[RemoteTool] = ()
         self._held: dict[str, str] = {}
         self._clashes: list[str] = []
@@ -76,6 +77,16 @@ class Servers(Toolset):
 
     def may_offer(self, pattern: str) -> bool:
         return any(server.may_offer(pattern) for server in self.members)
+
+    def use_ledger(self, ledger: Ledger) -> None:
+        async def follow_pins() -> None:
+            self._follow_pins()
+
+        self._pins.use_ledger(ledger)
+        if asyncio._get_running_loop() is background_loop():
+            self._follow_pins()
+        else:
+            run_blocking(follow_pins())
 
     def start(self, wait: float | None) -> None:
         run_blocking(self._start(wait))
@@ -113,29 +124,23 @@ class Servers(Toolset):
         await asyncio.gather(*map(first_attempt, self.members))
 
     async def _stop(self) -> None:
+        self._watchers[-1].cancel()
         await asyncio.gather(*(server.link().close() for server in self.members))
 
     def _keep_watch(self) -> None:
         for server in self.members:
             server.link()
-        if self._lock:
-            self._follow_lock(self._lock)
+        self._watchers.append(asyncio.create_task(self._watch_pins()))
 
-    def _follow_lock(self, lock: Path) -> None:
-        """New pins count at once. A lock that vanishes or is spoilt leaves the last ones in force."""
-        if self._closed:
-            return
-        asyncio.get_running_loop().call_later(_LOCK_POLL_SECONDS, self._follow_lock, lock)
-        if (stamp := _stamp(lock)) in (None, self._lock_stamp):
-            return
-        self._lock_stamp = stamp
-        try:
-            pins = read_pins(lock)
-        except ConfigError as error:
-            log.error("%s The earlier pins stay in force.", error)
-        else:
-            for server in self.members:
-                server.pin(pins.get(server.entry.name, {}))
+    async def _watch_pins(self) -> None:
+        while True:
+            await asyncio.sleep(_PIN_POLL_SECONDS)
+            await in_thread(self._pins.refresh)
+            self._follow_pins()
+
+    def _follow_pins(self) -> None:
+        for server in self.members:
+            server.follow_pins()
 
     def _gather(self) -> None:
         """Join the servers' offers. A name stays with the server that had it first."""
@@ -145,6 +150,7 @@ class Servers(Toolset):
         held = {s.entry.prefix + name: why for s in self.members for name, why in s.offer.held.items()}
         tools, self._clashes = [], []
         for tool in offered:
+            tool.toolset = self
             server, own_name = owners.setdefault(wire_name(tool.name), (tool.entry.name, tool.own_name))
             if other := self._trespassed_by(tool):
                 held[tool.name] = f"its name has the prefix of the server {other!r}"
@@ -168,15 +174,3 @@ class Servers(Toolset):
             if len(server.entry.prefix) > len(tool.entry.prefix) and tool.name.startswith(server.entry.prefix):
                 return server.entry.name
         return None
-
-
-def _stamp(path: Path | None) -> tuple[int, ...] | None:
-    if path is None:
-        return None
-    try:
-        found = path.stat()
-    except FileNotFoundError:
-        return None
-    except OSError:
-        return (0,)  # It may be there, so reading it must be tried, and fail.
-    return found.st_mtime_ns, found.st_size, found.st_ino

@@ -51,7 +51,7 @@ class Session:
 
     def last_words(self) -> str:
         """The end of its stderr. Once it `was_called`, that may hold a call's arguments."""
-        text = self.entry.scrub(self._child.stderr.decode(errors="replace")) if self._child else ""
+        text = self.entry.scrub(self._child.stderr.decode(errors="backslashreplace")) if self._child else ""
         return self.entry.quote(text[-500:])
 
     async def list_tools(self) -> list[Any]:

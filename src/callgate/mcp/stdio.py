@@ -93,9 +93,21 @@ class Child:
 
 
 def _parse(line: bytes) -> types.JSONRPCMessage | None:
-    """None for a banner or a stray print, which many servers have."""
+    """Return None for a banner or a stray print, which many servers have."""
     try:
-        return types.jsonrpc_message_adapter.validate_python(json.loads(line.decode(errors="replace")), by_name=False)
+        return _message_in(line.decode())
+    except UnicodeDecodeError:
+        # Only its id is read, so that the request fails now and not at its time-out.
+        answer = _message_in(line.decode("latin-1"))
+        if not isinstance(answer, types.JSONRPCResponse | types.JSONRPCError):
+            return None
+        error = types.ErrorData(code=types.PARSE_ERROR, message="its answer is not UTF-8 text")
+        return types.JSONRPCError(jsonrpc="2.0", id=answer.id, error=error)
+
+
+def _message_in(text: str) -> types.JSONRPCMessage | None:
+    try:
+        return types.jsonrpc_message_adapter.validate_python(json.loads(text), by_name=False)
     except (ValueError, RecursionError):
         return None
 
