@@ -42,10 +42,12 @@ class Server:
         if self._store.of(self.entry.name) != self._pins:
             self._sort()
 
-    def may_offer(self, pattern: str) -> bool:
+    def may_offer(self, pattern: str, *, unless_excluded: bool = False) -> bool:
         if self.listing is None:
             return self.entry.could_name(pattern)
         known = {*self.listing.names, *self._pins.tools, *(self.entry.allow or ())} - self.offer.tools.keys()
+        if unless_excluded:
+            known = set(filter(self.entry.admits, known))
         return any(matches(self.entry.prefix + name, pattern) for name in known if "*" not in name)
 
     async def send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:

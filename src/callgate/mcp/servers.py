@@ -78,6 +78,9 @@ class Servers(Toolset):
     def may_offer(self, pattern: str) -> bool:
         return any(server.may_offer(pattern) for server in self.members)
 
+    def awaits(self, pattern: str) -> bool:
+        return any(server.may_offer(pattern, unless_excluded=True) for server in self.members)
+
     def use_ledger(self, ledger: Ledger) -> None:
         async def follow_pins() -> None:
             self._follow_pins()
