@@ -90,17 +90,55 @@ class Postgres:
             connection.execute(f"CREATE SCHEMA {name}")
         return f"{self.url()}&options=-csearch_path%3D{name}"
 
+    def new_database(self):
+        """The name of an empty database, for what a schema can't do."""
+        name = f"test_{uuid.uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name}")
+        return name
+
+    def execute(self, sql):
+        """Run a statement as the administrator, and give its rows."""
+        import psycopg
+
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.fetchall() if cursor.description else None
+
     def _run(self, program, *arguments):
         user = {"user": "nobody"} if self.as_root else {}
         command = [self.bin / program, "-D", self.folder / "data", *arguments]
         subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **user)
 
 
+@contextmanager
+def pgbouncer(postgres):
+    """PgBouncer in transaction mode, with three sessions on a new database of our PostgreSQL. Gives its URL."""
+    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer") or missing("PgBouncer")
+    with tempfile.TemporaryDirectory(prefix="callgate-pooler-") as folder:
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\nledger = host={postgres.folder} user=postgres dbname={postgres.new_database()}\n"
+            f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 5432\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n",
+            encoding="utf-8",
+        )
+        if postgres.as_root:
+            shutil.chown(folder, "nobody")
+        user = {"user": "nobody"} if postgres.as_root else {}
+        with subprocess.Popen([program, "--quiet", "pgbouncer.ini"], cwd=folder, **user) as pooler:
+            try:
+                while not Path(folder, ".s.PGSQL.5432").exists():
+                    assert pooler.poll() is None, "PgBouncer did not start"
+                    time.sleep(0.02)
+                yield f"postgresql://postgres@/ledger?host={folder}"
+            finally:
+                pooler.kill()
+
+
 class RoundTrips:
     """A relay in front of our PostgreSQL. It counts each time that the server answers what a client has sent."""
 
     def __init__(self, postgres, ledger):
-        self.count, self._server = 0, str(postgres.folder / ".s.PGSQL.5432")
+        self.count, self.server = 0, postgres
         self._folder = tempfile.TemporaryDirectory(prefix="callgate-relay-")
         self.url = ledger.replace(str(postgres.folder), self._folder.name)
 
@@ -126,7 +164,7 @@ class RoundTrips:
 
     def _relay(self, client):
         with client, socket.socket(socket.AF_UNIX) as server, selectors.DefaultSelector() as both, suppress(OSError):
-            server.connect(self._server)
+            server.connect(str(self.server.folder / ".s.PGSQL.5432"))
             both.register(client, selectors.EVENT_READ, server)
             both.register(server, selectors.EVENT_READ, client)
             was_asked = False
@@ -136,4 +174,32 @@ class RoundTrips:
                         return
                     self.count += was_asked and ready.fileobj is server
                     was_asked = ready.fileobj is client
-                    ready.data.sendall(data)
+                    (self._pass_request if was_asked else self._pass_answer)(data, client, server)
+
+    def _pass_request(self, data, client, server):
+        server.sendall(data)
+
+    def _pass_answer(self, data, client, server):
+        client.sendall(data)
+
+
+class FaultyNetwork(RoundTrips):
+    """A relay that can go silent, or put a fault in the place of a COMMIT."""
+
+    def __init__(self, postgres, ledger):
+        super().__init__(postgres, ledger)
+        self.is_silent = False
+        self.at_commits = []
+        """For each of the next commits that write: None, or a function that gets the request and both sockets."""
+
+    def _pass_request(self, data, client, server):
+        is_commit = b"\0COMMIT\0" in data and (b"INSERT" in data or b"UPDATE" in data)
+        if is_commit and self.at_commits and (fault := self.at_commits.pop(0)):
+            fault(data, client, server)
+            raise ConnectionResetError
+        if not self.is_silent:
+            server.sendall(data)
+
+    def _pass_answer(self, data, client, server):
+        if not self.is_silent:
+            client.sendall(data)

@@ -1,15 +1,17 @@
 """What is particular to PostgreSQL: round trips, the order of locks, and connections."""
 
 import asyncio
+import gc
 
 import psycopg
 import pytest
 import stamina
+from faults.shop import wait_for
 from gate.rig import reply
 from people import APPROVER
-from servers import RoundTrips
+from servers import RoundTrips, pgbouncer
 
-from callgate import Gate, LedgerError, User, allow, ask, limit, settings, tool
+from callgate import Gate, LedgerError, User, allow, ask, limit, settings, sql_tool, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger.sql import Statement
 
@@ -104,3 +106,45 @@ def test_a_gate_goes_on_after_its_connections_were_cut(postgres):
                 admin.execute(
                     "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'cut'"
                 )
+
+
+def connections(postgres, name):
+    return postgres.execute(f"SELECT count(*) FROM pg_stat_activity WHERE application_name = '{name}'")[0][0]
+
+
+async def test_all_gates_on_one_url_share_eight_connections(postgres, monkeypatch):
+    monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "2")
+    url = postgres.new_ledger() + "&application_name=shared"
+    first, *others = gates = [Gate([look], ledger=url) for _ in range(20)]
+    calls = [gate.call("look", {"order": 1}, user=f"u{n}-{m}") for n, gate in enumerate(gates) for m in range(3)]
+    calls = list(map(asyncio.create_task, calls))
+    await asyncio.wait(calls[:3])
+    first.close()
+    assert {call.state for call in await asyncio.gather(*calls)} == {"done"}
+    assert 0 < connections(postgres, "shared") <= 8
+    for gate in others:
+        gate.close()
+    wait_for(lambda: connections(postgres, "shared") == 0)
+
+
+def test_a_gate_that_nobody_closed_gives_its_connections_up(postgres, monkeypatch):
+    monkeypatch.setattr("callgate.ledger.workers._IDLE_SECONDS", 0.05)
+    Gate([], ledger=postgres.new_ledger() + "&application_name=forgotten")
+    wait_for(lambda: gc.collect() >= 0 and connections(postgres, "forgotten") == 0)
+
+
+async def test_the_ledger_and_an_sql_tool_work_through_pgbouncer(postgres):
+    with pgbouncer(postgres) as url:
+
+        @sql_tool(url, "SELECT CAST(:order AS int) + 1 AS next")
+        def following(order: int):
+            """Give the next order's number."""
+
+        with Gate([refund, following], [allow("*"), limit("refund", 20, "all", window="1h")], url) as gate:
+            wanted = [(name, order) for order in range(30) for name in ("refund", "following")]
+            calls = await asyncio.gather(*(gate.call(name, {"order": n}, user=f"u{n}") for name, n in wanted))
+        assert sorted(call.state for call in calls[::2]) == ["denied"] * 10 + ["done"] * 20
+        assert [call.result["rows"] for call in calls[1::2]] == [[{"next": order + 1}] for order in range(30)]
+        with psycopg.connect(url, autocommit=True) as other_client:
+            for name in ("lock_timeout", "statement_timeout", "idle_in_transaction_session_timeout"):
+                assert other_client.execute(f"SHOW {name}").fetchone() == ("0",)

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from callgate.errors import CallgateError
 from callgate.forks import PerProcess
 from callgate.ledger.queries import OPEN
-from callgate.ledger.sql import Statement, Transaction
+from callgate.ledger.sql import Statement, Transaction, placeholders
 from callgate.ledger.state import ConversationKey
+from callgate.ledger.workers import start_thread
 
 log = logging.getLogger("callgate")
+_LEASES_A_STATEMENT = 300  # Old versions of SQLite take at most 999 values.
 
 
 class Lease(NamedTuple):
@@ -62,10 +64,11 @@ class _Renewer:
 
     def add(self, lease: Lease) -> None:
         with self._lock:
-            self._held.add(lease)
             if self._stop is None:
-                self._stop = threading.Event()
-                threading.Thread(target=self._work, args=[self._stop], name="callgate-lease", daemon=True).start()
+                stop = threading.Event()
+                start_thread("callgate-lease", partial(self._work, stop))
+                self._stop = stop
+            self._held.add(lease)
 
     def remove(self, lease: Lease) -> None:
         with self._lock:
@@ -96,14 +99,26 @@ def hand_over(tx: Transaction, run_id: str) -> None:
 
 
 def _renew(tx: Transaction, held: list[Lease]) -> None:
+    held.sort(key=lambda lease: lease.key)
+    for first in range(0, len(held), _LEASES_A_STATEMENT):
+        leases = held[first : first + _LEASES_A_STATEMENT]
+        if run_ids := {lease.run_id for lease in leases if lease.run_id}:
+            tx.queue(_extend(tx, leases, "callgate_runs", "due_at", _among("id", run_ids)))
+        # An owner is never used twice, so it alone decides. The rest is there for the index.
+        tenants = _among("tenant", {lease.key.tenant for lease in leases})
+        conversations = _among("conversation", {lease.key.conversation for lease in leases})
+        running = Statement(f"{OPEN} AND state = 'running'")
+        tx.queue(_extend(tx, leases, "callgate_calls", "lease_until", tenants, conversations, running))
+
+
+def _extend(tx: Transaction, leases: list[Lease], table: str, column: str, *conditions: Statement) -> Statement:
+    """Return the statement that sets the end of a lease in all rows that these leases own."""
+    conditions = (*conditions, _among("owner", {lease.owner for lease in leases}))
     # A locked row is skipped: waiting for it could deadlock, and three more renewals come before the lease expires.
-    skip = tx.dialect.skip_locked
-    own_run = f"SELECT id FROM callgate_runs WHERE id = ? AND owner = ?{skip}"
-    own_calls = f"SELECT id FROM callgate_calls WHERE tenant = ? AND conversation = ? AND {OPEN} AND owner = ?{skip}"
-    for lease in held:
-        until = tx.now + lease.seconds
-        if lease.run_id:
-            sql = f"UPDATE callgate_runs SET due_at = ? WHERE id IN ({own_run})"
-            tx.queue(Statement(sql, [until, lease.run_id, lease.owner]))
-        sql = f"UPDATE callgate_calls SET lease_until = ? WHERE id IN ({own_calls})"
-        tx.queue(Statement(sql, [until, lease.key.tenant, lease.key.conversation, lease.owner]))
+    own = f"SELECT id FROM {table} WHERE {' AND '.join(sql for sql, _ in conditions)}{tx.dialect.skip_locked}"
+    values = [leases[0].seconds, *(value for _, values in conditions for value in values)]
+    return Statement(f"UPDATE {table} SET {column} = {tx.clock} + ? WHERE id IN ({own})", values)
+
+
+def _among(column: str, values: set[str]) -> Statement:
+    return Statement(f"{column} IN ({placeholders(len(values))})", list(values))

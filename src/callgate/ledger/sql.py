@@ -6,9 +6,14 @@ from itertools import compress
 from operator import attrgetter, ne
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from callgate.errors import LedgerError
 from callgate.ledger.rows import Row
 
 R = TypeVar("R", bound=Row)
+
+
+class CommitUnknown(LedgerError):
+    """The transaction may have been stored, or may be yet."""
 
 
 class Statement(NamedTuple):
@@ -52,6 +57,8 @@ class Transaction:
         self.dialect, self.clock = connection.dialect, connection.clock
         self._queued: list[Statement] = []
         self._now: float | None = None
+        self.receipt: Statement | None = None
+        """A query that finds a row only if this transaction was stored. It is asked if the COMMIT's answer is lost."""
 
     @property
     def now(self) -> float:

@@ -1,5 +1,6 @@
 """The ledger in a SQLite file: one writing connection for each process, and commits shared between runs."""
 
+import math
 import random
 import sqlite3
 import threading
@@ -12,9 +13,10 @@ from typing import Any
 
 from callgate.errors import Conflict, LedgerError
 from callgate.forks import at_fork
+from callgate.ledger.jobs import Job
 from callgate.ledger.migrate import version_of
 from callgate.ledger.sql import Dialect, Result, Statement, Transaction
-from callgate.ledger.workers import Job, Workers
+from callgate.ledger.workers import Workers
 
 DIALECT = Dialect(
     serial="INTEGER PRIMARY KEY",
@@ -70,6 +72,9 @@ class SQLite:
         self._reading = Workers(self._read, size=_READERS)
         self._readers = threading.Semaphore(_READERS)  # A fork takes them all.
 
+    def time_out_message(self, seconds: float) -> str:
+        return f"The ledger {self.name} was locked for {seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]}"
+
     def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
         # A commit that isn't synced costs less than the hop to a thread would.
         if self._writing.unfinished or not self._lock.acquire(blocking=False):
@@ -93,10 +98,14 @@ class SQLite:
     def submit(self, job: Job) -> None:
         (self._writing if job.writes or self._path is None else self._reading).submit(job)
 
+    def run_ahead(self, job: Job) -> None:
+        self._commit([job])  # A second connection would only compete with ours for the file's lock.
+
     def erase_deleted(self) -> None:
         # Old pages stay in the write-ahead log until it is emptied.
+        deadline = time.monotonic() + self._lock_seconds
         with self._lock, self._errors(None):
-            self._wait_for_lock(lambda: self._checkpoint("TRUNCATE"))
+            self._wait_for_lock(lambda: self._checkpoint("TRUNCATE"), lambda: time.monotonic() < deadline)
 
     def close(self) -> None:
         self._reading.stop()
@@ -111,14 +120,21 @@ class SQLite:
 
     def _commit(self, jobs: list[Job]) -> None:
         """Run all jobs that were waiting, with one commit and so one sync."""
+
+        def is_wanted() -> bool:
+            return any(job.is_wanted() for job in jobs)
+
         outcomes: list[Any] = []
         try:
             with self._lock, self._errors(None):
-                connection = self._writer = self._writer or self._connect_writer()
+                connection = self._writer = self._writer or self._connect_writer(is_wanted)
                 with self._errors(connection):
                     if self._commits >= _COMMITS_A_CHECKPOINT:  # It syncs, so it is never done on the event loop.
-                        self._checkpoint_alone(connection)
-                    self._wait_for_lock(lambda: self._begin(connection, any(job.durable for job in jobs)))
+                        self._checkpoint_alone(connection, is_wanted)
+                    self._wait_for_lock(lambda: self._begin(connection, any(job.durable for job in jobs)), is_wanted)
+                    jobs = [job for job in jobs if job.begin_commit()]
+                    for job in jobs:
+                        job.allow(math.inf)  # It has the lock, so there is no more waiting to limit.
                     outcomes = [self._run_in_savepoint(connection, job) for job in jobs]
                     connection.execute("COMMIT")
                 self._commits += 1
@@ -126,13 +142,13 @@ class SQLite:
             outcomes = [error] * len(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
             if isinstance(outcome, BaseException):
-                job.future.set_exception(outcome)
+                job.fail(outcome)
             else:
-                job.future.set_result(*outcome)
+                job.succeed(*outcome)
 
-    def _checkpoint_alone(self, writer: Connection) -> None:
+    def _checkpoint_alone(self, writer: Connection, is_wanted: Callable[[], bool]) -> None:
         """Checkpoint under the write lock. Before SQLite 3.51.3, one that races a commit can lose commits."""
-        self._wait_for_lock(lambda: _unless_busy(writer, "BEGIN IMMEDIATE"))
+        self._wait_for_lock(lambda: _unless_busy(writer, "BEGIN IMMEDIATE"), is_wanted)
         with suppress(sqlite3.Error):
             self._checkpoint("PASSIVE")
         writer.execute("ROLLBACK")
@@ -166,13 +182,15 @@ class SQLite:
                 connection = self._connect(self._lock_seconds)
                 try:
                     connection.execute("BEGIN")
+                    connection.execute("PRAGMA schema_version").fetchall()  # Any wait for a lock happens here.
+                    job.allow(math.inf)
                     outcome = _run(connection, job.work)
                 finally:
                     connection.close()
         except BaseException as error:
-            job.future.set_exception(error)
+            job.fail(error)
         else:
-            job.future.set_result(outcome)
+            job.succeed(outcome)
 
     def _connect(self, timeout: float) -> Connection:
         if self._path:
@@ -180,11 +198,11 @@ class SQLite:
                 self._path.touch(mode=0o600, exist_ok=False)
         return connect(self._path or ":memory:", time.time, timeout)  # All who share the file share this clock.
 
-    def _connect_writer(self) -> Connection:
+    def _connect_writer(self, is_wanted: Callable[[], bool]) -> Connection:
         connection = self._connect(self._lock_seconds)
         try:
             version_of(Transaction(connection))  # Before anything below can touch a newer ledger.
-            self._wait_for_lock(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"))
+            self._wait_for_lock(lambda: _unless_busy(connection, "PRAGMA journal_mode = WAL"), is_wanted)
             connection.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
                 "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 33554432;"
@@ -202,14 +220,11 @@ class SQLite:
             connection.durable = durable
         return _unless_busy(connection, "BEGIN IMMEDIATE")
 
-    def _wait_for_lock(self, attempt: Callable[[], bool]) -> None:
+    def _wait_for_lock(self, attempt: Callable[[], bool], is_wanted: Callable[[], bool]) -> None:
         # SQLite's own wait backs off to 100 ms, which starves a process among busy ones.
-        deadline = time.monotonic() + self._lock_seconds
         while not attempt():
-            if time.monotonic() > deadline:
-                raise LedgerError(
-                    f"The ledger {self.name} was locked for {self._lock_seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]}"
-                )
+            if not is_wanted():
+                raise LedgerError(self.time_out_message(self._lock_seconds))
             time.sleep(random.uniform(0.001, 0.006))
 
     @contextmanager

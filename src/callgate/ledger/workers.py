@@ -1,39 +1,68 @@
-"""Threads that take transactions off a queue, so that waiting for a database never blocks an event loop."""
+"""Threads that take transactions off a queue, so that waiting for a database never blocks an event loop.
 
-import queue
+Users take turns, so one user's many calls hold up nobody else. A job's time limit runs only while the queue stands
+still, so a long queue that moves fails no job, and an outage fails all of them in time.
+"""
+
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
-from callgate.ledger.sql import Transaction
+from callgate.errors import LedgerError
+from callgate.ledger.jobs import Job
 
 _IDLE_SECONDS = 15
+_STOP_SECONDS = 5
 
 
-@dataclass(slots=True)
-class Job:
-    work: Callable[[Transaction], Any]
-    """It may run again after a rollback, so it must change nothing outside the transaction."""
-    durable: bool = False
-    writes: bool = True
-    future: Future[Any] = field(default_factory=Future)
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise LedgerError(
+            f"The ledger needs a thread, and the system refused ({error}). "
+            "Try again when other threads have ended, or raise the limit on threads."
+        ) from None
+    return thread
 
 
-class Database(Protocol):
-    name: str
-    """The name to use in messages. It holds no password."""
+class _Standstill:
+    """A stopwatch for the time in which a queue has not moved."""
 
-    def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
-        """Commit `work` on this thread and return its result in a tuple; or return None if that would mean waiting."""
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._since: float | None = None
 
-    def submit(self, job: Job) -> None: ...
+    def start(self) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
 
-    def erase_deleted(self) -> None:
-        """Remove deleted text from the database's own files, as far as that is possible."""
+    def stop(self, jobs: list[Job]) -> None:
+        """Stop as jobs end. For each that was served, take back the time that a healthy transaction may need."""
+        self._seconds += max(0, self._lap() - sum(job.limit / 10 for job in jobs if job.was_served))
+        self._since = None
 
-    def close(self) -> None: ...
+    def counter(self) -> Callable[[], float]:
+        """Return a function that tells for how long the queue has stood still from now on."""
+        began, before = time.monotonic(), self._seconds + self._lap()
+        return lambda: max(self._seconds + self._lap() - before, min(self._lap(), time.monotonic() - began))
+
+    def _lap(self) -> float:
+        return 0 if self._since is None else time.monotonic() - self._since
+
+
+@dataclass(slots=True, eq=False)
+class _Lane:
+    """One user's jobs, in the order in which they came."""
+
+    is_serial: bool
+    """Whether its jobs run one at a time. On several threads, they would only wait there for the user's lock."""
+    jobs: deque[Job] = field(default_factory=deque)
+    standstill: _Standstill = field(default_factory=_Standstill)
+    """This grows while the user's lock is held elsewhere, though other users' jobs go on."""
 
 
 class Workers:
@@ -41,48 +70,108 @@ class Workers:
 
     def __init__(self, serve: Callable[[list[Job]], None], size: int, group: int = 1) -> None:
         self._serve, self._size, self._group = serve, size, group
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._has_turns = threading.Condition(self._lock)
         self._threads: set[threading.Thread] = set()
-        self.unfinished = 0
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._turns: deque[_Lane] = deque()
+        self._standstill = _Standstill()
+        self._runnable = 0
+        """How many of the unfinished jobs could run at the same time."""
+        self._is_stopping = False
+        self.unfinished: set[Job] = set()
 
     def submit(self, job: Job) -> None:
         with self._lock:
-            self.unfinished += 1
-            self._queue.put(job)
-            if len(self._threads) < min(self.unfinished, self._size):
-                thread = threading.Thread(target=self._work, name="callgate-ledger", daemon=True)
-                self._threads.add(thread)
-                thread.start()
+            known = self._lanes.get(job.user)
+            lane = known or _Lane(is_serial=job.user is not None and self._size > 1)
+            is_runnable = not (known and lane.is_serial)
+            self._add_thread_for(self._runnable + is_runnable)
+            self._lanes[job.user], self._is_stopping = lane, False
+            self._runnable += is_runnable
+            self._time(job, lane)
+            self.unfinished.add(job)
+            lane.jobs.append(job)
+            if is_runnable and len(lane.jobs) == 1:
+                self._turns.append(lane)
+            self._has_turns.notify(is_runnable)
 
     def stop(self) -> None:
         """Finish what is queued, then end the threads. A later job starts new ones."""
         with self._lock:
-            threads = self._threads - {threading.current_thread()}
-            for _ in threads:
-                self._queue.put(None)
+            threads, self._is_stopping = self._threads - {threading.current_thread()}, True
+            self._has_turns.notify_all()
+        deadline = time.monotonic() + _STOP_SECONDS
         for thread in threads:
-            thread.join(timeout=5)
+            thread.join(0.05)
+            while thread.is_alive() and time.monotonic() < deadline and self._is_awaited():
+                thread.join(0.05)
+
+    def _is_awaited(self) -> bool:
+        with self._lock:
+            return any(not job.future.done() for job in self.unfinished)
+
+    def _add_thread_for(self, jobs: int) -> None:
+        if len(self._threads) < min(jobs, self._size):
+            try:
+                self._threads.add(start_thread("callgate-ledger", self._work))
+            except LedgerError:
+                if not self._threads:
+                    raise
+
+    def _time(self, job: Job, lane: _Lane) -> None:
+        self._standstill.start()
+        of_all, of_user = self._standstill.counter(), lane.standstill.counter()
+
+        def seconds_queued() -> float:
+            with self._lock:
+                return max(of_all(), of_user())
+
+        job.seconds_queued = seconds_queued
 
     def _work(self) -> None:
-        while True:
-            jobs, leave = self._take()
-            if jobs:
-                self._serve(jobs)
+        while jobs := self._take():
+            if wanted := [job for job in jobs if job.is_wanted()]:
+                self._serve(wanted)
             with self._lock:
-                self.unfinished -= len(jobs)
-                if leave and self.unfinished < len(self._threads):
-                    self._threads.discard(threading.current_thread())
-                    return
+                self._finish(jobs)
 
-    def _take(self) -> tuple[list[Job], bool]:
+    def _take(self) -> list[Job]:
+        """Take the next jobs, one from each user in turn. If none comes, give up this thread's place."""
         jobs: list[Job] = []
-        try:
-            while len(jobs) < self._group:
-                job = self._queue.get(block=not jobs, timeout=_IDLE_SECONDS)
-                if job is None:
-                    return jobs, True
-                jobs.append(job)
-        except queue.Empty:
-            return jobs, not jobs
-        return jobs, False
+        with self._lock:
+            self._has_turns.wait_for(lambda: self._turns or self._is_stopping, _IDLE_SECONDS)
+            while self._turns and len(jobs) < self._group:
+                lane = self._turns.popleft()
+                jobs.append(lane.jobs.popleft())
+                jobs[-1].leave_queue()
+                if lane.is_serial:
+                    lane.standstill.start()
+                elif lane.jobs:
+                    self._turns.append(lane)
+                else:
+                    del self._lanes[jobs[-1].user]
+            if not jobs:
+                self._threads.discard(threading.current_thread())
+        return jobs
+
+    def _finish(self, jobs: list[Job]) -> None:
+        self.unfinished.difference_update(jobs)
+        if any(job.was_served for job in jobs) or not self.unfinished:
+            self._standstill.stop(jobs)
+        if self.unfinished:
+            self._standstill.start()
+        for job in jobs:
+            self._end_turn(job)
+
+    def _end_turn(self, job: Job) -> None:
+        lane = self._lanes.get(job.user)
+        if lane is None or not lane.is_serial:
+            self._runnable -= 1
+        elif lane.jobs:
+            lane.standstill.stop([job])
+            self._turns.append(lane)
+            self._has_turns.notify(len(self._turns) > 1)  # This thread takes the first turn itself.
+        else:
+            self._runnable -= 1
+            del self._lanes[job.user]
