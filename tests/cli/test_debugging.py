@@ -30,7 +30,9 @@ def test_check_has_nothing_to_say_of_the_examples(cli, example):
 def test_check_lists_every_fault_of_a_policy_that_would_not_load(cli, folder):
     cli("init", "support", "desk")
     policy = folder / "desk/policy.toml"
-    policy.write_text(policy.read_text().replace("args.severity", "args.severty").replace('"*"', '"get_tickets"'))
+    policy.write_text(
+        policy.read_text().replace("args.severity", "args.severty").replace('ticket"\nmax', 'tiket"\nmax')
+    )
     said = cli("check", "desk", "--json")
     assert (said.code, [found["code"] for found in said.json["findings"]]) == (1, ["unknown-tool", "unknown-argument"])
     assert all(found["place"] and found["fix"] for found in said.json["findings"])
@@ -48,3 +50,10 @@ def test_explain_and_replay(cli, folder, waiting):
     assert (said.code, change["was"], change["now"], change["arguments"]["order"]) == (1, "ask", "deny", 7)
     assert summary == {"changed": 1, "judged": 1, "unjudged": {}}
     assert "0 of 1 call would change" in cli("replay", "app.py").out
+
+
+def test_advice_on_untrusted_text_is_in_explain_and_not_on_the_approvers_card(cli, provider):
+    provider.add(call("hostile", crash=False), call("wire"))
+    card = cli("run", "app.py", "Send it").out
+    assert "untrusted text from hostile" in card and "after_untrusted" not in card
+    assert "after_untrusted" in cli("explain", "app.py", "wire", "--untrusted").out.partition("Advice")[2]

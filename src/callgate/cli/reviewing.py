@@ -136,6 +136,10 @@ def explain(
         _show_lines(title, lines)
     if found.output:
         terminal.say(("\nThe model would be told\n", "bold"), f"  {visible(found.output)}")
+    if found.advice:
+        terminal.say(("\nAdvice", "bold"))
+    for advice in found.advice:
+        terminal.say(f"  {visible(advice)}")
 
 
 def _show_lines(title: str, lines: "Sequence[Line]") -> None:
