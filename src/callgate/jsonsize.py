@@ -38,6 +38,7 @@ def plain_size(value: Any, limit: int, convert: Callable[[Any], Any] | None = No
     size, level = 0, [value]
     for _ in range(_MAX_DEPTH):
         below: list[Any] = []
+        copied = 0
         for item in level:
             kind = type(item)
             if kind is str:
@@ -54,7 +55,10 @@ def plain_size(value: Any, limit: int, convert: Callable[[Any], Any] | None = No
             elif item is None or kind is bool or kind is float:
                 size += 3
             elif convert:
-                below.append(convert(item))
+                below.append(converted := convert(item))
+                # Each of these is a copy, so they must not pile up until the next level counts them.
+                if (copied := copied + (len(converted) if type(converted) in (list, dict, str) else 0)) > limit:
+                    return size + copied
             else:
                 return math.inf
         if not below or size > limit:
@@ -63,35 +67,46 @@ def plain_size(value: Any, limit: int, convert: Callable[[Any], Any] | None = No
     return math.inf
 
 
+class Unmeasurable(Exception):
+    """The value holds something that only a `Trimmer` can measure, such as a generator. The text names its type."""
+
+
+def size_of(value: Any, limit: int) -> float:
+    """Do the same for models, dates and the other types that Pydantic writes. Raise `Unmeasurable` if need be."""
+    return plain_size(value, limit, lambda other: _converter(other.__class__)(other))
+
+
 def is_surely_short(value: Any, limit: int) -> bool:
     """Tell, at less cost than a `Trimmer`, that a value holds no iterator and is no longer than about `limit`."""
     try:
-        return plain_size(value, limit, lambda other: _converter(other.__class__)(other)) <= limit
-    except _Unmeasurable:
+        return size_of(value, limit) <= limit
+    except Unmeasurable:
         return False
 
 
-class _Unmeasurable(Exception):
-    pass
-
-
-def _give_up(_: Any) -> Any:
-    raise _Unmeasurable
+def _give_up(value: Any) -> Any:
+    raise Unmeasurable(type(value).__name__)
 
 
 @lru_cache(maxsize=1024)
 def _converter(kind: Any) -> Callable[[Any], Any]:
     """Return a function that turns an instance into plain values of about the same size."""
+    conversions: list[tuple[Any, Callable[[Any], Any]]] = [
+        (dict, dict),
+        (_COLLECTIONS, list),
+        (str, str.__str__),
+        (int, int),
+        (float, float),
+        (bytes | bytearray, _give_up),
+        (_AS_TEXT, str),
+    ]
+    for base, convert in conversions:
+        if issubclass(kind, base):
+            return convert
     if issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind):
         names, computed = _fields_of(kind) or ([], [])
         return _give_up if computed else lambda value: _values_of(value, names)
-    if issubclass(kind, (dict, bytes, bytearray, Iterator)):
-        return _give_up
-    if issubclass(kind, _COLLECTIONS):
-        return list
-    if issubclass(kind, str):
-        return str.__str__
-    return str if issubclass(kind, _AS_TEXT) else lambda _: "about as long as a date"
+    return _give_up if issubclass(kind, Iterator) else lambda _: "about as long as a date"
 
 
 class Trimmer:

@@ -91,9 +91,9 @@ def test_a_result_with_no_end_is_cut_off():
 def check_vast_arguments():
     cycle = {}
     cycle["a"] = cycle
-    vast = [shared(), OrderedDict(b=shared()), ["x" * 10**5] * 10**6]
+    vast = [shared(), OrderedDict(b=shared()), ["x" * 10**5] * 10**6, [OrderedDict.fromkeys(range(10**5))] * 10**5]
     refusals = [*((value, "larger than 1,000,000 bytes") for value in vast), (cycle, "more than 64 levels")]
-    refusals += [(value, "is not a JSON value") for value in (endless(), Box(shared()), deque(shared()))]
+    refusals += [(endless(), "not a JSON value"), (Box(shared()), "larger than"), (deque(shared()), "larger than")]
     with Gate([tool(lambda: 1, name="give")], [allow("*")], "sqlite://") as gate:
         for value, words in refusals:
             call = gate.call_sync("give", {"a": value}, user="u")

@@ -1,6 +1,5 @@
 """Parse a model's arguments as strict JSON, before they are checked against a schema."""
 
-import math
 import re
 import sys
 from collections.abc import Sequence
@@ -8,14 +7,12 @@ from typing import Any
 
 import jiter
 
-from callgate.jsonsize import plain_size
+from callgate.argument_limits import MAX_BYTES as MAX_BYTES
+from callgate.argument_limits import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Refused
+from callgate.argument_limits import bounded as bounded
 from callgate.jsontext import dumps
 
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 64
 _FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
-_TOO_LARGE = f"the arguments are larger than {MAX_BYTES:,} bytes"
-_TOO_DEEP = f"the arguments are nested more than {MAX_DEPTH} levels deep"
 _TYPE_NAMES = {type(None): "null", list: "an array", str: "a string", bool: "a boolean"}
 
 Path = Sequence[str | int]
@@ -23,24 +20,6 @@ Path = Sequence[str | int]
 
 class Invalid(Exception):
     """The arguments are refused. The message is for the model, and holds no secret."""
-
-
-class _Refused(str):
-    """Stands for arguments that are not safe to serialise. Its text says why they are refused."""
-
-
-def bounded(arguments: Any) -> Any:
-    """Return arguments that are safe to serialise or hash: those given, or else a short text that `parse` refuses.
-
-    Call this on whatever a caller gave, before anything else walks through it.
-    """
-    if isinstance(arguments, str | bytes) or plain_size(arguments, MAX_BYTES) <= MAX_BYTES:
-        return arguments
-    try:
-        parse(arguments)
-    except Invalid as error:
-        return _Refused(error)
-    return arguments
 
 
 def format_path(path: Path) -> str:
@@ -57,18 +36,15 @@ def printable(text: str, limit: int) -> str:
 
 def parse(arguments: Any) -> dict[str, Any]:
     """Read arguments from JSON text or a dict into a new dict, with 36.0 as 36. Raise `Invalid` for bad ones."""
-    if isinstance(arguments, _Refused):
+    if isinstance(arguments := bounded(arguments), Refused):
         raise Invalid(str(arguments))
     is_text = isinstance(arguments, str | bytes)
     value = _parse_text(arguments) if is_text else arguments
     if not isinstance(value, dict):
         raise Invalid(f"the arguments must be a JSON object; got {_TYPE_NAMES.get(type(value), 'another value')}")
-    # Measured first, since a dict may hold the same lists so many times over that a copy would never end.
-    if not is_text and (size := plain_size(value, MAX_BYTES, _as_base_type)) > MAX_BYTES:
-        raise Invalid(_TOO_DEEP if size == math.inf else _TOO_LARGE)
     normalised: dict[str, Any] = _normalise(value, [])
     if not is_text and len(dumps(normalised).encode()) > MAX_BYTES:
-        raise Invalid(_TOO_LARGE)
+        raise Invalid(TOO_LARGE)
     return normalised
 
 
@@ -77,19 +53,12 @@ def int_if_whole(number: float) -> int | float:
     return int(number) if number.is_integer() and abs(number) < 2**63 else number
 
 
-def _as_base_type(value: Any) -> Any:
-    """Convert an instance of a subclass, such as an `OrderedDict`. Any other value is refused later."""
-    if isinstance(value, str | int):
-        return str.__str__(value) if isinstance(value, str) else int(value)
-    return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else 0
-
-
 def _parse_text(text: str | bytes) -> Any:
     if len(text) > MAX_BYTES:
-        raise Invalid(_TOO_LARGE)
+        raise Invalid(TOO_LARGE)
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     if len(data) > MAX_BYTES:
-        raise Invalid(_TOO_LARGE)
+        raise Invalid(TOO_LARGE)
     if not data.strip():
         return {}
     try:
@@ -97,7 +66,7 @@ def _parse_text(text: str | bytes) -> Any:
     except ValueError as error:
         fault = printable(str(error), 160)
     if "recursion limit" in fault:
-        raise Invalid(_TOO_DEEP)
+        raise Invalid(TOO_DEEP)
     raise Invalid(f"the arguments are not valid JSON: {fault}")
 
 
@@ -118,7 +87,7 @@ def _normalise(value: Any, path: list[str | int]) -> Any:
     if not isinstance(value, dict | list | tuple):
         raise Invalid(f"{format_path(path)}: a {type(value).__name__} is not a JSON value")
     if len(path) >= MAX_DEPTH:
-        raise Invalid(_TOO_DEEP)
+        raise Invalid(TOO_DEEP)
     if not isinstance(value, dict):
         return [_normalise(item, [*path, index]) for index, item in enumerate(value)]
     if not all(isinstance(key, str) for key in value):
