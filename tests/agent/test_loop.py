@@ -310,15 +310,14 @@ async def test_a_cancelled_run_accounts_for_each_call(agents, provider, how):
         await asyncio.sleep(0.01)
     if how == "caller":
         task.cancel()
+        asyncio.get_running_loop().call_later(0.05, go.set)
         with pytest.raises(asyncio.CancelledError):
             await task
     else:
         await (agent if how == "agent" else agents(quits, ship)).cancel("r1")
-        if how == "elsewhere":
-            go.set()
+        go.set()
         assert (await task).status == "stopped"
-    ship_state = "done" if how == "elsewhere" else "unknown"
-    assert states(await agent.gate.get_run("r1")) == ["done", "failed", ship_state, "skipped"]
+    assert states(await agent.gate.get_run("r1")) == ["done", "failed", "done", "skipped"]
     assert (await agent.run("still there?", user="u", conversation="c")).status == "done"
 
 

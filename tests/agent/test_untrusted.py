@@ -10,7 +10,7 @@ from exchanges import read
 from hosted import ATTACHMENTS, HOSTED, TEXTS, hosted_reply
 from servers import shared
 
-from callgate import Agent, allow, tool
+from callgate import Agent, allow, ask, tool
 from callgate.testing import ScriptedModel, call
 
 
@@ -83,3 +83,30 @@ def test_recorded_replies_are_marked_when_the_provider_ran_a_tool_and_only_then(
         records = [record for record in map(json.loads, lines) if record["expect"].get("finish")]
     marked = {record["id"] for record in records if read(record["api"], record["body"].encode()).untrusted}
     assert marked and marked == {record["id"] for record in records if signs.search(record["body"])}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("marked", [False, True])
+def test_an_agent_that_a_tool_starts_inherits_the_mark(gate, sqlite_gates, is_async, marked):
+    inner, runs = Agent(ScriptedModel(call("reserve", order=1), "Done."), gate, name="inner"), []
+
+    def plain() -> None:
+        runs.append(inner.run_sync("Reserve order 1", user="u"))
+
+    async def awaited() -> None:
+        runs.append([event async for event in inner.stream("Reserve order 1", user="u")][-1])
+
+    delegate = tool(effect="read", name="delegate")(awaited if is_async else plain)
+    outer = Agent(ScriptedModel(call("delegate"), "Done."), sqlite_gates([delegate]))
+    say(outer, [ATTACHMENTS[2][1] if marked else TEXTS["chat"]])
+    assert [each.state for each in runs[0].calls] == ["waiting" if marked else "done"]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_waiting_run_and_the_text_of_its_stream_give_no_rule_away(sqlite_gates, marked):
+    gate = sqlite_gates([reserve], [allow("*") if marked else ask("*", approvers="fraud", reason="Check for fraud.")])
+    agent = Agent(ScriptedModel(["One moment.", call("reserve", order=1)]), gate)
+    *events, run = agent.stream_sync([ATTACHMENTS[2][1] if marked else TEXTS["chat"]], user="u")
+    assert (run.reason, run.text) == ("This is waiting for a person's approval.", "")
+    assert "".join(event.text for event in events if event.type == "text") == "One moment."
+    assert not re.search("fraud|untrusted", run.waiting[0].output)

@@ -4,7 +4,8 @@ import asyncio
 import json
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, read_strictly
@@ -122,7 +123,8 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
 
 
-class _Offer(NamedTuple):
+@dataclass(frozen=True)
+class _Offer:
     """A tool's `is_enabled`. The SDK calls it before each request, and no sooner can we know the agent."""
 
     adapter: GateTools
@@ -151,7 +153,8 @@ class _UntrustedWatch(AgentHooks[Any]):
         await self._own_hooks.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Ctx, agent: Any, response: ModelResponse) -> None:
-        await self._mark(context, agent, [item.model_dump(warnings=False) for item in response.output])
+        output: list[Any] = response.output
+        await self._mark(context, agent, [item.model_dump(warnings=False) for item in output])
         await self._own_hooks.on_llm_end(context, agent, response)
 
     async def _mark(self, ctx: Ctx, agent: Any, items: list[Item]) -> None:

@@ -1,8 +1,10 @@
 """`Agent`: the public methods, which claim a run and hand it to the loop."""
 
 import asyncio
+import os
+import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,19 +13,21 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from pydantic_core import ValidationError
 
 from callgate import telemetry
+from callgate.agent import identity, ownership
 from callgate.agent import output as typed_output
-from callgate.agent import ownership
 from callgate.agent.budget import Budget
 from callgate.agent.loop import AgentSetup, RunLoop, RunRequest
+from callgate.agent.profile import Source
 from callgate.agent.stream import Watcher, blocking_stream, stream
 from callgate.blocking import blocking
+from callgate.cancellation import wait_despite_cancels
 from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
 from callgate.gate import Gate, Run
 from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
 from callgate.gate.runtime import CurrentUser, Runtime, awaiting_alerts
-from callgate.gate.states import Status
+from callgate.gate.states import OPEN, Status
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import ConversationKey, Transaction, queries
 from callgate.ledger.leases import Lease
@@ -61,7 +65,7 @@ class Agent:
         router: "Router | None" = None,
         tool_choice: str | None = None,
         output: Any = None,
-        name: str = "agent",
+        name: str | None = None,
     ) -> None:
         if not isinstance(gate, Gate):
             raise ConfigError('An agent needs a model and a gate: Agent("openai:NAME", Gate([...])).')
@@ -70,9 +74,12 @@ class Agent:
         self.model = model if isinstance(model, Model) else Model(model)
         self.gate, self.instructions, self.budget, self.router = gate, instructions, budget, router
         self.tool_choice, self.output = tool_choice, output
-        self.name = check_name("An agent's name", name)
+        self.name = identity.DEFAULT_NAME if name is None else check_name("An agent's name", name)
         self._options(tool_choice, output)
         self._at_work: dict[str, tuple[RunLoop, asyncio.Task[Run]]] = {}
+        made_in = os.path.abspath(sys._getframe(1).f_code.co_filename)
+        self._identity = identity.Identity(made_in, is_named=name is not None)
+        identity.register(self)
 
     async def run(self, message: Message, *, user: User | str, **options: Unpack[RunOptions]) -> Run:
         """Answer a user's message: text, or the provider's own content parts.
@@ -193,8 +200,7 @@ class Agent:
         return await _with_typed_output(run, request.output)
 
     async def _claim_and_loop(self, runtime: Runtime, request: RunRequest, lease: Lease, span: telemetry.Span) -> Run:
-        user, trace = request.caller.user, telemetry.traceparent(span)
-        claim = ownership.Claim(lease, self.name, self.model.codec, user, request.message, trace)
+        claim = self._claim(request, lease, telemetry.traceparent(span))
         claimed = await runtime.transact(request.key, claim.needs(), partial(ownership.claim_run, claim))
         if isinstance(claimed, Run):
             return claimed
@@ -205,9 +211,27 @@ class Agent:
         # A task of its own, so that `cancel` can stop the run without cancelling our caller.
         self._at_work[request.run_id] = _, task = loop, asyncio.create_task(loop.run())
         try:
-            return await task
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.cancel()  # Once, so that the loop can let a write finish and then release the run.
+            await wait_despite_cancels(task)
+            raise
+        except LedgerError as error:
+            raise _naming_the_run(error, request.run_id, loop.writes) from error.__cause__
         finally:
             self._at_work.pop(request.run_id, None)
+
+    def _claim(self, request: RunRequest, lease: Lease, trace: str | None = None) -> ownership.Claim:
+        return ownership.Claim(
+            lease=lease,
+            agent=self.name,
+            profile=identity.stored_profile(self),
+            why_not_own=partial(identity.why_not_own, self),
+            codec=self.model.codec,
+            user=request.caller.user,
+            message=request.message,
+            trace=trace,
+        )
 
     async def _let_abandoned_stream_end(self, key: ConversationKey) -> None:
         """Wait for a stream that was left with `break`. Python closes it a moment later, and until then it is busy."""
@@ -228,21 +252,45 @@ class Agent:
 def due_runs(agent: Agent, tx: Transaction) -> list[RunRow]:
     """Return the runs that this agent should go on with.
 
-    Those of another application that shares the ledger are left out, since we would deny their approved calls.
+    One with an open call of a tool that the agent lacks is left out too, since we would deny that call.
     """
     tools = agent.gate.tools
-    foreign = {call.run_id for call in queries.open_calls(tx) if call.effect and call.tool not in tools}
-    return [run for run in queries.due_runs(tx) if run.agent == agent.name and run.id not in foreign]
+
+    def is_ours(run: RunRow) -> bool:
+        calls, conversation = queries.calls_of(tx, run.id), queries.conversation(tx, run.tenant, run.conversation)
+        if conversation and identity.why_not_own(agent, run, conversation, calls):
+            identity.warn_of_left_run(agent, run)
+            return False
+        return not any(call.state in OPEN and call.effect and call.tool not in tools for call in calls)
+
+    return [run for run in queries.due_runs(tx) if run.agent == agent.name and is_ours(run)]
+
+
+def note_source(agent: Agent, path: str | os.PathLike[str]) -> Agent:
+    """Say which file describes an agent that callgate itself has made. It helps to tell that agent from others."""
+    agent._identity.source = Source.of(os.path.abspath(path))
+    return agent
 
 
 async def record_run(agent: Agent, message: Message, user: User, **options: Unpack[RunOptions]) -> None:
     """Store a run and its message, for another process to resume."""
     request = agent._request(message, user, None, **options)
-    lease = Lease.nobodys(request.key, request.run_id)
-    claim = ownership.Claim(lease, agent.name, agent.model.codec, user, request.message)
+    claim = agent._claim(request, Lease.nobodys(request.key, request.run_id))
     await runtime_of(agent.gate).transact(
         request.key, claim.needs(), partial(ownership.leave_for_others, claim), durable=True
     )
+
+
+def _naming_the_run(error: LedgerError, run_id: str, writes: Iterable[str]) -> LedgerError:
+    """Tell the caller to resume. The same message again would start a new run, in which a write could repeat."""
+    calls = tuple(dict.fromkeys([*writes, *error.calls]))
+    done = f", and its writes {', '.join(calls)} ran" if calls else ""
+    named = LedgerError(
+        f"Run {run_id} has begun{done}. Don't send its message again: call resume({run_id!r}) or recover() "
+        f"once the ledger is back. The cause: {error}"
+    )
+    named.calls, named.run_id = calls, run_id
+    return named
 
 
 def _content(message: Message) -> str | list[Item]:

@@ -69,6 +69,8 @@ class RunLoop:
         self.request = request
         self.is_cancelled = False
         """`Agent.cancel` sets this before it cancels our task, to tell that from the caller's own cancel."""
+        self.writes = list(claimed.writes)
+        """The ids of the run's writes that are known to have started."""
         self._runtime, self._budget, self._codec = setup.runtime, setup.budget, setup.model.codec
         self._claimed, self._lease = claimed, lease
         self._run = claimed.run
@@ -183,10 +185,13 @@ class RunLoop:
         calls = await pipeline.submit(submission)
         self._run = pipeline.run or self._run
         self._requester.mark_saved(stored)
+        self.writes += ownership.started_writes(calls.values())
         return list(calls.values())
 
     async def _resume_calls(self, calls: list[CallRow]) -> list[CallRow]:
-        return list((await self._pipeline().resume(calls)).values()) if calls else []
+        resumed = list((await self._pipeline().resume(calls)).values()) if calls else []
+        self.writes += ownership.started_writes(resumed)
+        return resumed
 
     async def _tell_results(self, calls: list[CallRow]) -> None:
         """Put what the model has yet to hear into its window."""

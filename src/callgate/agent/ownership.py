@@ -1,5 +1,6 @@
 """Claiming a run and releasing it. One run of a conversation works at a time."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from callgate.agent import history
@@ -31,6 +32,8 @@ class Claim(NamedTuple):
 
     lease: Lease
     agent: str
+    profile: str | None
+    why_not_own: Callable[[RunRow, ConversationRow, list[CallRow]], str | None]
     codec: Codec
     user: User
     message: UserMessage | None
@@ -53,6 +56,8 @@ class ClaimedRun(NamedTuple):
     """What the model is still sent."""
     calls: list[CallRow]
     """The calls of the run's latest step."""
+    writes: list[str]
+    """The ids of the run's writes that have started."""
     has_untold_calls: bool
     is_new: bool
 
@@ -60,7 +65,7 @@ class ClaimedRun(NamedTuple):
 def claim_run(claim: Claim, state: LedgerState) -> ClaimedRun | Run:
     """Start or continue the run; or return it as it is, when there is nothing for us to do."""
     if found := state.runs.get(claim.run_id):
-        _check_is_same(found, claim)
+        _check_is_same(state, found, claim)
         if not _needs_work(state, found):
             return view(state, found)
     elif state.conversation.halted:
@@ -75,15 +80,20 @@ def claim_run(claim: Claim, state: LedgerState) -> ClaimedRun | Run:
     if claim.message and not found:
         _store_message(state, run, claim, claim.message)
     calls, has_untold_calls = state.calls_of(run.id, run.steps), history.has_untold_calls(state)
-    return ClaimedRun(run, state.conversation, state.messages, calls, has_untold_calls, is_new=not found)
+    writes = started_writes(state.calls_of(run.id))
+    return ClaimedRun(run, state.conversation, state.messages, calls, writes, has_untold_calls, is_new=not found)
 
 
 def leave_for_others(claim: Claim, state: LedgerState) -> None:
     """Start the run with no owner, unless it is there already."""
     if found := state.runs.get(claim.run_id):
-        _check_is_same(found, claim)
+        _check_is_same(state, found, claim)
     elif isinstance(claimed := claim_run(claim, state), ClaimedRun):
         claimed.run.owner = None
+
+
+def started_writes(calls: Iterable[CallRow]) -> list[str]:
+    return [call.id for call in calls if call.effect == "write" and call.attempts]
 
 
 def needs_to_end(run_id: str) -> Needs:
@@ -98,10 +108,12 @@ def release(state: LedgerState, run: RunRow, status: Status, reason: str | None)
 
 
 def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str) -> None:
-    """End a run between two replies, leaving none of its calls running and none without a result."""
+    """End a run between two replies, leaving none of its calls without a result for the model."""
     calls = state.calls_of(run.id, run.steps)
     for call in calls:
-        if call.state == State.RUNNING and call.owner == run.owner:
+        # A cancel doesn't stop a write that has started. Its owner records it, or else its lease expires.
+        goes_on = cause == Cause.CANCELLED and call.effect == "write"
+        if call.state == State.RUNNING and call.owner == run.owner and not goes_on:
             give_up(state, call, cause, reason)
     states = {call.state for call in calls}
     if status == Status.FAILED and states & {State.WAITING, State.APPROVED}:
@@ -148,7 +160,7 @@ def view(state: LedgerState, run: RunRow) -> Run:
 
 def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserMessage) -> None:
     """Store a new run's message, after all that the model has yet to hear from earlier runs."""
-    run.agent, run.options, run.trace = claim.agent, message.options, claim.trace
+    run.agent, run.agent_profile, run.options, run.trace = claim.agent, claim.profile, message.options, claim.trace
     run.message_digest = digest([run.id, message.content])
     if state.messages:
         history.catch_up(state, claim.codec)
@@ -161,11 +173,11 @@ def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserM
         state.add_messages(history.note_after(state.messages[-1], run.id, claim.codec, message.note))
 
 
-def _check_is_same(run: RunRow, claim: Claim) -> None:
+def _check_is_same(state: LedgerState, run: RunRow, claim: Claim) -> None:
     if run.door != Door.AGENT:
         raise Conflict(f"Run {run.id!r} is not an agent's. To go on with it, make its call again.")
-    if run.agent != claim.agent:
-        raise Conflict(f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {claim.agent!r}.")
+    if why := claim.why_not_own(run, state.conversation, state.calls_of(run.id)):
+        raise Conflict(why)
     if claim.message and run.message_digest not in (None, digest([run.id, claim.message.content])):
         raise Conflict(f"The run id {run.id!r} was used for another message. Use a new one.")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from callgate import events
 from callgate.blocking import run_blocking
+from callgate.cancellation import wait_despite_cancels
 from callgate.gate.states import UNSTARTED, State
 from callgate.gate.views import Run, call_view
 from callgate.ledger.rows import CallRow
@@ -48,7 +49,8 @@ async def stream(start: Callable[[Watcher], Coroutine[Any, Any, Run]]) -> AsyncG
         yield task.result()
     finally:
         if task.cancel():  # The consumer has stopped reading.
-            await asyncio.wait([task])
+            if cancelled := await wait_despite_cancels(task):
+                raise cancelled
 
 
 def blocking_stream(source: AsyncGenerator[events.Event, None]) -> Iterator[events.Event]:
