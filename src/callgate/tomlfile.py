@@ -28,13 +28,15 @@ def read_toml(path: str | os.PathLike[str], what: str, *, max_bytes: int = MAX_B
     except ValueError as error:
         fault = str(error)
     shown = fault if len(fault) <= 200 else f"{fault[:100]}…{fault[-100:]}"
-    raise ConfigError(f"The {what} {path} is not valid TOML: {shown}.{_lookalike_cause(text, fault)}")
+    raise ConfigError(f"The {what} {path} is not valid TOML: {shown}.{_likely_cause(text, fault)}")
 
 
-def _lookalike_cause(text: str, fault: str) -> str:
+def _likely_cause(text: str, fault: str) -> str:
     """Name the character where the parser stopped, or else a curly quote that failed to close a string."""
     at_fault, before = "", text
     if place := re.search(r"\(at line (\d+), column (\d+)\)$", fault):
         line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
+        if line.startswith("```"):
+            return " Delete the lines with ```, which are Markdown."
         at_fault, before = line[column : column + 1], line[:column]
     return describe_lookalike(at_fault + "".join(c for c in reversed(before) if c in CURLY_QUOTES))

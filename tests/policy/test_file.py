@@ -53,6 +53,7 @@ def test_any_character_may_stand_in_a_text(load, saved):
         ("then =", "\u200bthen =", "an invisible character (U+200B"),
         ("then =", "then ＝", "a full-width character (U+FF1D FULLWIDTH EQUALS SIGN). Type = in its place."),
         ("[[rule]]", "\ufeff[[rule]]", "an invisible character (U+FEFF"),
+        ("approvers", "```toml\napprovers", "Markdown"),
         ('"lead", ', '"lead"，', "a full-width character"),
         ('"lead"', '"le\u200bad"', "an invisible character"),
         ('"refund"', '"ｒefund"', "a full-width character"),

@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from callgate import ConfigError, Gate, Tool, allow, ask, deny, limit, tool
+from callgate.gate.catalogue import Toolset
 from callgate.review import explain
 
 
@@ -228,3 +229,26 @@ def test_a_condition_that_never_matters_is_refused_but_a_tool_can_be_switched_of
             load(*policy)
     else:
         load(*policy)
+
+
+class Server(Toolset):
+    """Has no tools until the test gives it some, like an MCP server that is down."""
+
+    tools = ()
+
+    def current(self):
+        return self.tools
+
+    def may_offer(self, pattern):
+        return not self.tools
+
+
+@pytest.mark.parametrize(("word", "states"), [("Critical", ["done", "waiting"]), ("critical", ["denied", "denied"])])
+def test_a_tool_that_comes_later_is_held_to_the_policy_too(word, states, caplog):
+    server, policy = Server(), [allow("*"), ask("*", 'args.severity == "Critical"')]
+    with Gate([server, file_ticket], policy, ":memory:") as gate:
+        server.tools = [from_schema("page", {"severity": {"enum": ["low", word]}})]
+        assert [gate.call_sync("page", {"severity": each}, user=each).state for each in ("low", word)] == states
+        assert gate.call_sync("file_ticket", CALL, user="v").state == "done"
+        advice = explain(gate, "page", {"severity": "low"}, user="u").advice
+    assert ("never 'Critical'" in caplog.text) == ("never 'Critical'" in str(advice)) == ("denied" in states)

@@ -116,6 +116,7 @@ def test_findings_are_silenced_by_code_and_place():
     tools = [made(note={"type": "string"}), made("customers", "Use for people, not for orders.", q={"type": "string"})]
     assert Counter(codes(tools)) == {"name-form": 1, "unbounded": 2}
     assert codes(tools, ignore=["unbounded:refund_order", "name-*"]) == ["unbounded"]
+    assert codes(tools, allow("refund"), ignore=["*"]) == ["unknown-tool"]
     with pytest.raises(ConfigError, match="unbounded"):
         codes(tools, ignore=["unbound"])
 

@@ -5,7 +5,7 @@ only a few values. Trying one value from each range then tries them all. Of any 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ class Dead(NamedTuple):
 class DeadRules:
     """Judges the rules of one policy."""
 
-    def __init__(self) -> None:
+    def __init__(self, argument: Callable[[tuple[Tool, ...], str], Domain]) -> None:
+        self._argument = argument
         self._steps = 0
         self._uses: dict[Rule, _Uses | None] = {}
 
@@ -86,7 +87,7 @@ class DeadRules:
         uses = self._uses_of(rule)
         if uses is None or not uses.keys() <= tool.schema.properties.keys() or not self._spend(len(uses)):
             return False
-        return not any(domains.of_argument([tool], name).open_types for name in uses if uses[name] is None)
+        return not any(self._argument((tool,), name).open_types for name in uses if uses[name] is None)
 
     def _samples(self, rules: Sequence[Rule], tool: Tool) -> Iterator[dict[str, Any]] | None:
         """Return arguments that between them take every way through these rules' conditions, if they are few."""
@@ -96,7 +97,7 @@ class DeadRules:
                 literals.setdefault(name, []).extend(compared or ())
         if not self._spend(sum(map(len, literals.values()))):
             return None
-        choices = [_choices(domains.of_argument([tool], name), compared) for name, compared in literals.items()]
+        choices = [_choices(self._argument((tool,), name), compared) for name, compared in literals.items()]
         if not 0 < math.prod(map(len, choices)) <= _MAX_SAMPLES:
             return None
         return (dict(zip(literals, values, strict=True)) for values in product(*choices))

@@ -52,11 +52,12 @@ class Fault(NamedTuple):
 
 def find_faults(policy: "Policy", known: KnownTools) -> Iterator[Fault]:
     """Yield each entry's faults. Only what is certain is a fault, since an error stops the application."""
-    dead_rules = DeadRules()
+    argument = cache(domains.of_argument)
+    dead_rules = DeadRules(argument)
     for entry, tools in policy.coverage(known.tools).items():
         faults = list(_unknown_tools(entry, known))
         if entry.expression and tools and not faults:
-            mistakes = _mistakes(entry, entry.expression, tools, known)
+            mistakes = _mistakes(entry, entry.expression, tools, known, partial(argument, tuple(tools)))
             faults = [Fault(entry, *mistake) for mistake in dict.fromkeys(mistakes)]
         yield from faults
         # One cause gives one fault, and an absent tool may give the rule work.
@@ -72,27 +73,36 @@ def _unknown_tools(entry: Rule | Limit, known: KnownTools) -> Iterator[Fault]:
             yield Fault(entry, "unknown-tool", f"no tool matches {pattern!r:.200}.{hints}")
 
 
-def _mistakes(entry: Rule | Limit, expression: Expression, tools: Sequence[Tool], known: KnownTools) -> list[Mistake]:
+def _mistakes(
+    entry: Rule | Limit,
+    expression: Expression,
+    tools: Sequence[Tool],
+    known: KnownTools,
+    argument: Callable[[str], Domain],
+) -> list[Mistake]:
     if expression.tree is None:
         return []
     are_all_here = not any(map(known.may_offer, entry.tools))
     if are_all_here and (unknown := list(_unknown_arguments(expression, tools))):
         return unknown
     is_waiting = any(map(known.awaits, entry.tools))
-    check = TypeCheck((lambda _: ANYTHING) if is_waiting else cache(partial(domains.of_argument, tools)))
+    check = TypeCheck((lambda _: ANYTHING) if is_waiting else argument)
     name = Domain(values=tuple(known.tools)) if are_all_here else Domain.of_types("string")
     variables = {"tool": name, "tool.name": name, "tool.effect": Domain(values=("read", "write"))}
-    result = check.domain_of(expression.tree, variables | {"user": domains.of_schema(_USER, _USER)})
+    result = check.domain_of(
+        expression.tree, variables | {"user": Domain(frozenset({"map"}), schemas=((_USER, _USER),))}
+    )
     if isinstance(entry, Limit) and result.types.isdisjoint({"dyn", *NUMBERS}):
         return [*check.mistakes, Mistake("wrong-type", f"sum needs a number, and {spell(expression.tree)} is none.")]
     return check.mistakes
 
 
 def _unknown_arguments(expression: Expression, tools: Sequence[Tool]) -> Iterator[Mistake]:
-    if not any(tool.schema.is_open for tool in tools):
+    unknown = [name for name in expression.arguments() if not any(name in tool.schema.properties for tool in tools)]
+    if unknown and not any(tool.schema.is_open for tool in tools):
         known = {name for tool in tools for name in tool.schema.properties}
         owner = f"{tools[0].name} has no" if len(tools) == 1 else "none of its tools has an"
-        for name in sorted(expression.arguments() - known):
+        for name in sorted(unknown):
             yield Mistake("unknown-argument", f"{owner} argument {name!r:.80}.{did_you_mean(name, known)}")
 
 

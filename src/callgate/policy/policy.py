@@ -68,10 +68,6 @@ class Policy:
         self._rules, self._limits = _Index(self.rules), _Index(self.limits)
         self._watch: _Watch | None = None
 
-    def check(self, tools: Mapping[str, Tool], absent: Callable[[str], bool]) -> None:
-        known = KnownTools(tools, absent, absent)
-        self.hold_to(lambda: known)
-
     def hold_to(self, current: Callable[[], KnownTools]) -> None:
         """Refuse a policy that doesn't fit the tools there are now, and go on checking it against later ones."""
         known = current()

@@ -29,9 +29,7 @@ class Subject(NamedTuple):
             return cls(app.known, app.policy)
         runtime = runtime_of(app.gate if isinstance(app, Agent) else app)
         routed = isinstance(app, Agent) and app.router is not None
-        return cls(
-            KnownTools(runtime.catalogue.now().tools, *[runtime.catalogue.may_offer] * 2), runtime.policy, routed
-        )
+        return cls(runtime.catalogue.known(), runtime.policy, routed)
 
     @property
     def tools(self) -> Mapping[str, Tool]:

@@ -105,7 +105,7 @@ def policy_for(runtime: Runtime, source: PolicySource) -> Policy:
     if source is None:
         return runtime.policy
     policy = Policy(source)
-    policy.check(runtime.catalogue.now().tools, runtime.catalogue.may_offer)
+    policy.hold_to(runtime.catalogue.known)
     return policy
 
 

@@ -46,7 +46,7 @@ class Finding:
 
 
 def unsilenced(findings: Iterable[Finding], ignore: Sequence[str]) -> list[Finding]:
-    """Those that no `CODE` or `CODE:PLACE` covers, gravest first. Both parts may be globs."""
+    """Drop the findings that a `CODE` or `CODE:PLACE` covers, and sort the rest. Both parts may be globs."""
     patterns = [_pattern(entry) for entry in ([ignore] if isinstance(ignore, str) else ignore)]
     kept = [found for found in dict.fromkeys(findings) if not any(_covers(*pattern, found) for pattern in patterns)]
     return sorted(kept, key=lambda found: list(CODES).index(found.code))
@@ -61,5 +61,7 @@ def _pattern(entry: str) -> tuple[str, str]:
 
 
 def _covers(code: str, place: str, found: Finding) -> bool:
+    if found.code in ERRORS:  # The gate refuses the policy whatever is ignored here.
+        return False
     inside = f"{found.place}.".startswith(f"{place}.")  # A tool's place covers its arguments.
     return fnmatchcase(found.code, code) and (inside or fnmatchcase(found.place, place))
