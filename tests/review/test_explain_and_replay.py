@@ -1,8 +1,12 @@
+import asyncio
+import threading
+
 import pytest
 
 from callgate import ConfigError, User, allow, ask, deny, limit, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
+from callgate.ledger.purge import purge
 from callgate.review import Replay, explain
 
 LEAD = User("lead", roles=["lead", "approver"])
@@ -108,3 +112,44 @@ def test_replay_remembers_what_the_model_had_read(gate):
     gate.call_sync("refund", {"cents": 5}, user="u")
     assert changes(gate, allow("*")) == []
     assert changes(gate, allow("*", after_untrusted=True)) == [(5, "ask", "allow")]
+
+
+def test_replay_under_the_same_policy_changes_no_repeat_or_doubt(gates):
+    started, may_end = threading.Event(), threading.Event()
+
+    @tool(key=["invoice"], bind={"dsn": "deps.dsn"})
+    def pay(invoice: str, dsn: str) -> bool:
+        """Pay an invoice."""
+        return True
+
+    @tool
+    def send(cents: int) -> bool:
+        """Send money."""
+        if cents == 1:
+            raise OSError
+        started.set()
+        return may_end.wait(30)
+
+    async def stop_listening():
+        task = asyncio.create_task(gate.call("send", {"cents": 2}, user="w"))
+        await asyncio.to_thread(started.wait, 30)
+        task.cancel()
+        await asyncio.sleep(0)
+        may_end.set()
+        await asyncio.wait([task])
+
+    gate = gates([pay, send], [allow("*")], deps={"dsn": "CANARY"})
+    gate.call_sync("pay", {"invoice": "INV-7"}, user="gone")
+    purge(runtime_of(gate).ledger, user="gone")
+    gate.call_sync("send", {"cents": 1}, user="u", conversation="first")
+    asyncio.run(stop_listening())
+    later = [("pay", {"invoice": "INV-7"}, "v"), ("pay", {"invoice": "inv-7"}, "v"), ("pay", {"invoice": "8"}, "v")]
+    later += [("send", {"cents": 1}, "u"), ("send", {"cents": 2}, "w"), ("send", {"cents": 2}, "w")]
+    explained = []
+    for name, arguments, user in later:
+        explained.append(explain(gate, name, arguments, user=user))
+        gate.call_sync(name, arguments, user=user)
+
+    assert [each.decision for each in explained] == ["repeat", "ask", "allow", "ask", "repeat", "allow"]
+    assert list(Replay(gate)) == []
+    assert "CANARY" not in repr([explained, list(Replay(gate, [deny("*")]))])

@@ -121,7 +121,8 @@ def _is_always_true(rule: Rule) -> bool:
 
 def _collect_uses(node: Node, uses: dict[str, list[Any] | None]) -> bool:
     """Add each argument under `node` to `uses`. Return False if anything else is read, or whether one is present."""
-    if node.kind in ("has", "variable"):
+    # These two functions can make a text of any size, so they are not tried at load.
+    if node.kind in ("has", "variable") or node[:2] in (("method", "replace"), ("method", "format")):
         return False
     if name := node.argument():
         uses[name] = None

@@ -107,7 +107,7 @@ def _amount(key: str, value: Any) -> Decimal:
 def _sum(key: str, value: Any) -> Expression:
     if not isinstance(value, str):  # A function has no text by which the ledger could keep its total.
         raise ConfigError(f"{key} must be an expression in quotes, not {value!r}.")
-    return Expression(key, storable(value))
+    return Expression(key, value)
 
 
 _Names = Annotated[tuple[str, ...], read_by(_names)]

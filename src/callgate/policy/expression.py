@@ -11,6 +11,7 @@ from cel_expr_python.ext import ext_strings
 
 from callgate.characters import CURLY_QUOTES, describe_lookalike, hidden_characters
 from callgate.errors import ConfigError, did_you_mean
+from callgate.jsontext import storable
 from callgate.policy.syntax import Node, read_tree
 from callgate.tools import Tool
 from callgate.user import User
@@ -63,7 +64,7 @@ class Expression:
             return
         if not isinstance(source, str):
             raise ConfigError(f"{key} must be a CEL expression in a string, not {source!r:.80}.")
-        self.text = source.strip()
+        self.text = storable(source.strip())
         if len(self.text) > MAX_CHARACTERS:
             raise ConfigError(f"{key} is too long: the limit is {MAX_CHARACTERS:,} characters.")
         try:

@@ -52,6 +52,6 @@ def _untrusted(tool: Tool, source: Tool | None) -> Iterator[str]:
     )
     if tool.effect == "read":
         yield (
-            f"{tool.name} counts as outbound, as any read that takes a URL does unless it says otherwise. "
+            f"{tool.name} counts as outbound, as any read that is given a URL does unless it says otherwise. "
             "If its arguments can't carry data to an outsider, mark it outbound=False."
         )

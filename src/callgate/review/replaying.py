@@ -80,6 +80,7 @@ class Replay:
                 )
                 needs = Needs(runs={run.id}, calls={recorded.id}, business_keys={recorded.business_key or ""})
                 if isinstance(proposal, Proposal):
+                    needs.calls.add(recorded.repeats or recorded.id)
                     add_needs(needs, proposal, self._policy)
                 tx = scratch.at(event.time)
                 state = load(tx, ConversationKey.of_row(recorded), needs)
@@ -124,6 +125,10 @@ class Replay:
         self.judged += 1
         call = propose(state, run, recorded.id, proposal.call, self._policy)
         call.untrusted = recorded.untrusted
+        first = state.calls.get(recorded.repeats or "")
+        if first and first.state == State.DONE and first.run_id != run.id and recorded.cause == Cause.REPEAT:
+            # The log doesn't say that the first call's caller never got its answer, but this repeat shows it.
+            first.unheard_until = math.nextafter(state.now, math.inf)
         return played.decide_again(call, proposal)
 
 
@@ -212,6 +217,7 @@ def _unjudged_copy(state: LedgerState, run: RunRow, recorded: CallRow, policy: P
         recorded.id, run.id, run.calls, run.steps, run.tenant, run.conversation, run.user_id, recorded.tool, state.now
     )
     call.effect, call.fingerprint = recorded.effect, recorded.fingerprint
+    call.definition, call.plain_key, call.given = recorded.definition, recorded.plain_key, recorded.given
     call.arguments, call.amounts = recorded.arguments, recorded.amounts
     call.block_seconds = policy.settings.block_after_alert
     state.add_call(call)
