@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypedDict, cast
 
 from pydantic import Field, GetPydanticSchema, PlainSerializer, TypeAdapter, WithJsonSchema, computed_field
 
+from callgate.gate.hidden import HasHidden, Hidden, hides
 from callgate.gate.outputs import output_of
 from callgate.gate.states import State, is_error
 from callgate.jsontext import dumps, loads
@@ -48,13 +49,14 @@ _RunStatus = Literal["running", "waiting", "done", "stopped", "failed"]
 _NOT_IN_JSON = Field(exclude=True)
 
 
+@hides("arguments")
 @dataclass(frozen=True, slots=True)
-class Call:
+class Call(HasHidden):
     """One proposal to run a tool, and what became of it."""
 
     id: str
     tool: str
-    arguments: Annotated[Any, _NOT_IN_JSON] = field(repr=False)
+    arguments: Hidden[Any]
     """Validated, with defaults and bound values. For an invalid call, what came."""
     masked_arguments: Annotated[Any, Field(serialization_alias="arguments", description="Without secrets.")]
     """The same without secrets: the form to show or log."""
@@ -127,11 +129,13 @@ class Run:
         return as_json_values(self)
 
 
+@hides("items")
 @dataclass(frozen=True, slots=True)
-class Handled:
+class Handled(HasHidden):
     """What `Gate.handle` made of one reply."""
 
-    items: Annotated[list[Item], Field(description="The reply and its calls' results, to append to the history.")]
+    items: Hidden[list[Item]]
+    """The reply and its calls' results, to append to the history. It holds the arguments as the model wrote them."""
     calls: list[Call]
     """Empty when the reply is the model's answer."""
     text: str

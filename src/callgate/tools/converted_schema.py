@@ -56,6 +56,6 @@ def converted_schema(tool: Tool) -> Json:
         # Making a schema takes a while, and most tools' arguments stay as they came.
         text = dumps(tool.schema.source)
         may_differ = tool.has_validators or '"contentSchema"' in text or text.count('"properties"') > 1
-        model = tool._arguments_model._model
+        model = tool.arguments_type
         _KNOWN[tool] = model.model_json_schema(schema_generator=_Generator) if may_differ else tool.schema.source
     return _KNOWN[tool]

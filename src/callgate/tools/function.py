@@ -90,6 +90,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self._context_names = [p.name for p in self._parameters if hints[p.name] in (Context, Context | None)]
         exposed = [p for p in self._parameters if p.name not in self._context_names]
         self._arguments_model = _ArgumentsModel(exposed, hints)
+        self.arguments_type = self._arguments_model.model
 
     def _convert(self, values: Json) -> Arguments:
         if self.schema.has_untagged_recursion:
@@ -165,7 +166,7 @@ class _ArgumentsModel:
         self._names = {f"#{index}": parameter.name for index, parameter in enumerate(parameters)}
         if len(parameters) == 1 and _is_object_model(hints[parameters[0].name]):
             self._sole_parameter = parameters[0].name
-            self._model: type[BaseModel] = hints[self._sole_parameter]
+            self.model: type[BaseModel] = hints[self._sole_parameter]
         else:
             fields: Json = {
                 field: (hints[p.name], ... if p.default is p.empty else p.default)
@@ -173,12 +174,12 @@ class _ArgumentsModel:
             }
             # Nested dataclasses and typed dicts inherit this config, and their fields keep their own names.
             config = ConfigDict(alias_generator=lambda field: self._names.get(field, field))
-            self._model = create_model("Arguments", __config__=config, **fields)
-        self.schema, self.core_schema = _json_schema(self._model, "validation"), self._model.__pydantic_core_schema__
+            self.model = create_model("Arguments", __config__=config, **fields)
+        self.schema, self.core_schema = _json_schema(self.model, "validation"), self.model.__pydantic_core_schema__
 
     def validate(self, values: Json) -> BaseModel:
         """Build the model from JSON values, or raise Pydantic's `ValidationError`."""
-        return self._model.model_validate_json(dumps(values))
+        return self.model.model_validate_json(dumps(values))
 
     def as_keywords(self, payload: BaseModel) -> Json:
         """Return the function's keyword arguments for a validated model."""
