@@ -7,10 +7,12 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from callgate.errors import ConfigError
+from callgate.jsonsize import Trimmer
 from callgate.jsontext import dumps
 
 APPROVER = "approver"
 """The role that answers for a call where the policy names no approvers."""
+_MAX_ATTRIBUTES = 1_000_000
 _NAME = re.compile("[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}")
 
 
@@ -21,6 +23,20 @@ def check_name(what: str, value: object) -> str:
             f"{what} must be a string of 1 to 200 characters with no control character, not {value!r:.80}."
         )
     return value
+
+
+def _as_json(attributes: dict[str, Any]) -> dict[str, Any]:
+    trimmer, advice = Trimmer(_MAX_ATTRIBUTES), "Pass other objects to tools through `deps`."
+    try:
+        values: dict[str, Any] = to_jsonable_python(trimmer.trim(attributes))
+    except (PydanticSerializationError, ValueError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"A user's attributes must fit in JSON ({error}). {advice}") from None
+    if trimmer.is_cut:
+        raise ConfigError(f"A user's attributes must fit in {_MAX_ATTRIBUTES:,} characters of JSON. {advice}")
+    if "\\u0000" in dumps(values).replace("\\\\", ""):
+        # The rule engine would compare such a string only up to the NUL.
+        raise ConfigError("A user's attributes can't hold the NUL character.")
+    return values
 
 
 class User:
@@ -35,15 +51,7 @@ class User:
         self.id = check_name("A user's id", id)
         self.roles = tuple(check_name("A role", r) for r in ([roles] if isinstance(roles, str) else roles))
         self.tenant = None if tenant is None else check_name("A tenant", tenant)
-        try:
-            self.attributes: dict[str, Any] = to_jsonable_python(attributes) if attributes else {}
-        except (PydanticSerializationError, UnicodeError) as error:
-            raise ConfigError(
-                f"A user's attributes must fit in JSON ({error}). Pass other objects to tools through `deps`."
-            ) from None
-        if attributes and "\\u0000" in dumps(self.attributes).replace("\\\\", ""):
-            # The rule engine would compare such a string only up to the NUL.
-            raise ConfigError("A user's attributes can't hold the NUL character.")
+        self.attributes = _as_json(attributes) if attributes else {}
 
     @classmethod
     def of(cls, user: "User | str") -> "User":

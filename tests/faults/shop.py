@@ -136,7 +136,7 @@ class Shop:
         return wait_for(lambda: (run := self.advance(gate, order)).status == "done" and run)
 
     def orders(self, gate):
-        runs = runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6, window="1m"))
+        runs = runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6))
         return sorted(int(run.id.removeprefix("order")) for run in runs if run.id.startswith("order"))
 
 
@@ -149,7 +149,7 @@ def problems_of(shop):
         problems += audit_problems(gate)
         late = audit.events(runtime_of(gate).ledger, audit.Filter(kind="late", state="done"))
         recorded = {(event.tool, json.loads(event.arguments)["order"]) for event in late}
-        for row in runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6, window="1m")):
+        for row in runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6)):
             run = gate.get_run_sync(row.id)
             for one in run.calls:
                 effect = one.tool, one.arguments["order"]

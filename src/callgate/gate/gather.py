@@ -52,7 +52,7 @@ async def _verdict(call: ValidCall, policy: Policy, given: RuleInput, seconds: f
     if not policy.has_functions(call.name):
         return policy.evaluate(given)  # CEL does no I/O and its loops are bounded, so it needs no thread.
     try:
-        verdict: Verdict = await user_code.call_hook(policy.evaluate, given, seconds=seconds)
+        verdict: Verdict = await user_code.call_hook(policy.evaluate, given, seconds=seconds, per=call.tool)
     except user_code.HookTimeout as error:
         log.warning("A condition on %s (%s) was given up: %s.", call.name, call.ctx.call_id, error)
         return None

@@ -10,6 +10,7 @@ from callgate.gate.catalogue import Snapshot
 from callgate.gate.states import State
 from callgate.gate.views import call_view
 from callgate.ledger.rows import CallRow
+from callgate.logtext import safe_line
 
 
 class CallSpans:
@@ -37,5 +38,6 @@ class CallSpans:
 
     def _end(self, call: CallRow) -> None:
         if span := self._spans.get(call.id):
-            telemetry.end_tool_span(span, call_view(replace(call, masked=call.logged or call.masked)))
+            reason = call.reason and safe_line(call.reason)  # It may be a tool's own words.
+            telemetry.end_tool_span(span, call_view(replace(call, masked=call.logged or call.masked, reason=reason)))
             self._spans[call.id] = None

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from callgate.argument_limits import MAX_BYTES, bounded
 from callgate.errors import did_you_mean
 from callgate.gate.catalogue import Snapshot
 from callgate.jsontext import dumps
 from callgate.tools import Context, Tool
-from callgate.tools.arguments import MAX_BYTES, Invalid, parse, printable
+from callgate.tools.arguments import Invalid, parse, printable
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.tool import Arguments
 from callgate.user_code import HookTimeout, call_hook, seconds_until
@@ -72,6 +73,7 @@ async def validate(
     catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, deadline: float = math.inf
 ) -> ValidCall | InvalidCall:
     """Check a call against its tool's schema. The application's own validators must return by `deadline`."""
+    arguments = bounded(arguments)
     tool = catalogue.tools.get(name) if isinstance(name, str) else None
     if tool is None:
         name = printable(str(name), 200)
@@ -79,14 +81,17 @@ async def validate(
         return _invalid(name, reason, arguments, catalogue.secrets, None)
     try:
         if tool.has_validators:
-            read, ctx, business_key = await call_hook(_read, tool, arguments, ctx, seconds=seconds_until(deadline))
+            read, ctx, business_key = await call_hook(
+                _read, tool, arguments, ctx, seconds=seconds_until(deadline), per=tool
+            )
         else:
             read, ctx, business_key = _read(tool, arguments, ctx)
     except Invalid as error:
         reason = f"The arguments of {name} were refused: {error}"
         return _invalid(name, reason + "." * (reason[-1] not in ".?"), arguments, tool.schema.secrets, tool)
     except Exception as error:
-        log.error("Validating a call of %s (%s) raised %s.", name, ctx.call_id, type(error).__name__)
+        cause = error if isinstance(error, HookTimeout) else f"it raised {type(error).__name__}"
+        log.error("Validating a call of %s (%s) failed: %s.", name, ctx.call_id, cause)
         reason = f"The arguments of {name} could not be checked ({type(error).__name__})."
         invalid = _invalid(name, reason, arguments, tool.schema.secrets, tool)
         return replace(invalid, timed_out=isinstance(error, HookTimeout))

@@ -58,6 +58,9 @@ def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
         elif columns := changed_columns(row, loaded):
             tx.queue(update(row, *columns))
     tx.queue(*map(insert, [*state.added, *state.events]))
+    if state.events:  # An event's hash covers its time and its salt, so no other transaction can have stored it.
+        last, sql = state.events[-1], "SELECT 1 FROM callgate_events WHERE run_id = ? AND position = ? AND hash = ?"
+        tx.receipt = Statement(sql, [last.run_id, last.position, last.hash])
 
 
 def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[Any, Statement]]:
