@@ -30,6 +30,13 @@ class Mismatch(ConfigError):
     policy: "Policy"
     known: KnownTools
 
+    @staticmethod
+    def behind(error: BaseException | None) -> "Mismatch | None":
+        """Return the mismatch that led to an error, through any wrapping that only added a file or a line."""
+        while isinstance(error, ConfigError) and not isinstance(error, Mismatch):
+            error = error.__context__
+        return error if isinstance(error, Mismatch) else None
+
 
 class _Index(Generic[Named]):
     """Finds a tool's entries without trying every one on it."""
