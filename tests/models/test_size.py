@@ -5,8 +5,15 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
+import pytest
 from exchanges import read
+from hosted import hosted_reply
+from pydantic import RootModel
+
+from callgate import Tool
+from callgate.models import ModelError
 
 LISTS = b"[" + b"[]," * 10_000_000 + b"[]]"
 FEW_LISTS = LISTS[:30_001] + b"[]]"
@@ -69,3 +76,22 @@ def test_brackets_and_commas_in_text_do_not_count():
     text = '[],"\\' * 600_000
     body = {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
     assert read("chat", json.dumps(body).encode()).text == text
+
+
+@pytest.mark.parametrize("kind", ["responses search", "chat unknown", "anthropic search"])
+def test_a_response_that_holds_the_same_lists_many_times_over_is_handled(sqlite_gates, kind):
+    vast = []
+    for _ in range(40):
+        vast = [vast, vast]
+    api, body = hosted_reply(kind, with_call=True)
+    if api == "chat":
+        body["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = {"order": vast}
+        body["choices"][0]["message"]["executed_tools"] = vast
+    else:
+        items, key = ("content", "input") if api == "anthropic" else ("output", "arguments")
+        body[items][-1][key] = {"order": vast}
+    gate = sqlite_gates([Tool.from_schema("reserve", "Reserve.", {"type": "object"}, print)])
+    (made,) = gate.handle_sync(body, user="u", conversation="c").calls
+    assert made.state == "invalid" and "larger than" in made.reason
+    with pytest.raises(ModelError, match="larger than 64 MB"):
+        gate.handle_sync(RootModel[Any](body), user="u", conversation="c")

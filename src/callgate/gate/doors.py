@@ -1,7 +1,9 @@
 """The doors for callers that have no agent. Each only derives ids and shapes its answer; none checks anything."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from callgate.argument_limits import bounded
 from callgate.errors import ConfigError, Conflict
 from callgate.gate import runs
 from callgate.gate.outputs import results_of
@@ -11,11 +13,13 @@ from callgate.gate.states import Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission, join_run, stands_for
 from callgate.gate.transitions import mark_untrusted, update_status
 from callgate.gate.views import Call, Handled, call_view
+from callgate.jsonsize import Trimmer
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.rows import CallRow, new_id
 from callgate.models import CODECS, api_of
-from callgate.models.wire import Item, Reply
+from callgate.models.reader import MAX_RESPONSE_BYTES
+from callgate.models.wire import Item, ModelError, Reply
 from callgate.user import User, check_name
 
 
@@ -92,6 +96,7 @@ async def run_pipeline(
 
 def arguments_as_text(arguments: Any) -> str:
     """Return the form of a call's arguments that goes into its id."""
+    arguments = bounded(arguments)
     try:
         return arguments if isinstance(arguments, str) else digest(arguments)
     except (TypeError, ValueError, RecursionError):
@@ -144,6 +149,7 @@ class _LoopReply(NamedTuple):
 
 def _as_dict(response: Any) -> Item:
     if hasattr(response, "model_dump"):
+        _check_size(response)
         # Not in JSON mode, which would turn a NaN among the arguments into a null that passes.
         response = response.model_dump(by_alias=True, exclude_unset=True, warnings=False)
     if not isinstance(response, dict):
@@ -151,3 +157,12 @@ def _as_dict(response: Any) -> Item:
             f"handle() takes a provider's whole response: the SDK's object or a dict, not a {type(response).__name__}."
         )
     return response
+
+
+def _check_size(response: Any) -> None:
+    """Refuse an SDK's object that holds the same lists so many times over that copying it would never end."""
+    trimmer = Trimmer(MAX_RESPONSE_BYTES)
+    with suppress(RecursionError):  # Deep arguments are refused as an invalid call.
+        trimmer.trim(response)
+    if trimmer.is_cut:
+        raise ModelError(f"The response is larger than {MAX_RESPONSE_BYTES >> 20} MB.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from jiter import from_json
 
+from callgate.argument_limits import Refused, bounded
 from callgate.jsontext import dumps, storable
 from callgate.models.wire import Item
 
@@ -80,6 +81,8 @@ def arguments_from_value(value: Any) -> Any:
     """Read arguments that came as a JSON value. A faulty one becomes text again, which the gate will refuse."""
     if isinstance(value, Unparsed):
         return str(value)
+    if isinstance(value := bounded(value), Refused):
+        return value
     if isinstance(value, dict) and _is_strict_json(value, 0):
         return value
     return _dump_with_faults(value, 0)

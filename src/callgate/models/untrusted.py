@@ -6,6 +6,7 @@ provider adds later counts as untrusted.
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from callgate.models.payload import as_label, as_object, as_objects
@@ -40,7 +41,7 @@ def in_message(content: Any) -> str | None:
 def in_parts(parts: Iterable[Item], also_own: Iterable[str] = ()) -> str | None:
     """Look at the items or content blocks of a reply, and at the parts of its messages."""
     own = _OWN_KINDS.union(also_own)
-    for part in parts:
+    for part in chain.from_iterable(map(_with_its_parts, parts)):
         kind = as_label(part.get("type"))
         if kind not in own:
             return hosted(part.get("name") if kind == "server_tool_use" else kind)
@@ -48,8 +49,6 @@ def in_parts(parts: Iterable[Item], also_own: Iterable[str] = ()) -> str | None:
             return hosted("citations")
         if (caller := as_object(part.get("caller")).get("type", "direct")) != "direct":
             return hosted(caller)  # A program that the provider runs made this call.
-        if kind == "message" and (found := in_parts(as_objects(part.get("content")))):
-            return found
     return None
 
 
@@ -78,11 +77,17 @@ def in_settings(extra: Item) -> str | None:
     return next((hosted(key) for key in asked if _SEARCH_FIELD.search(key)), None)
 
 
+def _with_its_parts(item: Item) -> list[Item]:
+    return [item, *as_objects(item.get("content"))] if item.get("type") == "message" else [item]
+
+
 def _has_text(value: Any) -> bool:
     """Tell whether a value holds any text besides the model's reasoning."""
-    left = [value]
+    left, seen = [value], set[int]()
     while left:
-        value = left.pop()
+        if id(value := left.pop()) in seen:  # A caller's dict may hold one list many times over.
+            continue
+        seen.add(id(value))
         if isinstance(value, dict):
             left += [each for key, each in value.items() if key == "content" or not _OWN_FIELD.search(key)]
         elif isinstance(value, list):
