@@ -70,6 +70,14 @@ async def test_one_users_many_calls_hold_up_nobody_else(gates, ledger):
     assert started.index("other") < 30
 
 
+async def test_a_users_outcomes_are_recorded_before_their_queued_calls_start(postgres):
+    events = []
+    with Gate([pay], POLICY, postgres.new_ledger()) as gate:
+        runtime_of(gate).listeners.append(lambda event: event.kind == "call" and events.append(event.outcome))
+        await asyncio.gather(*(gate.call("pay", {"order": order}, user="u") for order in range(30)))
+    assert events.index("done") < 30
+
+
 @pytest.mark.parametrize("users", [1, 200])
 async def test_all_calls_fail_within_one_time_limit(outage, time_limit, users):
     """One after another they would take 200 limits, which is longer than we wait."""

@@ -28,6 +28,8 @@ class Job:
     durable: bool = False
     user: Hashable = None
     """Whose lock it will take, if anybody's."""
+    ends_calls: bool = False
+    """Whether it records outcomes. It then goes before its user's other jobs, so that open calls don't pile up."""
     may_be_long: bool = False
     """Whether a statement may take longer than the limit, as long as the database is at work on it."""
     lease_seconds: float = math.inf

@@ -56,13 +56,17 @@ class _Standstill:
 
 @dataclass(slots=True, eq=False)
 class _Lane:
-    """One user's jobs, in the order in which they came."""
+    """One user's jobs, in the order in which they will run."""
 
     is_serial: bool
     """Whether its jobs run one at a time. On several threads, they would only wait there for the user's lock."""
     jobs: deque[Job] = field(default_factory=deque)
     standstill: _Standstill = field(default_factory=_Standstill)
     """This grows while the user's lock is held elsewhere, though other users' jobs go on."""
+
+    def add(self, job: Job) -> None:
+        starters = (place for place, other in enumerate(self.jobs) if not other.ends_calls)
+        self.jobs.insert(next(starters, len(self.jobs)) if job.ends_calls else len(self.jobs), job)
 
 
 class Workers:
@@ -91,7 +95,7 @@ class Workers:
             self._runnable += is_runnable
             self._time(job, lane)
             self.unfinished.add(job)
-            lane.jobs.append(job)
+            lane.add(job)
             if is_runnable and len(lane.jobs) == 1:
                 self._turns.append(lane)
             self._has_turns.notify(is_runnable)
