@@ -116,8 +116,12 @@ def _schema(given: Any) -> dict[str, Any]:
 
 def _ledger(app: AppTable, folder: Path) -> str:
     url = _setting("ledger", app.ledger, app.ledger_env)
-    is_path = url is not None and isinstance(parse_address(url, "ledger"), Path) and ":" not in url
-    return choose_ledger(folder / url if url and is_path else url, folder)
+    if url is None or not isinstance(path := parse_address(url, "ledger"), Path) or path.is_absolute():
+        return choose_ledger(url, folder)
+    # Earlier versions started the path of a sqlite:/// URL from the working folder.
+    if ":" in url and path.is_file() and path.resolve() != (folder / path).resolve():
+        raise ConfigError(f"two ledgers could be meant: {folder / path} and {path.absolute()}. Give an absolute path.")
+    return str(folder / path)
 
 
 def _setting(key: str, value: str | None, variable: str | None) -> str | None:

@@ -11,8 +11,8 @@ from callgate.ledger.state import LimitKey
 
 _NUMBERED = {
     "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
-    "callgate_calls": {"id": "'c' || n", "run_id": "'r' || n"},
-    "callgate_events": {"id": "NULL", "run_id": "'r' || n", "call_id": "'c' || n"},
+    "callgate_calls": {"id": "id || n", "run_id": "'r' || n", "provider_id": "provider_id || n"},
+    "callgate_events": {"id": "NULL", "run_id": "'r' || n", "call_id": "call_id || n"},
 }
 
 
@@ -47,7 +47,7 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         run_fingerprints=one,
         calls_in_states={"waiting"},
         unknown_of_tools={"read_mail"},
-        limits={LimitKey("read_mail", per, None, 0.001, None) for per in ("user", "tenant", "all")},
+        limits={LimitKey("read_mail", per, None, 0.001, None): None for per in ("user", "tenant", "all")},
         **flags,
         **dict.fromkeys(digests, any_digest),
     )
