@@ -1,11 +1,13 @@
 """The app on a socket, under Uvicorn."""
 
+import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 from typing import Any
 
+from callgate import logtext
 from callgate.errors import ConfigError, needs_extra
 
 with needs_extra("serve"):
@@ -56,6 +58,7 @@ def run(
         timeout_keep_alive=75,  # Longer than a proxy's own, or it would send into a closing connection.
         timeout_graceful_shutdown=_RESPONSE_SECONDS,
     )
+    logging.getLogger("uvicorn.error").addFilter(logtext.clean_record)  # It logs a handler's exception itself.
     _Server(config, stop_work).run([listener])
 
 
