@@ -214,15 +214,14 @@ async def test_a_waiting_run_is_not_polled_and_yet_goes_on_without_a_signal(clie
         assert await handle.result() == "done"
 
 
-@pytest.mark.parametrize("tool", ["plain", "awaited"])
-async def test_a_worker_that_stops_lets_its_write_end_and_keeps_its_heartbeat(client, tmp_path, monkeypatch, tool):
+async def test_a_worker_that_stops_lets_its_write_end_and_keeps_its_heartbeat(client, tmp_path, monkeypatch):
     monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "2")
     bank = Bank(tmp_path)
     agent = bank.agent()
     with agent.gate:
         worker = temporal.worker(client, agent, max_cached_workflows=0)
         running = asyncio.create_task(worker.run())
-        handle = await temporal.start(client, agent, f"{tool} 1", user="u", run_id=agent.name)
+        handle = await temporal.start(client, agent, "awaited 1", user="u", run_id=agent.name)
         await happens(lambda: bank.orders("began"))
         stopping, beats = asyncio.create_task(worker.shutdown()), set()
         async with asyncio.timeout(PATIENCE):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from callgate.agent import Agent, Budget
+from callgate.agent.agent import note_source
 from callgate.errors import ConfigError, located
 from callgate.gate import Gate
 from callgate.ledger.address import parse_address
@@ -31,7 +32,7 @@ class AppTable(Table):
 
     model: str | None = None
     instructions: str | None = None
-    name: str = "agent"
+    name: str | None = None
     budget: dict[str, Any] = {}
     policy: str | None = None
     secret_env: str = SECRET_ENV
@@ -88,7 +89,7 @@ def load(path: str | os.PathLike[str]) -> Agent | Gate:
         gate = Gate(tools, None if app.policy is None else folder / app.policy, _ledger(app, folder))
         if not app.model_fields_set & _AGENT_KEYS:
             return gate
-        return Agent(model, gate, instructions=app.instructions, budget=budget, name=app.name)
+        return note_source(Agent(model, gate, instructions=app.instructions, budget=budget, name=app.name), path)
 
 
 def _tool(table: ToolTable, app: AppTable) -> Tool:
