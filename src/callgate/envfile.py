@@ -4,7 +4,6 @@ import io
 import logging
 import os
 import re
-from collections import ChainMap
 from pathlib import Path
 
 from callgate import textfile
@@ -13,7 +12,10 @@ from callgate.errors import ConfigError
 
 LEDGER_VARIABLE = "CALLGATE_LEDGER"
 MAX_BYTES = 64_000
-_LEDGER_LINE = re.compile(rf"^[^#=\n]*\b{LEDGER_VARIABLE}\b.*", re.IGNORECASE | re.MULTILINE)
+_LEDGER_LINE = rf"(?im)^[^#=\n]*\b{LEDGER_VARIABLE}\b.*"
+# dotenv takes quadratic time over a row of blanks, and over a row of `${` when it fills in variables.
+_MAX_BLANKS = 500
+_VARIABLE = r"\$\{([^{}:]*)(?::-([^{}]*))?\}"
 log = logging.getLogger("callgate")
 
 
@@ -24,11 +26,13 @@ def read_variables(path: Path) -> dict[str, str]:
     text = textfile.read_text(path, "settings file", max_bytes=MAX_BYTES)
     if "\0" in text:
         raise ConfigError(f"The settings file {path} is not UTF-8 text. Save it as UTF-8.")
+    if any(len(blanks) > _MAX_BLANKS for blanks in re.findall(r"[^\S\n]+", text)):
+        raise ConfigError(f"The settings file {path} has too many blanks in a row: the limit is {_MAX_BLANKS}.")
     variables: dict[str, str] = {}
     for line in parse_stream(io.StringIO(text)):
         if line.key and line.value is not None:
             variables[line.key] = _fill_in(path, line.key, line.value, variables)
-        elif line.error and not _LEDGER_LINE.search(line.original.string):
+        elif line.error and not re.search(_LEDGER_LINE, line.original.string):
             log.warning("Line %d of %s is not NAME=VALUE, so it is skipped.", line.original.line, path)
         elif line.error or line.key:
             _refuse_ledger_line(path, line.original.string)
@@ -51,21 +55,22 @@ def ledger_named_in(path: Path) -> str | None:
 
 
 def _fill_in(path: Path, name: str, value: str, earlier: dict[str, str]) -> str:
-    from dotenv.variables import Variable, parse_variables
+    size = len(value)
 
-    known, parts, size = ChainMap(os.environ, earlier), [], 0
-    for atom in parse_variables(value):
-        parts.append(atom.resolve(known))
-        if name == LEDGER_VARIABLE and isinstance(atom, Variable) and atom.default is None and not parts[-1]:
-            parts[-1] = f"${{{atom.name}}}"  # It is refused later. Without it, the rest would name another ledger.
-        if (size := size + len(parts[-1])) > MAX_BYTES:
+    def look_up(reference: re.Match[str]) -> str:
+        nonlocal size
+        found = os.environ.get(reference[1], earlier.get(reference[1], reference[2] or ""))
+        if (size := size + len(found)) > MAX_BYTES:
             raise ConfigError(f"In {path}, {name!r:.80} is too long: the limit is {MAX_BYTES:,} characters.")
-    return "".join(parts)
+        # Left as it is, it is refused later. Left out, the rest of the value would name another ledger.
+        return reference[0] if name == LEDGER_VARIABLE and not found and reference[2] is None else found
+
+    return re.sub(_VARIABLE, look_up, value)
 
 
 def _refuse_ledger_line(path: Path, text: str) -> None:
     """Refuse a line that was meant to name the ledger. If it were skipped, a new ledger would be made."""
-    if found := _LEDGER_LINE.search(text):
+    if found := re.search(_LEDGER_LINE, text):
         raise ConfigError(
             f"The line for the ledger in {path} can't be read. Write it as {LEDGER_VARIABLE}=VALUE, "
             f"in capitals and with any quotes closed.{describe_lookalike(found[0])}"

@@ -36,8 +36,13 @@ def test_check_lists_every_fault_of_a_policy_that_would_not_load(cli, folder):
     said = cli("check", "desk", "--json")
     assert (said.code, [found["code"] for found in said.json["findings"]]) == (1, ["unknown-tool", "unknown-argument"])
     assert all(found["place"] and found["fix"] for found in said.json["findings"])
-    (folder / "pyproject.toml").write_text('[tool.callgate.check]\nignore = ["unknown-tool"]')
-    assert cli("check", "desk", "--ignore", "unknown-argument").code == 0
+    assert cli("check", "desk", "--ignore", "unknown-*").code == 1
+
+
+def test_a_project_can_silence_warnings(cli, folder):
+    assert cli("check", "app.py", "--fail-on", "note").code == 1
+    (folder / "pyproject.toml").write_text('[tool.callgate.check]\nignore = ["*"]')
+    assert cli("check", "app.py", "--fail-on", "note").code == 0
 
 
 def test_explain_and_replay(cli, folder, waiting):
@@ -57,3 +62,12 @@ def test_advice_on_untrusted_text_is_in_explain_and_not_on_the_approvers_card(cl
     card = cli("run", "app.py", "Send it").out
     assert "untrusted text from hostile" in card and "after_untrusted" not in card
     assert "after_untrusted" in cli("explain", "app.py", "wire", "--untrusted").out.partition("Advice")[2]
+
+
+def test_check_lists_every_fault_of_an_application_files_policy(cli, folder, monkeypatch):
+    monkeypatch.setenv("CALLGATE_TOOL_SECRET", "A" * 44)
+    monkeypatch.setenv("BLOG_URL", "http://blog.invalid")
+    cli("init", "blog", "blog")
+    (folder / "blog/policy.toml").write_text("".join(f'[[rule]]\ntools = "{name}"\nthen = "deny"\n' for name in "ab"))
+    said = cli("check", "blog/php/app.toml", "--json")
+    assert (said.code, [found["code"] for found in said.json["findings"]].count("unknown-tool")) == (1, 2)

@@ -141,6 +141,7 @@ def test_the_working_folders_dotenv_does_not_overrule_the_applications_ledger(cl
         *("CALLGATE_LEDGER=a.db".encode(encoding) for encoding in ("utf-16", "utf-16-le")),
         "CALLGATE_LEDGER=\u201ca.db\u201d".encode(),
         pytest.param(b"CALLGATE_LEDGER=a.db\n" + b"#" * 64_000, id="large"),
+        pytest.param(b"CALLGATE_LEDGER=a.db\nA=a" + b" " * 60_000 + b"b", id="blanks"),
         pytest.param(b"CALLGATE_LEDGER=a.db\nA=aa\n" + b"A=${A}${A}\n" * 60, id="doubling"),
     ],
 )
@@ -240,3 +241,11 @@ def test_explain_leaves_an_empty_database_empty(cli, folder, shop, ledger):
     (folder / "ledger.db").touch()
     assert cli("explain", "store/main.py", "pay", '{"order": 7}', "--ledger", ledger).out.startswith("allow")
     assert "holds no ledger" in cli("pending", "--ledger", ledger).err
+
+
+def test_the_ledger_of_an_application_file_or_an_mcp_file_lies_beside_it(cli, folder, shop, monkeypatch):
+    monkeypatch.setenv("CALLGATE_TOOL_SECRET", "A" * 44)
+    (shop / "app.toml").write_text('[[tool]]\nname = "pay"\ndescription = "Pay."\nurl = "http://shop.invalid/"')
+    (shop / "mcp.json").write_text("{}")
+    assert cli("keys", "create", "k", "--app", "store/app.toml").code == 0
+    assert (cli("pending", "store/mcp.json").code, ledgers(folder)) == (0, ["store/callgate.db"])

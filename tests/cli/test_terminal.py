@@ -67,11 +67,13 @@ def test_no_color(cli, waiting, monkeypatch):
     assert "\x1b" not in cli("pending").out
 
 
-def test_ctrl_c_in_a_write_leaves_a_run_that_goes_on(cli, provider):
+def test_a_second_ctrl_c_in_a_write_leaves_a_run_that_goes_on(cli, provider):
     provider.add(call("wire", hang=True), "Someone will check.")
     process = start("run", "app.py", "Send it", text=True)
     try:
         wait_for(effects)
+        process.send_signal(signal.SIGINT)
+        assert any("A second Ctrl-C" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=PATIENCE)
     finally:

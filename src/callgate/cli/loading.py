@@ -66,7 +66,7 @@ def load_builder(spec: str) -> tuple[Agent | Callable[..., Agent], User | None]:
 
 @contextmanager
 def no_ledger() -> Iterator[None]:
-    """For a command that needs no ledger: an app that names none, or a missing one, keeps it in memory."""
+    """Keep the ledger of an app that is loaded meanwhile in memory, unless it names one that exists."""
     before = os.environ.get(LEDGER_VARIABLE)
     os.environ[LEDGER_VARIABLE] = ":memory:"
     try:
@@ -80,7 +80,7 @@ def no_ledger() -> Iterator[None]:
 
 @contextmanager
 def existing_ledger() -> Iterator[None]:
-    """For a command that starts no work: refuse to create a ledger."""
+    """Refuse to create a ledger meanwhile, for a command that starts no work."""
     try:
         with if_missing("refuse"):
             yield
@@ -90,7 +90,9 @@ def existing_ledger() -> Iterator[None]:
 
 def ledger_for(flag: str | None, config: str | None = None) -> str:
     """Return the ledger that `--ledger` names, or else that of a configuration file or of the working folder."""
-    return choose_ledger(flag, Path(config).resolve().parent if config and flag is None else Path.cwd())
+    if flag is None and config and Path(config).is_file():  # A pipe has no folder.
+        return choose_ledger(None, Path(config).resolve().parent)
+    return choose_ledger(flag, Path.cwd())
 
 
 def load_app(spec: str, ledger: str | None = None) -> Agent | Gate:

@@ -40,7 +40,7 @@ def register(app: typer.Typer) -> None:
 def check(
     app: options.App,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="CODE[:PLACE]", help="Silence these findings. Globs work.")
+        list[str] | None, typer.Option(metavar="CODE[:PLACE]", help="Silence these warnings and notes. Globs work.")
     ] = None,
     fail_on: Annotated[
         Literal["error", "warning", "note"], typer.Option(help="The mildest finding that gives exit code 1.")
@@ -59,9 +59,8 @@ def check(
         with loading.no_ledger():
             loaded = loading.load_app(app)
     except ConfigError as error:
-        if not isinstance(error.__cause__, Mismatch):
+        if (loaded := Mismatch.behind(error)) is None:
             raise
-        loaded = error.__cause__
     try:
         findings = review.check(loaded, ignore=[*_ignored_by_project(), *(ignore or ())])
         tools = list(Subject.of(loaded).tools.values())

@@ -30,7 +30,7 @@ _NAME_FAULTS = {
     r"[\\*|]|^[-\[(~]|[,;]$": "has a stray sign in it",
     r"^\s|\s$": "has a blank beside a slash",
 }
-_PASSWORD = re.compile(r"(:(?!//)).*(?=@)|(password\s*=)[^&]*", re.IGNORECASE)
+_PASSWORD = r"(?i)(:(?!//)).*(?=@)|(password\s*=)[^&]*"
 
 
 def parse_address(text: str, source: str) -> Path | str | None:
@@ -57,7 +57,7 @@ def parse_address(text: str, source: str) -> Path | str | None:
 
 
 def without_password(url: str) -> str:
-    return _PASSWORD.sub(r"\1\2***", url)
+    return re.sub(_PASSWORD, r"\1\2***", url)
 
 
 def _path_fault(path: Path, text: str) -> str | None:

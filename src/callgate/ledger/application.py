@@ -59,11 +59,7 @@ def _calling_files() -> Iterator[Path | None]:
     for name in names:
         file = Path(name)
         is_pythons = file.is_relative_to(_STANDARD_LIBRARY) and not _INSTALLED.intersection(file.parts)
-        if (
-            name.startswith("<")
-            or file.is_relative_to(_CALLGATE / "examples")
-            or file.is_relative_to(_CALLGATE / "cli")
-        ):
+        if name.startswith("<") or file.is_relative_to(_CALLGATE / "examples"):
             yield None
         elif not (is_pythons or file.is_relative_to(_CALLGATE)):
             yield file
