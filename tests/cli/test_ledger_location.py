@@ -178,7 +178,7 @@ def test_an_installed_application_names_its_own(folder, shop, start, monkeypatch
     for value in (None, "real.db"):
         if value:
             monkeypatch.setenv("CALLGATE_LEDGER", value)
-        with pytest.raises(ConfigError, match="installed code"):
+        with pytest.raises(ConfigError, match="installed application"):
             start(folder, installed / "main.py")
     monkeypatch.setenv("CALLGATE_LEDGER", str(folder / "real.db"))
     start(folder, installed / "main.py")
@@ -249,3 +249,5 @@ def test_the_ledger_of_an_application_file_or_an_mcp_file_lies_beside_it(cli, fo
     (shop / "mcp.json").write_text("{}")
     assert cli("keys", "create", "k", "--app", "store/app.toml").code == 0
     assert (cli("pending", "store/mcp.json").code, ledgers(folder)) == (0, ["store/callgate.db"])
+    shop.rename(folder / "site-packages")
+    assert "installed application" in cli("pending", "site-packages/app.toml").err

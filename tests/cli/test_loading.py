@@ -64,6 +64,7 @@ def test_an_example_by_its_name_acts_as_its_user(cli, provider, name, user):
         ("bad.py", "x = 1\ndef f(:", "bad.py, line 2: SyntaxError"),
         ("bad.py", "import json\njson.loads('{')", "bad.py, line 2: JSONDecodeError"),
         ("bad", "import absent", "bad.py, line 1: ModuleNotFoundError: No module named 'absent'"),
+        ("bad.py", "raise OSError('GET /?api_key=hunter2\\nerror: forged')", "api_key=***"),
         ("bad.py", "raise SystemExit(0)", "bad.py, line 1: SystemExit"),
         ("bad.py", GATE + "gate = Gate([], 'app.py')", "bad.py, line 2: "),
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from callgate.cli import terminal
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
+from callgate.logtext import safe_line, safe_traceback
 
 OK = 0
 FAILED = 1
@@ -39,7 +40,7 @@ def report(error: Exception) -> int:
     message = str(error) if isinstance(error, CallgateError) else describe(error)
     with suppress(terminal.ClosedPipe):
         if terminal.debugging():
-            terminal.note("".join(traceback.format_exception(error)))
+            terminal.note(safe_traceback(error))
         elif not isinstance(error, CallgateError | OSError):
             message += " (CALLGATE_DEBUG=1 shows more.)"
         terminal.error(message)
@@ -52,7 +53,11 @@ def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own code that it came through."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{_short(error.filename)}, line {error.lineno}: {type(error).__name__}: {error.msg}"
-    what = str(error) if isinstance(error, CallgateError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    what = (
+        str(error)
+        if isinstance(error, CallgateError)
+        else safe_line(f"{type(error).__name__}: {error}".removesuffix(": "))
+    )
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     return f"{_short(own[-1].filename)}, line {own[-1].lineno}: {what}" if own else what
 

@@ -167,21 +167,14 @@ def session() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    log, last_resort = logging.getLogger("callgate"), logging.lastResort
-    log.addFilter(_clean_record)  # For an application that has log handlers of its own.
+    last_resort = logging.lastResort
     logging.lastResort = _LogLines(logging.WARNING)
     try:
         yield
     finally:
-        log.removeFilter(_clean_record)
         logging.lastResort, sys.stdout = last_resort, _result()
         _state.result = None
         _state.consoles.clear()
-
-
-def _clean_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = safe(record.getMessage()), None
-    return True
 
 
 class _LogLines(logging.Handler):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from callgate.errors import ConfigError
 
 _CALLGATE = Path(__file__).parents[1]
+_EXAMPLES = _CALLGATE / "examples"
 _STANDARD_LIBRARY = Path(os.__file__).parent
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -24,7 +25,7 @@ class Application(NamedTuple):
         if self.folder is None:
             earlier = Path("callgate.db").absolute()
             raise ConfigError(
-                "This gate is made by installed code, which has no folder of its own for a ledger. Name one: set "
+                "This gate is made by an installed application, which has no folder of its own for a ledger. Name one: set "
                 "CALLGATE_LEDGER to an absolute path or a database URL, or pass Gate(ledger=...)."
                 + (f" To go on with the one that earlier versions used, name {earlier}." if earlier.exists() else "")
             )
@@ -44,6 +45,13 @@ def find_application() -> Application:
     return Application(folder, (root, *(file.resolve().parent for file in files[1:] if file and _is_own(file))))
 
 
+def application_in(folder: Path) -> Application:
+    """Return the application whose configuration file lies in this folder."""
+    if folder.is_relative_to(_EXAMPLES):
+        return Application(Path.cwd())
+    return Application(None if _INSTALLED.intersection(folder.parts) else folder.resolve())
+
+
 def _calling_files() -> Iterator[Path | None]:
     """Yield the files on the stack, innermost first, without callgate's and Python's own.
 
@@ -59,7 +67,7 @@ def _calling_files() -> Iterator[Path | None]:
     for name in names:
         file = Path(name)
         is_pythons = file.is_relative_to(_STANDARD_LIBRARY) and not _INSTALLED.intersection(file.parts)
-        if name.startswith("<") or file.is_relative_to(_CALLGATE / "examples"):
+        if name.startswith("<") or file.is_relative_to(_EXAMPLES):
             yield None
         elif not (is_pythons or file.is_relative_to(_CALLGATE)):
             yield file

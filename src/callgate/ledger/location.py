@@ -15,7 +15,7 @@ from callgate import databases
 from callgate.envfile import LEDGER_VARIABLE, ledger_named_in
 from callgate.errors import ConfigError, LedgerError
 from callgate.ledger.address import parse_address, without_password
-from callgate.ledger.application import Application, find_application
+from callgate.ledger.application import Application, application_in, find_application
 
 T = TypeVar("T")
 Place = Path | str | None
@@ -72,7 +72,7 @@ def choose_ledger(given: str | os.PathLike[str] | None = None, folder: Path | No
     is_from_dotenv = given is None and text is not None and text == _from_dotenv.get()
     if text and not is_from_dotenv and not (isinstance(place, Path) and not place.is_absolute()):
         return text
-    app = Application(folder.resolve()) if folder else find_application()
+    app = application_in(folder) if folder else find_application()
     if is_from_dotenv:
         return _loaded_from_dotenv(place, app)
     assert isinstance(place, Path)
