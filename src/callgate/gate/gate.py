@@ -39,10 +39,13 @@ class Gate:
         on_alert: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         catalogue, rules = Catalogue(tools), Policy(policy)
-        rules.hold_to(catalogue.known)
+        if not catalogue.toolsets:
+            rules.hold_to(catalogue.known)  # Before a ledger is made for nothing.
         self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, load_user, on_alert)
         try:
             catalogue.use_ledger(self._runtime.ledger)
+            if catalogue.toolsets:
+                rules.hold_to(catalogue.known)  # Only now are the tools that have changed held back.
             keyed = {name: tool.plain_key for name, tool in catalogue.now().tools.items() if tool.key}
             plain_keys.fill_in(self._runtime.ledger, keyed)
         except BaseException:

@@ -57,7 +57,7 @@ class Interruption(NamedTuple):
         needs = Needs(calls={*self.claims, *self.unheard})
         for outcome in self.outcomes:
             add_needs(needs, outcome)
-        await self.runtime.transact(self.lease.key, needs, self._change)
+        await self.runtime.transact(self.lease.key, needs, self._change, ends_calls=True)
 
     def _change(self, state: LedgerState) -> None:
         for outcome in self.outcomes:

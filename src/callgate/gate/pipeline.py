@@ -176,7 +176,9 @@ class Pipeline:
             self._claims.update(call.id for call, _ in result.to_run)
             return result
 
-        return await self.runtime.transact(self.lease.key, round_.needs(), work, durable=durable)
+        return await self.runtime.transact(
+            self.lease.key, round_.needs(), work, durable=durable, ends_calls=bool(round_.outcomes)
+        )
 
     def _execute(self, result: RoundResult, *, is_first: bool) -> None:
         """Start the calls that a committed round has claimed."""

@@ -49,7 +49,13 @@ class Runtime:
     is_closed: bool = False
 
     async def transact(
-        self, key: ConversationKey, needs: Needs, work: Callable[[LedgerState], T], *, durable: bool = False
+        self,
+        key: ConversationKey,
+        needs: Needs,
+        work: Callable[[LedgerState], T],
+        *,
+        durable: bool = False,
+        ends_calls: bool = False,
     ) -> T:
         """Load a conversation under its user's lock, let `work` change it in memory, and commit the changes.
 
@@ -67,7 +73,9 @@ class Runtime:
             commit(tx, state, self.ledger.chain_keys)
             return result, state.events
 
-        committed = await self.ledger.write(load_work_commit, durable=durable, on_commit=self._publish, user=key[:2])
+        committed = await self.ledger.write(
+            load_work_commit, durable=durable, on_commit=self._publish, user=key[:2], ends_calls=ends_calls
+        )
         return committed[0]
 
     async def get_run(self, run_id: str) -> Run:
