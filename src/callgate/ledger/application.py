@@ -25,8 +25,8 @@ class Application(NamedTuple):
         if self.folder is None:
             earlier = Path("callgate.db").absolute()
             raise ConfigError(
-                "This gate is made by an installed application, which has no folder of its own for a ledger. Name one: set "
-                "CALLGATE_LEDGER to an absolute path or a database URL, or pass Gate(ledger=...)."
+                "This gate is made by an installed application, which has no folder of its own for a ledger. "
+                "Name one: set CALLGATE_LEDGER to an absolute path or a database URL, or pass Gate(ledger=...)."
                 + (f" To go on with the one that earlier versions used, name {earlier}." if earlier.exists() else "")
             )
         return self.folder
