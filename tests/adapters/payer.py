@@ -25,7 +25,7 @@ def pay(order: int) -> int:
     return order
 
 
-tools = GateTools(Gate([tool(pay)], [allow("pay")]), user="u").tools if sys.argv[1] == "gated" else [pay]
+tools = GateTools(Gate([tool(pay)], [allow("pay")], "callgate.db"), user="u").tools if sys.argv[1] == "gated" else [pay]
 with SqliteSaver.from_conn_string("checkpoints.db") as saver:
     graph = create_agent(ChatOpenAI(model="scripted", base_url=sys.argv[2], api_key="key"), tools, checkpointer=saver)
     given = {"messages": [("user", "Pay order 7.")]} if is_first else None
