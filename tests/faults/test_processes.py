@@ -16,6 +16,7 @@ from faults.forms import short_form_on
 from faults.shop import PATIENCE, WRITES, Shop, problems_of, wait_for
 from servers import missing
 
+from callgate import Gate
 from callgate.gate.gate import runtime_of
 
 
@@ -43,9 +44,11 @@ def test_hung_functions_starve_no_call_and_let_the_process_exit(shop):
 
 @pytest.mark.parametrize("name", ["under_run_sync", "under_asyncio_run"])
 @short_form_on("sqlite")
-def test_ctrl_c_leaves_a_run_that_can_go_on_at_once(shop, name):
+def test_a_second_ctrl_c_leaves_a_run_that_can_go_on_at_once(shop, name):
     with program(name, shop) as process:
         wait_for(shop.effects)
+        process.send_signal(signal.SIGINT)
+        assert "Waiting for the write reserve" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=PATIENCE)[1].endswith("KeyboardInterrupt\n")
     with shop.gate() as gate:
@@ -53,6 +56,40 @@ def test_ctrl_c_leaves_a_run_that_can_go_on_at_once(shop, name):
         assert (run.status, [call.state for call in run.calls[2:]]) == ("failed", ["unknown", "skipped"])
         assert shop.advance(gate, 0).status == "done"
     assert sorted(shop.effects()) == sorted((name, 0) for name in WRITES)
+
+
+@pytest.mark.parametrize(
+    ("caller", "name", "state"),
+    [
+        ("call_sync", "plain", "done"),
+        ("stream_sync", "awaiting", "done"),
+        ("awaited", "awaiting", "done"),
+        ("in_another_task", "plain", "done"),
+        ("left_at_the_end", "awaiting", "done"),
+        ("call_sync", "awaiting", "unknown"),
+        ("awaited", "awaiting", "unknown"),
+    ],
+)
+def test_a_started_write_is_finished_and_recorded_unless_ctrl_c_comes_twice(tmp_path, caller, name, state):
+    ledger, pipe = f"sqlite:///{tmp_path}/ledger.db", subprocess.PIPE
+    command = [sys.executable, "-m", "faults.interrupted", caller, name, ledger]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdin=pipe, stdout=pipe, stderr=pipe) as process:
+        try:
+            assert process.stdout.readline() == b"started\n"
+            if caller != "left_at_the_end":
+                process.send_signal(signal.SIGINT)
+            assert f"Waiting for the write {name}".encode() in process.stderr.readline()
+            if state == "done":
+                process.stdin.write(b"\n")
+                process.stdin.flush()
+            else:
+                process.send_signal(signal.SIGINT)
+            assert process.wait(PATIENCE) == (0 if caller == "left_at_the_end" else -signal.SIGINT)
+            assert b"Waiting" not in process.stderr.read()
+        finally:
+            process.kill()
+    with Gate([], ledger=ledger) as gate:
+        assert [call.state for call in gate.get_run_sync("r").calls] == [state]
 
 
 def test_one_gate_serves_forked_workers_and_many_threads(shop, fork):
