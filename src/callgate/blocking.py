@@ -130,8 +130,8 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         finished.acquire()
     except BaseException:
-        loop.call_soon_threadsafe(lambda: outcome[0].cancel())
         try:
+            loop.call_soon_threadsafe(lambda: outcome[0].cancel())
             wait_unless_done()
         except BaseException:
             loop.call_soon_threadsafe(cancel_protected)

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import traceback
 from collections.abc import Coroutine
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -47,6 +48,8 @@ def cancel_protected() -> None:
 
 
 def _is_second_ctrl_c() -> bool:
-    # `asyncio.run` turns a first Ctrl-C into a cancel, and raises KeyboardInterrupt only from that cancel.
-    error = sys.exception()
-    return isinstance(error, KeyboardInterrupt) and not isinstance(error.__context__, asyncio.CancelledError)
+    if not isinstance(error := sys.exception(), KeyboardInterrupt):
+        return False
+    # `asyncio.run` turns a first Ctrl-C into a cancel, and raises KeyboardInterrupt itself once that is over.
+    raised_in, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return raised_in.f_code is not asyncio.Runner.run.__code__

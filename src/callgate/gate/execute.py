@@ -246,7 +246,9 @@ class Executions:
             if not execution.must_finish:
                 task.cancel()
             elif not task.done():
-                log.warning(_WAITING, execution.tool.name, execution.call_id, execution.tool.timeout)
+                # Outside this task, so that a Ctrl-C in answer to the line can't keep it from recording the write.
+                tool = execution.tool
+                task.get_loop().call_soon(log.warning, _WAITING, tool.name, execution.call_id, tool.timeout)
         await wait_despite_cancels(*self._tasks.values())
         return list(self._tasks)
 
