@@ -103,7 +103,6 @@ def test_a_verify_that_hangs_is_capped_too(sqlite_gates, released):
     assert {call.state for call in calls(sqlite_gates([pay], POLICY), "pay", 5)} == {"unknown"} and len(asked) == 3
 
 
-@pytest.mark.xfail(reason="gather.py and validate.py do not pass `per` yet")
 @pytest.mark.parametrize("hook", ["when", "validator"])
 def test_a_hook_that_hangs_for_one_tool_leaves_the_others_alone(sqlite_gates, released, monkeypatch, hook):
     monkeypatch.setattr("callgate.user_code.HOOK_SECONDS", 0.3)

@@ -16,7 +16,7 @@ import pytest
 from gate.rig import until
 from pydantic import BaseModel, Field, computed_field, field_serializer
 
-from callgate import Gate, allow, tool
+from callgate import ConfigError, Gate, User, allow, tool
 
 
 def shared(levels=40):
@@ -103,6 +103,13 @@ def check_vast_arguments():
         use = {"type": "tool_use", "id": "t", "name": "give", "input": {"a": shared()}}
         response = {"type": "message", "role": "assistant", "id": "m", "content": [use], "stop_reason": "tool_use"}
         assert gate.handle_sync(response, user="u", conversation="c").calls[0].state == "invalid"
+    for value in shared(), endless():
+        with pytest.raises(ConfigError, match="1,000,000"):
+            User("u", groups=value)
+
+
+def test_arguments_and_attributes_with_no_end_are_refused():
+    under_a_memory_cap(check_vast_arguments)
 
 
 def test_a_slow_generator_is_stopped_at_the_tools_time_out():

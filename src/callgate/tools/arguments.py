@@ -7,9 +7,7 @@ from typing import Any
 
 import jiter
 
-from callgate.argument_limits import MAX_BYTES as MAX_BYTES
-from callgate.argument_limits import MAX_DEPTH, TOO_DEEP, TOO_LARGE, Refused
-from callgate.argument_limits import bounded as bounded
+from callgate.argument_limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE, Refused, bounded
 from callgate.jsontext import dumps
 
 _FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
