@@ -31,7 +31,8 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*)(\}?)")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 _LONGEST_SECONDS = 3600
-_MAX_BYTES, _MAX_SERVERS = 2_000_000, 200
+_MAX_BYTES, _MAX_ENV_BYTES = 2_000_000, 50_000
+_MAX_SERVERS, _MAX_SETTINGS, _MAX_PATTERN = 200, 10_000, 200
 
 
 def read_config(source: Source) -> list[Entry]:
@@ -59,6 +60,9 @@ def _section(document: Any, where: str) -> Mapping[str, Any]:
         raise ConfigError(f"{where}: {key!r} has no effect at the top. Move it into a server's entry.")
     if len(found[0]) > _MAX_SERVERS:
         raise ConfigError(f"{where} has {len(found[0]):,} servers, and may have at most {_MAX_SERVERS}.")
+    values = [value for entry in found[0].values() if isinstance(entry, Mapping) for value in entry.values()]
+    if len(values) + sum(len(value) for value in values if isinstance(value, list | dict)) > _MAX_SETTINGS:
+        raise ConfigError(f"{where} has more than {_MAX_SETTINGS:,} keys and list items. A glob covers many tools.")
     return found[0]
 
 
@@ -92,7 +96,9 @@ class _Reader:
             required=self._get("required", False),
             start_timeout=_seconds("start_timeout", self.given.get("start_timeout", 30)),
             defaults=_options({key: self.given[key] for key in TOOL_OPTIONS if key in self.given}),
-            settings={name: _options_of_tool(name, own) for name, own in self._get("tools", {}).items()},
+            settings={
+                _pattern("tools", name): _options_of_tool(name, own) for name, own in self._get("tools", {}).items()
+            },
             secrets=frozenset(self.secrets),
         )
 
@@ -117,7 +123,7 @@ class _Reader:
     def _env_file(self) -> dict[str, str]:
         if not self._get("env_file", ""):
             return {}
-        lines = io.StringIO(read_text(self._path("env_file"), "envFile"))
+        lines = io.StringIO(read_text(self._path("env_file"), "envFile", max_bytes=_MAX_ENV_BYTES))
         return {name: value or "" for name, value in dotenv_values(stream=lines).items()}
 
     def _endpoint(self, url: str) -> Endpoint:
@@ -147,7 +153,7 @@ class _Reader:
     def _names(self, key: str) -> list[str]:
         names = self.given.get(key, [])
         names = [names] if isinstance(names, str) else _typed(repr(key), names, list)
-        return [_typed(f"each of {key!r}", name, str) for name in names]
+        return [_pattern(key, name) for name in names]
 
     def _table(self, key: str) -> dict[str, str]:
         return {name: self._text(f"{key}.{name}", value) for name, value in self._get(key, {}).items()}
@@ -181,6 +187,13 @@ class _Reader:
         if Secrets().is_secret(name) or name.upper().endswith("KEY"):
             self.secrets.add(value)
         return value
+
+
+def _pattern(key: str, given: Any) -> str:
+    pattern: str = _typed(f"each of {key!r}", given, str)
+    if len(pattern) > _MAX_PATTERN:
+        raise ConfigError(f"each name under {key!r} may have at most {_MAX_PATTERN} characters.")
+    return pattern
 
 
 def _options_of_tool(name: str, given: Any) -> dict[str, Any]:

@@ -24,8 +24,17 @@ def read_json(path: Path, what: str, max_bytes: int) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        cause = describe_lookalike(text[error.pos : error.pos + 1]) if isinstance(error, json.JSONDecodeError) else ""
+        cause = _cause(text[error.pos :]) if isinstance(error, json.JSONDecodeError) else ""
         raise ConfigError(f"The {what} {path} is not valid JSON: {error}.{cause}") from None
+
+
+def _cause(rest: str) -> str:
+    """Name what the parser stopped at, where that is a usual mistake. `rest` is the text from there on."""
+    if not rest:
+        return " The file is empty, or is cut short."
+    if rest.startswith("```"):
+        return " Remove the Markdown fence (```) around it."
+    return " A comment is never closed with */." if rest.startswith("/*") else describe_lookalike(rest[0])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

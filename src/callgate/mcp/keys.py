@@ -64,7 +64,7 @@ def option_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _pass_over(server: str, key: str) -> None:
-    plain = _plain(key)
+    plain = _plain(key := key[:200])
     near = get_close_matches(plain, _ENTRY_NAMES, n=1, cutoff=0.65)
     if near or _SOUNDS_RESTRICTIVE.search(plain):
         hint = f"Did you mean {_ENTRY_NAMES[near[0]]!r}?" if near else "An allow-list is called 'allow'."
