@@ -30,8 +30,10 @@ def test_the_blog_signs_its_requests_serves_its_tools_and_escapes_the_answer(tmp
     env = {"BLOG_DB": str(tmp_path / "blog.db"), "CALLGATE_TOOL_SECRET": SECRET, "CALLGATE_MODEL": "chat:scripted"}
 
     def run(*command):
-        return subprocess.run(command, env=os.environ | env, cwd=tmp_path, check=True, capture_output=True).stdout
+        return subprocess.run(command, env=os.environ | env, cwd=folder, check=True, capture_output=True).stdout
 
+    shutil.copytree(PHP.parent, tmp_path / "blog")  # The ledger is made beside app.toml.
+    folder = tmp_path / "blog/php"
     run("php", PHP / "setup.php")
     key = json.loads(run(*callgate("keys", "create", "blog", "--signing", "--json")))
     editor = run(*callgate("keys", "create", "eun", "--scope", "approve", "--role", "editor")).decode().strip()
@@ -39,7 +41,7 @@ def test_the_blog_signs_its_requests_serves_its_tools_and_escapes_the_answer(tmp
         env |= stack.enter_context(FakeProvider(reply, repeat=True)).env
         php = ["php", "-S", "127.0.0.1:0", "-t", PHP / "public"]  # Twice, since each takes one request at a time.
         env["BLOG_URL"] = stack.enter_context(in_process(php, tmp_path / "tools.log", env))[1]()
-        command = callgate("serve", PHP / "app.toml", "--port", 0)
+        command = callgate("serve", folder / "app.toml", "--port", 0)
         url = stack.enter_context(in_process(command, tmp_path / "serve.log", env, tmp_path))[1]()
         env |= {"CALLGATE_URL": url, "CALLGATE_KEY_ID": key["id"], "CALLGATE_KEY_SECRET": key["secret"]}
         blog = client(stack.enter_context(in_process(php, tmp_path / "page.log", env))[1]())

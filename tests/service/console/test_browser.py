@@ -135,7 +135,7 @@ def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites
     given = {markup("key"): markup("argument"), "nested": [markup("inner")]}
     replies = [call("read"), call(markup("tool"))], [markup("said"), call("write", given), call("write")]
     run = agent_of(gate, *replies).run_sync(markup("message"), user=user, run_id=markup("run"))
-    gate.reject_sync(run.calls[-1].id, by=User(markup("approver"), tenant=user.tenant), reason=markup("reason"))
+    gate.reject_sync(run.calls[-1].id, by=User(markup("approver"), ["approver"], user.tenant), reason=markup("reason"))
     for _ in range(11):
         gate.call_sync(markup("tool"), {}, user=user)
     base = sites.serve(gate)
