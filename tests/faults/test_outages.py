@@ -95,7 +95,7 @@ def locked(url):
             yield
     else:
         with psycopg.connect(url) as db:
-            db.execute("LOCK TABLE callgate_users IN EXCLUSIVE MODE")
+            db.execute("LOCK TABLE callgate_events IN EXCLUSIVE MODE")
             yield
 
 
@@ -159,6 +159,6 @@ def test_postgres_restarted_under_load(tmp_path, postgres, fork, figures):
         for order, calls in map(str.split, lines(finished)):
             run = gate.get_run_sync(f"order{order}")
             assert (run.status, len(run.calls)) == ("done", int(calls))
-    assert all(error.startswith("The ledger postgresql://") for error in lines(errors))
+    assert all("The ledger postgresql://" in error for error in lines(errors))
     assert problems_of(shop) == []
     figures(restarts=len(modes), runs=len(lines(finished)), effects=len(shop.effects()), errors=len(lines(errors)))

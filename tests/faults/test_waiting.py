@@ -150,7 +150,7 @@ def test_long_work_ends_when_its_server_goes_silent(postgres, time_limit):
 
     with FaultyNetwork(postgres, postgres.new_ledger()) as network, Gate([], ledger=network.url) as gate:
         time_limit(0.5)
-        with pytest.raises(LedgerError, match="kept us waiting"):
+        with pytest.raises(LedgerError, match="gave no answer"):
             runtime_of(gate).ledger.read_blocking(work)
 
 

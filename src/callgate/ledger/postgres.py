@@ -66,7 +66,7 @@ class Postgres:
 
     def time_out_message(self, seconds: float) -> str:
         return (
-            f"The ledger {self.name} kept us waiting for {seconds:g} s. "
+            f"The ledger {self.name} was locked or gave no answer for {seconds:g} s. "
             "Check that the server can be reached, and that no other session holds a lock on its tables."
         )
 
