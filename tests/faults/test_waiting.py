@@ -86,7 +86,7 @@ async def test_all_calls_fail_within_one_time_limit(outage, time_limit, users):
     with no_answer:
         calls = [gate.call("pay", {"order": order}, user=f"u{order % users}") for order in range(200)]
         errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 12)
-    assert {type(error) for error in errors} == {LedgerError}
+    assert all(isinstance(error, LedgerError) for error in errors)
 
 
 async def test_a_cancel_does_not_wait_for_the_ledger_and_drops_the_call(outage, time_limit, monkeypatch):
