@@ -19,14 +19,13 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from pydantic import AnyUrl, BaseModel, PlainSerializer
+from pydantic import BaseModel, PlainSerializer
 from pydantic_core import to_json
 
 _MAX_DEPTH = 255  # Pydantic writes nothing deeper.
 _WORTH_REMEMBERING = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
-_AS_TEXT = (Decimal, PurePath, AnyUrl)
 _SCALARS = (str, int, float, bool, Decimal, date, time, UUID)
 
 
@@ -98,11 +97,12 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         (int, int),
         (float, float),
         (bytes | bytearray, _give_up),
-        (_AS_TEXT, str),
     ]
     for base, convert in conversions:
         if issubclass(kind, base):
             return convert
+    if _is_written_as_text(kind):
+        return str
     if issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind):
         names, computed = _fields_of(kind) or ([], [])
         return _give_up if computed else lambda value: _values_of(value, names)
@@ -171,7 +171,7 @@ class Trimmer:
         if isinstance(value, Iterator):
             self._edits, self.has_iterators = self._edits + 1, True
             return self._trim_lazily(value)
-        if isinstance(value, _AS_TEXT):
+        if _is_written_as_text(type(value)):
             self.left -= len(str(value))
         elif isinstance(value, date | time | UUID):
             self.left -= 8
@@ -250,6 +250,11 @@ class Trimmer:
 
     def _cut(self) -> None:
         self._edits, self.is_cut = self._edits + 1, True
+
+
+def _is_written_as_text(kind: type) -> bool:
+    # Pydantic's URLs are known by a method, since importing them would slow every start.
+    return issubclass(kind, Decimal | PurePath) or hasattr(kind, "unicode_string")
 
 
 def _paired(keys_and_values: list[Any]) -> dict[Any, Any]:
