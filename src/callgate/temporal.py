@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from callgate.agent.agent import Agent, Message, due_runs, record_run
+from callgate.agent.agent import Agent, Message, due_runs, record_run, resume_found
 from callgate.agent.handover import hand_over
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
@@ -190,7 +190,7 @@ def _queue_of(agent: Agent) -> str:
 
 async def _resume(agent: Agent, run_id: str) -> Progress:
     lease = runtime_of(agent.gate).ledger.leases.seconds
-    beating, work = asyncio.create_task(_beat()), asyncio.create_task(agent.resume(run_id))
+    beating, work = asyncio.create_task(_beat()), asyncio.create_task(resume_found(agent, run_id))
     try:
         run = await asyncio.shield(work)
     except asyncio.CancelledError:

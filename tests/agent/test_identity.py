@@ -110,18 +110,28 @@ def test_a_lone_agent_goes_on_after_a_deploy(start, file, instructions, tools):
 )
 def test_an_agent_of_another_process_leaves_the_run(start, file, instructions, tools):
     leave_a_run_due(start("a/app.py", DESK, [refund, search]))
-    assert_leaves_it(start(file, instructions, tools))
+    other = start(file, instructions, tools)
+    assert other.recover_sync() == []
+    if refund not in tools:
+        assert_leaves_it(other)
     assert_takes_it(start("a/app.py", DESK, [refund, search]))
 
 
 def test_instructions_from_settings_may_be_edited_but_not_swapped_unless_the_name_says_so(start):
     leave_a_run_due(start("app.py", DESK, [refund], from_settings=True))
-    assert_leaves_it(start("app.py", HR, [refund], from_settings=True))
+    assert start("app.py", HR, [refund], from_settings=True).recover_sync() == []
     assert_leaves_it(start("app.py", DESK, [refund], name="hr"))
     assert start("app.py", HR, [leave], name="agent").resume_sync("r").status == "failed"  # Its script is empty.
     edited = start("app.py", DESK.replace("paid", "returned"), [refund], from_settings=True)
     edited.model.add("Sorry.")
     assert edited.resume_sync("r").text == "Sorry."
+
+
+def test_a_lone_agent_that_is_given_its_run_resumes_it_under_quite_new_instructions(start):
+    leave_a_run_due(start("app.py", DESK, [refund], from_settings=True))
+    rewritten = start("moved.py", "Something quite new.", [refund, search], from_settings=True)
+    rewritten.model.add("Sorry.")
+    assert rewritten.resume_sync("r").text == "Sorry."
 
 
 def test_of_two_agents_the_one_that_a_deploy_edited_goes_on(sqlite_gates):

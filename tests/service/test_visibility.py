@@ -90,25 +90,6 @@ def test_a_call_is_as_hidden_by_its_id_as_in_the_list(office, scope):
     assert clerk.post(f"/v1/calls/{noted.id}/approve").json()["approver"] == "cy"
 
 
-def test_a_run_key_gets_no_word_that_is_meant_for_approvers(office):
-    app, body = office.holder(), {"message": "Go", "user": "u1"}
-    run = app.post("/v1/runs", json=body)
-    paying = f"/v1/calls/{run.json()['waiting'][0]['id']}"
-    responses = [
-        run,
-        app.post("/v1/runs", json=body | {"stream": True}),
-        app.post("/v1/calls", json={"tool": "pay", "arguments": {"iban": "x"}, "user": "u1"}),
-        *map(app.get, (paying, "/v1/pending", f"/v1/runs/{run.json()['id']}")),
-    ]
-    assert "FOR-APPROVERS" in office.holder("app", "run audit").get(paying).text
-    approved = office.gate.call_sync("pay", {"iban": "y"}, user="u2")
-    office.gate.approve_sync(approved.id, User("fay", ["finance"]), "FOR-APPROVERS: watch this one.")
-    responses += [app.get(f"/v1/calls/{approved.id}"), app.post(f"{paying}/withdraw")]
-    responses += [app.post(f"/v1/runs/{run.json()['id']}/cancel")]
-    for response in responses:
-        assert response.status_code == 200 and "FOR-APPROVERS" not in response.text
-
-
 def test_a_runs_page_leaves_out_the_calls_that_are_put_to_others(office):
     run = office.holder().post("/v1/runs", json={"message": "Go", "user": "u1"}).json()
     finance, legal, auditor = (

@@ -31,7 +31,7 @@ from callgate.gate.states import OPEN, Status
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import ConversationKey, Transaction, queries
 from callgate.ledger.leases import Lease
-from callgate.ledger.rows import RunRow, new_id
+from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.models import Model
 from callgate.models.wire import Item
 from callgate.user import User, check_name
@@ -226,7 +226,7 @@ class Agent:
             lease=lease,
             agent=self.name,
             profile=identity.stored_profile(self),
-            why_not_own=partial(identity.why_not_own, self),
+            why_not_own=partial(identity.why_not_own, self, was_given=True),
             codec=self.model.codec,
             user=request.caller.user,
             message=request.message,
@@ -257,13 +257,29 @@ def due_runs(agent: Agent, tx: Transaction) -> list[RunRow]:
     tools = agent.gate.tools
 
     def is_ours(run: RunRow) -> bool:
-        calls, conversation = queries.calls_of(tx, run.id), queries.conversation(tx, run.tenant, run.conversation)
-        if conversation and identity.why_not_own(agent, run, conversation, calls):
+        calls = queries.calls_of(tx, run.id)
+        if _why_not_own(agent, tx, run, calls):
             identity.warn_of_left_run(agent, run)
             return False
         return not any(call.state in OPEN and call.effect and call.tool not in tools for call in calls)
 
     return [run for run in queries.due_runs(tx) if run.agent == agent.name and is_ours(run)]
+
+
+async def resume_found(agent: Agent, run_id: str) -> Run:
+    """Resume a run that came from a queue, which other agents with no name may share."""
+
+    def why_not(tx: Transaction) -> str | None:
+        return _why_not_own(agent, tx, queries.run(tx, run_id), queries.calls_of(tx, run_id))
+
+    if why := await runtime_of(agent.gate).ledger.read(why_not):
+        raise Conflict(why)
+    return await agent.resume(run_id)
+
+
+def _why_not_own(agent: Agent, tx: Transaction, run: RunRow, calls: list[CallRow]) -> str | None:
+    conversation = queries.conversation(tx, run.tenant, run.conversation)
+    return identity.why_not_own(agent, run, conversation, calls) if conversation else None
 
 
 def note_source(agent: Agent, path: str | os.PathLike[str]) -> Agent:

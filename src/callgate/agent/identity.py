@@ -48,8 +48,13 @@ def stored_profile(agent: "Agent") -> str | None:
     return _profile(agent).as_stored() if agent.name == DEFAULT_NAME else None
 
 
-def why_not_own(agent: "Agent", run: RunRow, conversation: ConversationRow, calls: Iterable[CallRow]) -> str | None:
-    """Say why this agent may not go on with a run, or return None if it may."""
+def why_not_own(
+    agent: "Agent", run: RunRow, conversation: ConversationRow, calls: Iterable[CallRow], *, was_given: bool = False
+) -> str | None:
+    """Say why this agent may not go on with a run, or return None if it may.
+
+    With `was_given`, the application has handed this agent the run's id, which counts for more than its wording.
+    """
     if run.agent != agent.name:
         return f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {agent.name!r}."
     if agent._identity.is_named:
@@ -59,7 +64,7 @@ def why_not_own(agent: "Agent", run: RunRow, conversation: ConversationRow, call
     else:
         prefix = Prefix.read(conversation.prefix)
         started_by = Profile.of_traces(prefix.instructions if prefix else "", (c.tool for c in calls if c.effect))
-    if _is_best_match(agent, started_by):
+    if _is_best_match(agent, started_by, was_given=was_given):
         return None
     return f"Run {run.id!r} {_OTHER}. {_FIX}"
 
@@ -71,12 +76,13 @@ def warn_of_left_run(agent: "Agent", run: RunRow) -> None:
         log.warning("Run %r %s, so this agent leaves it. %s", run.id, _OTHER, _FIX)
 
 
-def _is_best_match(agent: "Agent", started_by: Profile) -> bool:
+def _is_best_match(agent: "Agent", started_by: Profile, *, was_given: bool) -> bool:
     own = _profile(agent)
     if own.is_same_as(started_by):
         return True
     rivals = [rival for rival in map(_profile, _others_on_ledger(agent)) if not rival.is_same_as(own)]
-    return own.may_follow(started_by) and all(
+    fits = own.keeps_most_tools_of(started_by) if was_given else own.may_follow(started_by)
+    return fits and all(
         own.likeness_to(started_by).is_closer_than(rival.likeness_to(started_by))
         for rival in rivals
         if rival.may_follow(started_by)

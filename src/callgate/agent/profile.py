@@ -79,11 +79,14 @@ class Profile(NamedTuple):
         keeps_phrases = _keeps_most(self.phrases, earlier.phrases)
         return Likeness(self.instructions == earlier.instructions, self.tools == earlier.tools, keeps_phrases)
 
+    def keeps_most_tools_of(self, earlier: "Profile") -> bool:
+        return _keeps_most(self.tool_names, earlier.tool_names)
+
     def may_follow(self, earlier: "Profile") -> bool:
         """Tell whether this may be the earlier agent, as it was or after a deploy."""
         if self.is_same_as(earlier):
             return True
-        if not _keeps_most(self.tool_names, earlier.tool_names):
+        if not self.keeps_most_tools_of(earlier):
             return False
         if self.source is None or earlier.source is None:
             return True

@@ -20,7 +20,7 @@ from callgate.service.auth import AnyKey, Approver, Auditor, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.shapes import Json
 from callgate.service.state import service_of
-from callgate.service.visibility import for_customer, is_put_to, json_for, may_read, refuse_stranger
+from callgate.service.visibility import for_customer, is_put_to, may_read, refuse_stranger
 from callgate.user import User
 
 router = api_router("approvals")
@@ -39,7 +39,7 @@ async def list_pending(request: Request, key: AnyKey) -> Json:
 
     await sweep(service.runtime)
     calls = await service.ledger.read(partial(queries.open_calls, tenant=key.tenant))
-    return Json({"calls": [json_for(key, call_view(call)) for call in calls if is_listed(call)]})
+    return Json({"calls": [call_view(call).as_dict() for call in calls if is_listed(call)]})
 
 
 @router.post("/calls/{call_id}/approve", response_model=Call)
@@ -158,4 +158,4 @@ async def _answer(
         if not (attempt.first_seen_at and is_given(call := await service.gate.get_call(call_id))):
             raise
     service.go_on(call.run_id)
-    return Json(json_for(key, for_customer(call) if is_hidden else call))
+    return Json((for_customer(call) if is_hidden else call).as_dict())

@@ -2,7 +2,7 @@
 
 from fastapi import HTTPException, Request, Response
 
-from callgate.gate.views import Call, call_view
+from callgate.gate.views import Call, as_json_values, call_view
 from callgate.models import CODECS, ModelError, api_of
 from callgate.models.wire import Api
 from callgate.service import caller, shapes
@@ -10,7 +10,6 @@ from callgate.service.auth import AnyKey, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.shapes import Json
 from callgate.service.state import service_of
-from callgate.service.visibility import json_for
 
 router = api_router("calls")
 
@@ -38,12 +37,12 @@ async def call(request: Request, key: Runner, body: shapes.CallIn, retry: Idempo
     work = service.gate.call(
         body.tool, body.arguments, user=user, conversation=body.conversation, run_id=body.run_id, ref=ref
     )
-    return Json(json_for(key, await service.worker.finish(work, is_one_call=True)))
+    return Json((await service.worker.finish(work, is_one_call=True)).as_dict())
 
 
 @router.get("/calls/{call_id}", response_model=Call)
 async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
-    return Json(json_for(key, call_view(await caller.visible_call(request, key, call_id))))
+    return Json(call_view(await caller.visible_call(request, key, call_id)).as_dict())
 
 
 @router.post("/replies", response_model=shapes.Handled)
@@ -59,7 +58,7 @@ async def handle(request: Request, key: Runner, body: shapes.ReplyIn, retry: Ide
         handled = await service.worker.finish(work, is_one_call=is_one_call)
     except ModelError as error:
         raise HTTPException(422, f"response: {error}") from None
-    return Json({"items": handled.items, **json_for(key, handled)})
+    return Json({"items": handled.items, **as_json_values(handled)})
 
 
 @router.post("/untrusted", status_code=204)

@@ -9,14 +9,12 @@ from callgate.agent import Agent, ownership
 from callgate.agent.agent import RunOptions
 from callgate.errors import ConfigError, NotFound
 from callgate.gate import Run
-from callgate.ledger.access import KeyRow
 from callgate.service import caller, shapes, sse
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.problems import Stopping
 from callgate.service.shapes import Json
 from callgate.service.state import Service, service_of
-from callgate.service.visibility import json_for
 from callgate.service.worker import result_of
 from callgate.user import User
 
@@ -35,14 +33,14 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     run_id = (await caller.attempt(request, key, retry, body.model_dump(exclude={"stream", "wait"}))).run_id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
     if body.stream or _wants_events(request):
-        return await sse.respond(service.worker, key, agent.stream(body.message, user=user, **options), run_id)
-    return await _answer(request, key, agent.run(body.message, user=user, **options), run_id, wait=body.wait)
+        return await sse.respond(service.worker, agent.stream(body.message, user=user, **options), run_id)
+    return await _answer(request, agent.run(body.message, user=user, **options), run_id, wait=body.wait)
 
 
 @router.get("/runs/{run_id}", response_model=Run)
 async def get_run(request: Request, key: Reader, run_id: str) -> Response:
     await caller.visible_run(request, key, run_id)
-    return Json(json_for(key, await service_of(request).gate.get_run(run_id)))
+    return Json((await service_of(request).gate.get_run(run_id)).as_dict())
 
 
 @router.post("/runs/{run_id}/resume", response_model=Run, responses=_WHOLE_OR_STREAMED)
@@ -51,8 +49,8 @@ async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
     service = service_of(request)
     await caller.visible_run(request, key, run_id)
     if _wants_events(request):
-        return await sse.respond(service.worker, key, _agent(service).resume_stream(run_id), run_id)
-    return await _answer(request, key, _agent(service).resume(run_id), run_id, wait=True)
+        return await sse.respond(service.worker, _agent(service).resume_stream(run_id), run_id)
+    return await _answer(request, _agent(service).resume(run_id), run_id, wait=True)
 
 
 @router.post("/runs/{run_id}/cancel", response_model=Run)
@@ -61,7 +59,7 @@ async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
     service = service_of(request)
     await caller.visible_run(request, key, run_id)
     run = await (service.agent.cancel(run_id) if service.agent else ownership.cancel(service.runtime, run_id))
-    return Json(json_for(key, run))
+    return Json(run.as_dict())
 
 
 @router.get("/conversations/{conversation:path}", response_model=shapes.Messages)
@@ -87,12 +85,12 @@ def _wants_events(request: Request) -> bool:
     return request.headers.get("accept", "").lower().startswith(sse.MEDIA_TYPE)
 
 
-async def _answer(request: Request, key: KeyRow, work: Coroutine[Any, Any, Run], run_id: str, *, wait: bool) -> Json:
+async def _answer(request: Request, work: Coroutine[Any, Any, Run], run_id: str, *, wait: bool) -> Json:
     service = service_of(request)
     task = await service.worker.launch(work, run_id)
     request.state.callgate_run_id = run_id  # From here on, an error must not make the caller start another run.
     try:
         run = await (result_of(task) if wait else service.gate.get_run(run_id))
     except Stopping:  # The next instance goes on with it.
-        return Json(json_for(key, await service.gate.get_run(run_id)), 202)
-    return Json(json_for(key, run), 202 if run.status == "running" else 200)
+        return Json((await service.gate.get_run(run_id)).as_dict(), 202)
+    return Json(run.as_dict(), 202 if run.status == "running" else 200)

@@ -10,16 +10,14 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from callgate.events import Event, Text
 from callgate.gate import Run
 from callgate.jsontext import dumps
-from callgate.ledger.access import KeyRow
 from callgate.service import problems
-from callgate.service.visibility import json_for
 from callgate.service.worker import Worker
 
 MEDIA_TYPE = EventSourceResponse.media_type
 _HEARTBEAT_SECONDS = 15
 
 
-async def respond(worker: Worker, key: KeyRow, events: AsyncGenerator[Event, None], run_id: str) -> EventSourceResponse:
+async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: str) -> EventSourceResponse:
     """Stream a run's events. They pass through a queue, so a reader that leaves or lags stops nothing."""
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
 
@@ -31,12 +29,10 @@ async def respond(worker: Worker, key: KeyRow, events: AsyncGenerator[Event, Non
     task = await worker.launch(feed(), run_id)
     task.add_done_callback(lambda _: queue.put_nowait(None))
     headers = {"X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
-    return EventSourceResponse(_frames(queue, task, key, run_id), headers=headers)
+    return EventSourceResponse(_frames(queue, task, run_id), headers=headers)
 
 
-async def _frames(
-    queue: asyncio.Queue[Event | None], task: asyncio.Task[None], key: KeyRow, run_id: str
-) -> AsyncIterator[bytes]:
+async def _frames(queue: asyncio.Queue[Event | None], task: asyncio.Task[None], run_id: str) -> AsyncIterator[bytes]:
     yield _frame("started", {"run_id": run_id})
     while True:
         try:
@@ -48,15 +44,15 @@ async def _frames(
             continue
         if event is None:
             break
-        yield _frame(event.type, _data(key, event))
+        yield _frame(event.type, _data(event))
     if not task.cancelled() and (error := task.exception()):
         yield _frame("error", problems.describe(error, run_id))
 
 
-def _data(key: KeyRow, event: Event) -> dict[str, Any]:
+def _data(event: Event) -> dict[str, Any]:
     if isinstance(event, Text):
         return {"text": event.text}
-    return json_for(key, event if isinstance(event, Run) else event.call)
+    return (event if isinstance(event, Run) else event.call).as_dict()
 
 
 def _frame(name: str, data: dict[str, Any]) -> bytes:

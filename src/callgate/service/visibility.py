@@ -1,14 +1,12 @@
 """Who may read which call, and which of its words. The API and the console both ask here."""
 
 from dataclasses import replace
-from typing import Any
 
 from callgate.errors import Conflict, NotPermitted
-from callgate.gate import Call, Run
+from callgate.gate import Call
 from callgate.gate.approvals import objection_to
 from callgate.gate.states import Cause, State
 from callgate.gate.transitions import WAITING_REASON
-from callgate.gate.views import Handled, as_json_values
 from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow
 from callgate.user import User
@@ -47,15 +45,6 @@ def refuse_stranger(call: CallRow, user: User) -> None:
         raise NotPermitted(why)
     if not has_asked(call):
         raise Conflict(f"Call {call.id} has not asked for an answer.")
-
-
-def json_for(key: KeyRow, view: Call | Run | Handled) -> dict[str, Any]:
-    """Return the JSON form that a key gets. What a plain `run` key gets may be passed on to the customer."""
-    if key.scopes != ("run",):
-        return as_json_values(view)
-    if isinstance(view, Call):
-        return as_json_values(for_customer(view))
-    return as_json_values(replace(view, calls=[for_customer(call) for call in view.calls]))
 
 
 def for_customer(call: Call) -> Call:
