@@ -57,6 +57,20 @@ def test_a_tool_that_hangs_is_refused_past_the_cap_until_its_threads_end(sqlite_
     until(lambda: gate.call_sync("stuck", {"n": 4}, user="u4").state == "done")
 
 
+def test_a_read_that_hangs_is_tried_again_only_while_few_of_its_threads_do(sqlite_gates, released, monkeypatch):
+    monkeypatch.setattr("callgate.thread_limits.MAX_HUNG", 24)
+    started = []
+
+    @tool(effect="read", timeout=0.1)
+    def stuck(n: int) -> bool:
+        """Hang."""
+        started.append(n)
+        return released.wait()
+
+    calls(sqlite_gates([stuck], POLICY), "stuck", 3)
+    assert started == [0, 0, 0, 1, 2]
+
+
 def test_past_the_cap_for_the_process_only_a_tool_that_hangs_is_refused(sqlite_gates, released, monkeypatch):
     monkeypatch.setattr("callgate.thread_limits.MAX_HUNG_IN_ALL", 1)
 

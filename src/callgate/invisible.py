@@ -26,12 +26,17 @@ def readable(text: str) -> str:
     return _NOT_PLAIN.sub(lambda found: found[0] if _is_prose(found[0]) else _spell_if_hidden(found[0]), text)
 
 
+def is_hidden(character: str) -> bool:
+    """Tell whether a character is a control, a space or anything else that is not drawn."""
+    return unicodedata.category(character)[0] in "CZ" or bool(_BLANK.match(character))
+
+
 def _is_prose(character: str) -> bool:
     is_emoji = "\U0001f000" <= character <= "\U0001faff"  # One that is newer than Python counts as unassigned.
     return character in _PART_OF_PROSE or is_emoji or unicodedata.category(character) == "Zs"
 
 
 def _spell_if_hidden(character: str) -> str:
-    if unicodedata.category(character)[0] not in "CZ" and not _BLANK.match(character):
+    if not is_hidden(character):
         return character
     return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]

@@ -1,22 +1,24 @@
 """Telling that two texts are the same to a reader, such as `INV-7` and `inv-7 `."""
 
-import re
 import unicodedata
+from itertools import filterfalse
 from typing import Any
 
-# Unicode's default-ignorable characters that are not format characters, and the blank Braille pattern.
-_INVISIBLE = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
-)
+from callgate.invisible import is_hidden
 
 
 def plain_spelling(text: str) -> str:
     """Return a text without its letter case, character width, blanks and invisible characters."""
     if text.isascii():
         return "".join(text.lower().split())
-    visible = _INVISIBLE.sub("", "".join(c for c in text if unicodedata.category(c) != "Cf"))
+    visible = "".join(filterfalse(_is_blank, text))
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).casefold())
     return "".join(folded.split())
+
+
+def _is_blank(character: str) -> bool:
+    # A character that is newer than this Python is no blank, and a stored key must not depend on the version.
+    return is_hidden(character) and unicodedata.category(character) not in ("Cn", "Co")
 
 
 def plain_values(value: Any) -> Any:

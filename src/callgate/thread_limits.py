@@ -52,6 +52,11 @@ async def start_limited(key: Hashable, seconds: float, function: Callable[..., T
     return started
 
 
+def has_threads_to_spare(key: Hashable) -> bool:
+    """Tell whether so few of a function's threads hang that another try is worth one more."""
+    return _counts.get().hung(key) < MAX_HUNG // 8
+
+
 class _Counts:
     """Who holds a thread and who waits for one, by function, on all event loops of the process."""
 
@@ -74,6 +79,10 @@ class _Counts:
             turn.set_running_or_notify_cancel()  # So that only `leave` takes it out of the queue.
             self._waiting.setdefault(key, {})[ticket] = turn
             return turn
+
+    def hung(self, key: Hashable) -> int:
+        with self._lock:
+            return _hung(self._deadlines.get(key, {}))
 
     def set_deadline(self, key: Hashable, ticket: object, deadline: float) -> None:
         with self._lock:

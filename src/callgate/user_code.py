@@ -82,9 +82,7 @@ async def invoke(
         invocation = start_task(_await(function, args, end))
     else:
         try:
-            invocation = await start_limited(
-                (_identity(function), per), seconds, _call, function, args, end_from_thread
-            )
+            invocation = await start_limited(thread_key(function, per), seconds, _call, function, args, end_from_thread)
         except NoThread as error:
             return Attempt(refusal=str(error))
     deadline = loop.time() + seconds
@@ -104,9 +102,10 @@ async def invoke(
     return attempt or Attempt()
 
 
-def _identity(function: Callable[..., Any]) -> Hashable:
+def thread_key(function: Callable[..., Any], per: Hashable) -> Hashable:
+    """Return what a function's threads count against."""
     # A bound method is a new object each time, and a callable object may have no hash.
-    return function if inspect.isroutine(function) else id(function)
+    return function if inspect.isroutine(function) else id(function), per
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
@@ -19,10 +18,11 @@ from callgate.gate.validate import ValidCall
 from callgate.jsontext import storable
 from callgate.logtext import log
 from callgate.protected_tasks import start_protected
+from callgate.thread_limits import has_threads_to_spare
 from callgate.tools import ToolError
 from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick, truncate
 from callgate.tools.tool import UnsureError
-from callgate.user_code import Attempt, Invocation, invoke
+from callgate.user_code import Attempt, Invocation, invoke, thread_key
 
 _ATTEMPTS = 3
 _LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last moment keeps its result.
@@ -176,11 +176,16 @@ class Execution:
         return attempt
 
     def _is_worth_retrying(self, attempt: Attempt) -> bool:
-        if attempt.returned or isinstance(attempt.error, ToolError) or time.monotonic() >= self._deadline:
+        if attempt.returned or attempt.refusal or isinstance(attempt.error, ToolError):
             return False
-        # A thread can't be stopped, so another try would only add a second one that hangs.
-        if attempt.refusal or any(isinstance(each, Future) and not each.done() for each in self.abandoned):
+        if time.monotonic() >= self._deadline:
             return False
+        if (
+            attempt.error is None
+            and not self.tool.is_async
+            and not has_threads_to_spare(thread_key(self.tool.handler, self.tool))
+        ):
+            return False  # A thread can't be stopped, so another try may only add one that hangs.
         return isinstance(attempt.error, Exception | None)
 
     async def _verify(self, result: Any) -> bool | None:

@@ -8,13 +8,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from callgate.invisible import visible
+from callgate.invisible import is_hidden, visible
 
 _BEYOND_ASCII = re.compile("[^\t\n -~]+")
-# Python calls these printable, yet they draw nothing: fillers, joiners, variation selectors, the blank Braille cell.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
-)
 _TAGS = range(0xE0020, 0xE007F)
 """Invisible twins of ASCII, which a model can read."""
 
@@ -52,7 +48,7 @@ def hides(value: Any) -> bool:
 
 
 def _is_hidden(character: str) -> bool:
-    return not character.isprintable() or bool(_BLANK.match(character))
+    return character != " " and is_hidden(character)
 
 
 def _reveal(match: re.Match[str]) -> str:
