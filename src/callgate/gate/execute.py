@@ -180,12 +180,8 @@ class Execution:
             return False
         if time.monotonic() >= self._deadline:
             return False
-        if (
-            attempt.error is None
-            and not self.tool.is_async
-            and not has_threads_to_spare(thread_key(self.tool.handler, self.tool))
-        ):
-            return False  # A thread can't be stopped, so another try may only add one that hangs.
+        if attempt.error is None and not self.tool.is_async:  # Its thread can't be stopped, and the next may hang too.
+            return has_threads_to_spare(thread_key(self.tool.handler, self.tool))
         return isinstance(attempt.error, Exception | None)
 
     async def _verify(self, result: Any) -> bool | None:

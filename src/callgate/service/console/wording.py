@@ -44,15 +44,11 @@ def hides(value: Any) -> bool:
         return any(map(hides, [*value, *value.values()]))
     if isinstance(value, list):
         return any(map(hides, value))
-    return isinstance(value, str) and any(map(_is_hidden, set("".join(_BEYOND_ASCII.findall(value)))))
-
-
-def _is_hidden(character: str) -> bool:
-    return character != " " and is_hidden(character)
+    return isinstance(value, str) and any(map(is_hidden, set("".join(_BEYOND_ASCII.findall(value)))))
 
 
 def _reveal(match: re.Match[str]) -> str:
-    runs = groupby(match[0], _is_hidden)
+    runs = groupby(match[0], is_hidden)
     return "".join(_mark("".join(run)) if hidden else "".join(run) for hidden, run in runs)
 
 
