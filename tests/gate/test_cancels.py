@@ -69,14 +69,16 @@ async def test_a_cancelled_write_still_ends_at_its_time_out(sqlite_gates):
     assert [(call.state, call.reason) for call in await gate.pending()] == [("unknown", "It timed out after 0.3 s.")]
 
 
-async def test_a_caller_who_gave_up_and_tries_again_gets_the_answer_and_no_second_write(gates):
+@pytest.mark.parametrize(("refs", "state"), [([None] * 3, "repeat"), ("abc", "repeat"), ("aab", "done")])
+async def test_a_caller_who_gave_up_and_tries_again_gets_the_answer_and_no_second_write(gates, refs, state):
     bank = Bank()
     gate = gates([tool(bank.plain, name="pay")], ANYTHING)
-    task = asyncio.create_task(gate.call("pay", {"cents": 1}, user="u"))
+    first, retry, another = (gate.call("pay", {"cents": 1}, user="u", ref=ref) for ref in refs)
+    task = asyncio.create_task(first)
     await asyncio.to_thread(bank.began.wait)
     task.cancel()
     bank.go.set()
     await asyncio.wait([task])
-    retry = await gate.call("pay", {"cents": 1}, user="u")
-    assert (retry.state, retry.result, bank.paid) == ("repeat", True, [1])
-    assert ((await gate.call("pay", {"cents": 1}, user="u")).state, bank.paid) == ("done", [1, 1])
+    retry = await retry
+    assert (retry.state, retry.result, bank.paid) == (state, True, [1])
+    assert ((await another).state, bank.paid) == ("done", [1, 1])

@@ -9,8 +9,6 @@ import pytest
 from mcp import Client
 
 from callgate import User, allow
-from callgate.gate.gate import runtime_of
-from callgate.ledger.unheard import mark_unheard
 from callgate.mcp import connect
 from callgate.mcp.proxy import Proxy
 from tests.mcp.rig import until, write_config
@@ -75,16 +73,6 @@ async def test_the_write_ends_and_the_next_proxy_answers_the_retry(how, writing,
         assert (len(raw.calls), raw.cancels, await gate.pending()) == (1, [], [])
         await client.call_tool("s__hang", {"n": 1, "who": "a"})
     assert len(raw.calls) == 2
-
-
-async def test_an_unheard_write_is_found_by_its_arguments_on_either_database(raws, connected, gates):
-    raw = raws("put")
-    gate = gates([connected(s=raw.entry())], [allow("*", after_untrusted=True)])
-    first = await gate.call("s__put", {"n": 1}, user="u", conversation="c", run_id="r", ref="r")
-    await runtime_of(gate).ledger.write(lambda tx: mark_unheard(tx, [first.run_id]))
-    async with Client(Proxy(gate, User("u"), "c", None).server) as client:
-        assert [len((await client.call_tool("s__put", {"n": n})).content) for n in (2, 1, 1)] == [1, 2, 1]
-    assert [arguments["n"] for _, arguments in raw.calls] == [1, 2, 1]
 
 
 def test_a_second_ctrl_c_ends_the_process(writing):

@@ -100,4 +100,5 @@ def _others_on_ledger(agent: "Agent") -> list["Agent"]:
 
 
 def _profile(agent: "Agent") -> Profile:
-    return agent._identity.profile(agent.instructions, agent.gate._runtime.catalogue.now())
+    catalogue = agent.gate._runtime.catalogue
+    return agent._identity.profile(agent.instructions, catalogue.now())._replace(has_servers=bool(catalogue.toolsets))

@@ -49,6 +49,8 @@ class Profile(NamedTuple):
     phrases: frozenset[int]
     tool_names: frozenset[int]
     source: Source | None
+    has_servers: bool = False
+    """Whether its tools can change by themselves, as an MCP server's do."""
 
     @classmethod
     def of(cls, instructions: Any, tools: Iterable[Tool], source: Source) -> "Profile":
@@ -80,7 +82,9 @@ class Profile(NamedTuple):
         return Likeness(self.instructions == earlier.instructions, self.tools == earlier.tools, keeps_phrases)
 
     def keeps_most_tools_of(self, earlier: "Profile") -> bool:
-        return _keeps_most(self.tool_names, earlier.tool_names)
+        """Tell whether it keeps most tools, or else is the very same code, to which a server now offers others."""
+        is_same_code = (self.instructions, self.source) == (earlier.instructions, earlier.source)
+        return _keeps_most(self.tool_names, earlier.tool_names) or (self.has_servers and is_same_code)
 
     def may_follow(self, earlier: "Profile") -> bool:
         """Tell whether this may be the earlier agent, as it was or after a deploy."""

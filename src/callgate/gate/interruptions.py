@@ -35,7 +35,7 @@ class Interruption(NamedTuple):
     claims: Set[str]
     """The calls that its last round may have claimed. None of them has started."""
     unheard: Set[str]
-    """The writes that ran for a caller who will not get their answers, and who has no id by which to ask again."""
+    """The writes that ran for a caller who will not get their answers, and who may try again."""
 
     async def record_now(self) -> None:
         """Record it before a cancel goes on. If the ledger fails, record it later."""

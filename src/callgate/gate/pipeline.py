@@ -27,7 +27,7 @@ from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import Runtime
 from callgate.gate.spans import CallSpans
-from callgate.gate.states import UNSTARTED, State
+from callgate.gate.states import UNSTARTED, Door, State
 from callgate.gate.submit import Submission, check_size
 from callgate.gate.validate import InvalidCall, ValidCall, validate
 from callgate.ledger import LedgerState
@@ -66,14 +66,15 @@ class Pipeline:
         self._writes_run: list[Outcome] = []
         self._claims: set[str] = set()
         """The calls that a round has claimed in memory, until they start. Its commit may go through unseen."""
-        self._can_ask_again = True
+        self._keeps_results = True
+        """Whether an outcome reaches the model from the ledger, even if our caller is gone."""
         self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
         check_size(submission)
-        self._can_ask_again = submission.has_lasting_ids
+        self._keeps_results = submission.door == Door.AGENT
         for call in submission.calls:
             await self._validate(call.id, submission.run_id, call.name, call.arguments, self.deadline)
         self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
@@ -218,7 +219,7 @@ class Pipeline:
         """Cancel the reads, and let a write finish: cutting it short would only make it unknown."""
         self._forget(ended := await self._executions.stop())
         outcomes = [execution.outcome for execution in ended if execution.outcome]
-        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._can_ask_again}
+        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._keeps_results}
         return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard)
 
     def _forget(self, ended: Sequence[Execution]) -> None:

@@ -113,6 +113,7 @@ def _advance(
     is_ours = call.id in round_.started
     if call.state not in OPEN or call.state == State.WAITING or (call.state == State.UNKNOWN and is_ours):
         result.finished.add(call.id)
+        call.unheard_until = None  # Its answer reaches the caller now.
         return
     if proposal is None:  # A later round gathers one.
         return

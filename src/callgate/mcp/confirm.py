@@ -33,9 +33,6 @@ class Tickets(Generic[T]):
         until, value = self._kept.pop(key, (0.0, None))
         return value if time.monotonic() < until else None
 
-    def values(self) -> list[T]:
-        return [value for _, value in self._kept.values()]
-
 
 def question_for(call: Call, capabilities: types.ClientCapabilities | None) -> str | None:
     """None where the client may not answer: it has no form, a rule names roles, or the call is too long to show."""

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import anyio
@@ -15,13 +14,12 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from callgate import __version__
-from callgate.errors import CallgateError, Conflict, LedgerError
+from callgate.errors import CallgateError, Conflict
 from callgate.gate import Call, Gate
 from callgate.gate.gate import runtime_of
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey
 from callgate.ledger.rows import new_id
-from callgate.ledger.unheard import clear_unheard, find_unheard, mark_unheard
 from callgate.mcp.client_pipe import ClientPipe
 from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
 from callgate.mcp.replies import BROKEN_OFF, STALE_ANSWER, definition_of, error_result, late_result, result_of
@@ -45,7 +43,7 @@ class Proxy:
         self._waiting = Tickets[str]()
         """The run of each request that waits for a person."""
         self._unheard = Tickets[str]()
-        """The run of each write whose outcome did not reach the client."""
+        """The run of each write whose outcome did not reach the client. Its retry waits for that outcome."""
         self._running: set[asyncio.Task[Call]] = set()
         self._bus = InMemorySubscriptionBus()
         self._old_session: Any = None
@@ -69,28 +67,9 @@ class Proxy:
             log.info("The client has gone.")
         finally:
             telling.cancel()
-            await self._save_unheard()
             if self._running:
                 log.warning("Stopping when the calls that have started are recorded. Ctrl-C twice stops at once.")
             await asyncio.wait([telling, *self._running])
-
-    async def _save_unheard(self) -> None:
-        """Tell the next proxy which outcomes the client has missed, so that its retry runs nothing again."""
-        if run_ids := self._unheard.values():
-            try:
-                await self._runtime.ledger.write(partial(mark_unheard, run_ids=run_ids), durable=True)
-            except LedgerError as error:
-                log.error("%s", error)
-
-    async def _take_unheard(self, name: str, arguments: dict[str, Any], request: str) -> str | None:
-        """Return the run of an equal write whose outcome the client missed, in this process or an earlier one."""
-        if not self._is_write(name):
-            return None
-        ledger = self._runtime.ledger
-        if run_id := await ledger.read(lambda tx: find_unheard(tx, self._key, name, arguments, _TICKET_SECONDS)):
-            self._unheard.keep(request, run_id, _TICKET_SECONDS)  # In case this request is cancelled too.
-            await ledger.write(partial(clear_unheard, run_id=run_id))
-        return self._unheard.take(request)
 
     def _is_write(self, name: str) -> bool:
         return (tool := self._gate.tools.get(name)) is not None and tool.effect == "write"
@@ -138,7 +117,7 @@ class Proxy:
         if params.request_state is not None:
             answer = self._questions.answer(params, request)
             return await self._act_on(*answer, name, arguments) if answer else error_result(STALE_ANSWER)
-        earlier = await self._take_unheard(name, arguments, request)
+        earlier = self._unheard.take(request)
         call = await self._call(name, arguments, earlier)
         if earlier and call.state == "done":
             return late_result(call, self._gate.tools.get(name), modern=_is_modern(ctx))
