@@ -32,7 +32,8 @@ def _own_environment(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres():
-    with Postgres() as server:
+    """No test cuts the power, so the server need not wait for the disk."""
+    with Postgres(fsync=False) as server:
         yield server
 
 

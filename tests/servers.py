@@ -52,7 +52,8 @@ def temporal(folder):
 class Postgres:
     """A server of our own on a Unix socket."""
 
-    def __init__(self):
+    def __init__(self, *, fsync=True):
+        self.fsync = fsync
         found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
         if not found:
             missing("PostgreSQL")
@@ -72,7 +73,7 @@ class Postgres:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-k {self.folder} -c listen_addresses= -c max_connections=300"
+        options = f"-k {self.folder} -c listen_addresses= -c max_connections=300 -c fsync={self.fsync}"
         self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", options, "start")
 
     def stop(self, mode="immediate"):

@@ -25,7 +25,7 @@ class Conflict(CallgateError):
 
 
 class LedgerError(CallgateError):
-    """The ledger can't be read or written."""
+    """The ledger can't be read or written. No message advises another try, since a write may have run by then."""
 
     calls: tuple[str, ...] = ()
     """The ids of the writes that had run when it failed. Don't make those again."""

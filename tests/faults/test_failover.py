@@ -93,7 +93,11 @@ def test_a_commit_that_cannot_be_looked_up_starts_nothing(network, gate_on, paid
     assert paid == []
 
 
-def test_after_a_crash_another_transaction_with_the_same_id_does_not_pass_for_ours(postgres, network, gate_on, paid):
+def test_after_a_crash_another_transaction_with_the_same_id_does_not_pass_for_ours(
+    postgres, network, gate_on, paid, monkeypatch
+):
+    monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 120.0)  # A busy machine is slow to restart a server.
+
     def crash(*exchange):
         ((ours,),) = postgres.execute("SELECT max(backend_xid::text::bigint) FROM pg_stat_activity")
         postgres.stop()

@@ -267,7 +267,7 @@ class Promises(RuleBasedStateMachine):
 @pytest.mark.timeout(3600)
 def test_no_sequence_breaks_a_promise(ledger, request, tmp_path, monkeypatch, figures):
     clock, totals, numbers = [0.0], Counter(), count()
-    for connection in (sqlite.Connection, postgres.Connection):
+    for connection in (sqlite.Connection, postgres._Session):
         monkeypatch.setattr(connection, "clock", property(lambda _, real=connection.clock: f"({real} + {clock[0]})"))
     server = request.getfixturevalue("postgres") if ledger.startswith("postgres") else None
 

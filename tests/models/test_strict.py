@@ -177,7 +177,7 @@ async def test_generated_strict_arguments_mean_the_same_to_the_gate(api, tmp_pat
     schemas = [*FITTING, TREE] * 4 + [tool.parameters for tool in catalogue("mcp-tools")]
     schemas += [tool.parameters for tool in catalogue("routing/bfcl")[::8]]
     tools = [
-        callgate.Tool.from_schema(f"t{number}", "A tool.", schema, handler, effect="read")
+        callgate.Tool.from_schema(f"t{number}", "A tool.", schema, handler, effect="read", outbound=False)
         for number, schema in enumerate(schemas)
         if why_not_strict(schema, api) is None
     ]

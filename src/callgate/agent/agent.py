@@ -301,10 +301,9 @@ def _naming_the_run(error: LedgerError, run_id: str, writes: Iterable[str]) -> L
     """Tell the caller to resume. The same message again would start a new run, in which a write could repeat."""
     calls = tuple(dict.fromkeys([*writes, *error.calls]))
     done = f", and its writes {', '.join(calls)} ran" if calls else ""
-    cause = str(error) if error.calls else str(error).partition(". ")[0]  # The rest may advise another try.
     named = LedgerError(
         f"Run {run_id} has begun{done}. Don't send its message again: call resume({run_id!r}) or recover() "
-        f"once the ledger is back. The cause: {cause}"
+        f"once the ledger is back. The cause: {error}"
     )
     named.calls, named.run_id = calls, run_id
     return named

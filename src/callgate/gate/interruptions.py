@@ -72,11 +72,11 @@ class Interruption(NamedTuple):
 
 
 def failure_after_writes(error: LedgerError, writes: Sequence[Outcome]) -> LedgerError:
-    """Return the error for a ledger that failed after these writes had run. It must not advise another try."""
+    """Return the error for a ledger that failed after these writes had run."""
     named = ", ".join(f"{write.call.name} ({write.call.ctx.call_id}, {write.state})" for write in writes[-10:])
     earlier = f" and {len(writes) - 10} earlier writes" if len(writes) > 10 else ""
     failure = LedgerError(
-        f"The call of {named}{earlier} ran, so don't make it again. {str(error).partition('. ')[0].rstrip('.')}. "
+        f"The call of {named}{earlier} ran, so don't make it again. {error} "
         "This process records the outcome when the ledger is back; if it ends before that, the call is unknown."
     )
     failure.calls = tuple(write.call.ctx.call_id for write in writes)

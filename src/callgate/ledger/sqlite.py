@@ -30,7 +30,7 @@ DIALECT = Dialect(
 _COMMITS_A_CHECKPOINT = 300
 _READERS = 4
 _ADVICE = {
-    sqlite3.SQLITE_BUSY: "Another process holds its lock. Try again when that one is done.",
+    sqlite3.SQLITE_BUSY: "Another process holds its lock, and must finish first.",
     sqlite3.SQLITE_FULL: "Free some disk space.",
     sqlite3.SQLITE_IOERR: "Check the disk and its free space.",
     sqlite3.SQLITE_CANTOPEN: "Check that its folder exists and that you may write there.",

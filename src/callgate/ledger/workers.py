@@ -24,7 +24,7 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     except RuntimeError as error:
         raise LedgerError(
             f"The ledger needs a thread, and the system refused ({error}). "
-            "Try again when other threads have ended, or raise the limit on threads."
+            "It works again when other threads have ended, or the limit on threads is raised."
         ) from None
     return thread
 
