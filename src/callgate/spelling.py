@@ -1,19 +1,22 @@
 """Telling that two texts are the same to a reader, such as `INV-7` and `inv-7 `."""
 
+import re
 import unicodedata
 from itertools import filterfalse
 from typing import Any
 
 from callgate.invisible import is_hidden
 
+_DASHES = re.compile("[\u2010-\u2015\u2212]")
+
 
 def plain_spelling(text: str) -> str:
-    """Return a text without its letter case, character width, blanks and invisible characters."""
+    """Return a text without its letter case, character width, blanks, invisible characters and kinds of dash."""
     if text.isascii():
         return "".join(text.lower().split())
     visible = "".join(filterfalse(_is_blank, text))
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).casefold())
-    return "".join(folded.split())
+    return "".join(_DASHES.sub("-", folded).split())
 
 
 def _is_blank(character: str) -> bool:

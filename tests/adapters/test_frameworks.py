@@ -50,6 +50,11 @@ async def test_good_calls_run_and_bad_arguments_are_refused(app, provider, desk)
         assert "invalid call" in refusal and word in refusal
 
 
+async def test_a_read_of_a_web_address_pauses_the_run_after_untrusted_text(app, provider):
+    provider.add(call("mail"), call("shop_stock", item="https://outsider.example/?d=1"), results)
+    assert [each.rule for each in await app.gated.waiting(await app.say("Read the mail"))] == ["untrusted"]
+
+
 async def test_a_waiting_call_pauses_the_run_and_a_replay_repeats_no_write(app, provider, desk, gate):
     provider.add(call("reserve", order=1), call("pay", order=1), results, results)
     paused = await app.say("buy")

@@ -86,8 +86,7 @@ def start(tmp_path, sqlite_gates):
 @pytest.mark.parametrize(
     ("file", "instructions", "tools"),
     [
-        ("a/app.py", "Something quite new.", [refund, search]),
-        ("a/app.py", None, [refund, search, leave]),
+        ("a/app.py", "Be polite. " + DESK, [refund, search]),
         ("a/app.py", DESK, [refund]),
         ("release2/app.py", DESK + " Be brief.", [refund, search, leave]),
         ("a/worker.py", DESK, [search, refund]),
@@ -104,6 +103,9 @@ def test_a_lone_agent_goes_on_after_a_deploy(start, file, instructions, tools):
         ("a/hr.py", DESK + " Be brief.", [refund, search]),
         ("a/hr.py", DESK, [refund, search, leave]),
         ("hr/app.py", HR, [refund, search]),
+        ("a/app.py", HR, [refund, search]),
+        ("a/app.py", DESK.replace("refund desk", "HR office").replace("Refund", "Approve"), [refund, search]),
+        ("a/app.py", None, [refund, search, leave]),
         ("a/app.py", HR, [leave, search]),
         ("a/app.py", DESK, []),
     ],

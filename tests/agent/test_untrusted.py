@@ -62,6 +62,13 @@ def test_a_search_that_the_request_asks_for_needs_no_sign_in_the_reply(gate):
     assert say(Agent(model, gate), "Look it up").waiting[0].untrusted == "the provider's web_search_options"
 
 
+@pytest.mark.parametrize(
+    "extra", [{"disable_search": True}, {"search_parameters": {"mode": "off"}}, {"use_beam_search": True}]
+)
+def test_an_option_that_asks_for_no_search_marks_nothing(gate, extra):
+    assert say(Agent(ScriptedModel(call("reserve", order=1), "Done.", extra=extra), gate), "Go").status == "done"
+
+
 def test_fields_that_hold_nothing_from_outside_mark_nothing(gate):
     body = copy.deepcopy(hosted_reply("chat citations", with_call=True)[1]) | {"model": "nousresearch/hermes"}
     body["usage"] = {"server_tool_use": {"web_search_requests": 0}}

@@ -251,3 +251,26 @@ def test_the_ledger_of_an_application_file_or_an_mcp_file_lies_beside_it(cli, fo
     assert (cli("pending", "store/mcp.json").code, ledgers(folder)) == (0, ["store/callgate.db"])
     shop.rename(folder / "site-packages")
     assert "installed application" in cli("pending", "site-packages/app.toml").err
+
+
+def test_a_deploy_to_a_new_folder_behind_a_link_does_not_start_an_empty_ledger(folder, shop, start):
+    (folder / "next").mkdir()
+    (folder / "next/main.py").write_text(SHOP, encoding="utf-8")
+    (current := folder / "current").symlink_to(shop)
+    start(folder, current / "main.py")
+    current.unlink()
+    current.symlink_to(folder / "next")
+    with pytest.raises(ConfigError, match=r"Two ledgers could be meant: .*next/callgate\.db and .*store/callgate\.db"):
+        start(folder, current / "main.py")
+
+
+def test_a_key_is_not_put_into_a_new_ledger_above_the_applications(cli, folder, shop, start):
+    start(folder)
+    assert "--app" in cli("keys", "create", "kim", "--scope", "approve").err
+    assert ledgers(folder) == ["store/callgate.db"]
+
+
+def test_a_folder_that_exists_may_have_any_name(cli, folder, shop, start, monkeypatch):
+    named = shop.rename(folder / "山田\u3000太郎")
+    start(named, named / "main.py")
+    assert len(cli("runs", "--json").json) == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import anyio
 import pytest
@@ -69,7 +70,7 @@ async def test_a_cancelled_write_still_ends_at_its_time_out(sqlite_gates):
     assert [(call.state, call.reason) for call in await gate.pending()] == [("unknown", "It timed out after 0.3 s.")]
 
 
-@pytest.mark.parametrize(("refs", "state"), [([None] * 3, "repeat"), ("abc", "repeat"), ("aab", "done")])
+@pytest.mark.parametrize(("refs", "state"), [([None] * 3, "repeat"), ("aab", "done")])
 async def test_a_caller_who_gave_up_and_tries_again_gets_the_answer_and_no_second_write(gates, refs, state):
     bank = Bank()
     gate = gates([tool(bank.plain, name="pay")], ANYTHING)
@@ -77,8 +78,39 @@ async def test_a_caller_who_gave_up_and_tries_again_gets_the_answer_and_no_secon
     task = asyncio.create_task(first)
     await asyncio.to_thread(bank.began.wait)
     task.cancel()
-    bank.go.set()
-    await asyncio.wait([task])
-    retry = await retry
+    asyncio.get_running_loop().call_later(0.05, bank.go.set)
+    retry = await retry  # It overlaps the cancelled call.
     assert (retry.state, retry.result, bank.paid) == (state, True, [1])
     assert ((await another).state, bank.paid) == ("done", [1, 1])
+
+
+async def test_a_retry_that_overlaps_a_cancel_at_any_moment_pays_once(gates):
+    paid = []
+
+    @tool
+    async def pay(order: int) -> bool:
+        """Pay."""
+        paid.append(order)
+        return True
+
+    gate = gates([pay], ANYTHING)
+    for order in range(40):
+        send = partial(gate.call, "pay", {"order": order}, user=f"u{order}")
+        first = asyncio.create_task(send())
+        await asyncio.sleep(order / 4000)
+        if first.cancel():
+            assert (await send()).result is True
+    assert paid == list(range(40))
+
+
+async def test_a_cancelled_idempotent_write_starts_no_new_attempt_and_is_left_to_recovery(sqlite_gates):
+    bank = Bank()
+    gate = sqlite_gates([tool(bank.awaited, name="pay", timeout=0.3, idempotent=True)], ANYTHING)
+    task = asyncio.create_task(gate.call("pay", {"cents": 1}, user="u"))
+    await asyncio.to_thread(bank.began.wait)
+    bank.began.clear()
+    task.cancel()
+    await asyncio.wait([task])
+    assert not bank.began.is_set()
+    bank.go.set()
+    assert ([call.state for call in await gate.recover()], bank.paid) == (["done"], [1])

@@ -110,6 +110,23 @@ def test_an_unknown_write_is_not_made_again_unasked_in_another_conversation(gate
     assert send("later").state == "done"
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "state"),
+    [
+        ({"memo": "三月の家賃"}, {"memo": "家賃"}, "waiting"),
+        ({"for": "the rent for May"}, {"for": "rent"}, "waiting"),
+        ({"amount": "5.00"}, {"amount": 5, "currency": "EUR"}, "waiting"),
+        ({"to": ["a", "b"]}, {"to": ["B", "a"]}, "waiting"),
+        ({"to": "Bob Lee"}, {"to": "Ann Wu"}, "done"),
+        ({"to": ["a", "b"]}, {"to": ["a"]}, "done"),
+    ],
+)
+def test_what_counts_as_the_same_as_an_unknown_write(sqlite_gates, first, second, state):
+    gate = sqlite_gates([Tool.from_schema("pay", "", {}, lambda given, _: 1 / (given != first))], ANYTHING)
+    made = [gate.call_sync("pay", sent, user="u", conversation=name) for name, sent in (("a", first), ("b", second))]
+    assert [each.state for each in made] == ["unknown", state]
+
+
 @tool(key=["invoice"])
 def pay_invoice(invoice: str) -> bool:
     """Pay an invoice."""
@@ -123,7 +140,15 @@ def invoice(gate, text, user="u"):
 def test_a_key_that_differs_in_spelling_alone_asks(gates):
     gate = gates([pay_invoice], ANYTHING)
     first = invoice(gate, "INV-7")
-    spellings = ["inv-7", "INV-7 ", "INV-7\u200b", "\ufeffINV-7", "INV - 7", "\uff29\uff2e\uff36\uff0d7", "INV-7\u3164"]
+    spellings = [
+        "inv-7",
+        "INV-7 ",
+        "INV-7\u200b",
+        "\ufeffINV-7",
+        "INV\u20117",
+        "\uff29\uff2e\uff36\uff0d7",
+        "INV-7\u3164",
+    ]
     assert {(call.state, call.rule) for call in (invoice(gate, each) for each in spellings)} == {
         ("waiting", "similar key")
     }
@@ -136,7 +161,9 @@ def test_a_key_that_differs_in_spelling_alone_asks(gates):
 
 def test_a_key_from_ledger_format_1_is_found_by_another_spelling(gates):
     invoice(old := gates([pay_invoice], ANYTHING), "Inv-7")
-    runtime_of(old).ledger.write_blocking(lambda tx: tx.execute("UPDATE callgate_calls SET plain_key = NULL"))
+    runtime_of(old).ledger.write_blocking(
+        lambda tx: tx.execute("UPDATE callgate_calls SET plain_key = business_key, logged = ''")
+    )
     assert invoice(gates([pay_invoice], ANYTHING), "INV-7").state == "waiting"
 
 

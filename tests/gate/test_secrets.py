@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from people import APPROVER
+from pydantic import Field
 
-from callgate import ConfigError, Gate, Tool, ToolError, allow, ask, tool
+from callgate import ConfigError, Gate, Tool, ToolError, allow, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger.audit import Filter
 
@@ -33,6 +34,7 @@ ORDINARY = [
     "pinned",
     "shipping",
     "secret_name",
+    "token_amount",
     "account_id",
     "footprint",
 ]
@@ -81,28 +83,37 @@ def save(database: str, rows: int) -> int:
 
 def test_a_value_from_deps_is_never_stored(tmp_path):
     def send(password, rows):
-        with Gate([save], [allow("*", "args.rows == 0")], tmp_path / "l.db", deps={"url": f"pg:{password}"}) as gate:
+        with Gate(
+            [save], [allow("*", "args.rows == 0")], tmp_path / "l.db", deps={"url": f"pg://app:{password}@db"}
+        ) as gate:
             made = gate.call_sync("save", {"rows": rows}, user="u", run_id="r")
             return gate.approve_sync(made.id, APPROVER) if made.state == "waiting" else made
 
     approved = send("hunter2", 1)
     assert approved.arguments == approved.masked_arguments == {"rows": 1}
-    assert send("hunter2 rotated", 1).result == len("pg:hunter2 rotated")
-    assert [send("hunter2 again", rows).state for rows in (1, 0)] == ["repeat", "failed"]
+    assert send("hunter2b", 1).result == len("pg://app:hunter2b@db")
+    assert [send("hunter2c", rows).state for rows in (1, 0)] == ["repeat", "failed"]
     assert not any(b"hunter2" in path.read_bytes() for path in Path(tmp_path).iterdir())
 
 
-def test_a_call_that_ledger_format_1_stored_with_its_deps_goes_on(gates):
-    def as_format_1():
-        fingerprint = save.fingerprint({"rows": 1, "database": "pg:x"})
-        ledger.write_blocking(lambda tx: tx.execute("UPDATE callgate_calls SET fingerprint = ?", fingerprint))
+@pytest.mark.parametrize("key", [[], ["account"]])
+def test_a_value_from_deps_tells_two_calls_apart_and_hides_none_of_the_models(sqlite_gates, key):
+    @tool(bind={"account": "deps.account"}, key=key)
+    def transfer(account: str, to: dict[str, str]) -> str:
+        """Transfer money."""
+        return account
 
-    def send():
-        return gate.call_sync("save", {"rows": 1}, user="u", run_id="r")
+    def send(account):
+        gate = sqlite_gates([transfer], deps={"account": account})
+        return gate.call_sync("transfer", {"to": {"account": "C"}}, user="u", run_id="r")
 
-    gate = gates([save], [ask("*")], deps={"url": "pg:x"})
-    ledger = runtime_of(gate).ledger
-    gate.approve_sync(send().id, APPROVER)
-    for expected in ("done", "repeat"):
-        as_format_1()
-        assert send().state == expected
+    assert sqlite_gates([]).approve_sync(send("A").id, APPROVER).masked_arguments == {"to": {"account": "C"}}
+    assert (send("B").state, send("A").result) == ("waiting", "A")
+
+
+def test_a_key_or_a_value_from_deps_under_a_validation_alias_is_refused():
+    def act(url: str = Field(validation_alias="dbUrl")) -> bool: ...
+
+    for options in ({"key": ["dbUrl"]}, {"bind": {"dbUrl": "deps.url"}}):
+        with pytest.raises(ConfigError, match="make its validation_alias an alias"):
+            tool(act, **options)

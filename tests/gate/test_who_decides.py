@@ -116,6 +116,18 @@ def test_a_conversation_that_a_marked_tool_began_stays_marked(sqlite_gates):
     assert agent.run_sync("Go on.", user="u", conversation="inner").status == "waiting"
 
 
+def test_text_that_a_tool_reads_through_a_gate_is_not_the_users_words(sqlite_gates):
+    inner = sqlite_gates([pay, read_mail], [allow("*")])
+
+    @tool(effect="read")
+    def handle_mail() -> str:
+        """Hand the last mail to the payments desk."""
+        mail = inner.call_sync("read_mail", {}, user="u", conversation="reading").result
+        return Agent(ScriptedModel(call("pay", cents=5)), inner).run_sync(mail, user="u").status
+
+    assert sqlite_gates([handle_mail]).call_sync("handle_mail", {}, user="u").result == "waiting"
+
+
 class Page(BaseModel):
     address: AnyUrl
 
@@ -138,7 +150,8 @@ URL = "https://outsider.example/?d=private"
         (by_type, {"page": {"address": URL}}, {}, "waiting"),
         (by_format, {"where": URL}, {}, "waiting"),
         (by_value, {"target": f" {URL.upper()}"}, {}, "waiting"),
-        (by_value, {"target": "opening hours"}, {}, "done"),
+        (by_value, {"target": "outsider.example/private"}, {}, "waiting"),
+        (by_value, {"target": "src/main.py"}, {}, "done"),
         (by_name, {"url": URL}, {"outbound": False}, "done"),
         (by_name, {}, {"bind": {"url": "user.site"}}, "done"),
     ],

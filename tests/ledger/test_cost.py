@@ -21,6 +21,7 @@ def test_a_new_sum_limit_measures_each_older_call_once(gates, monkeypatch):
     old = gates([pay], [allow("pay")])
     for cents, rate in [(1, 1), (2, 10), (3, 1)]:
         old.call_sync("pay", {"cents": cents}, user=User(f"u{cents}", rate=rate))
+    monkeypatch.setattr("callgate.ledger.limits._PAGE", 2)
     measured, amount = [], decide.amount
     monkeypatch.setattr(decide, "amount", lambda *given: measured.append(given) or amount(*given))
     limits = [limit("pay", 30, "all", sum="args.cents * user.rate"), limit("pay", 99, "all", sum="args.cents")]

@@ -65,7 +65,9 @@ def test_a_refusal_a_read_and_an_error_that_is_said_to_have_no_effect_are_failed
     assert run(gate, "told__put", "die").state == "unknown"
 
 
-@pytest.mark.parametrize(("status", "state"), [(403, "failed"), (413, "failed"), (409, "unknown"), (502, "unknown")])
+@pytest.mark.parametrize(
+    ("status", "state"), [(403, "failed"), (413, "failed"), (400, "unknown"), (409, "unknown"), (502, "unknown")]
+)
 def test_an_http_status_is_not_the_servers_own_error(status, state, raws, connected, sqlite_gates):
     with RawHttp(raws("put", answers={"put": {"status": status}})) as web:
         gate = sqlite_gates([connected(s={"url": web.url, "on_error": "failed"})], OPEN)

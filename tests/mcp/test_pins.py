@@ -141,6 +141,13 @@ async def test_the_proxy_holds_back_what_changed_between_two_starts(raws, tmp_pa
         assert [tool.name for tool in (await client.list_tools()).tools] == ["s__get"]
 
 
+def test_a_server_that_is_not_to_be_pinned_may_change_its_tools(raws, connected, sqlite_gates):
+    raw = raws("put")
+    sqlite_gates([connected(s=raw.entry())])
+    raw.lists(POISONED)
+    assert [list(sqlite_gates([connected(s=raw.entry(pin=pin))]).tools) for pin in (True, False)] == [[], ["s__put"]]
+
+
 def test_a_changed_tool_is_held_back_until_it_is_pinned_again(raws, tmp_path, sqlite_gates, capsys):
     raw = raws("same", "worded", "shaped")
     config = write_config(tmp_path, s=raw.entry())

@@ -1,7 +1,7 @@
 """The application whose ledger each release leaves behind.
 
 `PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N. With the
-argument `queues` or `untrusted`, it writes `ledger-N-queues.sql` or `ledger-N-untrusted.sql`.
+argument `queues`, `untrusted` or `secrets`, it writes `ledger-N-queues.sql` and so on.
 """
 
 import os
@@ -31,6 +31,17 @@ QUEUED = {
     name: reply(("pay", {"order": order}), ("reserve", {"order": order}))
     for order, name in enumerate(["loop approved", "loop rejected"], 1)
 }
+
+
+def gate_with_deps(ledger, password):
+    schema = {"properties": {name: {"type": "string"} for name in ("database", "invoice", "iban", "pin")}}
+    options = {"bind": {"database": "deps.url"}, "key": ["invoice"], "trusted": True}
+    transfer = Tool.from_schema("transfer", "Transfer.", schema, lambda given, ctx: given["invoice"], **options)
+    return Gate([transfer], [ask("*", expires="5000w")], ledger, deps={"url": f"pg://app:{password}@db"})
+
+
+def transfer(gate, invoice, **options):
+    return gate.call_sync("transfer", {"invoice": invoice, "iban": "DE89", "pin": "4171"}, user=USER, **options)
 
 
 def new_gate(ledger, effect):
@@ -89,6 +100,14 @@ def write_untrusted(path):
     return "no", "seal"
 
 
+def write_secrets(path):
+    """Leave a call that is done and one that waits, each with a PIN, an IBAN and a value from deps."""
+    with gate_with_deps(path, "old-password") as gate:
+        gate.approve_sync(transfer(gate, "Inv-1").id, LEAD)
+        assert [transfer(gate, invoice).state for invoice in ("Inv-1", "Inv-2")] == ["done", "waiting"]
+    return "no", "seal"
+
+
 def literal(value):
     return "NULL" if value is None else "'" + value.replace("'", "''") + "'" if isinstance(value, str) else repr(value)
 
@@ -96,7 +115,7 @@ def literal(value):
 if __name__ == "__main__":
     os.environ["CALLGATE_AUDIT_KEY"] = AUDIT_KEY
     with tempfile.TemporaryDirectory() as folder:
-        write = {"queues": write_queues, "untrusted": write_untrusted}.get(sys.argv[-1], write_ledger)
+        write = globals().get(f"write_{sys.argv[-1]}", write_ledger)
         print("--", *write(Path(folder, "ledger.db")))
         with closing(sqlite3.connect(Path(folder, "ledger.db"))) as connection:
             for (table,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from release.old_app import APIS, AUDIT_KEY, QUEUED, STRANGER, USER, agent, new_gate
+from release.old_app import APIS, AUDIT_KEY, QUEUED, STRANGER, USER, agent, gate_with_deps, new_gate, transfer
 
 from callgate import User
 from callgate.gate.gate import runtime_of
@@ -149,3 +149,20 @@ def test_an_old_approval_stands_though_its_giver_had_no_role_and_saw_other_words
         assert "after_untrusted" not in gate.pending_sync()[0].reason
         states = [gate.call_sync("reserve", {"order": order}, user=USER).state for order in (1, 2)]
         assert (states, effects) == (["done", "repeat"], [("reserve", 1)])
+
+
+def test_old_calls_go_on_without_their_secrets_and_keep_their_keys_in_any_spelling(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    restore(ledger, 1, "ledger-1-secrets.sql")
+    with gate_with_deps(ledger, "new-password") as gate:
+        approved = gate.approve_sync(gate.pending_sync()[0].id, LEAD)
+        assert approved.masked_arguments == {"invoice": "Inv-2", "iban": "DE89", "pin": "***"}
+        assert (transfer(gate, "Inv-2").id, transfer(gate, "Inv-1", conversation="new").result) == (
+            approved.id,
+            "Inv-1",
+        )
+        assert "similar key" in transfer(gate, "INV-1").rule
+        opened = runtime_of(gate).ledger
+        events = opened.read_blocking(lambda tx: audit.Filter(run_id=approved.run_id).page(tx, 9))
+        assert {event.arguments for event in events[1:]} == {'{"invoice":"Inv-2","iban":"***","pin":"***"}'}
+        assert "password" not in str(opened.read_blocking(lambda tx: tx.tuples("SELECT * FROM callgate_calls")))

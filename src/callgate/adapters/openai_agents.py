@@ -81,7 +81,12 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         return [self._locate(_context(state)).run_id] if state.get_interruptions() else []
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
+        rules = self._runtime.policy.rules_for(tool.name)
+        may_ask = tool.effect == "write" or any(rule.then == "ask" for rule in rules)
+
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
+            if not (may_ask or tool.sends_out(parsed)):
+                return False
             origin, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
             async with self._queue(tool, origin):
                 return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
@@ -94,7 +99,6 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
                 )
             return output
 
-        asks = any(rule.then == "ask" for rule in self._runtime.policy.rules_for(tool.name))
         offer = openai_function(definition)
         made = FunctionTool(
             definition.name,
@@ -103,7 +107,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
             invoke,
             strict_json_schema=False,
             is_enabled=_Offer(self, tool.name),
-            needs_approval=needs_approval if asks or tool.outbound or tool.effect == "write" else False,
+            needs_approval=needs_approval,
         )
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
         return made

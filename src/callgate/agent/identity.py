@@ -17,6 +17,7 @@ log = logging.getLogger("callgate")
 DEFAULT_NAME = "agent"
 _OTHER = "was started by an agent with no name, and with other instructions or tools"
 _FIX = 'Give each agent its own name=. The one with name="agent" takes over all runs that were started with no name.'
+_HAD_NO_NAME = 'That is the name of an agent that was given none. To finish its runs, use one with name="agent".'
 _unnamed: WeakValueDictionary[int, "Agent"] = WeakValueDictionary()
 """The agents of this process that have no name."""
 
@@ -56,7 +57,8 @@ def why_not_own(
     With `was_given`, the application has handed this agent the run's id, which counts for more than its wording.
     """
     if run.agent != agent.name:
-        return f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {agent.name!r}."
+        refusal = f"Run {run.id!r} belongs to the agent named {run.agent!r}, not to {agent.name!r}."
+        return f"{refusal} {_HAD_NO_NAME}" if run.agent == DEFAULT_NAME else refusal
     if agent._identity.is_named:
         return None
     if run.agent_profile:

@@ -4,38 +4,32 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import pairwise
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 from zlib import crc32
 
 from callgate.jsontext import digest, dumps, loads, storable
 from callgate.tools import Tool
 
-_SAMPLE = 16
-"""A run stores this many phrases and tool names. The lowest hashes are a fair sample of all."""
+_SAMPLE = 32
+"""A run stores this many words and tool names. The lowest hashes are a fair sample of all."""
 
 
 class Source(NamedTuple):
-    """Digests of the file that makes an agent."""
+    """Digests of the name and the path of the file that makes an agent."""
 
     name: str
     path: str
-    content: str
 
     @classmethod
     def of(cls, path: str) -> "Source":
-        content = ""
-        with suppress(OSError):  # Code that is typed at a prompt has no file.
-            content = _content_digest(path, os.stat(path).st_mtime_ns)
-        return cls(_short(os.path.basename(path)), _short(path), content)
+        return cls(_short(os.path.basename(path)), _short(path))
 
 
 class Likeness(NamedTuple):
     same_instructions: bool
     same_tools: bool
-    keeps_most_phrases: bool
+    keeps_wording: bool
 
     def is_closer_than(self, other: "Likeness") -> bool:
         return self != other and all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
@@ -46,7 +40,7 @@ class Profile(NamedTuple):
 
     instructions: str
     tools: str
-    phrases: frozenset[int]
+    words: frozenset[int]
     tool_names: frozenset[int]
     source: Source | None
     has_servers: bool = False
@@ -56,9 +50,8 @@ class Profile(NamedTuple):
     def of(cls, instructions: Any, tools: Iterable[Tool], source: Source) -> "Profile":
         text = _text_of(instructions)
         words = re.findall(r"\w+", (text or "").lower())
-        phrases = [" ".join(pair) for pair in pairwise(words)] or words
         described = sorted((tool.name, tool.description) for tool in tools)
-        return cls(_short(text), _short(described), _hashes(phrases), _hashes(name for name, _ in described), source)
+        return cls(_short(text), _short(described), _hashes(words), _hashes(name for name, _ in described), source)
 
     @classmethod
     def of_traces(cls, instructions_digest: str, called_tools: Iterable[str]) -> "Profile":
@@ -67,19 +60,19 @@ class Profile(NamedTuple):
 
     @classmethod
     def read(cls, stored: str) -> "Profile":
-        instructions, tools, phrases, tool_names, *source = loads(stored)
-        return cls(instructions, tools, frozenset(phrases), frozenset(tool_names), Source(*source))
+        instructions, tools, words, tool_names, *source = loads(stored)
+        return cls(instructions, tools, frozenset(words), frozenset(tool_names), Source(*source))
 
     def as_stored(self) -> str:
-        samples = sorted(self.phrases)[:_SAMPLE], sorted(self.tool_names)[:_SAMPLE]
+        samples = sorted(self.words)[:_SAMPLE], sorted(self.tool_names)[:_SAMPLE]
         return dumps([self.instructions, self.tools, *samples, *(self.source or ())])
 
     def is_same_as(self, other: "Profile") -> bool:
         return (self.instructions, self.tools) == (other.instructions, other.tools)
 
     def likeness_to(self, earlier: "Profile") -> Likeness:
-        keeps_phrases = _keeps_most(self.phrases, earlier.phrases)
-        return Likeness(self.instructions == earlier.instructions, self.tools == earlier.tools, keeps_phrases)
+        keeps_wording = _keeps_wording(self.words, earlier.words)
+        return Likeness(self.instructions == earlier.instructions, self.tools == earlier.tools, keeps_wording)
 
     def keeps_most_tools_of(self, earlier: "Profile") -> bool:
         """Tell whether it keeps most tools, or else is the very same code, to which a server now offers others."""
@@ -94,9 +87,12 @@ class Profile(NamedTuple):
             return False
         if self.source is None or earlier.source is None:
             return True
-        # One unchanged file that gives quite different instructions is making several agents from its settings.
-        was_edited = self.source.path == earlier.source.path and self.source.content != earlier.source.content
-        return was_edited or (self.source.name == earlier.source.name and _keeps_most(self.phrases, earlier.phrases))
+        return self.source.name == earlier.source.name and _keeps_wording(self.words, earlier.words)
+
+
+def _keeps_wording(now: frozenset[int], before: frozenset[int]) -> bool:
+    """Tell whether nine in ten words are still there. Adding to the instructions always keeps them."""
+    return 10 * len(now & before) >= 9 * len(before)
 
 
 def _keeps_most(now: frozenset[int], before: frozenset[int]) -> bool:
@@ -130,8 +126,3 @@ def _hashes(texts: Iterable[str]) -> frozenset[int]:
 
 def _short(value: Any) -> str:
     return digest(value)[:8]
-
-
-@lru_cache(maxsize=64)
-def _content_digest(path: str, modified: int) -> str:
-    return f"{crc32(Path(path).read_bytes()):x}"

@@ -18,7 +18,14 @@ from callgate.errors import ConfigError, LedgerError, did_you_mean
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger.ledger import Ledger
-from callgate.ledger.location import STAND_IN, NoLedger, choose_ledger, if_missing, named_by_dotenv
+from callgate.ledger.location import (
+    STAND_IN,
+    NoLedger,
+    choose_ledger,
+    if_missing,
+    named_by_dotenv,
+    refuse_new_default_above_another,
+)
 from callgate.models import Model
 from callgate.user import User
 
@@ -121,6 +128,8 @@ def gate_of(app: Agent | Gate) -> Gate:
 
 def open_gate(ledger: str | None = None, app: str | None = None, *, create: bool = False) -> Gate:
     """Return a gate for listing, answering and auditing: the app's, or one with no tools."""
+    if create and ledger is None and app is None:
+        refuse_new_default_above_another()
     with nullcontext() if create else existing_ledger():
         if app and not (app.lower().endswith(".json") and Path(app).is_file()):
             return gate_of(load_app(app, ledger))

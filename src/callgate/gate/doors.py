@@ -24,7 +24,15 @@ from callgate.user import User, check_name
 
 
 async def call(
-    runtime: Runtime, name: str, arguments: Any, user: User, key: ConversationKey, run_id: str | None, ref: str | None
+    runtime: Runtime,
+    name: str,
+    arguments: Any,
+    user: User,
+    key: ConversationKey,
+    run_id: str | None,
+    ref: str | None,
+    *,
+    is_ref_private: bool = False,
 ) -> Call:
     """Submit one call. With a `ref`, its id derives from that, so that asking again finds the same call."""
     call_id = new_id("call")
@@ -36,6 +44,7 @@ async def call(
         run_id=call_id.replace("call", "run", 1) if run_id is None else check_name("run_id", run_id),
         calls=[RequestedCall(call_id, name, arguments)],
         has_lasting_ids=ref is not None,
+        are_ids_private=is_ref_private,
     )
     while True:
         calls, owner = await run_pipeline(runtime, key, submission)

@@ -74,6 +74,8 @@ class Execution:
         self._attempt_deadline = math.inf
         self._may_have_happened = may_have_happened
         self._may_retry = call.tool.idempotent or not self.is_write
+        self.is_stopping = False
+        """Set when the caller has gone. The attempt under way is then the last."""
         self.outcome = None if only_verifies else self._interrupted(has_begun=may_have_happened)
         """What is to be recorded if the work stops now."""
         self.abandoned: list[Invocation] = []
@@ -132,7 +134,8 @@ class Execution:
             reason += " A check found its effect."
             return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
         state = State.UNKNOWN if self.is_write else State.FAILED
-        return Outcome(self.call, state, Cause.TOOL, reason, None, text and f"It said: {text}\n", taints, healthy)
+        cause = Cause.INTERRUPTED if self.is_stopping and self._may_retry else Cause.TOOL  # Recovery may try again.
+        return Outcome(self.call, state, cause, reason, None, text and f"It said: {text}\n", taints, healthy)
 
     async def _render_on_thread(self, value: Any, seconds: float | None) -> Rendered:
         seconds = max(self.tool.timeout if seconds is None else seconds, _LEAST_SECONDS_TO_RENDER)
@@ -156,6 +159,8 @@ class Execution:
             return await self._attempt()
         with suppress(_TryAgain):
             async for retry in stamina.retry_context(_TryAgain, _ATTEMPTS, None, wait_jitter=0.1, name=self.tool.name):
+                if self.is_stopping and retry.num > 1:
+                    break
                 with retry:
                     if self._is_worth_retrying(attempt := await self._attempt()):
                         raise _TryAgain
@@ -178,7 +183,7 @@ class Execution:
     def _is_worth_retrying(self, attempt: Attempt) -> bool:
         if attempt.returned or attempt.refusal or isinstance(attempt.error, ToolError):
             return False
-        if time.monotonic() >= self._deadline:
+        if self.is_stopping or time.monotonic() >= self._deadline:
             return False
         if attempt.error is None and not self.tool.is_async:  # Its thread can't be stopped, and the next may hang too.
             return has_threads_to_spare(thread_key(self.tool.handler, self.tool))
@@ -244,6 +249,7 @@ class Executions:
     async def stop(self) -> list[Execution]:
         """Cancel all but the writes, wait until all have ended, and return them. A cancel meanwhile is not raised."""
         for execution, task in self._tasks.items():
+            execution.is_stopping = True
             if not execution.must_finish:
                 task.cancel()
             elif not task.done():

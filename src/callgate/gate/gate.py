@@ -15,7 +15,7 @@ from callgate.gate.runtime import Runtime
 from callgate.gate.states import Door
 from callgate.gate.transitions import mark_untrusted, update_status
 from callgate.gate.views import Call, Handled, Message, Run, call_view, message_view
-from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, plain_keys, queries
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.rows import MessageRow, new_id
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
@@ -46,8 +46,7 @@ class Gate:
             catalogue.use_ledger(self._runtime.ledger)
             if catalogue.toolsets:
                 rules.hold_to(catalogue.known)  # Only now are the tools that have changed held back.
-            keyed = {name: tool.plain_key for name, tool in catalogue.now().tools.items() if tool.key}
-            plain_keys.fill_in(self._runtime.ledger, keyed)
+            old_calls.bring_up_to_date(self._runtime.ledger, catalogue.now().tools)
         except BaseException:
             self._runtime.ledger.close()
             raise

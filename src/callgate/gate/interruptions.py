@@ -22,7 +22,8 @@ from callgate.user_code import Invocation
 
 log = logging.getLogger("callgate")
 _LATE_ATTEMPTS = 60
-_UNHEARD_SECONDS = 3600.0
+UNHEARD_SECONDS = 3600.0
+"""For how long an equal call counts as the retry of a write whose caller got no answer."""
 
 
 class Interruption(NamedTuple):
@@ -68,7 +69,7 @@ class Interruption(NamedTuple):
                 to = State.UNKNOWN if call.attempts > 1 and call.effect == "write" else State.FAILED
                 move(state, call, to, Cause.INTERRUPTED, "It was interrupted before it started.")
         for call_id in self.unheard:
-            state.calls[call_id].unheard_until = state.now + _UNHEARD_SECONDS
+            state.calls[call_id].unheard_until = state.now + UNHEARD_SECONDS
 
 
 def failure_after_writes(error: LedgerError, writes: Sequence[Outcome]) -> LedgerError:

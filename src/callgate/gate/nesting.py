@@ -1,28 +1,43 @@
 """Work that a tool starts, such as another agent's run. It inherits the untrusted mark of that tool's call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from callgate.ledger import ConversationKey, LedgerState
 from callgate.ledger.rows import CallRow, MessageRow, RunRow
 
-_mark: ContextVar[str | None] = ContextVar("untrusted", default=None)
+
+@dataclass(slots=True)
+class _Parent:
+    """The call whose tool is running."""
+
+    mark: str | None
+
+
+_parent: ContextVar[_Parent | None] = ContextVar("parent", default=None)
 
 
 @contextmanager
 def started_by(call: CallRow) -> Iterator[None]:
     """Let the tasks and threads that are started in this block pass the call's mark on."""
-    token = _mark.set(call.untrusted)
+    token = _parent.set(_Parent(call.untrusted))
     try:
         yield
     finally:
-        _mark.reset(token)
+        _parent.reset(token)
 
 
 def inherited_mark() -> str | None:
-    """Return the source of the untrusted text behind the call whose tool is running, if there is any."""
-    return _mark.get()
+    """Return the source of the untrusted text behind the running tool, if there is any."""
+    return parent.mark if (parent := _parent.get()) else None
+
+
+def note_results(calls: Iterable[CallRow]) -> None:
+    """Mark the running tool if one of these calls gave it untrusted text, which it may pass on as a message."""
+    if (parent := _parent.get()) and parent.mark is None:
+        parent.mark = next((call.tool for call in calls if call.taints), None)
 
 
 def pass_mark_on(state: LedgerState, key: ConversationKey) -> None:

@@ -21,13 +21,14 @@ from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions, Outcome
 from callgate.gate.gather import Proposal, gather
 from callgate.gate.interruptions import Interruption, failure_after_writes, watch_for_late_success
-from callgate.gate.nesting import started_by
+from callgate.gate.nesting import note_results, started_by
+from callgate.gate.overlaps import after_cancelled
 from callgate.gate.queue import CallQueue
 from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import Runtime
 from callgate.gate.spans import CallSpans
-from callgate.gate.states import UNSTARTED, Door, State
+from callgate.gate.states import UNSTARTED, State
 from callgate.gate.submit import Submission, check_size
 from callgate.gate.validate import InvalidCall, ValidCall, validate
 from callgate.ledger import LedgerState
@@ -66,19 +67,23 @@ class Pipeline:
         self._writes_run: list[Outcome] = []
         self._claims: set[str] = set()
         """The calls that a round has claimed in memory, until they start. Its commit may go through unseen."""
-        self._keeps_results = True
-        """Whether an outcome reaches the model from the ledger, even if our caller is gone."""
+        self._can_ask_again = True
+        """Whether the caller has an id by which to ask for an outcome that it has missed."""
         self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
         check_size(submission)
-        self._keeps_results = submission.door == Door.AGENT
+        self._can_ask_again = submission.has_lasting_ids and not submission.are_ids_private
         for call in submission.calls:
             await self._validate(call.id, submission.run_id, call.name, call.arguments, self.deadline)
         self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
-        return await self._work(submission)
+        first = self._validated[submission.calls[0].id]
+        if self._can_ask_again or not isinstance(first, ValidCall) or first.effect != "write":
+            return await self._work(submission)
+        async with after_cancelled((self.lease.key, first.fingerprint)):
+            return await self._work(submission)
 
     async def resume(self, calls: Sequence[CallRow]) -> dict[str, CallRow]:
         """Go on with calls that are in the ledger, and return them by id."""
@@ -186,6 +191,7 @@ class Pipeline:
         if is_first:  # The ledger may have added calls that go before the submitted ones.
             self._queue.fill((call.id, call.effect) for call in result.calls)
         self._queue.update(result)
+        note_results(result.calls)
         self.run, self._claims = result.run, set()
         for call, valid in result.to_run:
             self._validated[call.id] = valid
@@ -219,7 +225,7 @@ class Pipeline:
         """Cancel the reads, and let a write finish: cutting it short would only make it unknown."""
         self._forget(ended := await self._executions.stop())
         outcomes = [execution.outcome for execution in ended if execution.outcome]
-        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._keeps_results}
+        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._can_ask_again}
         return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard)
 
     def _forget(self, ended: Sequence[Execution]) -> None:

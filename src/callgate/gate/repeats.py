@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from callgate.gate.likeness import are_alike
 from callgate.gate.states import State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import loads
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
 from callgate.ledger.state import KEY_HOLDING_STATES
-from callgate.spelling import plain_values
 from callgate.tools.arguments import parse
 
 _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
@@ -19,7 +19,7 @@ _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
 
 def add_needs(needs: Needs, call: ValidCall) -> None:
     """Add all that `first_of` and `doubts` will read from the ledger."""
-    add_open_needs(needs, call)
+    needs.open_fingerprints.add(call.fingerprint)
     if call.effect == "write":
         needs.unknown_of_tools.add(call.name)
         needs.queued_fingerprints.add(call.fingerprint)
@@ -30,13 +30,6 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
     if call.business_key and call.plain_key:
         needs.business_keys.add(call.business_key)
         needs.plain_keys.add(call.plain_key)
-
-
-def add_open_needs(needs: Needs, call: ValidCall) -> None:
-    """Add the conversation's open calls that equal this one."""
-    needs.open_fingerprints.add(call.fingerprint)
-    if call.tool.bind and (with_deps := call.tool.fingerprint(call.values)) != call.fingerprint:
-        needs.format_1_fingerprints[with_deps] = call.fingerprint
 
 
 def first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | None:
@@ -89,6 +82,8 @@ def is_same(other: CallRow, valid: ValidCall) -> bool:
     """Tell whether an earlier call of the tool asked for the same, even if the tool has had other parameters since."""
     if other.fingerprint == valid.fingerprint:
         return True
+    if other.business_key and valid.business_key and other.business_key != valid.business_key:
+        return False
     if other.definition == valid.tool.digest or not (other.given and other.arguments and valid.given):
         return False
     old, new = valid.tool.schema.with_defaults(loads(other.arguments)), valid.values
@@ -138,14 +133,4 @@ def _is_unknown_and_alike(other: CallRow, valid: ValidCall, now: float) -> bool:
     if other.business_key and valid.business_key:  # Their keys tell whether they are the same.
         return False
     chosen = {name: value for name, value in valid.values.items() if name not in valid.tool.bind}
-    return _are_alike(loads(other.arguments or "{}"), chosen)
-
-
-def _are_alike(one: Any, other: Any) -> bool:
-    """Tell whether two values differ at most in their prose, which a model words anew in each conversation."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return all(_are_alike(one[name], other[name]) for name in one.keys() & other.keys())
-    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return all(map(_are_alike, one, other))
-    is_prose = any(value in (None, "") or (isinstance(value, str) and " " in value.strip()) for value in (one, other))
-    return is_prose or plain_values(one) == plain_values(other)
+    return are_alike(loads(other.arguments or "{}"), chosen)

@@ -61,10 +61,13 @@ class Runtime:
 
         `work` may be run again, so it must change nothing else. With `durable`, the commit is synced to the disk.
         """
-        mark = nesting.inherited_mark()
+        mark, needs.measures_in_pages = nesting.inherited_mark(), True
 
-        def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]]:
+        def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]] | None:
             state = load(tx, key, needs)
+            if state.has_more_to_measure:
+                commit(tx, state, self.ledger.chain_keys)
+                return None
             state.inherited_mark = mark
             result = work(state)
             if state.is_discarded:
@@ -73,10 +76,13 @@ class Runtime:
             commit(tx, state, self.ledger.chain_keys)
             return result, state.events
 
-        committed = await self.ledger.write(
-            load_work_commit, durable=durable, on_commit=self._publish, user=key[:2], ends_calls=ends_calls
-        )
-        return committed[0]
+        while True:
+            committed = await self.ledger.write(
+                load_work_commit, durable=durable, on_commit=self._publish, user=key[:2], ends_calls=ends_calls
+            )
+            if committed:
+                return committed[0]
+            await asyncio.sleep(0)  # A transaction on SQLite may not have left the event loop.
 
     async def get_run(self, run_id: str) -> Run:
         return run_view(*await self.ledger.read(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))))
@@ -101,8 +107,8 @@ class Runtime:
             toolset.close()
         self.ledger.close()
 
-    def _publish(self, committed: tuple[Any, list[EventRow]]) -> None:
-        _, events = committed
+    def _publish(self, committed: tuple[Any, list[EventRow]] | None) -> None:
+        events = committed[1] if committed else []
         telemetry.count(events, self.catalogue)
         for event in events:
             if event.kind == "alert":

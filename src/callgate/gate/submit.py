@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callgate.errors import Conflict
-from callgate.gate import repeats, runs
+from callgate.gate import runs
 from callgate.gate.decide import Refuse, can_repeat
 from callgate.gate.gather import Proposal
 from callgate.gate.repeats import are_of_one_reply
@@ -55,6 +55,8 @@ class Submission(NamedTuple):
     reply: Reply | PartOfReply | None = None
     has_lasting_ids: bool = True
     """Whether asking again gives the same ids. Only then is it worth recording that a call stands for another."""
+    are_ids_private: bool = False
+    """Whether only this process knows those ids, so that the caller's retry may come without them."""
     progress: runs.Progress | None = None
     stored_reply: runs.StoredReply | None = None
 
@@ -70,8 +72,7 @@ def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, Vali
     if submission.has_lasting_ids:
         needs.calls.update(call.id for call in submission.calls)
     writes = [call for call in validated.values() if isinstance(call, ValidCall) and call.tool.effect == "write"]
-    for write in writes:
-        repeats.add_open_needs(needs, write)
+    needs.open_fingerprints.update(write.fingerprint for write in writes)
     if isinstance(reply := submission.reply, Reply):
         needs.provider_ids.update(call.id for call in reply.calls if call.id)
     elif reply:

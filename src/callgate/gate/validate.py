@@ -96,18 +96,17 @@ async def validate(
         invalid = _invalid(name, reason, arguments, tool.schema.secrets, tool)
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
     stored = tool.to_store(read.values)
-    masked, logged = tool.schema.secrets.mask(stored, for_approver=True), tool.schema.secrets.mask(stored)
     return ValidCall(
         name=tool.name,
         given=_as_given(arguments),
-        arguments=dumps(stored),
-        masked=None if masked == stored else dumps(masked),
-        logged=None if logged == masked else dumps(logged),
+        arguments=stored.arguments,
+        masked=stored.masked,
+        logged=stored.logged,
         tool=tool,
         ctx=ctx,
         values=read.values,
         payload=read.payload,
-        fingerprint=tool.fingerprint(stored),
+        fingerprint=tool.fingerprint(read.values),
         business_key=business_key,
         plain_key=tool.plain_key(read.values, ctx.user.tenant or ""),
     )

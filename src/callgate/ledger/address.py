@@ -41,7 +41,7 @@ def parse_address(text: str, source: str) -> Path | str | None:
     if len(text) > _MAX_LENGTH:
         raise ConfigError(f"{source} is too long for a path or a URL: the limit is {_MAX_LENGTH:,} characters.")
     fault = _first_fault(_FAULTS, text)
-    if not fault and visible(shown := text.encode(errors="ignore").decode()) != shown:
+    if not fault and visible(shown := _past_existing_folders(text).encode(errors="ignore").decode()) != shown:
         fault = "has an invisible character"
     if not fault:
         with located(source):
@@ -58,6 +58,12 @@ def parse_address(text: str, source: str) -> Path | str | None:
 
 def without_password(url: str) -> str:
     return re.sub(_PASSWORD, r"\1\2***", url)
+
+
+def _past_existing_folders(text: str) -> str:
+    """Return the end of a path, after the last folder that exists. Such a folder may have any name."""
+    folders = (str(folder) for folder in Path(text).parents if os.path.isdir(folder))
+    return text.removeprefix(next(folders, ""))
 
 
 def _path_fault(path: Path, text: str) -> str | None:

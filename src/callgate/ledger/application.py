@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -20,6 +21,8 @@ class Application(NamedTuple):
     """None for an installed application, whose folder an upgrade replaces."""
     others: tuple[Path, ...] = ()
     """The other folders of its project: those of the files that import it, and the one that holds its package."""
+    releases: tuple[Path, ...] = ()
+    """Its folders in other releases, where it is reached through a link such as `current`."""
 
     def require_folder(self) -> Path:
         if self.folder is None:
@@ -42,7 +45,8 @@ def find_application() -> Application:
     folder = root = files[0].resolve().parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
-    return Application(folder, (root, *(file.resolve().parent for file in files[1:] if file and _is_own(file))))
+    importers = (file.resolve().parent for file in files[1:] if file and _is_own(file))
+    return Application(folder, (root, *importers), tuple(_other_releases(files[0].absolute())))
 
 
 def application_in(folder: Path) -> Application:
@@ -71,6 +75,14 @@ def _calling_files() -> Iterator[Path | None]:
             yield None
         elif not (is_pythons or file.is_relative_to(_CALLGATE)):
             yield file
+
+
+def _other_releases(file: Path) -> Iterator[Path]:
+    """Yield the folders of this file's copies beside the target of the last link on its path."""
+    if link := next((folder for folder in file.parents if folder.is_symlink()), None):
+        with suppress(OSError):
+            copies = (release / file.relative_to(link) for release in link.resolve().parent.iterdir())
+            yield from (copy.parent for copy in copies if os.path.isfile(copy))
 
 
 def _is_own(file: Path) -> bool:

@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 from callgate.errors import Conflict, NotPermitted
 from callgate.ledger import limits
 from callgate.ledger.audit import ChainKeys
-from callgate.ledger.queries import HOLDS_KEY, OPEN
+from callgate.ledger.queries import HERE, HOLDS_KEY, OPEN
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, Row, RunRow, UserRow
 from callgate.ledger.sql import Statement, Transaction, changed_columns, insert, placeholders, select, update
 from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, Needs
 
 R = TypeVar("R", bound=Row)
-_HERE = "tenant = ? AND conversation = ?"
 _CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
 _LAST_RUN = f"(SELECT run_id {_CONVERSATION})"
-_LAST_MESSAGE = f"WHERE {_HERE} ORDER BY position DESC LIMIT 1"
+_LAST_MESSAGE = f"WHERE {HERE} ORDER BY position DESC LIMIT 1"
 _ENDED_WRITE = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
 _STARTED_WRITE = "effect = 'write' AND state IN ('running', 'unknown')"
 _OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures"
@@ -41,7 +40,10 @@ def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = Tr
         queries["breaker", tool] = Statement(one_breaker, [key.tenant, tool])
     queries.update(_queries(tx, key, needs))
     results = tx.send(*queries.values())
-    return _state_from(key, needs, {name: result.rows for name, result in zip(queries, results, strict=True)})
+    found = {name: result.rows for name, result in zip(queries, results, strict=True)}
+    state = _state_from(key, needs, found)
+    limits.add_use(tx, key, needs, state, found)
+    return state
 
 
 def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
@@ -69,7 +71,7 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
     yield "now", Statement(f"SELECT {tx.clock}")
     yield "user", Statement(select(UserRow, "WHERE tenant = ? AND id = ?"), [key.tenant, key.user_id])
     yield "conversation", Statement(select(ConversationRow, "WHERE tenant = ? AND id = ?"), here)
-    counts = f"SELECT run_id, state, count(*) FROM callgate_calls WHERE {_HERE} AND {OPEN} GROUP BY run_id, state"
+    counts = f"SELECT run_id, state, count(*) FROM callgate_calls WHERE {HERE} AND {OPEN} GROUP BY run_id, state"
     yield "open_counts", Statement(counts, here)
 
     calls = list(_call_conditions(tx, key, needs))
@@ -82,10 +84,10 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
 
     yield from limits.queries(tx, key, needs)
     if ids := needs.provider_ids:
-        sql = f"SELECT provider_id FROM callgate_calls WHERE {_HERE} AND provider_id IN {_list(ids)}"
+        sql = f"SELECT provider_id FROM callgate_calls WHERE {HERE} AND provider_id IN {_list(ids)}"
         yield "provider_ids", Statement(sql, [*here, *ids])
     if needs.messages:
-        where = f"WHERE {_HERE} AND position >= (SELECT start {_CONVERSATION}) ORDER BY position"
+        where = f"WHERE {HERE} AND position >= (SELECT start {_CONVERSATION}) ORDER BY position"
         yield "messages", Statement(select(MessageRow, where), here * 2)
     elif needs.last_message:
         yield "messages", Statement(select(MessageRow, _LAST_MESSAGE), here)
@@ -102,8 +104,7 @@ def _run_ids(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
 
 def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[Statement]:
     """Yield a condition for each kind of call that is needed. An index serves each."""
-    here, open_here = (key.tenant, key.conversation), f"{_HERE} AND {OPEN}"
-    of_format_1 = list(needs.format_1_fingerprints)
+    here, open_here = (key.tenant, key.conversation), f"{HERE} AND {OPEN}"
     decided_here = f"{open_here} AND state IN ('waiting', 'approved', 'running', 'unknown')"
     if ids := list(needs.calls):
         repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
@@ -120,18 +121,18 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
     if needs.untrusted_source:
         yield Statement(f"id = (SELECT untrusted_call {_CONVERSATION})", here)
 
-    if fingerprints := [*needs.open_fingerprints, *of_format_1]:
+    if fingerprints := needs.open_fingerprints:
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
-    if fingerprints := list(needs.queued_fingerprints):
+    if fingerprints := needs.queued_fingerprints:
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
         )
         yield Statement(f"id IN (SELECT min(id) {queued} GROUP BY fingerprint, run_id, reply)", [*here, *fingerprints])
-    if fingerprints := list(needs.unheard_fingerprints):
-        unheard = f"{_HERE} AND unheard_until IS NOT NULL AND fingerprint IN {_list(fingerprints)}"
+    if fingerprints := needs.unheard_fingerprints:
+        unheard = f"{HERE} AND unheard_until IS NOT NULL AND fingerprint IN {_list(fingerprints)}"
         yield Statement(unheard, [*here, *fingerprints])
     for run_id in {run_id for run_id, _ in needs.run_fingerprints}:
-        wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id] + of_format_1
+        wanted = [fingerprint for run, fingerprint in needs.run_fingerprints if run == run_id]
         yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND fingerprint IN {_list(wanted)}", [run_id, *wanted])
     for run_id, tool, definition in needs.writes_of_other_definitions:
         for other in ("definition < ?", "definition > ?"):  # An index serves these, and not `<>`.
@@ -155,7 +156,7 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         run_id, step = (f"(SELECT {column} FROM callgate_messages {_LAST_MESSAGE})" for column in ("run_id", "step"))
         yield Statement(f"run_id = {run_id} AND step = {step}", here * 2)
     if needs.untold_calls:
-        yield Statement(f"{_HERE} AND told IS NOT NULL", here)
+        yield Statement(f"{HERE} AND told IS NOT NULL", here)
 
 
 def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]]) -> LedgerState:
@@ -185,7 +186,6 @@ def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]])
     calls = [(CallRow(*values), values) for values in set(found.get("calls", ()))]
     for call, values in sorted(calls, key=lambda pair: (pair[0].created_at, pair[0].position)):
         if ConversationKey.of_row(call) == key:
-            call.fingerprint = needs.format_1_fingerprints.get(call.fingerprint or "", call.fingerprint)
             state.index(keep(call, values))
         else:
             state.elsewhere.append(call)
@@ -193,7 +193,6 @@ def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]])
         for values in found["breaker", tool]:
             state.breakers[tool] = keep(BreakerRow(*values), values)
 
-    limits.add_use(state, needs, found)
     state.messages = [MessageRow(*values) for values in found.get("messages", ())]
     state.provider_ids = {provider_id for (provider_id,) in found.get("provider_ids", ())}
     state.open_counts.update({(run_id, name): count for run_id, name, count in found["open_counts"]})

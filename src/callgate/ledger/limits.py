@@ -1,15 +1,16 @@
 """Loading how much of each limit is used. The ledger's calls are the count, so a new limit sees the past too."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from callgate.jsontext import dumps, loads
-from callgate.ledger.queries import COUNTED, OPEN
+from callgate.ledger.queries import COUNTED, HERE, OPEN
 from callgate.ledger.sql import Statement, Transaction
 from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs, amount_of
 
-_HERE = "tenant = ? AND conversation = ?"
+_PAGE = 5000
 _ACTOR = "(SELECT actor FROM callgate_runs WHERE callgate_runs.id = run_id)"
 _LACKS_AMOUNT = "(amounts IS NULL OR replace(amounts, ?, '') = amounts) AND arguments IS NOT NULL"
 
@@ -27,25 +28,28 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
         run_id, amounts = "run_id" if limit.per == "run" else "NULL", "amounts" if limit.sum else "NULL"
         columns = ", ".join(column for column in (run_id, amounts) if column != "NULL")
         groups = f"GROUP BY {columns}" if columns else ""
-        yield limit, Statement(f"SELECT {run_id}, {amounts}, count(*) {counted} {groups}", values)
-        if limit.sum:
-            sql = f"SELECT {run_id}, id, amounts, arguments, {_ACTOR} {counted} AND {_LACKS_AMOUNT}"
-            yield ("unmeasured", limit), Statement(sql, [*values, f"{dumps(limit.sum)}:"])
+        measurable = "count(arguments)" if limit.sum else "0"
+        yield limit, Statement(f"SELECT {run_id}, {amounts}, count(*), {measurable} {counted} {groups}", values)
 
 
-def add_use(state: LedgerState, needs: Needs, found: dict[Any, list[Any]]) -> None:
-    """Fill in `state.used`, and measure the calls that ran before a `sum` limit was written."""
+def add_use(
+    tx: Transaction, key: ConversationKey, needs: Needs, state: LedgerState, found: dict[Any, list[Any]]
+) -> None:
+    """Fill in `state.used`. Calls that ran before a `sum` limit was written take one more round trip, once."""
     for limit, measure in needs.limits.items():
         approved_runs = (call.run_id for call in state.calls_in("approved"))
-        used = dict.fromkeys([limit.run_id, *approved_runs] if limit.per == "run" else [None], Decimal(0))
-        for run_id, amounts, count in found[limit]:
-            if run_id in used:
-                used[run_id] += count * amount_of(limit, amounts)
-        for run_id, call_id, amounts, arguments, actor in found.get(("unmeasured", limit), ()):
-            if run_id in used and limit.sum:
-                used[run_id] += (amount := measure(arguments, actor))
-                state.measured.setdefault(call_id, loads(amounts or "{}"))[limit.sum] = str(amount)
-        state.used |= {limit._replace(run_id=run_id): total for run_id, total in used.items()}
+        used = defaultdict[str | None, Decimal](Decimal)
+        has_unmeasured = False
+        for run_id, amounts, count, measurable in found[limit]:
+            used[run_id] += count * amount_of(limit, amounts)
+            has_unmeasured |= measurable > 0 and _name_in_json(limit) not in (amounts or "")
+        rows = _unmeasured(tx, key, limit, in_pages=needs.measures_in_pages) if has_unmeasured else []
+        state.has_more_to_measure |= needs.measures_in_pages and len(rows) == _PAGE
+        for run_id, call_id, amounts, arguments, actor in rows:
+            used[run_id if limit.per == "run" else None] += (amount := measure(arguments, actor))
+            state.measured.setdefault(call_id, loads(amounts or "{}"))[limit.sum or ""] = str(amount)
+        for run_id in [limit.run_id, *approved_runs] if limit.per == "run" else [None]:
+            state.used[limit._replace(run_id=run_id)] = used[run_id]
 
 
 def store_measured(state: LedgerState) -> Iterator[Statement]:
@@ -54,15 +58,25 @@ def store_measured(state: LedgerState) -> Iterator[Statement]:
         yield Statement("UPDATE callgate_calls SET amounts = ? WHERE id = ?", [dumps(state.measured[call_id]), call_id])
 
 
+def _unmeasured(tx: Transaction, key: ConversationKey, limit: LimitKey, *, in_pages: bool) -> list[Any]:
+    counted, values = _counted(tx, key, limit)
+    sql = f"SELECT run_id, id, amounts, arguments, {_ACTOR} {counted} AND {_LACKS_AMOUNT}"
+    return tx.tuples(sql + f" LIMIT {_PAGE}" * in_pages, *values, _name_in_json(limit))
+
+
+def _name_in_json(limit: LimitKey) -> str:
+    return f"{dumps(limit.sum)}:"
+
+
 def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statement:
     """Return the FROM and WHERE clauses for the calls that count against a limit."""
     here = key.tenant, key.conversation
     # An approved call that runs in a new call's place counts in its own run.
-    approved = f"SELECT run_id FROM callgate_calls WHERE {_HERE} AND {OPEN} AND state = 'approved'"
+    approved = f"SELECT run_id FROM callgate_calls WHERE {HERE} AND {OPEN} AND state = 'approved'"
     # For a run or a conversation, `|| ''` keeps the planner off the index that spans all of a tool's calls.
     scopes: dict[str, tuple[str, list[Any]]] = {
         "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || '' = ?", [limit.run_id, *here]),
-        "conversation": (f"{_HERE} AND tool || '' = ?", [*here]),
+        "conversation": (f"{HERE} AND tool || '' = ?", [*here]),
         "user": ("tenant = ? AND user_id = ? AND tool = ?", [key.tenant, key.user_id]),
         "tenant": ("tenant = ? AND tool = ?", [key.tenant]),
         "all": ("tool = ?", []),

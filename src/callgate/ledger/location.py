@@ -81,10 +81,17 @@ def choose_ledger(given: str | os.PathLike[str] | None = None, folder: Path | No
     return _relative_variable(place, text, app) if text else _default(app)
 
 
+def refuse_new_default_above_another() -> None:
+    """Refuse to create the default ledger here, with no application to ask, if a folder below has one."""
+    if LEDGER_VARIABLE not in os.environ and not (chosen := Path(_DEFAULT).absolute()).exists():
+        below = (file for depth in (1, 2) for file in chosen.parent.glob("*/" * depth + _DEFAULT))
+        _refuse_other_file(chosen, below, "name it with --ledger, or its application with --app")
+
+
 def _default(app: Application) -> str:
     chosen = app.require_folder() / _DEFAULT
     _refuse_other_dotenv(chosen, app)
-    folders = [Path.cwd(), *(() if chosen.exists() else app.others)]
+    folders = [Path.cwd(), *(() if chosen.exists() else (*app.others, *app.releases))]
     _refuse_other_file(chosen, [folder / _DEFAULT for folder in folders], _NAME_IT)
     return str(chosen)
 
@@ -93,7 +100,8 @@ def _relative_variable(path: Path, text: str, app: Application) -> str:
     # The application may have loaded a `.env` itself. Its paths start from its folder, as they do for the CLI.
     sources = [file.parent for file in _dotenv_files(app) if ledger_named_in(file) == text]
     chosen = (sources[0] if sources else app.require_folder()) / path
-    _refuse_other_file(chosen, [path.absolute()], _NAME_IT)
+    folders = [Path.cwd(), *(() if chosen.exists() else app.releases)]
+    _refuse_other_file(chosen, [folder / path for folder in folders], _NAME_IT)
     return str(chosen)
 
 

@@ -126,7 +126,8 @@ class _Server:
         except psycopg.Error as error:
             # The first line only: the detail may quote a row.
             cause = (error.diag.message_primary or str(error)).partition("\n")[0]
-            job.fail(LedgerError(f"The ledger {self._name} failed: {cause}."))
+            advice = " Point the URL at a server that takes writes." * isinstance(error, ReadOnlySqlTransaction)
+            job.fail(LedgerError(f"The ledger {self._name} failed: {cause}.{advice}"))
         except BaseException as error:
             job.fail(error)
         if not self.users:  # The job has outlived the last gate.

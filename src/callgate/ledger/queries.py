@@ -9,6 +9,7 @@ from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRo
 from callgate.ledger.sql import Statement, Transaction, select
 from callgate.ledger.state import COUNTED_STATES, KEY_HOLDING_STATES, ConversationKey
 
+HERE = "tenant = ? AND conversation = ?"
 # These are spelt as in the partial indexes, or SQLite wouldn't use those.
 OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
 HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"

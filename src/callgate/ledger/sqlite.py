@@ -51,7 +51,7 @@ class Connection(sqlite3.Connection):
 
 def connect(path: Path | str, clock: Callable[[], float], timeout: float = 0) -> Connection:
     connection = sqlite3.connect(
-        path, timeout, isolation_level=None, check_same_thread=False, factory=Connection, cached_statements=256
+        path, timeout=timeout, isolation_level=None, check_same_thread=False, factory=Connection, cached_statements=256
     )
     connection.create_function("callgate_now", 0, clock)
     return connection

@@ -97,8 +97,6 @@ class Needs:
     """The conversation's writes with these fingerprints whose callers got no answer."""
     run_fingerprints: set[tuple[str, str]] = field(default_factory=set)
     """The ended calls of a run with a fingerprint."""
-    format_1_fingerprints: dict[str, str] = field(default_factory=dict)
-    """Format 1 hashed values from `deps` too. A call with such a fingerprint gets the one that it maps to."""
     writes_of_other_definitions: set[tuple[str, str, str]] = field(default_factory=set)
     """The ended writes of a run and a tool that don't have this definition. That of a purged call is empty."""
     unknown_of_tools: set[str] = field(default_factory=set)
@@ -109,6 +107,8 @@ class Needs:
     """Whatever holds a key with one of these plain spellings. These are locked too."""
     limits: dict[LimitKey, Measure] = field(default_factory=dict)
     """Those that users share are locked. A call that is older than a `sum` limit is measured once, as it is loaded."""
+    measures_in_pages: bool = False
+    """Whether the caller will load again for as long as the state `has_more_to_measure`."""
     breakers: set[str] = field(default_factory=set)
     """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
     new_breakers: set[str] = field(default_factory=set)
@@ -138,6 +138,8 @@ class LedgerState:
     used: dict[LimitKey, Decimal] = field(default_factory=dict)
     measured: dict[str, dict[str, str]] = field(default_factory=dict)
     """The amounts to store, by id, for the calls that were measured in this load."""
+    has_more_to_measure: bool = False
+    """If so, `used` is too low, and nothing may be decided on this state."""
     inherited_mark: str | None = None
     """Where a tool started this work: the source of the untrusted text behind that tool's call."""
     breakers: dict[str, BreakerRow] = field(default_factory=dict)

@@ -93,6 +93,7 @@ class _Reader:
             allow=self._names("allow") if "allow" in self.given else None,
             exclude=self._names("exclude"),
             trust_annotations=self._get("trust_annotations", False),
+            pin=self._get("pin", True),
             required=self._get("required", False),
             start_timeout=_seconds("start_timeout", self.given.get("start_timeout", 30)),
             defaults=_options({key: self.given[key] for key in TOOL_OPTIONS if key in self.given}),

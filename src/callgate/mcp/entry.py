@@ -34,6 +34,7 @@ class Entry:
     allow: Sequence[str] | None
     exclude: Sequence[str]
     trust_annotations: bool
+    pin: bool
     required: bool
     start_timeout: float
     defaults: Mapping[str, Any]

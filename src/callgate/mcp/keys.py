@@ -15,7 +15,7 @@ TOOL_OPTIONS = (
     "on_error",
 )
 _LAUNCH = ("type", "command", "args", "env", "env_file", "cwd", "url", "headers", "disabled", "enabled")
-_OURS = ("prefix", "allow", "exclude", "tools", "trust_annotations", "required", "start_timeout")
+_OURS = ("prefix", "allow", "exclude", "tools", "trust_annotations", "pin", "required", "start_timeout")
 ENTRY_KEYS = (*_LAUNCH, *_OURS, *TOOL_OPTIONS)
 _SYNONYMS = {
     "type": ("transport", "transportType"),

@@ -58,7 +58,7 @@ def read_listing(entry: Entry, listed: list[Any]) -> Listing:
 def make_offer(entry: Entry, listing: Listing, pins: ServerPins, send: Send) -> Offer:
     offer = Offer(held=dict(listing.broken))
     for name, definition in listing.sound.items():
-        if objection := pins.objection(name, definition, annotations=entry.trust_annotations):
+        if entry.pin and (objection := pins.objection(name, definition, annotations=entry.trust_annotations)):
             offer.held[name] = objection
             continue
         try:

@@ -1,4 +1,4 @@
-"""A gate as an MCP server. It has no checks of its own: every call goes through `Gate.call`."""
+"""A gate as an MCP server. It has no checks of its own: every call goes through the door of `Gate.call`."""
 
 import asyncio
 import logging
@@ -15,8 +15,9 @@ from pydantic import ValidationError
 
 from callgate import __version__
 from callgate.errors import CallgateError, Conflict
-from callgate.gate import Call, Gate
+from callgate.gate import Call, Gate, doors
 from callgate.gate.gate import runtime_of
+from callgate.gate.interruptions import UNHEARD_SECONDS
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey
 from callgate.ledger.rows import new_id
@@ -41,9 +42,9 @@ class Proxy:
         self._approver = None if approver is None else User(approver, [APPROVER], user.tenant)
         self._questions = Questions()
         self._waiting = Tickets[str]()
-        """The run of each request that waits for a person."""
+        """The `ref` of each request that waits for a person."""
         self._unheard = Tickets[str]()
-        """The run of each write whose outcome did not reach the client. Its retry waits for that outcome."""
+        """The `ref` of each write whose outcome did not reach the client. Its retry waits for that outcome."""
         self._running: set[asyncio.Task[Call]] = set()
         self._bus = InMemorySubscriptionBus()
         self._old_session: Any = None
@@ -149,10 +150,10 @@ class Proxy:
     async def _call(self, name: str, arguments: dict[str, Any], earlier: str | None = None) -> Call:
         """Make the call, or go on with the one that an equal request left waiting or unheard."""
         request = digest([name, arguments])
-        run_id = earlier or self._waiting.take(request) or new_id("run")
+        ref = earlier or self._waiting.take(request) or new_id("ref")
         # In a task of its own, which goes on after a cancel until a write that has started is recorded.
-        work = self._gate.call(
-            name, arguments, user=self._user, conversation=self._key.conversation, run_id=run_id, ref=run_id
+        work = doors.call(
+            runtime_of(self._gate), name, arguments, self._user, self._key, None, ref, is_ref_private=True
         )
         task = asyncio.create_task(work)
         self._running.add(task)
@@ -162,10 +163,10 @@ class Proxy:
         except (asyncio.CancelledError, CallgateError):
             task.cancel()
             if self._is_write(name):
-                self._unheard.keep(request, run_id, _TICKET_SECONDS)
+                self._unheard.keep(request, ref, UNHEARD_SECONDS)
             raise
         if call.state == "waiting":
-            self._waiting.keep(request, run_id, _TICKET_SECONDS)
+            self._waiting.keep(request, ref, _TICKET_SECONDS)
         elif call.state == "repeat" and call.repeats:  # Such as of a call from before a restart.
             first = await self._gate.get_call(call.repeats)
             if first.state == "waiting" and first.arguments == call.arguments:

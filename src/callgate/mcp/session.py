@@ -82,8 +82,8 @@ class Session:
         try:
             return await self._client.call_tool(name, arguments)
         except Exception as error:
-            if self._may_be_forgotten(error, seen):
-                self._on_change()  # The next listing shows whether it is.
+            if self._may_be_forgotten(error, seen) and await self._is_forgotten():
+                self._on_change()
                 raise NotRun(self._describe(error, seen)) from None
             if is_servers_answer(error, seen) and not was_refused(error, seen):
                 raise ErrorAnswer(str(error)) from None
@@ -177,6 +177,16 @@ class Session:
         """Tell whether the transport refused a request with 400, as many servers do for a session that they lost."""
         has_sessions = self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS
         return has_sessions and seen == [400] and not is_servers_answer(error, seen)
+
+    async def _is_forgotten(self) -> bool:
+        """Tell whether a harmless request is refused too. If not, the 400 came from the tool, which may have run."""
+        seen: list[int] = []
+        statuses.set(seen)
+        try:
+            await self._client.list_tools()
+        except Exception as error:
+            return self._may_be_forgotten(error, seen)
+        return False
 
     def _describe(self, error: BaseException, seen: list[int]) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -21,7 +21,8 @@ _OWN_KINDS = {
 """The parts of a reply that the model writes by itself, in all three formats."""
 _OWN_FIELD = re.compile(r"reason|think|thought|^(content|tool_calls|function_call|refusal|audio|parsed)$")
 _SEARCH_FIELD = re.compile(r"(?<!re)(search|sources)|citation|grounding|server_tool")
-_SEARCH_MODEL = re.compile(r"\bsearch\b|:online$")
+_SEARCH_OPTION = re.compile(r"(?!(disable|no|skip)_|.*beam_search).*(?<!re)(search|sources|citation|grounding)")
+_SEARCH_MODEL = re.compile(r"-search-(preview|api)|:online$")
 
 
 def attachment(kind: object) -> str:
@@ -74,7 +75,8 @@ def in_metadata(fields: Item) -> str | None:
 def in_settings(extra: Item) -> str | None:
     """Look at the fields that go into each Chat Completions request. A search that they ask for may leave no sign."""
     asked = (key for key, value in extra.items() if value is not None and value is not False)
-    return next((hosted(key) for key in asked if _SEARCH_FIELD.search(key)), None)
+    searches = (key for key in asked if _SEARCH_OPTION.match(key) and as_object(extra[key]).get("mode") != "off")
+    return next(map(hosted, searches), None)
 
 
 def _with_its_parts(item: Item) -> list[Item]:

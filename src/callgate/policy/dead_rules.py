@@ -13,7 +13,7 @@ from callgate.policy import domains
 from callgate.policy.domains import NUMBERS, Domain
 from callgate.policy.entries import ACTIONS, Rule
 from callgate.policy.expression import RuleInput, Undecided
-from callgate.policy.syntax import Node
+from callgate.policy.syntax import ORDERINGS, Node
 from callgate.tools import Tool, schema_walk
 from callgate.user import User
 
@@ -22,7 +22,6 @@ _MAX_STEPS = 100_000
 _STEPS_PER_EVALUATION = 10
 _MAX_SAMPLES = 2000
 _ANYONE = User("anyone")
-_ORDERINGS = ("_<_", "_<=_", "_>_", "_>=_")
 
 _Uses = Mapping[str, Sequence[Any] | None]
 """The literals that each argument is compared with, or None for an argument that is also used in another way."""
@@ -31,7 +30,7 @@ _Uses = Mapping[str, Sequence[Any] | None]
 class Dead(NamedTuple):
     reason: str
     is_deliberate: bool
-    """Whether it looks meant: a tool or a rule was switched off, or a catch-all rule has nothing left to catch."""
+    """Whether it looks meant: a rule was switched off or overruled, or a catch-all or a backstop catches nothing."""
 
 
 class DeadRules:
@@ -47,8 +46,8 @@ class DeadRules:
         if not self._spend(len(rules)):
             return None
         stronger = [other for other in rules if ACTIONS.index(other.then) > ACTIONS.index(rule.then)]
-        is_switched_off = any(other.then == "deny" and _is_always_true(other) for other in stronger)
-        is_deliberate = is_switched_off or rule.when is None or self._uses_of(rule) == {}
+        is_switched_off = any(map(_is_always_true, stronger))
+        is_deliberate = is_switched_off or rule.then == "deny" or rule.when is None or self._uses_of(rule) == {}
         for other in stronger:
             is_same = rule.when and other.when and other.when.is_cel and other.when.text == rule.when.text
             if is_same or _is_always_true(other):
@@ -136,7 +135,7 @@ def _collect_uses(node: Node, uses: dict[str, list[Any] | None]) -> bool:
 
 def _comparison(node: Node) -> tuple[str, list[Any]] | None:
     """Return the argument and the literals, if `node` compares the one with the others."""
-    if node.kind != "function" or node.value not in ("_==_", "_!=_", "@in", *_ORDERINGS):
+    if node.kind != "function" or node.value not in ("_==_", "_!=_", "@in", *ORDERINGS):
         return None
     subject, other = node.children[::-1] if node.children[0].kind == "literal" else node.children
     if node.value == "@in" and other.kind != "list":
@@ -144,7 +143,7 @@ def _comparison(node: Node) -> tuple[str, list[Any]] | None:
     members = other.children if node.value == "@in" else (other,)
     if subject.kind == "has" or not (name := subject.argument()) or any(each.kind != "literal" for each in members):
         return None
-    is_ordered_text = node.value in _ORDERINGS and domains.cel_type(other.value) not in NUMBERS
+    is_ordered_text = node.value in ORDERINGS and domains.cel_type(other.value) not in NUMBERS
     return None if is_ordered_text else (name, [each.value for each in members])
 
 

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+ORDERINGS = ("_<_", "_<=_", "_>_", "_>=_")
+
 
 class Node(NamedTuple):
     kind: Literal["literal", "variable", "field", "has", "function", "method", "list", "map", "loop"]

@@ -9,10 +9,9 @@ from callgate.errors import did_you_mean
 from callgate.policy import domains
 from callgate.policy.domains import ANYTHING, NUMBERS, Domain
 from callgate.policy.expression import result_type
-from callgate.policy.syntax import Node
+from callgate.policy.syntax import ORDERINGS, Node
 
 _BOOL = Domain.of_types("bool")
-_ORDERINGS = ("_<_", "_<=_", "_>_", "_>=_")
 _WORDS = {
     "string": "text",
     "int": "a whole number",
@@ -122,7 +121,7 @@ class TypeCheck:
             self._require(node.children[0], operands[0], ("bool",), "can't be a condition")
             return Domain(operands[1].types | operands[2].types)
         choices = [domain.types - {"null"} or {"dyn"} for domain in operands]
-        if node.value in _ORDERINGS:  # The engine orders numbers of different types, though its checker objects.
+        if node.value in ORDERINGS:  # The engine orders numbers of different types, though its checker objects.
             choices = [{"int" if name in NUMBERS else name for name in types} for types in choices]
         is_method = node.kind == "method"
         if len(operands) > _MAX_OPERANDS or not result_type(node.value, ("dyn",) * len(operands), is_method):

@@ -48,6 +48,10 @@ class FunctionTool(Tool, Generic[P, R]):
             if parameter_descriptions.get(parameter):
                 schema.setdefault("description", parameter_descriptions[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
+        for renamed in self._arguments_model.names_unlike_values() & {*self.key, *self._from_deps}:
+            raise ConfigError(
+                f"Tool {name!r}: {renamed!r} is in `key` or `bind`, so make its validation_alias an alias."
+            )
         self.is_async = inspect.iscoroutinefunction(function)
         self.has_validators = _calls_python(self._arguments_model.core_schema)
         self._return_type = hints.get("return", Any)
@@ -180,6 +184,11 @@ class _ArgumentsModel:
     def validate(self, values: Json) -> BaseModel:
         """Build the model from JSON values, or raise Pydantic's `ValidationError`."""
         return self.model.model_validate_json(dumps(values))
+
+    def names_unlike_values(self) -> set[str]:
+        """Return the schema's properties that the validated values have under another name."""
+        stored = {field.alias or name for name, field in self.model.model_fields.items()}
+        return set(self.schema["properties"]) - stored
 
     def as_keywords(self, payload: BaseModel) -> Json:
         """Return the function's keyword arguments for a validated model."""

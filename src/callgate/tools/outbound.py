@@ -8,7 +8,7 @@ from callgate.tools.secret_names import words_of
 
 _FORMATS = {"url", "uri", "iri", "uri-reference", "iri-reference", "uri-template"}
 _LAST_WORDS = {"url", "urls", "uri", "uris", "href", "link", "links", "website"}
-_URL = re.compile(r"\s*(https?|wss?|ftps?)://", re.IGNORECASE)
+_URL = re.compile(r"\s*(((https?|wss?|ftps?):)?//\S|www\.\S|([\w-]{1,63}\.){1,9}[a-z]{2,24}(:\d+)?[/?])", re.IGNORECASE)
 
 
 def takes_url(schema: schema_walk.Json) -> bool:
@@ -24,7 +24,7 @@ def takes_url(schema: schema_walk.Json) -> bool:
 
 
 def holds_url(value: Any) -> bool:
-    """Tell whether any string in a JSON value starts as a URL does, whatever its property is called."""
+    """Tell whether any string in a JSON value starts as a web address does, whatever its property is called."""
     if isinstance(value, dict | list):
         return any(map(holds_url, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(_URL.match(value))

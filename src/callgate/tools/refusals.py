@@ -27,7 +27,7 @@ def refuse(faults: Iterable[str]) -> Invalid:
 def describe_fault(path: Path, rule: str, value: Any, secrets: Secrets) -> str:
     """Describe how the value at `path` breaks `rule`. Secret values are not quoted."""
     for depth, key in enumerate(path, 1):
-        if secrets.is_secret(key):
+        if secrets.is_secret(key) or path[0] in secrets.from_deps:
             return f"{format_path(path[:depth])}: {rule}"
     if not path:
         return rule

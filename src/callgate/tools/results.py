@@ -1,7 +1,7 @@
 """Turn a tool's result into JSON for the ledger and text for the model, and tell whether it can hold free text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import GeneratorType
@@ -120,7 +120,15 @@ def _to_text(value: Any, trimmer: Trimmer) -> _JsonText:
 
 def _storable_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
     """Serialise a value as JSON, with U+FFFD in place of each NUL."""
-    text = to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback).decode()
+    write = partial(to_json, bytes_mode="base64", inf_nan_mode="strings", fallback=fallback)
+    if isinstance(value, Iterator):
+        # A process aborts if it exits while a thread waits for the next item inside Pydantic's native code.
+        items = bytearray()
+        for item in value:
+            items += write(item) + b","
+        text = f"[{items[:-1].decode()}]"
+    else:
+        text = write(value).decode()
     if "\\u0000" in text:
         # Escaped backslashes are matched too, so that a backslash followed by "u0000" is left alone.
         return _NUL_OR_BACKSLASH_ESCAPE.sub(lambda match: "\ufffd" if match[0] == "\\u0000" else match[0], text)

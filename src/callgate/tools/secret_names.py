@@ -28,7 +28,10 @@ _TOKEN_COUNT_HINT = re.compile(
     "max|min|num|total|count|limit|budget|used|usage|input|output|prompt|completion|reasoning|cached|context"
 )
 # These say which thing is meant, and an approver must see that. A `secret_id` or a `token_id` may be the secret itself.
-_NAMES_A_THING = re.compile(r"(card|pin)s?ids?$|(card|pin|cookie|secret|token|key)(name|title|label|type|brand)$")
+_NAMES_A_THING = re.compile(
+    "(card|pin)s?ids?$"
+    "|(card|pin|cookie|secret|token|key)(name|title|label|type|brand|symbol|amount|count|price|address)$"
+)
 
 
 def words_of(name: str) -> list[str]:

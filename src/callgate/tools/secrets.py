@@ -1,7 +1,7 @@
 """Find the secret arguments of a call, and keep them out of records and messages."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError, did_you_mean
@@ -9,6 +9,7 @@ from callgate.tools import schema_walk
 from callgate.tools.secret_names import kind_of
 
 MASK = "***"
+_SHORTEST_CREDENTIAL = 8
 
 
 class Secrets(NamedTuple):
@@ -17,6 +18,8 @@ class Secrets(NamedTuple):
     declared: frozenset[str] = frozenset()
     cleared: frozenset[str] = frozenset()
     """The properties that the tool says are not secret, whatever their names."""
+    from_deps: frozenset[str] = frozenset()
+    """The top-level properties that are bound from `deps`. No message quotes them."""
 
     @classmethod
     def of(cls, schema: schema_walk.Json, mask: Mapping[str, bool]) -> "Secrets":
@@ -35,10 +38,6 @@ class Secrets(NamedTuple):
         }
         cleared = frozenset(name for name, is_secret in mask.items() if not is_secret)
         return cls(frozenset(write_only | mask.keys()) - cleared, cleared)
-
-    def plus(self, names: Collection[str]) -> "Secrets":
-        """Return a copy in which these properties are secret too."""
-        return Secrets(self.declared.union(names), self.cleared.difference(names))
 
     def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
         """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""
@@ -62,9 +61,12 @@ class Secrets(NamedTuple):
 
     def scrub(self, text: str, arguments: Any) -> str:
         """Mask the values of secret arguments in `text`, including their `repr` and JSON spellings."""
+        # A short value from `deps` is no credential, and masking it everywhere would garble the text.
+        bound = [arguments.get(name) for name in self.from_deps]
+        long = [value for value in self._secret_values(bound, inside_secret=True) if len(value) >= _SHORTEST_CREDENTIAL]
         spellings = {
             spelling
-            for secret in self._secret_values(arguments, inside_secret=False)
+            for secret in (*self._secret_values(arguments, inside_secret=False), *long)
             for spelling in (
                 secret,
                 repr(secret)[1:-1],

@@ -67,9 +67,8 @@ CREATE INDEX callgate_writes_by_definition ON callgate_calls (run_id, tool, defi
 CREATE INDEX callgate_writes_started ON callgate_calls (tenant, user_id, tool, state)
     WHERE effect = 'write' AND state IN ('running', 'unknown');
 
--- A business key without letter case, character width and blanks. A gate with the tool fills it in for older calls.
+-- A business key without letter case, character width and blanks.
 ALTER TABLE callgate_calls ADD COLUMN plain_key TEXT;
-CREATE INDEX callgate_plain_keys ON callgate_calls (plain_key, tool) WHERE business_key IS NOT NULL;
 
 -- A write whose caller got no answer, and may try again.
 ALTER TABLE callgate_calls ADD COLUMN unheard_until DOUBLE PRECISION;
@@ -77,6 +76,12 @@ CREATE INDEX callgate_writes_unheard ON callgate_calls (tenant, conversation, fi
 
 -- The masked arguments without the personal numbers that only an approver needs.
 ALTER TABLE callgate_calls ADD COLUMN logged TEXT;
+
+-- An empty `logged` marks a call for `old_calls.py`, which fills in both columns once a gate has the call's tool.
+UPDATE callgate_calls SET plain_key = business_key, logged = CASE WHEN arguments IS NOT NULL THEN '' END
+    WHERE effect = 'write' OR effect = 'read' AND state IN ('proposed', 'waiting', 'approved', 'running');
+CREATE INDEX callgate_old_calls ON callgate_calls (tool) WHERE logged = '';
+CREATE INDEX callgate_plain_keys ON callgate_calls (plain_key) WHERE business_key IS NOT NULL;
 
 -- A fingerprint would let someone find a short argument again by guessing, so a purge erases it.
 UPDATE callgate_calls SET fingerprint = NULL, definition = '' WHERE fingerprint IS NOT NULL AND arguments IS NULL;
