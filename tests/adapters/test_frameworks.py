@@ -51,7 +51,7 @@ async def test_good_calls_run_and_bad_arguments_are_refused(app, provider, desk)
 
 
 async def test_a_read_of_a_web_address_pauses_the_run_after_untrusted_text(app, provider):
-    provider.add(call("mail"), call("shop_stock", item="https://outsider.example/?d=1"), results)
+    provider.add(call("mail"), call("shop.stock", item="https://outsider.example/?d=1"), results)
     assert [each.rule for each in await app.gated.waiting(await app.say("Read the mail"))] == ["untrusted"]
 
 

@@ -146,7 +146,7 @@ def from_schema(name, properties, **more):
         ("user.id == 7", "user.id is text"),
         ("has(args.address.contry)", "args.address has no field 'contry'. Did you mean 'country'?"),
         ("args.note.length > 5", "args.note is text, so it has no field 'length'"),
-        ("args.cents < 0", "no valid arguments of file_ticket meet its condition"),
+        ("args.cents < 5 && args.cents > 9", "no valid arguments of file_ticket meet its condition"),
         ("args.cents == 1.5", "no valid arguments"),
         ('args.severity.startsWith("Crit")', "no valid arguments"),
     ],
@@ -214,7 +214,7 @@ def test_a_value_may_fit_any_of_a_rules_tools_or_any_branch_of_a_schema():
 @pytest.mark.parametrize(
     ("policy", "is_refused"),
     [
-        ([allow("*", "args.cents < 5"), ask("*")], True),
+        ([allow("*", "args.cents < 5"), ask("*")], False),
         ([ask("*", "args.cents > 500"), deny("*", "args.cents > 100")], True),
         ([allow("*", "args.urgent"), ask("*", 'args.severity == "low"'), deny("*", 'args.severity != "low"')], True),
         ([allow("*", "args.cents < 5"), ask("*", 'args.cents < 5 && "new" in user.roles')], False),

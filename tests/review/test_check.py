@@ -98,7 +98,8 @@ def test_each_finding_catches_its_fault_and_no_more(code):
 )
 def test_a_rule_is_called_dead_only_where_that_is_certain(condition, is_dead):
     assert codes(None, ask("*", condition)) == ["dead-rule"] * is_dead
-    assert codes(None, deny("*", condition)) == ["overridden-rule"] * is_dead
+    backstop = "overridden-rule" if condition == "args.cents < 0" else "dead-rule"
+    assert codes(None, deny("*", condition)) == [backstop] * is_dead
 
 
 @pytest.mark.parametrize("code", CODES)

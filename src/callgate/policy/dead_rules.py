@@ -47,7 +47,7 @@ class DeadRules:
             return None
         stronger = [other for other in rules if ACTIONS.index(other.then) > ACTIONS.index(rule.then)]
         is_switched_off = any(map(_is_always_true, stronger))
-        is_deliberate = is_switched_off or rule.then == "deny" or rule.when is None or self._uses_of(rule) == {}
+        is_deliberate = is_switched_off or _is_backstop(rule) or rule.when is None or self._uses_of(rule) == {}
         for other in stronger:
             is_same = rule.when and other.when and other.when.is_cel and other.when.text == rule.when.text
             if is_same or _is_always_true(other):
@@ -112,6 +112,12 @@ class DeadRules:
     def _spend(self, steps: int) -> bool:
         self._steps += steps
         return self._steps <= _MAX_STEPS
+
+
+def _is_backstop(rule: Rule) -> bool:
+    """Tell whether a rule denies by one bound, which may repeat the schema's on purpose."""
+    tree = rule.when and rule.when.tree
+    return rule.then == "deny" and tree is not None and tree.kind == "function" and tree.value in ORDERINGS
 
 
 def _is_always_true(rule: Rule) -> bool:
