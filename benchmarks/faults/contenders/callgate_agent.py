@@ -10,7 +10,8 @@ os.environ["CALLGATE_LEASE_SECONDS"] = "2"  # Less to wait out after the kill.
 
 
 def agent(url, rule=allow, tools=None):
-    return Agent(Model("chat:scripted", base_url=url, api_key="none"), Gate([tools or tool(bank.pay)], [rule("*")]))
+    gate = Gate([tools or tool(bank.pay)], [rule("*")], "callgate.db")  # Each trial has a working folder of its own.
+    return Agent(Model("chat:scripted", base_url=url, api_key="none"), gate)
 
 
 async def start(url, message):
