@@ -106,6 +106,7 @@ def test_a_lone_agent_goes_on_after_a_deploy(start, file, instructions, tools):
         ("a/app.py", HR, [refund, search]),
         ("a/app.py", DESK.replace("refund desk", "HR office").replace("Refund", "Approve"), [refund, search]),
         ("a/app.py", None, [refund, search, leave]),
+        ("a/app.py", f"{DESK} {HR} Never discuss pay, and send anything else to a manager.", [refund, search]),
         ("a/app.py", HR, [leave, search]),
         ("a/app.py", DESK, []),
     ],

@@ -8,7 +8,8 @@ import anyio
 import pytest
 from gate.rig import reply
 
-from callgate import allow, tool
+from callgate import Agent, allow, tool
+from callgate.testing import ScriptedModel, call
 
 ANYTHING = [allow("*")]
 
@@ -114,3 +115,26 @@ async def test_a_cancelled_idempotent_write_starts_no_new_attempt_and_is_left_to
     assert not bank.began.is_set()
     bank.go.set()
     assert ([call.state for call in await gate.recover()], bank.paid) == (["done"], [1])
+
+
+async def test_a_loop_that_was_cancelled_gets_the_answer_for_a_new_reply_but_an_agent_has_heard_it(sqlite_gates):
+    bank = Bank()
+    gate = sqlite_gates([tool(bank.plain, name="pay")], ANYTHING)
+    agent = Agent(ScriptedModel(call("pay", cents=2), call("pay", cents=2), "Paid again."), gate)
+
+    def handle(name):
+        return gate.handle(reply(("pay", {"cents": 1}), id=name), user="u", conversation="loop", run_id=name)
+
+    def say(text):
+        return agent.run(text, user="u", conversation="agent")
+
+    for send, state in [(handle, "repeat"), (say, "done")]:
+        bank.began.clear()
+        bank.go.clear()
+        task = asyncio.create_task(send("once"))
+        await asyncio.to_thread(bank.began.wait)
+        task.cancel()
+        bank.go.set()
+        await asyncio.wait([task])
+        assert (await send("again")).calls[0].state == state
+    assert bank.paid == [1, 2, 2]

@@ -10,6 +10,7 @@ from people import APPROVER
 from pydantic import BaseModel, Field
 
 from callgate import ConfigError, Gate, LedgerError, Tool, User, allow, tool
+from callgate.gate.catalogue import Toolset
 from callgate.gate.gate import runtime_of
 from callgate.ledger import ledger as ledger_module
 from callgate.ledger.purge import purge
@@ -159,12 +160,25 @@ def test_a_key_that_differs_in_spelling_alone_asks(gates):
     assert [invoice(gate, each).state for each in ("inv-7", "inv-7", "INV-7")] == ["done", "repeat", "repeat"]
 
 
-def test_a_key_from_ledger_format_1_is_found_by_another_spelling(gates):
+class Late(Toolset):
+    """Has no tools until the test gives it some, like an MCP server that is down."""
+
+    tools = ()
+
+    def current(self):
+        return self.tools
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_key_from_ledger_format_1_is_found_by_another_spelling(gates, is_late):
     invoice(old := gates([pay_invoice], ANYTHING), "Inv-7")
     runtime_of(old).ledger.write_blocking(
         lambda tx: tx.execute("UPDATE callgate_calls SET plain_key = business_key, logged = ''")
     )
-    assert invoice(gates([pay_invoice], ANYTHING), "INV-7").state == "waiting"
+    gate = gates([late := Late()] if is_late else [pay_invoice], ANYTHING)
+    if is_late:
+        late.tools = (pay_invoice,)
+    assert invoice(gate, "INV-7").state == "waiting"
 
 
 def nullable(order: int | None): ...
@@ -225,3 +239,15 @@ def test_a_ledger_that_is_locked_as_a_write_ends_gives_an_error_that_says_so(tmp
         other.rollback()
         until(lambda: gate.get_call_sync(call_id).state == "done")
         assert gate.call_sync("pay", {"cents": 5}, user="u").repeats == call_id
+
+
+def test_a_deploy_that_adds_an_optional_parameter_to_the_key_or_beside_deps_repeats_nothing(sqlite_gates):
+    def old(order: int, shop: str) -> bool: ...
+    def new(order: int, shop: str, line: int = 0) -> bool: ...
+
+    def send(function, key, shop="A"):
+        made = tool(function, name="pay", key=key, bind={"shop": "deps.shop"})
+        return sqlite_gates([made], ANYTHING, deps={"shop": shop}).call_sync("pay", {"order": 1}, user="u", run_id="r")
+
+    made = [send(old, ["order"]), send(new, ["order", "line"]), send(new, []), send(new, [], "B")]
+    assert [call.state for call in made] == ["done", "repeat", "repeat", "waiting"]

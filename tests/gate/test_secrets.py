@@ -83,16 +83,14 @@ def save(database: str, rows: int) -> int:
 
 def test_a_value_from_deps_is_never_stored(tmp_path):
     def send(password, rows):
-        with Gate(
-            [save], [allow("*", "args.rows == 0")], tmp_path / "l.db", deps={"url": f"pg://app:{password}@db"}
-        ) as gate:
+        with Gate([save], [allow("*", "args.rows < 2")], tmp_path / "l.db", deps={"url": password}) as gate:
             made = gate.call_sync("save", {"rows": rows}, user="u", run_id="r")
             return gate.approve_sync(made.id, APPROVER) if made.state == "waiting" else made
 
-    approved = send("hunter2", 1)
-    assert approved.arguments == approved.masked_arguments == {"rows": 1}
-    assert send("hunter2b", 1).result == len("pg://app:hunter2b@db")
-    assert [send("hunter2c", rows).state for rows in (1, 0)] == ["repeat", "failed"]
+    approved = send("hunter2", 2)
+    assert approved.arguments == approved.masked_arguments == {"rows": 2}
+    assert [send("hunter2", rows).state for rows in (2, 2, 1, 0)] == ["done", "repeat", "done", "failed"]
+    assert "deps" in send("hunter2 rotated", 1).rule
     assert not any(b"hunter2" in path.read_bytes() for path in Path(tmp_path).iterdir())
 
 

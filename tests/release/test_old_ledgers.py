@@ -154,7 +154,7 @@ def test_an_old_approval_stands_though_its_giver_had_no_role_and_saw_other_words
 def test_old_calls_go_on_without_their_secrets_and_keep_their_keys_in_any_spelling(ledger, monkeypatch):
     monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
     restore(ledger, 1, "ledger-1-secrets.sql")
-    with gate_with_deps(ledger, "new-password") as gate:
+    with gate_with_deps(ledger, "old-password") as gate:
         approved = gate.approve_sync(gate.pending_sync()[0].id, LEAD)
         assert approved.masked_arguments == {"invoice": "Inv-2", "iban": "DE89", "pin": "***"}
         assert (transfer(gate, "Inv-2").id, transfer(gate, "Inv-1", conversation="new").result) == (

@@ -91,8 +91,8 @@ class Profile(NamedTuple):
 
 
 def _keeps_wording(now: frozenset[int], before: frozenset[int]) -> bool:
-    """Tell whether nine in ten words are still there. Adding to the instructions always keeps them."""
-    return 10 * len(now & before) >= 9 * len(before)
+    """Tell whether nine in ten words are still there. A few words are found in anything, so they may only double."""
+    return 10 * len(now & before) >= 9 * len(before) and (len(before) >= _SAMPLE or len(now) <= 2 * len(before))
 
 
 def _keeps_most(now: frozenset[int], before: frozenset[int]) -> bool:

@@ -15,7 +15,7 @@ from callgate.gate.runtime import Runtime
 from callgate.gate.states import Door
 from callgate.gate.transitions import mark_untrusted, update_status
 from callgate.gate.views import Call, Handled, Message, Run, call_view, message_view
-from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
 from callgate.ledger.rows import MessageRow, new_id
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
@@ -46,7 +46,8 @@ class Gate:
             catalogue.use_ledger(self._runtime.ledger)
             if catalogue.toolsets:
                 rules.hold_to(catalogue.known)  # Only now are the tools that have changed held back.
-            old_calls.bring_up_to_date(self._runtime.ledger, catalogue.now().tools)
+            if catalogue.toolsets or catalogue.now().tools:
+                self._runtime.update_old_calls()
         except BaseException:
             self._runtime.ledger.close()
             raise

@@ -29,8 +29,7 @@ def are_alike(one: Any, other: Any) -> bool:
         names = (name for name in one.keys() & other.keys() if not _is_prose_field(name, one[name]))
         return all(are_alike(one[name], other[name]) for name in names)
     if isinstance(one, list) and isinstance(other, list):
-        in_order = sorted(one, key=_sort_key), sorted(other, key=_sort_key)
-        return len(one) == len(other) and (all(map(are_alike, one, other)) or all(map(are_alike, *in_order)))
+        return len(one) == len(other) and all(map(are_alike, sorted(one, key=_sort_key), sorted(other, key=_sort_key)))
     return _is_prose(one) or _is_prose(other) or _plain(one) == _plain(other)
 
 
@@ -48,4 +47,8 @@ def _plain(value: Any) -> str | Decimal:
 
 
 def _sort_key(value: Any) -> str:
-    return str(_plain(sorted(value.items()) if isinstance(value, dict) else value))
+    """Order a list by what identifies each item. Items with nothing of that kind keep their order."""
+    if isinstance(value, dict):
+        own = {name: item for name, item in value.items() if not isinstance(item, dict | list)}
+        return str([_sort_key(own[name]) for name in sorted(own) if not _is_prose_field(name, own[name])])
+    return "" if isinstance(value, list) or _is_prose(value) else str(_plain(value))

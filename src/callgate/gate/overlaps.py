@@ -13,12 +13,12 @@ _at_work = PerProcess(dict[Future[None], tuple[Hashable, asyncio.Task[Any] | Non
 
 
 @asynccontextmanager
-async def after_cancelled(request: Hashable) -> AsyncIterator[None]:
-    """Wait until no equal request is being cancelled, and then count this block as one."""
+async def after_cancelled(request: Hashable, seconds: float) -> AsyncIterator[None]:
+    """Wait for up to `seconds` for each equal request that is being cancelled, and then count this block as one."""
     at_work, ended = _at_work.get(), Future[None]()
     for other_ended, (other, task) in at_work.copy().items():
         if other == request and task and task.cancelling() and task.get_loop().is_running():
-            await asyncio.wrap_future(other_ended)
+            await asyncio.wait([asyncio.wrap_future(other_ended)], timeout=seconds)
     ended.set_running_or_notify_cancel()  # So that a waiter's own cancel doesn't end it for the others.
     at_work[ended] = request, asyncio.current_task()
     try:

@@ -16,6 +16,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from callgate import telemetry
+from callgate.blocking import in_thread
 from callgate.errors import LedgerError
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.execute import Execution, Executions, Outcome
@@ -67,22 +68,23 @@ class Pipeline:
         self._writes_run: list[Outcome] = []
         self._claims: set[str] = set()
         """The calls that a round has claimed in memory, until they start. Its commit may go through unseen."""
-        self._can_ask_again = True
-        """Whether the caller has an id by which to ask for an outcome that it has missed."""
+        self._retry_may_be_new = False
+        self._heard: set[str] = set()
+        """The unheard writes whose answers this pipeline has taken for its caller."""
         self._spans = CallSpans(self.catalogue) if telemetry.tracing() else None
         self._executions = Executions(self._spans.within if self._spans else nullcontext)
 
     async def submit(self, submission: Submission) -> dict[str, CallRow]:
         """Record new calls, or find them again, and run them. Return them by id, with any that went before them."""
         check_size(submission)
-        self._can_ask_again = submission.has_lasting_ids and not submission.are_ids_private
+        self._retry_may_be_new = submission.retry_may_be_new
         for call in submission.calls:
             await self._validate(call.id, submission.run_id, call.name, call.arguments, self.deadline)
         self._queue.fill((call_id, call.effect) for call_id, call in self._validated.items())
         first = self._validated[submission.calls[0].id]
-        if self._can_ask_again or not isinstance(first, ValidCall) or first.effect != "write":
+        if not self._retry_may_be_new or not isinstance(first, ValidCall) or first.effect != "write":
             return await self._work(submission)
-        async with after_cancelled((self.lease.key, first.fingerprint)):
+        async with after_cancelled((self.lease.key, first.fingerprint), first.tool.timeout):
             return await self._work(submission)
 
     async def resume(self, calls: Sequence[CallRow]) -> dict[str, CallRow]:
@@ -116,7 +118,9 @@ class Pipeline:
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
+        call = self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
+        if isinstance(call, ValidCall) and call.name in self.runtime.tools_with_old_calls:  # It came after the start.
+            await in_thread(self.runtime.update_old_calls)
 
     async def _gather(self, submission: Submission | None, ended: Sequence[Execution]) -> Round:
         """Prepare a round for the calls that have ended here, and for those whose turn it is."""
@@ -178,7 +182,9 @@ class Pipeline:
         durable |= self.fsync_untrusted_mark and any(outcome.taints for outcome in round_.outcomes)
 
         def work(state: LedgerState) -> RoundResult:
+            unheard = [call for call in state.calls.values() if call.unheard_until]
             result = play(round_, state)
+            self._heard.update(call.id for call in unheard if not call.unheard_until)
             self._claims.update(call.id for call, _ in result.to_run)
             return result
 
@@ -225,8 +231,8 @@ class Pipeline:
         """Cancel the reads, and let a write finish: cutting it short would only make it unknown."""
         self._forget(ended := await self._executions.stop())
         outcomes = [execution.outcome for execution in ended if execution.outcome]
-        unheard = {write.call.ctx.call_id for write in self._writes_run if not self._can_ask_again}
-        return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard)
+        unheard = {write.call.ctx.call_id for write in self._writes_run if self._retry_may_be_new}
+        return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard | self._heard)
 
     def _forget(self, ended: Sequence[Execution]) -> None:
         for execution in ended:

@@ -27,6 +27,8 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
         if not call.tool.repeatable:
             needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
             needs.writes_of_other_definitions.add((call.ctx.run_id, call.name, call.tool.digest))
+            if call.tool.from_deps and call.arguments and call.given:
+                needs.writes_with_arguments.add((call.ctx.run_id, call.name, call.arguments, call.given))
     if call.business_key and call.plain_key:
         needs.business_keys.add(call.business_key)
         needs.plain_keys.add(call.plain_key)
@@ -68,26 +70,22 @@ def doubts(call: CallRow, valid: ValidCall, state: LedgerState) -> Iterator[tupl
         if other.plain_key == call.plain_key and other.state in KEY_HOLDING_STATES:
             whose = f"an earlier call ({other.id})" if other.user_id == call.user_id else "another user's call"
             names = ", ".join(valid.tool.key)
-            yield "similar key", f"Its key ({names}) equals that of {whose}, but for letter case, width or blanks."
+            yield "similar key", f"Its key ({names}) equals that of {whose}, but for case, width, blanks or dashes."
             break
 
     if valid.effect == "write" and not valid.tool.repeatable and not valid.tool.key:
-        for other in _of_other_definitions(valid, state):
-            if other.run_id == call.run_id and other.fingerprint is None and other.state == State.DONE:
-                yield "purged", f"It may repeat an earlier call of its run ({other.id}), whose arguments were purged."
-                break
+        done = [other for other in state.calls_in(State.DONE) if (other.run_id, other.tool) == (call.run_id, call.tool)]
+        if purged := next((other for other in done if other.fingerprint is None), None):
+            yield "purged", f"It may repeat an earlier call of its run ({purged.id}), whose arguments were purged."
+        if twin := next((other for other in done if valid.tool.from_deps and _sent_the_same(other, valid)), None):
+            yield "deps", f"An earlier call of its run ({twin.id}) differs only in a value that the application binds."
 
 
 def is_same(other: CallRow, valid: ValidCall) -> bool:
     """Tell whether an earlier call of the tool asked for the same, even if the tool has had other parameters since."""
     if other.fingerprint == valid.fingerprint:
         return True
-    if other.business_key and valid.business_key and other.business_key != valid.business_key:
-        return False
-    if other.definition == valid.tool.digest or not (other.given and other.arguments and valid.given):
-        return False
-    old, new = valid.tool.schema.with_defaults(loads(other.arguments)), valid.values
-    return _agrees(parse(loads(other.given)), old, new) and _agrees(parse(loads(valid.given)), new, old)
+    return other.definition != valid.tool.digest and _sent_the_same(other, valid) and _had_same_deps(other, valid)
 
 
 def are_of_one_reply(one: CallRow, other: CallRow) -> bool:
@@ -111,6 +109,20 @@ def _of_other_definitions(valid: ValidCall, state: LedgerState) -> list[CallRow]
         for other in state.calls_in(State.RUNNING, State.UNKNOWN, *_ENDED)
         if other.tool == valid.name and other.definition != valid.tool.digest
     ]
+
+
+def _sent_the_same(other: CallRow, valid: ValidCall) -> bool:
+    if not (other.given and other.arguments and valid.given):
+        return False
+    old, new = valid.tool.schema.with_defaults(loads(other.arguments)), valid.values
+    return _agrees(parse(loads(other.given)), old, new) and _agrees(parse(loads(valid.given)), new, old)
+
+
+def _had_same_deps(other: CallRow, valid: ValidCall) -> bool:
+    """Tell whether an earlier call had today's values from `deps`, or none. Only its fingerprint covers them."""
+    tool, stored = valid.tool, loads(other.arguments or "{}")
+    bound = {name: valid.values.get(name) for name in tool.from_deps}
+    return not bound or other.fingerprint in (tool.fingerprint(stored | bound), tool.fingerprint(stored))
 
 
 def _agrees(sent: Any, own: Any, other: Any) -> bool:

@@ -15,7 +15,7 @@ from callgate import telemetry
 from callgate.gate import nesting
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.views import Run, run_view
-from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.rows import EventRow, RunRow
 from callgate.policy import Policy
@@ -47,6 +47,8 @@ class Runtime:
     listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
     """Each is told every audit event once it is committed. They must not block."""
     is_closed: bool = False
+    tools_with_old_calls: set[str] = field(default_factory=set)
+    """The tools that the gate lacks for now, and whose calls from ledger format 1 are yet to be updated."""
 
     async def transact(
         self,
@@ -61,10 +63,10 @@ class Runtime:
 
         `work` may be run again, so it must change nothing else. With `durable`, the commit is synced to the disk.
         """
-        mark, needs.measures_in_pages = nesting.inherited_mark(), True
+        mark = nesting.inherited_mark()
 
         def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]] | None:
-            state = load(tx, key, needs)
+            state = load(tx, key, needs, in_pages=True)
             if state.has_more_to_measure:
                 commit(tx, state, self.ledger.chain_keys)
                 return None
@@ -83,6 +85,9 @@ class Runtime:
             if committed:
                 return committed[0]
             await asyncio.sleep(0)  # A transaction on SQLite may not have left the event loop.
+
+    def update_old_calls(self) -> None:
+        self.tools_with_old_calls = old_calls.bring_up_to_date(self.ledger, self.catalogue.now().tools)
 
     async def get_run(self, run_id: str) -> Run:
         return run_view(*await self.ledger.read(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))))

@@ -60,6 +60,12 @@ class Submission(NamedTuple):
     progress: runs.Progress | None = None
     stored_reply: runs.StoredReply | None = None
 
+    @property
+    def retry_may_be_new(self) -> bool:
+        """Tell whether a caller who got no answer may ask again under other ids. An agent reads it from the ledger."""
+        has_own_ref = self.has_lasting_ids and self.reply is None and not self.are_ids_private
+        return self.door != Door.AGENT and not has_own_ref
+
 
 def check_size(submission: Submission) -> None:
     if (count := len(submission.calls)) > MAX_CALLS:

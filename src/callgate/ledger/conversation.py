@@ -26,8 +26,13 @@ _OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate
 """The update changes nothing, but it locks the row, so that nobody deletes it before it is read."""
 
 
-def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = True) -> LedgerState:
-    """Read all that `needs` names. Without `lock`, the state may be looked at but not committed."""
+def load(
+    tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = True, in_pages: bool = False
+) -> LedgerState:
+    """Read all that `needs` names. Without `lock`, the state may be looked at but not committed.
+
+    With `in_pages`, the caller commits and loads again for as long as the state `has_more_to_measure`.
+    """
     queries: dict[Any, Statement] = {}
     if lock:
         tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
@@ -42,7 +47,7 @@ def load(tx: Transaction, key: ConversationKey, needs: Needs, *, lock: bool = Tr
     results = tx.send(*queries.values())
     found = {name: result.rows for name, result in zip(queries, results, strict=True)}
     state = _state_from(key, needs, found)
-    limits.add_use(tx, key, needs, state, found)
+    limits.add_use(tx, key, needs, state, found, in_pages=in_pages)
     return state
 
 
@@ -137,6 +142,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
     for run_id, tool, definition in needs.writes_of_other_definitions:
         for other in ("definition < ?", "definition > ?"):  # An index serves these, and not `<>`.
             yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND tool = ? AND {other}", [run_id, tool, definition])
+    for values in needs.writes_with_arguments:
+        yield Statement(f"run_id = ? AND {_ENDED_WRITE} AND tool = ? AND (arguments = ? OR given = ?)", values)
     if tools := needs.unknown_of_tools:
         in_doubt = f"(conversation || '' = ? OR state = 'unknown' OR lease_until < {tx.clock})"
         yield Statement(

@@ -33,7 +33,13 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
 
 
 def add_use(
-    tx: Transaction, key: ConversationKey, needs: Needs, state: LedgerState, found: dict[Any, list[Any]]
+    tx: Transaction,
+    key: ConversationKey,
+    needs: Needs,
+    state: LedgerState,
+    found: dict[Any, list[Any]],
+    *,
+    in_pages: bool,
 ) -> None:
     """Fill in `state.used`. Calls that ran before a `sum` limit was written take one more round trip, once."""
     for limit, measure in needs.limits.items():
@@ -43,8 +49,8 @@ def add_use(
         for run_id, amounts, count, measurable in found[limit]:
             used[run_id] += count * amount_of(limit, amounts)
             has_unmeasured |= measurable > 0 and _name_in_json(limit) not in (amounts or "")
-        rows = _unmeasured(tx, key, limit, in_pages=needs.measures_in_pages) if has_unmeasured else []
-        state.has_more_to_measure |= needs.measures_in_pages and len(rows) == _PAGE
+        rows = _unmeasured(tx, key, limit, in_pages=in_pages) if has_unmeasured else []
+        state.has_more_to_measure |= in_pages and len(rows) == _PAGE
         for run_id, call_id, amounts, arguments, actor in rows:
             used[run_id if limit.per == "run" else None] += (amount := measure(arguments, actor))
             state.measured.setdefault(call_id, loads(amounts or "{}"))[limit.sum or ""] = str(amount)

@@ -99,6 +99,8 @@ class Needs:
     """The ended calls of a run with a fingerprint."""
     writes_of_other_definitions: set[tuple[str, str, str]] = field(default_factory=set)
     """The ended writes of a run and a tool that don't have this definition. That of a purged call is empty."""
+    writes_with_arguments: set[tuple[str, str, str, str]] = field(default_factory=set)
+    """The ended writes of a run and a tool that have these stored arguments, or else these given ones."""
     unknown_of_tools: set[str] = field(default_factory=set)
     """The user's calls of these tools that are unknown or have lost their lease, and those that run here."""
     business_keys: set[str] = field(default_factory=set)
@@ -107,8 +109,6 @@ class Needs:
     """Whatever holds a key with one of these plain spellings. These are locked too."""
     limits: dict[LimitKey, Measure] = field(default_factory=dict)
     """Those that users share are locked. A call that is older than a `sum` limit is measured once, as it is loaded."""
-    measures_in_pages: bool = False
-    """Whether the caller will load again for as long as the state `has_more_to_measure`."""
     breakers: set[str] = field(default_factory=set)
     """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
     new_breakers: set[str] = field(default_factory=set)

@@ -116,7 +116,7 @@ class DeadRules:
 
 def _is_backstop(rule: Rule) -> bool:
     """Tell whether a rule denies by one bound, which may repeat the schema's on purpose."""
-    tree = rule.when and rule.when.tree
+    tree = rule.when.tree if rule.when else None
     return rule.then == "deny" and tree is not None and tree.kind == "function" and tree.value in ORDERINGS
 
 

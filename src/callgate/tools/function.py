@@ -48,7 +48,7 @@ class FunctionTool(Tool, Generic[P, R]):
             if parameter_descriptions.get(parameter):
                 schema.setdefault("description", parameter_descriptions[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
-        for renamed in self._arguments_model.names_unlike_values() & {*self.key, *self._from_deps}:
+        if renamed := min(self._arguments_model.names_unlike_values() & {*self.key, *self.from_deps}, default=None):
             raise ConfigError(
                 f"Tool {name!r}: {renamed!r} is in `key` or `bind`, so make its validation_alias an alias."
             )

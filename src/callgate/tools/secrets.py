@@ -9,7 +9,7 @@ from callgate.tools import schema_walk
 from callgate.tools.secret_names import kind_of
 
 MASK = "***"
-_SHORTEST_CREDENTIAL = 8
+_SHORTEST_CREDENTIAL = 4
 
 
 class Secrets(NamedTuple):
@@ -61,7 +61,7 @@ class Secrets(NamedTuple):
 
     def scrub(self, text: str, arguments: Any) -> str:
         """Mask the values of secret arguments in `text`, including their `repr` and JSON spellings."""
-        # A short value from `deps` is no credential, and masking it everywhere would garble the text.
+        # Masking a value from `deps` that is as short as "eu" would only garble the text.
         bound = [arguments.get(name) for name in self.from_deps]
         long = [value for value in self._secret_values(bound, inside_secret=True) if len(value) >= _SHORTEST_CREDENTIAL]
         spellings = {

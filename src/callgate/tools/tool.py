@@ -1,7 +1,6 @@
 """Define a tool: its name, description, JSON Schema, effect and handler."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,13 +13,10 @@ from callgate.tools import arguments as strict_json
 from callgate.tools import outbound, refusals
 from callgate.tools.schema import Schema
 from callgate.tools.schema_walk import Json
-from callgate.tools.secret_names import kind_of
 from callgate.user import User, check_name
 
 _CHANGING_IDS = ("run_id", "call_id", "idempotency_key")
 _BIND_SOURCES = ("user", "deps", "conversation", *_CHANGING_IDS)
-_PASSWORD = re.compile(r"(?<=://)[^/\s]*@|\b(?:password|pwd)=[^\s;&]*", re.IGNORECASE)
-"""The credentials in a connection string."""
 
 
 class ToolError(Exception):
@@ -102,12 +98,12 @@ class Tool:
         self.trusted = options.get("trusted")
         self._outbound = options.get("outbound")
         self.bind = dict(options.get("bind") or {})
-        self._from_deps = frozenset(name for name, by in self.bind.items() if str(by).partition(".")[0] == "deps")
+        self.from_deps = frozenset(name for name, by in self.bind.items() if str(by).partition(".")[0] == "deps")
         self.verify = options.get("verify")
         self.max_result = options.get("max_result", 32_000)
         try:
             self.schema = Schema(parameters, _checked_mask(options))
-            self.schema.secrets = self.schema.secrets._replace(from_deps=self._from_deps)
+            self.schema.secrets = self.schema.secrets._replace(from_deps=self.from_deps)
             self._check_options(options)
             self._check_bind()
         except ConfigError as error:
@@ -161,22 +157,16 @@ class Tool:
 
     def to_store(self, values: Json) -> StoredArguments:
         """Return the forms in which the ledger keeps arguments. Those bound from `deps` are in none."""
-        kept = {name: value for name, value in values.items() if name not in self._from_deps}
+        kept = {name: value for name, value in values.items() if name not in self.from_deps}
         masked, logged = self.schema.secrets.mask(kept, for_approver=True), self.schema.secrets.mask(kept)
         return StoredArguments(
             dumps(kept), None if masked == kept else dumps(masked), None if logged == masked else dumps(logged)
         )
 
     def fingerprint(self, values: Json) -> str:
-        """Hash a call's arguments, to detect repeats.
-
-        Bound ids that change between calls or runs are left out. So are credentials from `deps`, which get rotated.
-        """
+        """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""
         if self.bind:
             values = {name: value for name, value in values.items() if self.bind.get(name) not in _CHANGING_IDS}
-        for name in values.keys() & self._from_deps - set(self.key):
-            is_secret = self.schema.secrets.is_secret(name, for_approver=True) or kind_of(self.bind[name]) == "secret"
-            values[name] = None if is_secret else _without_password(values[name])
         return digest([self.name, values])
 
     def business_key(self, values: Json, tenant: str) -> str | None:
@@ -244,10 +234,6 @@ class Tool:
 
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}>"
-
-
-def _without_password(value: Any) -> Any:
-    return _PASSWORD.sub("", value) if isinstance(value, str) else value
 
 
 def _checked_mask(options: Options) -> dict[str, bool]:
