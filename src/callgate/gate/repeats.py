@@ -1,6 +1,7 @@
 """Finding the earlier call that a call repeats, or may repeat. Nothing here does I/O or changes anything."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,7 @@ from callgate.jsontext import loads
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
 from callgate.ledger.state import KEY_HOLDING_STATES
-from callgate.tools.arguments import parse
+from callgate.tools.arguments import Invalid, parse
 
 _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
 """An equal write in the same run repeats a call in one of these states."""
@@ -63,7 +64,7 @@ def doubts(call: CallRow, valid: ValidCall, state: LedgerState) -> Iterator[tupl
         reason = f"An earlier {call.tool} call here ({unknown.id}) has an unknown outcome, and may have happened."
         yield "unknown", reason
     elif unknown := next((each for each in state.elsewhere if _is_unknown_and_alike(each, valid, state.now)), None):
-        reason = f"The user made a like call in another conversation ({unknown.id}). Its outcome is unknown."
+        reason = f"The user made a similar call in another conversation ({unknown.id}). Its outcome is unknown."
         yield "unknown", reason
 
     for other in chain(state.calls_with(call.plain_key), state.elsewhere) if call.plain_key else ():
@@ -115,7 +116,9 @@ def _sent_the_same(other: CallRow, valid: ValidCall) -> bool:
     if not (other.given and other.arguments and valid.given):
         return False
     old, new = valid.tool.schema.with_defaults(loads(other.arguments)), valid.values
-    return _agrees(parse(loads(other.given)), old, new) and _agrees(parse(loads(valid.given)), new, old)
+    with suppress(Invalid):  # Arguments at the size limit are stored cut short.
+        return _agrees(parse(loads(other.given)), old, new) and _agrees(parse(loads(valid.given)), new, old)
+    return False
 
 
 def _had_same_deps(other: CallRow, valid: ValidCall) -> bool:
