@@ -8,10 +8,11 @@ from typing import Any
 from callgate.jsontext import dumps, loads
 from callgate.ledger.queries import COUNTED, HERE, OPEN
 from callgate.ledger.sql import Statement, Transaction
-from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs, amount_of
+from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs
 
 _PAGE = 5000
 _ACTOR = "(SELECT actor FROM callgate_runs WHERE callgate_runs.id = run_id)"
+_AMOUNTS = "coalesce(amounts, CASE WHEN arguments IS NOT NULL THEN '{}' END)"
 _LACKS_AMOUNT = "(amounts IS NULL OR replace(amounts, ?, '') = amounts) AND arguments IS NOT NULL"
 
 
@@ -25,11 +26,10 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
     """Yield each query, under the name by which `add_use` takes its rows."""
     for limit in needs.limits:
         counted, values = _counted(tx, key, limit)
-        run_id, amounts = "run_id" if limit.per == "run" else "NULL", "amounts" if limit.sum else "NULL"
-        columns = ", ".join(column for column in (run_id, amounts) if column != "NULL")
-        groups = f"GROUP BY {columns}" if columns else ""
-        measurable = "count(arguments)" if limit.sum else "0"
-        yield limit, Statement(f"SELECT {run_id}, {amounts}, count(*), {measurable} {counted} {groups}", values)
+        run_id, groups = ("run_id", "GROUP BY run_id") if limit.per == "run" else ("NULL", "")
+        # One text with all amounts costs far less to read than a row for each.
+        use = f"{tx.dialect.join_texts}({_AMOUNTS}, ',')" if limit.sum else "count(*)"
+        yield limit, Statement(f"SELECT {run_id}, {use} {counted} {groups}", values)
 
 
 def add_use(
@@ -46,9 +46,10 @@ def add_use(
         approved_runs = (call.run_id for call in state.calls_in("approved"))
         used = defaultdict[str | None, Decimal](Decimal)
         has_unmeasured = False
-        for run_id, amounts, count, measurable in found[limit]:
-            used[run_id] += count * amount_of(limit, amounts)
-            has_unmeasured |= measurable > 0 and _name_in_json(limit) not in (amounts or "")
+        for run_id, use in found[limit]:
+            amounts = [each.get(limit.sum) for each in loads(f"[{use or ''}]")] if limit.sum else [use]
+            used[run_id] += sum(map(Decimal, filter(None, amounts)))
+            has_unmeasured |= None in amounts
         rows = _unmeasured(tx, key, limit, in_pages=in_pages) if has_unmeasured else []
         state.has_more_to_measure |= in_pages and len(rows) == _PAGE
         for run_id, call_id, amounts, arguments, actor in rows:

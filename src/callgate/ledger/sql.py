@@ -33,6 +33,7 @@ class Dialect(NamedTuple):
     serial: str
     compact: str
     has_table: str
+    join_texts: str
     lock: str | None
     """Takes one named lock. None where a writing transaction excludes all others anyway."""
     for_update: str

@@ -22,6 +22,7 @@ DIALECT = Dialect(
     serial="INTEGER PRIMARY KEY",
     compact="WITHOUT ROWID",
     has_table="SELECT 1 FROM sqlite_master WHERE name = ?",
+    join_texts="group_concat",
     lock=None,
     for_update="",
     skip_locked="",

@@ -64,7 +64,7 @@ Measure = Callable[[str, str], Decimal]
 """Gives what a call adds to a `sum` limit, from its arguments and its user, both as JSON."""
 
 
-def amount_of(key: LimitKey, amounts: str | None) -> Decimal:
+def _amount_of(key: LimitKey, amounts: str | None) -> Decimal:
     """Return what a call with these stored amounts adds to a limit."""
     return Decimal(loads(amounts or "{}").get(key.sum, 0) if key.sum else 1)
 
@@ -211,7 +211,7 @@ class LedgerState:
         for key in self.used:
             is_in_window = key.window is None or (call.started_at or 0) > self.now - key.window
             if sign and key.tool == call.tool and key.run_id in (None, call.run_id) and is_in_window:
-                self.used[key] += sign * amount_of(key, call.amounts)
+                self.used[key] += sign * _amount_of(key, call.amounts)
         self.open_counts[call.run_id, call.state] -= 1
         self.open_counts[call.run_id, state] += 1
         self._by_state[state][call.id] = self._by_state[call.state].pop(call.id)
