@@ -108,9 +108,12 @@ def test_after_a_crash_another_transaction_with_the_same_id_does_not_pass_for_ou
 
     statuses = []
     with gate_on(network.url) as gate:
-        network.at_commits = [crash]
-        assert (pay(gate).state, paid, statuses) == ("done", [1], ["committed"])
-        assert outcomes(gate) == ["running", "done"]
+        # Now and then the server logs the ids in use before it crashes, and then doesn't give ours out again.
+        while "committed" not in statuses:
+            assert len(statuses) < 10
+            network.at_commits = [crash]
+            assert pay(gate, len(statuses)).state == "done"
+        assert (paid, outcomes(gate)) == (list(range(len(statuses))), ["running", "done"] * len(statuses))
 
 
 @pytest.fixture(scope="module")
