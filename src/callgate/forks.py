@@ -2,9 +2,24 @@
 
 import os
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+
+    class cached_property:
+        """Compute an attribute once, with no lock. On Python 3.11, a child may inherit that of `functools` locked."""
+
+        def __init__(self, compute):
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -16,7 +16,7 @@ from faults.forms import short_form_on
 from faults.shop import PATIENCE, WRITES, Shop, problems_of, wait_for
 from servers import missing
 
-from callgate import Gate
+from callgate import Gate, Tool
 from callgate.gate.gate import runtime_of
 
 
@@ -100,6 +100,25 @@ def test_one_gate_serves_forked_workers_and_many_threads(shop, fork):
         workers = [fork(shop.finish, gate, order) for order in range(1, 9)]
         assert {one.result().status for one in runs + workers} == {"done"}
     assert sorted(shop.effects()) == sorted((name, order) for name in WRITES for order in range(9))
+
+
+def test_a_worker_forked_while_a_thread_computes_an_attribute_can_compute_it_too(fork):
+    inside, forked = threading.Event(), threading.Event()
+
+    class Slow(str):
+        def __iter__(self):
+            inside.set()
+            forked.wait(PATIENCE)
+            return iter(())
+
+    slow, quick = (Tool.from_schema(name, "Read.", {}, print, effect="read") for name in ("slow", "quick"))
+    slow.schema.source = Slow()  # `parameters` copies this.
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(lambda: slow.parameters)
+        assert inside.wait(PATIENCE)
+        worker = fork(lambda: quick.parameters)
+        forked.set()
+    assert worker.result() == {}
 
 
 @short_form_on("sqlite")

@@ -3,10 +3,10 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from callgate.errors import ConfigError
+from callgate.forks import cached_property
 from callgate.ledger import Ledger
 from callgate.models import wire_names
 from callgate.models.wire import Definition

@@ -4,11 +4,11 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from callgate.argument_limits import MAX_BYTES, bounded
 from callgate.errors import did_you_mean
+from callgate.forks import cached_property
 from callgate.gate.catalogue import Snapshot
 from callgate.jsontext import dumps
 from callgate.tools import Context, Tool

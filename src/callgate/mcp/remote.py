@@ -1,11 +1,11 @@
 """A server's tool as one of ours, and its results as the model reads them."""
 
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any
 
 from mcp import types
 
+from callgate.forks import cached_property
 from callgate.gate.catalogue import Toolset
 from callgate.jsontext import digest, dumps
 from callgate.mcp.entry import Entry

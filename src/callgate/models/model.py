@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from functools import cached_property
 from typing import Any
 
 import stamina
 
 from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
+from callgate.forks import cached_property
 from callgate.jsontext import dumps, storable
 from callgate.models import untrusted
 from callgate.models.providers import CODECS

@@ -17,6 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import to_jsonable_python
 
 from callgate.errors import ConfigError
+from callgate.forks import cached_property
 from callgate.jsontext import dumps, loads
 from callgate.tools import refusals, results
 from callgate.tools.arguments import int_if_whole, printable
@@ -75,7 +76,7 @@ class FunctionTool(Tool, Generic[P, R]):
         # Python doesn't enforce a return annotation, so the result is checked against it.
         return result is None or bool(self._text_free_validator.is_valid(loads(result)))
 
-    @functools.cached_property
+    @cached_property
     def _text_free_validator(self) -> Any:
         """Build the validator at the first result, so that tools that are never called don't slow the start."""
         return results.text_free_validator(_result_schema(self._return_type))

@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -11,6 +10,7 @@ import jsonschema_rs
 from jsonschema_rs import ValidationError
 
 from callgate.errors import ConfigError
+from callgate.forks import cached_property
 from callgate.jsontext import dumps
 from callgate.tools import refusals, schema_walk
 from callgate.tools.arguments import Invalid, Path, format_path, int_if_whole, printable

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from callgate.errors import ConfigError, did_you_mean, unknown_key
+from callgate.forks import cached_property
 from callgate.jsontext import digest, dumps
 from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
