@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 from hypothesis import settings
@@ -41,6 +42,14 @@ def postgres():
 def temporal_address(tmp_path_factory):
     with temporal(tmp_path_factory.mktemp("temporal")) as address:
         yield address
+
+
+@pytest.fixture
+def released():
+    """Gives an event for code to hang on, which is set when the test ends."""
+    event = threading.Event()
+    yield event
+    event.set()
 
 
 @pytest.fixture

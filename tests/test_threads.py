@@ -20,13 +20,6 @@ def few_threads(monkeypatch):
     monkeypatch.setattr("callgate.thread_limits.MAX_HUNG", 3)
 
 
-@pytest.fixture
-def released():
-    event = threading.Event()
-    yield event
-    event.set()
-
-
 @tool(effect="read")
 def healthy() -> bool:
     """Answer at once."""

@@ -33,13 +33,6 @@ def endless_time_out(monkeypatch):
     monkeypatch.setattr("callgate.user_code.HOOK_SECONDS", 9999)
 
 
-@pytest.fixture
-def released():
-    event = threading.Event()
-    yield event
-    event.set()
-
-
 @pytest.fixture(params=["plain", "async"])
 def hang(request, released):
     async def ignores_its_cancel(*_):

@@ -19,6 +19,11 @@ def plain_spelling(text: str) -> str:
     return "".join(_DASHES.sub("-", folded).split())
 
 
+def is_same_person(one: str, other: str) -> bool:
+    """Tell whether two user ids count as one person, who may not approve their own call."""
+    return plain_spelling(one) == plain_spelling(other)
+
+
 def _is_blank(character: str) -> bool:
     # A character that is newer than this Python is no blank, and a stored key must not depend on the version.
     return is_hidden(character) and unicodedata.category(character) not in ("Cn", "Co")

@@ -12,7 +12,7 @@ from callgate.errors import NotPermitted
 from callgate.gate import Call, Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger import queries
-from callgate.spelling import plain_spelling
+from callgate.spelling import is_same_person
 from callgate.user import User
 
 
@@ -117,6 +117,6 @@ def _answer(
 
 
 def _way_out(call: Call, by: User) -> str:
-    if plain_spelling(by.id) == plain_spelling(call.user):
+    if is_same_person(by.id, call.user):
         return "They name themselves with --by NAME."
     return f"If you have it, say so: {shlex.join(word for role in roles_for(call) for word in ('--role', role))}"

@@ -18,7 +18,7 @@ from callgate.errors import Conflict
 from callgate.gate import Call, Run
 from callgate.ledger.rows import new_id
 from callgate.policy.verdict import objection
-from callgate.spelling import plain_spelling
+from callgate.spelling import is_same_person
 from callgate.user import User
 
 _ANSWER = re.compile(r"(?P<yes>y|yes)|(?P<no>no?)(?:[\s,:]+(?P<reason>.*))?|l|later|", re.IGNORECASE)
@@ -159,7 +159,7 @@ class _Chat:
         return False
 
     def _missing_flags(self, call: Call) -> str:
-        flags = ["--by", "NAME"] if plain_spelling(self.approver.id) == plain_spelling(call.user) else []
+        flags = ["--by", "NAME"] if is_same_person(self.approver.id, call.user) else []
         return shlex.join([*flags, *(word for role in roles_for(call) for word in ("--approver-role", role))])
 
     def _read_answer(self) -> re.Match[str] | None:

@@ -9,7 +9,7 @@ import typer
 
 from callgate.cli import terminal
 from callgate.errors import ConfigError
-from callgate.spelling import plain_spelling
+from callgate.spelling import is_same_person
 from callgate.user import APPROVER, User
 
 _DEFAULT_USER = "cli-user"
@@ -76,7 +76,7 @@ def acting_user(
     default = default or User(_DEFAULT_USER)
     if user is None:
         # Whoever is at the terminal answers for the user's calls, so by default they are two people.
-        user = f"{default.id}-user" if plain_spelling(default.id) == plain_spelling(_login()) else default.id
+        user = f"{default.id}-user" if is_same_person(default.id, _login()) else default.id
     elif user != default.id:
         default = User(user)
     given = dict(map(_attribute, attributes or ())) | ({} if email is None else {"email": email})

@@ -1,22 +1,9 @@
 """The definitions of MCP tools as they were first seen, and the changes to them that wait to be accepted."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from callgate.ledger.rows import Row
+from callgate.ledger.rows import PinRow
 from callgate.ledger.sql import Statement, Transaction, insert, update
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class PinRow(Row):
-    table = "callgate_pins"
-    key = ("server", "tool")
-
-    server: str
-    tool: str
-    pinned: str
-    changed: str | None = None
-    """The definition that a gate has seen in its place, and holds back."""
 
 
 def pins_of(tx: Transaction, server: str) -> list[PinRow]:

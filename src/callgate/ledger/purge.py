@@ -9,13 +9,13 @@ from callgate.jsontext import dumps
 from callgate.ledger.audit import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
-from callgate.ledger.queries import where
+from callgate.ledger.queries import HERE, where
 from callgate.ledger.rows import RunRow
 from callgate.ledger.sql import Transaction
 from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
-_PREFIXES = "WHERE tenant = ? AND conversation = ? AND role = 'prefix' AND items IS NOT NULL"
+_PREFIXES = f"WHERE {HERE} AND role = 'prefix' AND items IS NOT NULL"
 # A fingerprint would let someone find a short argument, such as a PIN, again by guessing.
 _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "

@@ -222,3 +222,15 @@ class BreakerRow(Row):
     """Outages in a row."""
     open_until: float
     """0 while it is closed."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class PinRow(Row):
+    table = "callgate_pins"
+    key = ("server", "tool")
+
+    server: str
+    tool: str
+    pinned: str
+    changed: str | None = None
+    """The definition that a gate has seen in its place, and holds back."""

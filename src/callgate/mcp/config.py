@@ -16,7 +16,7 @@ from callgate.mcp.entry import Command, Endpoint, Entry
 from callgate.mcp.files import read_json
 from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
 from callgate.policy.entries import one_of
-from callgate.textfile import read_text
+from callgate.textfile import MAX_BYTES, read_text
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
 from callgate.urls import split_http_url
@@ -31,14 +31,14 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*)(\}?)")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 _LONGEST_SECONDS = 3600
-_MAX_BYTES, _MAX_ENV_BYTES = 2_000_000, 50_000
+_MAX_ENV_BYTES = 50_000
 _MAX_SERVERS, _MAX_SETTINGS, _MAX_PATTERN = 200, 10_000, 200
 
 
 def read_config(source: Source) -> list[Entry]:
     """Return the entries that are switched on."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
-    document = source if path is None else read_json(path, "MCP configuration", _MAX_BYTES)
+    document = source if path is None else read_json(path, "MCP configuration", MAX_BYTES)
     where = str(path or "The MCP configuration")
     entries = []
     for name, given in _section(document, where).items():

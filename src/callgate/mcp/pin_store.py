@@ -14,7 +14,8 @@ from pathlib import Path
 from callgate.errors import ConfigError, LedgerError
 from callgate.forks import PerProcess
 from callgate.ledger import Ledger
-from callgate.ledger.pins import PinRow, add_pins, pins_of, record_changes
+from callgate.ledger.pins import add_pins, pins_of, record_changes
+from callgate.ledger.rows import PinRow
 from callgate.mcp.entry import Entry
 from callgate.mcp.lockfile import Lock, read_lock, stamp_of, turn_to_write, write_lock
 from callgate.mcp.pins import Definition, ServerPins, differs

@@ -88,10 +88,7 @@ class RemoteTool(Tool):
 
 def argument_names(definition: Definition) -> set[str]:
     """Return the names of a tool's properties, at any depth."""
-    schema = definition["inputSchema"]
-    return {
-        name for node in schema_walk.descendants(schema, schema) for name in schema_walk.members(node, "properties")
-    }
+    return {name for name, _ in schema_walk.all_properties(definition["inputSchema"])}
 
 
 def _believed(definition: Definition) -> dict[str, Any]:

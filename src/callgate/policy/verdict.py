@@ -8,7 +8,7 @@ from pydantic import Field
 
 from callgate.jsontext import dumps, loads
 from callgate.policy.entries import Action, Rule
-from callgate.spelling import plain_spelling
+from callgate.spelling import is_same_person
 from callgate.user import APPROVER, User
 
 
@@ -59,7 +59,7 @@ def objection(asks: Sequence[Ask], approver: User, requester: str, *, resolves: 
 
     With `resolves`, the answer is what became of an unknown call, which its user can't know without a role.
     """
-    is_requester = plain_spelling(approver.id) == plain_spelling(requester)
+    is_requester = is_same_person(approver.id, requester)
     if is_requester and not (asks and all(ask.self_approval for ask in asks)):
         return f"{approver.id!r} caused this call, so someone else must answer for it."
     for ask in asks or [_NEVER_ASKED]:

@@ -55,6 +55,12 @@ def properties(node: Any, root: Json, *, certain: bool = False) -> Json:
     return found
 
 
+def all_properties(root: Json) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the schema of each property, at any depth. A name can come more than once."""
+    for node in descendants(root, root):
+        yield from members(node, "properties").items()
+
+
 def types(node: Any, root: Json) -> set[str]:
     """Return the JSON types that `node` or one of its branches names."""
     found: set[str] = set()

@@ -24,11 +24,7 @@ class Secrets(NamedTuple):
     @classmethod
     def of(cls, schema: schema_walk.Json, mask: Mapping[str, bool]) -> "Secrets":
         """Collect the properties that a schema marks as `writeOnly`, and what a tool's option `mask` says."""
-        named = [
-            pair
-            for node in schema_walk.descendants(schema, schema)
-            for pair in schema_walk.members(node, "properties").items()
-        ]
+        named = list(schema_walk.all_properties(schema))
         for name in mask.keys() - (known := dict(named)) if named else ():
             raise ConfigError(f"mask names no argument {name!r}.{did_you_mean(name, known)}")
         write_only = {
