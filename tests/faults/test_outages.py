@@ -99,6 +99,15 @@ def locked(url):
             yield
 
 
+def outlast_blocked_changes(url):
+    """A busy server can give up after its client does. Unlocking before then would let the change through."""
+    if url.startswith("postgres"):
+        waiters = "SELECT virtualtransaction FROM pg_locks WHERE relation = 'callgate_events'::regclass AND NOT granted"
+        with psycopg.connect(url, autocommit=True) as db:
+            blocked = set(db.execute(waiters))
+            wait_for(lambda: blocked.isdisjoint(db.execute(waiters)))
+
+
 def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, monkeypatch):
     if not LONG:
         monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 0.3)
@@ -112,6 +121,7 @@ def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, monkeypatch):
         with pytest.raises(LedgerError, match="lock"):
             shop.advance(gate, 0)
         shop.after = lambda name: None
+        outlast_blocked_changes(shop.ledger)
         lock.__exit__(None, None, None)
         wait_for(lambda: gate.get_run_sync("order0").calls[2].state == "done")
         shop.finish(gate, 0)
