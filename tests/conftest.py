@@ -16,9 +16,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
-    # The longest test goes first, or the other workers would end long before it.
-    items.sort(key=lambda item: "test_real_model" not in item.nodeid)
+def pytest_collection_finish():
     gc.freeze()  # What is imported stays, so no collection or forked child need walk it.
 
 

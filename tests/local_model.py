@@ -1,4 +1,4 @@
-"""A real llama.cpp server with a small model, as scripts/local_model/prepare.sh leaves it."""
+"""A real llama.cpp server with GPT-2, as scripts/local_model/prepare.sh leaves it."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from servers import CACHE, missing
 
-NAME = "smollm2"
+NAME = "gpt2"
 SCRIPTS = Path(__file__).parents[1] / "scripts" / "local_model"
 
 
@@ -21,12 +21,12 @@ SCRIPTS = Path(__file__).parents[1] / "scripts" / "local_model"
 def local_model():
     """Yields the base URL, ending in /v1, which serves for all three formats."""
     installed = shutil.which("llama-server") or (CACHE / "llama/bin/llama-server").exists()
-    if not (installed and (CACHE / "model.gguf").exists()):
-        missing("The local model (scripts/local_model/prepare.sh)")
+    if not (installed and (CACHE / f"{NAME}.gguf").exists()):
+        missing(f"The local model (LOCAL_MODEL={NAME} scripts/local_model/prepare.sh)")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:
-        environment = {**os.environ, "CALLGATE_TEST_CACHE": str(CACHE)}
+        environment = {**os.environ, "CALLGATE_TEST_CACHE": str(CACHE), "LOCAL_MODEL": NAME}
         # Its threads wait for each other at every layer, which is very slow while other tests have the cores.
         command = [SCRIPTS / "serve.sh", str(port), "--threads", "1"]
         server = subprocess.Popen(command, stdout=log, stderr=log, env=environment)

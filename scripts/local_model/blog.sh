@@ -5,6 +5,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 python=$here/../../.venv/bin/python
 [ -x "$python" ] || python=$(command -v python3)
 message=${1:-Show me post 7.}
+model=${LOCAL_MODEL:-smollm2}
 
 "$here/prepare.sh"
 
@@ -16,7 +17,7 @@ trap 'kill "$server" 2>/dev/null || true; wait "$server" 2>/dev/null || true; rm
 trap 'exit 130' INT TERM HUP
 cd "$work"
 
-echo "Starting llama.cpp with SmolLM2-360M on port $port."
+echo "Starting llama.cpp with $model on port $port."
 ready="import http.client as h; c = h.HTTPConnection('127.0.0.1', $port, timeout=2)
 c.request('GET', '/health'); exit(c.getresponse().status != 200)"
 tries=0
@@ -32,7 +33,7 @@ done
 
 # Your own key and ledger have no part in this.
 unset OPENAI_API_KEY CALLGATE_LEDGER
-export OPENAI_BASE_URL="http://127.0.0.1:$port/v1" CALLGATE_MODEL=chat:smollm2
+export OPENAI_BASE_URL="http://127.0.0.1:$port/v1" CALLGATE_MODEL="chat:$model"
 status=0
 printf '\n$ callgate run blog "%s"\n' "$message"
 "$python" -m callgate run --run-id first blog -- "$message" || status=$?

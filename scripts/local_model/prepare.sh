@@ -1,8 +1,9 @@
 #!/bin/sh
-# Fetches llama.cpp and a small model for the tests that need a real server. Safe to run again.
+# Fetches llama.cpp and the small model that LOCAL_MODEL names: smollm2, or gpt2 for the tests. Safe to run again.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${CALLGATE_TEST_CACHE:-$HOME/.cache/callgate-test}
+model=${LOCAL_MODEL:-smollm2}
 mkdir -p "$cache"
 
 if ! command -v llama-server >/dev/null && [ ! -x "$cache/llama/bin/llama-server" ]; then
@@ -13,16 +14,16 @@ if ! command -v llama-server >/dev/null && [ ! -x "$cache/llama/bin/llama-server
     micromamba create -q -y -p "$cache/llama" -c conda-forge 'llama.cpp=*=cpu*'
 fi
 
-if [ ! -f "$cache/model.gguf" ]; then
+if [ ! -f "$cache/$model.gguf" ]; then
     # Built aside and then moved, so that an interrupted run leaves no half of a model.
     work=$(mktemp -d "$cache/convert.XXXXXX")
     trap 'rm -rf "$work"' EXIT
     if command -v uv >/dev/null; then
-        uv run -q --no-project --with gguf --with huggingface-hub python "$here/to_gguf.py" "$work/model.gguf"
+        uv run -q --no-project --with gguf --with huggingface-hub python "$here/to_gguf.py" "$model" "$work/model.gguf"
     else
         python3 -m venv "$work/venv"
         "$work/venv/bin/pip" install -q gguf huggingface-hub
-        "$work/venv/bin/python" "$here/to_gguf.py" "$work/model.gguf"
+        "$work/venv/bin/python" "$here/to_gguf.py" "$model" "$work/model.gguf"
     fi
-    mv "$work/model.gguf" "$cache/model.gguf"
+    mv "$work/model.gguf" "$cache/$model.gguf"
 fi

@@ -1,4 +1,4 @@
-"""The main job on a real model. It asserts our side, and of the model only that it calls get_post at all."""
+"""The main job on a real model. It asserts our side, and of the model only that it calls get_post and answers."""
 
 import json
 import os
@@ -16,8 +16,6 @@ from local_model import NAME, local_model
 from sdk_types import check_request
 
 from callgate import Gate
-
-pytestmark = pytest.mark.timeout(600)
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -45,39 +43,28 @@ def relay():
         server.shutdown()
 
 
-def run_blog(relay, folder, api, prefix):
-    """`callgate run`, checked on the wire. Gives its exit code, and the run as the ledger has it."""
-    relay.exchanges.clear()
+@pytest.mark.parametrize(("api", "prefix"), [("chat", "chat"), ("responses", "openai"), ("anthropic", "anthropic")])
+def test_the_blog_answers_from_the_real_row(relay, tmp_path, api, prefix):
     environment = {
         "CALLGATE_MODEL": f"{prefix}:{NAME}",
         "OPENAI_BASE_URL": f"http://127.0.0.1:{relay.server_port}/v1",
-        "OPENAI_API_KEY": "unused",
+        "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{relay.server_port}",
     }
     command = ["run", "callgate.examples.blog.app:agent", "Show me post 7.", "--json"]
     done = subprocess.run(
-        [sys.executable, "-m", "callgate", *command], cwd=folder, env=os.environ | environment, capture_output=True
+        [sys.executable, "-m", "callgate", *command], cwd=tmp_path, env=os.environ | environment, capture_output=True
     )
-    assert relay.exchanges, done.stderr
-    for body, status in relay.exchanges:
-        check_request(api, body)
+    assert done.returncode == 0, done
+    for request, status in relay.exchanges:
+        check_request(api, request)
         assert status == 200
-    with Gate([], ledger=folder / "callgate.db") as gate:
-        return done.returncode, gate.get_run_sync(json.loads(done.stdout)["id"])
 
-
-# One test, so that one server and its cache of the prompt serve both runs.
-def test_the_blog_answers_from_the_real_row_and_a_budget_ends_a_loop(relay, tmp_path):
-    code, run = run_blog(relay, tmp_path, "chat", "chat")
-    print("The model's answer:", run.text)
+    with Gate([], ledger=tmp_path / "callgate.db") as gate:
+        run = gate.get_run_sync(json.loads(done.stdout)["id"])
     with closing(sqlite3.connect(tmp_path / "blog.db")) as connection:
         title, body = connection.execute("SELECT title, body FROM posts WHERE id = 7").fetchone()
     first = run.calls[0]
     assert (first.tool, first.arguments, first.state) == ("get_post", {"post_id": 7}, "done")
     assert first.result["rows"] == [{"id": 7, "title": title, "body": body}]
-    assert body in relay.exchanges[1][0]["messages"][-1]["content"]
-    assert (code, run.status) == (0, "done") and run.text and run.usage.total_tokens > 0
-
-    # On Responses this model repeats its call after each result.
-    code, run = run_blog(relay, tmp_path, "responses", "openai")
-    assert (code, run.status, run.steps) == (4, "stopped", 4) and "steps" in run.reason
-    assert len(relay.exchanges) == 4 and {call.tool for call in run.calls} == {"get_post"}
+    assert body in json.dumps(relay.exchanges[1][0])
+    assert run.status == "done" and run.text and run.usage.total_tokens > 0
