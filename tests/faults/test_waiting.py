@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from faults.shop import PATIENCE, wait_for
@@ -13,6 +14,7 @@ from servers import FaultyNetwork
 from callgate import Gate, LedgerError, User, allow, limit, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Ledger, leases
+from callgate.ledger.jobs import Job
 
 POLICY = [allow("*"), limit("*", 10_000, window="1h")]
 
@@ -127,12 +129,26 @@ async def test_a_user_whose_lock_is_held_fails_in_time_while_others_go_on(postgr
     assert {type(error) for error in stuck.result()} == {LedgerError}
 
 
-async def test_a_queue_that_moves_may_be_longer_than_the_time_limit(gates, time_limit):
-    ledger = runtime_of(gates([])).ledger
-    time_limit(1)
-    await asyncio.gather(
-        *(ledger.write(lambda tx: time.sleep(0.005), durable=True, user=("", "u")) for _ in range(300))
-    )
+@pytest.mark.parametrize(("seconds_a_job", "are_all_served"), [(5, True), (50, False)])
+def test_a_queue_may_be_longer_than_the_time_limit_if_it_moves(gates, monkeypatch, seconds_a_job, are_all_served):
+    """The clock moves only when a job runs, so the speed of the machine plays no part."""
+
+    def work(tx):
+        are_queued.wait()
+        clock.now += seconds_a_job
+        for job in jobs:
+            job.is_wanted()  # Each caller looks at its deadline, as it does while it waits.
+
+    database, are_queued = runtime_of(gates([])).ledger.database, threading.Event()
+    clock = SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now)
+    monkeypatch.setattr("callgate.ledger.jobs.time", clock)
+    monkeypatch.setattr("callgate.ledger.workers.time", clock)
+    jobs = [Job(work, 100, "Too late.", durable=True, user=("", "u")) for _ in range(200)]
+    for job in jobs:
+        database.submit(job)
+    are_queued.set()
+    errors = {str(error) for job in jobs if (error := job.future.exception(PATIENCE))}
+    assert errors == (set() if are_all_served else {"Too late."})
 
 
 @pytest.mark.parametrize("method", [Ledger.read_blocking, Ledger.write_blocking])

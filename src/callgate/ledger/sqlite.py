@@ -74,7 +74,10 @@ class SQLite:
         self._readers = threading.Semaphore(_READERS)  # A fork takes them all.
 
     def time_out_message(self, seconds: float) -> str:
-        return f"The ledger {self.name} was locked for {seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]}"
+        return (
+            f"The ledger {self.name} was locked for {seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]} "
+            "If no other process uses it, look for a stalled disk or a long transaction in this one."
+        )
 
     def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
         # A commit that isn't synced costs less than the hop to a thread would.
@@ -136,7 +139,9 @@ class SQLite:
                     jobs = [job for job in jobs if job.begin_commit()]
                     for job in jobs:
                         job.allow(math.inf)  # It has the lock, so there is no more waiting to limit.
-                    outcomes = [self._run_in_savepoint(connection, job) for job in jobs]
+                    for job in jobs:
+                        outcomes.append(self._run_in_savepoint(connection, job))
+                        self._writing.note_progress(job)
                     connection.execute("COMMIT")
                 self._commits += 1
         except BaseException as error:

@@ -40,9 +40,17 @@ class _Standstill:
         if self._since is None:
             self._since = time.monotonic()
 
+    def take_back(self, job: Job) -> None:
+        """Take the time that a healthy transaction may need off the current lap, since `job` has run."""
+        if self._since is not None:
+            self._since = min(self._since + job.limit / 10, time.monotonic())
+
     def stop(self, jobs: list[Job]) -> None:
-        """Stop as jobs end. For each that was served, take back the time that a healthy transaction may need."""
-        self._seconds += max(0, self._lap() - sum(job.limit / 10 for job in jobs if job.was_served))
+        """Stop as jobs end, taking back the time of those that were served."""
+        for job in jobs:
+            if job.was_served:
+                self.take_back(job)
+        self._seconds += self._lap()
         self._since = None
 
     def counter(self) -> Callable[[], float]:
@@ -99,6 +107,11 @@ class Workers:
             if is_runnable and len(lane.jobs) == 1:
                 self._turns.append(lane)
             self._has_turns.notify(is_runnable)
+
+    def note_progress(self, job: Job) -> None:
+        """Note that one job of a group has run. The queue is moving, although the group has not ended."""
+        with self._lock:
+            self._standstill.take_back(job)
 
     def stop(self) -> None:
         """Finish what is queued, then end the threads. A later job starts new ones."""
