@@ -3,12 +3,15 @@ import os
 import shutil
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from servers import Postgres, missing, temporal
 
 from callgate import Gate
+from callgate.ledger.postgres import _Session
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -62,6 +65,27 @@ def ledger(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/ledger.db"
     return request.getfixturevalue("postgres").new_ledger()
+
+
+@pytest.fixture
+def pass_time(monkeypatch):
+    """Moves the ledger's clock on by some seconds, so that a slow machine can't reach a deadline too early."""
+
+    def move(seconds):
+        nonlocal ahead
+        ahead += seconds
+        monkeypatch.setattr(_Session, "clock", f"({_Session.clock} + {seconds})")
+
+    ahead = 0
+    clock = SimpleNamespace(**vars(time) | {"time": lambda: time.time() + ahead})
+    monkeypatch.setattr("callgate.ledger.sqlite.time", clock)
+    return move
+
+
+@pytest.fixture
+def time_limit(monkeypatch):
+    """Sets how long new transactions may wait. Shorten it only for those that are meant to fail."""
+    return lambda seconds: monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", seconds)
 
 
 def _gates(url):

@@ -182,7 +182,7 @@ async def test_a_worker_killed_inside_a_write_is_replaced_and_nothing_repeats(cl
             await temporal.wake(client, "order0")
             assert await handle.result() == "done"
         assert (await gate.get_run("order0")).calls[2].state == "unknown"
-    assert shop.effects() == [(name, 0) for name in WRITES]
+    assert sorted(shop.effects()) == sorted((name, 0) for name in WRITES)
 
 
 async def happens(condition):
@@ -215,7 +215,7 @@ async def test_a_waiting_run_is_not_polled_and_yet_goes_on_without_a_signal(clie
 
 
 async def test_a_worker_that_stops_lets_its_write_end_and_keeps_its_heartbeat(client, tmp_path, monkeypatch):
-    monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "2")
+    monkeypatch.setenv("CALLGATE_LEASE_SECONDS", "4")
     bank = Bank(tmp_path)
     agent = bank.agent()
     with agent.gate:

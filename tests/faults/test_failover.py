@@ -73,20 +73,19 @@ def test_a_commit_that_was_not_answered_is_looked_up(network, gate_on, paid, fau
         assert outcomes(gate) == ["running", "done"]
 
 
-def test_a_commit_that_meets_silence_is_looked_up_within_the_limit(network, gate_on, paid, monkeypatch):
+def test_a_commit_that_meets_silence_is_looked_up_within_the_limit(network, gate_on, paid):
     with gate_on(network.url) as gate:
-        monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 2)
         network.at_commits = [never_answer]
         assert (pay(gate).state, paid) == ("done", [1])
 
 
-def test_a_commit_that_cannot_be_looked_up_starts_nothing(network, gate_on, paid, monkeypatch):
+def test_a_commit_that_cannot_be_looked_up_starts_nothing(network, gate_on, paid, time_limit):
     def lose_everything(*exchange):
         network.is_silent = True
         lose_answer(*exchange)
 
     with gate_on(network.url) as gate:
-        monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 1)
+        time_limit(4)
         network.at_commits = [lose_everything]
         with pytest.raises(LedgerError, match="not known whether the last change was stored"):
             pay(gate)
@@ -94,9 +93,9 @@ def test_a_commit_that_cannot_be_looked_up_starts_nothing(network, gate_on, paid
 
 
 def test_after_a_crash_another_transaction_with_the_same_id_does_not_pass_for_ours(
-    postgres, network, gate_on, paid, monkeypatch
+    postgres, network, gate_on, paid, time_limit
 ):
-    monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 120.0)  # A busy machine is slow to restart a server.
+    time_limit(120)  # A busy machine is slow to restart a server.
 
     def crash(*exchange):
         ((ours,),) = postgres.execute("SELECT max(backend_xid::text::bigint) FROM pg_stat_activity")

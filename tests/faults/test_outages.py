@@ -108,20 +108,25 @@ def outlast_blocked_changes(url):
             wait_for(lambda: blocked.isdisjoint(db.execute(waiters)))
 
 
-def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, monkeypatch):
-    if not LONG:
-        monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 0.3)
+def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, time_limit):
+    @contextmanager
+    def outage():
+        with locked(shop.ledger):
+            time_limit(10 if LONG else 0.3)
+            yield
+            outlast_blocked_changes(shop.ledger)
+            time_limit(10)
+
     with shop.gate(LEASE) as gate:
-        with locked(shop.ledger), pytest.raises(LedgerError, match="lock"):
+        with outage(), pytest.raises(LedgerError, match="lock"):
             gate.call_sync("reserve", {"order": 0}, user="u")
         assert shop.effects() == []
 
-        lock = locked(shop.ledger)
+        lock = outage()
         shop.after = lambda name: lock.__enter__()
         with pytest.raises(LedgerError, match="lock"):
             shop.advance(gate, 0)
         shop.after = lambda name: None
-        outlast_blocked_changes(shop.ledger)
         lock.__exit__(None, None, None)
         wait_for(lambda: gate.get_run_sync("order0").calls[2].state == "done")
         shop.finish(gate, 0)

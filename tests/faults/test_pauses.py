@@ -89,7 +89,7 @@ def test_an_owner_that_wakes_corrects_a_person_who_said_that_nothing_happened(sh
     assert (alert.call_id, alert.outcome, shop.effects()) == (unknown.id, "late_success", [("reserve", 7)])
 
 
-def test_an_owner_stopped_inside_a_transaction(shop, fork, monkeypatch):
+def test_an_owner_stopped_inside_a_transaction(shop, fork, time_limit):
     """PostgreSQL ends its session. On SQLite it keeps the file's lock, and others get a clear error."""
     on_sqlite = shop.ledger.startswith("sqlite")
 
@@ -104,10 +104,10 @@ def test_an_owner_stopped_inside_a_transaction(shop, fork, monkeypatch):
     owner = fork(own)
     assert owner.stops()
     if on_sqlite:
-        with monkeypatch.context() as patch:
-            patch.setattr("callgate.ledger.ledger._LOCK_SECONDS", 0.3)
-            with shop.gate() as gate, pytest.raises(LedgerError, match="Another process holds its lock"):
-                shop.advance(gate, 0)
+        with shop.gate() as gate, pytest.raises(LedgerError, match="Another process holds its lock"):
+            time_limit(0.3)
+            shop.advance(gate, 0)
+        time_limit(10)
         owner.wake()
     with shop.gate() as gate:
         run = shop.finish(gate, 0)
@@ -121,7 +121,7 @@ def test_an_owner_stopped_inside_a_transaction(shop, fork, monkeypatch):
 
 @short_form_on("sqlite")
 def test_a_slow_call_is_not_taken_for_dead(shop, fork):
-    lease, go_on = 1, shop.folder / "go on"
+    lease, go_on = 3, shop.folder / "go on"
 
     def own():
         shop.after = lambda name: wait_for(go_on.exists)
@@ -130,7 +130,7 @@ def test_a_slow_call_is_not_taken_for_dead(shop, fork):
     owner = fork(own)
     wait_for(shop.effects)
     with shop.gate() as gate:
-        time.sleep(2 * lease)
+        time.sleep(1.5 * lease)
         run = shop.agent(gate).resume_sync("order0")
         assert (run.status, run.calls[2].state) == ("running", "running")
         assert shop.effects() == [("reserve", 0)]

@@ -31,11 +31,6 @@ async def pay(order: int) -> bool:
     return True
 
 
-@pytest.fixture
-def time_limit(monkeypatch):
-    return lambda seconds: monkeypatch.setattr("callgate.ledger.ledger._LOCK_SECONDS", seconds)
-
-
 @pytest.fixture(params=["locked sqlite", "locked postgres", "silent postgres"])
 def outage(request, tmp_path):
     """A gate, and a block within which its ledger gives no answer."""
@@ -119,6 +114,8 @@ async def test_a_user_whose_lock_is_held_fails_in_time_while_others_go_on(postgr
         time_limit(1)
         calls = [gate.call("look", {"order": order}, user="stuck") for order in range(200)]
         stuck = asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.sleep(0.1)
+        time_limit(10)
         try:
             async with asyncio.timeout(PATIENCE):
                 while not stuck.done():
@@ -154,8 +151,8 @@ def test_a_queue_may_be_longer_than_the_time_limit_if_it_moves(gates, monkeypatc
 @pytest.mark.parametrize("method", [Ledger.read_blocking, Ledger.write_blocking])
 def test_a_statement_that_the_server_is_at_work_on_is_not_cut_off(postgres, time_limit, method):
     with Gate([], ledger=postgres.new_ledger()) as gate:
-        time_limit(1)
-        assert method(runtime_of(gate).ledger, lambda tx: tx.value("SELECT 7 FROM pg_sleep(1.2)")) == 7
+        time_limit(5)
+        assert method(runtime_of(gate).ledger, lambda tx: tx.value("SELECT 7 FROM pg_sleep(5.2)")) == 7
 
 
 def test_long_work_ends_when_its_server_goes_silent(postgres, time_limit):

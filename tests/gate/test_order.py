@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import time
 from itertools import count
 
 import pytest
@@ -85,17 +84,13 @@ def test_a_limit_counts_the_earlier_writes_of_the_reply_and_not_one_that_failed(
 
 
 @pytest.mark.parametrize("end", ["rejected", "expired", "denied"])
-def test_a_write_behind_one_that_was_not_approved_is_skipped(gates, bank, door, end):
+def test_a_write_behind_one_that_was_not_approved_is_skipped(gates, bank, door, pass_time, end):
     is_frozen = []
-    policy = [
-        allow("*"),
-        ask("pay", expires=0.2 if end == "expired" else "1h"),
-        deny("pay", lambda *_: bool(is_frozen)),
-    ]
+    policy = [allow("*"), ask("pay", expires="1h"), deny("pay", lambda *_: bool(is_frozen))]
     send = door(gate := gates(bank.tools, policy), PAY, MARK, ("mark_paid", {"invoice": 2}))
     (waiting,) = send().waiting
     if end == "expired":
-        time.sleep(0.25)
+        pass_time(3600)
     else:
         (gate.reject_sync if end == "rejected" else gate.approve_sync)(waiting.id, by=APPROVER)
         is_frozen.append(True)
@@ -142,8 +137,8 @@ def test_a_queued_write_that_is_asked_for_alone_keeps_its_place(gates, bank):
 
 
 @pytest.mark.parametrize("end", ["rejected", "expired", "run elsewhere"])
-def test_a_queued_write_that_nobody_comes_back_to_ends_and_can_be_purged(gates, bank, end):
-    gate = gates(bank.tools, [allow("*"), ask("pay", expires="1h" if end == "rejected" else 1)])
+def test_a_queued_write_that_nobody_comes_back_to_ends_and_can_be_purged(gates, bank, pass_time, end):
+    gate = gates(bank.tools, [allow("*"), ask("pay", expires="1h")])
     pay, mark = gate.handle_sync(reply(PAY, MARK), user="u", conversation="c").calls
     if end == "rejected":
         gate.reject_sync(pay.id, by=APPROVER)
@@ -151,7 +146,7 @@ def test_a_queued_write_that_nobody_comes_back_to_ends_and_can_be_purged(gates, 
         if end == "run elsewhere":
             gate.approve_sync(pay.id, by=APPROVER)
             assert gate.call_sync(*PAY, user="u", conversation="c").state == "done"
-        time.sleep(1.05)
+        pass_time(3600)
         gate.recover_sync()
     assert gate.get_call_sync(mark.id).state == "skipped"
     assert purge(runtime_of(gate).ledger, user="u").kept == 0

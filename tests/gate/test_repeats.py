@@ -12,7 +12,6 @@ from pydantic import BaseModel, Field
 from callgate import ConfigError, Gate, LedgerError, Tool, User, allow, tool
 from callgate.gate.catalogue import Toolset
 from callgate.gate.gate import runtime_of
-from callgate.ledger import ledger as ledger_module
 from callgate.ledger.purge import purge
 
 ANYTHING = [allow("*")]
@@ -221,14 +220,14 @@ def test_a_purge_leaves_no_digest_of_the_arguments_and_no_write_runs_again(gates
     assert [invoice(gate, "INV-7").state, invoice(gate, "inv-7").state] == ["repeat", "waiting"]
 
 
-def test_a_ledger_that_is_locked_as_a_write_ends_gives_an_error_that_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger_module, "_LOCK_SECONDS", 0.3)
+def test_a_ledger_that_is_locked_as_a_write_ends_gives_an_error_that_says_so(tmp_path, time_limit):
     path = tmp_path / "ledger.db"
 
     @tool
     def pay(cents: int) -> bool:
         """Pay."""
         other.execute("BEGIN IMMEDIATE")
+        time_limit(0.3)
         return True
 
     with Gate([pay], ANYTHING, path) as gate, closing(sqlite3.connect(path, check_same_thread=False)) as other:
@@ -236,6 +235,7 @@ def test_a_ledger_that_is_locked_as_a_write_ends_gives_an_error_that_says_so(tmp
             gate.call_sync("pay", {"cents": 5}, user="u")
         (call_id,) = raised.value.calls
         assert call_id in str(raised.value) and "Try again" not in str(raised.value)
+        time_limit(10)
         other.rollback()
         until(lambda: gate.get_call_sync(call_id).state == "done")
         assert gate.call_sync("pay", {"cents": 5}, user="u").repeats == call_id

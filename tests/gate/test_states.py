@@ -1,7 +1,6 @@
 """Promise 4 inside one process: unknown calls, repeats, keys, verify, retries and the breaker."""
 
 import threading
-import time
 
 import pytest
 from gate.rig import until
@@ -179,15 +178,15 @@ def test_only_reads_and_idempotent_writes_are_tried_again(sqlite_gates, options,
     assert (call.state, service.keys) == (state, [call.id] * attempts)
 
 
-def test_the_breaker_is_shared_trips_on_outages_alone_and_probes(gates):
+def test_the_breaker_is_shared_trips_on_outages_alone_and_probes(gates, pass_time):
     service, go = Service(), threading.Event()
-    policy = [*ANYTHING, settings(breaker_failures=2, breaker_cooldown=1.5), limit("*", 999, window="1m")]
+    policy = [*ANYTHING, settings(breaker_failures=2, breaker_cooldown=600), limit("*", 999, window="1m")]
     one, other = gates([tool(service.act)], policy), gates([tool(service.act)], policy)
     users = (f"u{n}" for n in range(999))
     service.plan = [ToolError(), ToolError(), KeyError(), KeyError(), OSError(), None, OSError(), TimeoutError()]
     assert "skipped" not in [act(one, next(users)).state for _ in range(8)]
     assert [act(other, "x").state, act(other, User("x", tenant="t")).state] == ["skipped", "done"]
-    time.sleep(1.5)
+    pass_time(600)
     service.plan = [go]
     probe = threading.Thread(target=act, args=[one, "prober"])
     probe.start()

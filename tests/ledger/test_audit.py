@@ -4,7 +4,6 @@ import csv
 import json
 import logging
 import stat
-import time
 
 import pytest
 from people import APPROVER
@@ -196,12 +195,12 @@ def test_old_faults_leave_the_window(sqlite_gates):
     assert alerts == [] and gate.call_sync("nope", {}, user="u") and len(alerts) == 1
 
 
-def test_an_alert_can_block_its_user_for_a_time(gates):
-    gate = gates([echo], [settings(block_after_alert="2s")])
+def test_an_alert_can_block_its_user_for_a_time(gates, pass_time):
+    gate = gates([echo], [settings(block_after_alert="1h")])
     for _ in range(11):
         gate.call_sync("nope", {}, user="u")
     assert [gate.call_sync("echo", {}, user=user).state for user in "uv"] == ["denied", "done"]
-    time.sleep(2)
+    pass_time(3600)
     assert gate.call_sync("echo", {}, user="u").state == "done"
 
 

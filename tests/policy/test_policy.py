@@ -1,7 +1,6 @@
 """Promises 2, 3 and 6: rules, limits, approvals and untrusted text."""
 
 import itertools
-import time
 from typing import Literal
 
 import pytest
@@ -209,12 +208,13 @@ def test_only_a_count_with_a_window_replaces_the_default_limit(own, last):
     assert (calls[-1].rule, [each.state for each in calls].count("done")) == (last, 61 if last == "own" else 60)
 
 
-def test_a_window_slides(gates):
-    gate = gates(TOOLS, [allow("*"), limit("refund", 1, window="2s")])
-    first = send(gate, 1)
-    while (later := send(gate, 2)).state == "denied":
-        time.sleep(0.25)
-    assert (later.created_at - first.created_at).total_seconds() >= 1.99
+def test_a_window_slides(gates, pass_time):
+    gate = gates(TOOLS, [allow("*"), limit("refund", 1, window="1h")])
+    assert send(gate, 1).state == "done"
+    pass_time(3540)
+    assert send(gate, 2).state == "denied"
+    pass_time(60)
+    assert send(gate, 2).state == "done"
 
 
 def test_a_sum_is_exact_counts_the_past_and_takes_no_negative_amount(gates):
@@ -261,11 +261,11 @@ def test_self_approval_needs_every_rule_to_say_so(sqlite_gates):
         gate.approve_sync(send(gate, 2).id, by="u")
 
 
-def test_an_approval_expires_answered_or_not(gates):
-    gate = gates(TOOLS, [ask("refund", expires=1.5)])
+def test_an_approval_expires_answered_or_not(gates, pass_time):
+    gate = gates(TOOLS, [ask("refund", expires="1h")])
     approved = gate.approve_sync(send(gate, 1).id, by=LEAD)
     unanswered = send(gate, 2)
-    time.sleep(1.5)
+    pass_time(3600)
     with pytest.raises(Conflict, match="expired"):
         gate.approve_sync(unanswered.id, by=LEAD)
     assert send(gate, 1).state == "waiting"

@@ -14,7 +14,7 @@ from service.rig import client, in_thread, new_key, until
 from callgate import Agent, Context, User, allow, ask, tool
 from callgate.gate import recovery
 from callgate.gate.gate import runtime_of
-from callgate.ledger import ledger, queries, sqlite
+from callgate.ledger import queries, sqlite
 from callgate.service import create_app
 from callgate.testing import ScriptedModel, call
 
@@ -120,15 +120,15 @@ def test_the_service_asks_less_and_less_often_about_a_call_that_stays_unknown(sq
 
 @pytest.mark.parametrize("door", ["call", "run", "stream"])
 def test_a_ledger_that_fails_after_a_write_names_the_call_and_advises_no_retry(
-    sqlite_gates, tmp_path, monkeypatch, door
+    sqlite_gates, tmp_path, time_limit, door
 ):
-    monkeypatch.setattr(ledger, "_LOCK_SECONDS", 0.2)
     ran = []
 
     @tool(effect="write", trusted=True)
     def pay(ctx: Context) -> bool:
         """Pay, while another program takes the ledger's lock."""
         other.execute("BEGIN IMMEDIATE")
+        time_limit(0.2)
         ran.append(ctx.call_id)
         return True
 
@@ -143,6 +143,7 @@ def test_a_ledger_that_fails_after_a_write_names_the_call_and_advises_no_retry(
         said = json.loads(response.text.strip().rpartition("data: ")[2])
         assert (said["status"], said["calls"]) == (500, ran)
         assert f"{ran[0]} ran" in said["detail"] and "again" not in said["detail"] and "ledger.db" not in response.text
+        time_limit(10)
         other.execute("ROLLBACK")
         until(lambda: app.get(f"/v1/calls/{ran[0]}").json()["state"] == "done")
         assert said["run_id"] == (None if door == "call" else gate.get_call_sync(ran[0]).run_id)
