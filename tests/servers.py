@@ -34,19 +34,20 @@ def shared(path):
 def temporal(folder):
     """Temporal's development server. Gives its address."""
     program = shutil.which("temporal") or shutil.which(CACHE / "temporal/bin/temporal") or missing("Temporal's CLI")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            # The port opens before the namespace is there.
-            count = [program, "workflow", "count", "--address", f"127.0.0.1:{port}"]
-            while subprocess.run(count, capture_output=True).returncode:
-                assert server.poll() is None, "Temporal's server did not start"
-                time.sleep(0.2)
-            yield count[-1]
-        finally:
-            server.kill()
+    with open(folder / "server.log", "wb") as log:
+        for _ in range(3):  # It exits if it is slow to start, or if another program takes one of its ports first.
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
+            with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log) as server:
+                try:
+                    # It prints its address once it has started. Its port opens before that.
+                    if any(f":{port}".encode() in line for line in server.stdout):
+                        yield f"127.0.0.1:{port}"
+                        return
+                finally:
+                    server.kill()
+    pytest.fail(f"Temporal's server did not start. See {log.name}.")
 
 
 class Postgres:
