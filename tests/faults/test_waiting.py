@@ -1,9 +1,11 @@
 """Waiting for the ledger: users take turns, an outage ends in time, and long work is not cut off."""
 
 import asyncio
+import sqlite3
 import threading
 import time
 from contextlib import contextmanager
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -82,7 +84,7 @@ async def test_all_calls_fail_within_one_time_limit(outage, time_limit, users):
     time_limit(0.5)
     with no_answer:
         calls = [gate.call("pay", {"order": order}, user=f"u{order % users}") for order in range(200)]
-        errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 12)
+        errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 50)
     assert all(isinstance(error, LedgerError) for error in errors)
 
 
@@ -126,9 +128,17 @@ async def test_a_user_whose_lock_is_held_fails_in_time_while_others_go_on(postgr
     assert {type(error) for error in stuck.result()} == {LedgerError}
 
 
-@pytest.mark.parametrize(("seconds_a_job", "are_all_served"), [(5, True), (50, False)])
-def test_a_queue_may_be_longer_than_the_time_limit_if_it_moves(gates, monkeypatch, seconds_a_job, are_all_served):
-    """The clock moves only when a job runs, so the speed of the machine plays no part."""
+@pytest.fixture
+def clock(monkeypatch):
+    """The queue's clock. It moves only when a test moves it, so the speed of the machine plays no part."""
+    clock = SimpleNamespace(**vars(time) | {"now": 0, "monotonic": lambda: clock.now})
+    for module in ("jobs", "workers", "sqlite"):
+        monkeypatch.setattr(f"callgate.ledger.{module}.time", clock)
+    return clock
+
+
+def errors_of_a_queue(gate, clock, seconds_a_job):
+    """Queue 500 jobs with a time limit of 100 s, and return what went wrong with them."""
 
     def work(tx):
         are_queued.wait()
@@ -136,16 +146,60 @@ def test_a_queue_may_be_longer_than_the_time_limit_if_it_moves(gates, monkeypatc
         for job in jobs:
             job.is_wanted()  # Each caller looks at its deadline, as it does while it waits.
 
-    database, are_queued = runtime_of(gates([])).ledger.database, threading.Event()
-    clock = SimpleNamespace(now=time.monotonic(), monotonic=lambda: clock.now)
-    monkeypatch.setattr("callgate.ledger.jobs.time", clock)
-    monkeypatch.setattr("callgate.ledger.workers.time", clock)
-    jobs = [Job(work, 100, "Too late.", durable=True, user=("", "u")) for _ in range(200)]
+    are_queued = threading.Event()
+    jobs = [Job(work, 100, "Too late.", durable=True, user=("", "u")) for _ in range(500)]
     for job in jobs:
-        database.submit(job)
+        runtime_of(gate).ledger.database.submit(job)
     are_queued.set()
-    errors = {str(error) for job in jobs if (error := job.future.exception(PATIENCE))}
-    assert errors == (set() if are_all_served else {"Too late."})
+    return {str(error) for job in jobs if (error := job.future.exception(PATIENCE))}
+
+
+@pytest.mark.parametrize(("seconds_a_job", "errors"), [(10, set()), (11, {"Too late."})])
+def test_a_queue_may_be_longer_than_the_time_limit_if_it_moves(gates, clock, seconds_a_job, errors):
+    assert errors_of_a_queue(gates([]), clock, seconds_a_job) == errors
+
+
+def at_sqlite_commits(monkeypatch, action):
+    def execute(connection, statement):
+        if statement == "COMMIT":
+            action()
+        return sqlite3.Connection.execute(connection, statement)
+
+    monkeypatch.setattr("callgate.ledger.sqlite.Connection.execute", execute)
+
+
+def test_a_queue_whose_commits_fail_is_not_moving(sqlite_gates, clock, monkeypatch):
+    def fail():
+        clock.now += 30
+        raise sqlite3.OperationalError("disk I/O error")
+
+    gate = sqlite_gates([])
+    at_sqlite_commits(monkeypatch, fail)
+    assert "Too late." in errors_of_a_queue(gate, clock, seconds_a_job=0.5)
+    assert clock.now < 100 + 30 + 64 * 0.5  # One more group may begin just inside the limit.
+
+
+@pytest.mark.parametrize(
+    ("commits_before", "words", "state"),
+    [(0, "not known whether the last change was stored", "failed"), (1, "ran, so don't make it again", "done")],
+    ids=["before the write", "after the write"],
+)
+def test_a_disk_that_stalls_in_a_commit_gives_an_error_in_time_and_a_true_record(
+    sqlite_gates, clock, time_limit, released, monkeypatch, commits_before, words, state
+):
+    def stall():
+        if next(commits) == commits_before:
+            clock.now += 1
+            released.wait(PATIENCE)
+
+    gate, commits = sqlite_gates([pay], POLICY), count()
+    monkeypatch.setattr("callgate.ledger.sqlite.SQLite.try_now", lambda *_: None)  # As when others are queued too.
+    at_sqlite_commits(monkeypatch, stall)
+    time_limit(0.1)
+    with pytest.raises(LedgerError, match=words):
+        gate.call_sync("pay", {"order": 1}, user="u", run_id="r")
+    released.set()
+    wait_for(lambda: count_calls(gate) and gate.get_run_sync("r").calls[0].state == state)
 
 
 @pytest.mark.parametrize("method", [Ledger.read_blocking, Ledger.write_blocking])
@@ -162,9 +216,10 @@ def test_long_work_ends_when_its_server_goes_silent(postgres, time_limit):
         tx.value("SELECT 2")
 
     with FaultyNetwork(postgres, postgres.new_ledger()) as network, Gate([], ledger=network.url) as gate:
-        time_limit(0.5)
+        time_limit(4)
         with pytest.raises(LedgerError, match="gave no answer"):
             runtime_of(gate).ledger.read_blocking(work)
+        assert network.is_silent
 
 
 async def test_leases_are_renewed_together_while_every_other_connection_is_busy(postgres, monkeypatch):

@@ -43,7 +43,7 @@ class Job:
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def __post_init__(self) -> None:
-        self.deadline = time.monotonic() + self.limit
+        self.restart_limit()
 
     def seconds_left(self) -> float:
         if seconds_queued := self.seconds_queued:
@@ -57,6 +57,9 @@ class Job:
     def allow(self, seconds: float) -> None:
         """Move the deadline, if less than this is left."""
         self.deadline = max(self.deadline, time.monotonic() + seconds)
+
+    def restart_limit(self) -> None:
+        self.deadline = time.monotonic() + self.limit
 
     def is_wanted(self) -> bool:
         """Tell whether to go on with the job. If it is out of time, fail it."""

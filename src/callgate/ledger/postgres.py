@@ -248,7 +248,7 @@ class _Session:
     def _exchange(self, statements: Sequence[Statement]) -> list[Result]:
         job = self._job
         if job.may_be_long and self._identity:
-            job.deadline = time.monotonic() + job.limit
+            job.restart_limit()
             results = exchange(self._connection, statements, job.limit / 2, self._keep_waiting)
             job.allow(math.inf)  # Until the next statement, the time is our own.
             return results

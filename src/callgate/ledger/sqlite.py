@@ -75,8 +75,8 @@ class SQLite:
 
     def time_out_message(self, seconds: float) -> str:
         return (
-            f"The ledger {self.name} was locked for {seconds:g} s. {_ADVICE[sqlite3.SQLITE_BUSY]} "
-            "If no other process uses it, look for a stalled disk or a long transaction in this one."
+            f"The ledger {self.name} was locked or gave no answer for {seconds:g} s. "
+            "Another process holds its lock, its disk has stalled, or this process is in a long transaction."
         )
 
     def try_now(self, work: Callable[[Transaction], Any]) -> tuple[Any] | None:
@@ -137,12 +137,7 @@ class SQLite:
                         self._checkpoint_alone(connection, is_wanted)
                     self._wait_for_lock(lambda: self._begin(connection, any(job.durable for job in jobs)), is_wanted)
                     jobs = [job for job in jobs if job.begin_commit()]
-                    for job in jobs:
-                        job.allow(math.inf)  # It has the lock, so there is no more waiting to limit.
-                    for job in jobs:
-                        outcomes.append(self._run_in_savepoint(connection, job))
-                        self._writing.note_progress(job)
-                    connection.execute("COMMIT")
+                    outcomes = self._run_and_commit(connection, jobs)
                 self._commits += 1
         except BaseException as error:
             outcomes = [error] * len(jobs)
@@ -151,6 +146,20 @@ class SQLite:
                 job.fail(outcome)
             else:
                 job.succeed(*outcome)
+
+    def _run_and_commit(self, connection: Connection, jobs: list[Job]) -> list[Any]:
+        for job in jobs:
+            job.allow(math.inf)  # It has the lock, so until the commit the time is our own.
+        outcomes = []
+        for job in jobs:
+            began = time.monotonic()
+            outcomes.append(self._run_in_savepoint(connection, job))
+            self._writing.note_progress(job, time.monotonic() - began)
+        for job in jobs:
+            if not job.may_be_long:
+                job.restart_limit()  # The disk may never answer.
+        connection.execute("COMMIT")
+        return outcomes
 
     def _checkpoint_alone(self, writer: Connection, is_wanted: Callable[[], bool]) -> None:
         """Checkpoint under the write lock. Before SQLite 3.51.3, one that races a commit can lose commits."""

@@ -35,22 +35,16 @@ class _Standstill:
     def __init__(self) -> None:
         self._seconds = 0.0
         self._since: float | None = None
+        self.at_work = 0.0
+        """For how long the jobs of a group that has not ended yet have run. That time is left out."""
 
     def start(self) -> None:
         if self._since is None:
             self._since = time.monotonic()
 
-    def take_back(self, job: Job) -> None:
-        """Take the time that a healthy transaction may need off the current lap, since `job` has run."""
-        if self._since is not None:
-            self._since = min(self._since + job.limit / 10, time.monotonic())
-
     def stop(self, jobs: list[Job]) -> None:
-        """Stop as jobs end, taking back the time of those that were served."""
-        for job in jobs:
-            if job.was_served:
-                self.take_back(job)
-        self._seconds += self._lap()
+        """Stop as jobs end. For each that was served, take back the time that a healthy transaction may need."""
+        self._seconds += max(0, self._lap() - sum(job.limit / 10 for job in jobs if job.was_served))
         self._since = None
 
     def counter(self) -> Callable[[], float]:
@@ -59,7 +53,7 @@ class _Standstill:
         return lambda: max(self._seconds + self._lap() - before, min(self._lap(), time.monotonic() - began))
 
     def _lap(self) -> float:
-        return 0 if self._since is None else time.monotonic() - self._since
+        return 0 if self._since is None else time.monotonic() - self._since - self.at_work
 
 
 @dataclass(slots=True, eq=False)
@@ -108,10 +102,11 @@ class Workers:
                 self._turns.append(lane)
             self._has_turns.notify(is_runnable)
 
-    def note_progress(self, job: Job) -> None:
-        """Note that one job of a group has run. The queue is moving, although the group has not ended."""
+    def note_progress(self, job: Job, seconds: float) -> None:
+        """Note that one job of a group ran in so many seconds. The queue is moving, though the group has not ended."""
         with self._lock:
-            self._standstill.take_back(job)
+            if job in self.unfinished:
+                self._standstill.at_work += min(seconds, job.limit / 10)
 
     def stop(self) -> None:
         """Finish what is queued, then end the threads. A later job starts new ones."""
@@ -174,6 +169,7 @@ class Workers:
 
     def _finish(self, jobs: list[Job]) -> None:
         self.unfinished.difference_update(jobs)
+        self._standstill.at_work = 0  # From here on, only the jobs that were served count as a move.
         if any(job.was_served for job in jobs) or not self.unfinished:
             self._standstill.stop(jobs)
         if self.unfinished:
