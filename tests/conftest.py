@@ -69,7 +69,7 @@ def ledger(request, tmp_path):
 
 @pytest.fixture
 def pass_time(monkeypatch):
-    """Moves the ledger's clock on by some seconds, so that a slow machine can't reach a deadline too early."""
+    """Moves the ledger's clock on by some seconds, for gates made from now on, so that no test races a deadline."""
 
     def move(seconds):
         nonlocal ahead

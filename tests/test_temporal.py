@@ -169,7 +169,7 @@ asyncio.run(main(*sys.argv[1:]))
 
 
 async def test_a_worker_killed_inside_a_write_is_replaced_and_nothing_repeats(client, address, shop):
-    with shop.gate(lease=1) as gate:
+    with shop.gate(lease=5) as gate:
         agent = shop.agent(gate)
         handle = await temporal.start(client, agent, "Order 0", user="user0", run_id="order0", poll=NEVER)
         command = [sys.executable, "-c", WORKER, address, shop.folder, shop.ledger]
@@ -182,7 +182,7 @@ async def test_a_worker_killed_inside_a_write_is_replaced_and_nothing_repeats(cl
             await temporal.wake(client, "order0")
             assert await handle.result() == "done"
         assert (await gate.get_run("order0")).calls[2].state == "unknown"
-    assert sorted(shop.effects()) == sorted((name, 0) for name in WRITES)
+    assert shop.effects() == [(name, 0) for name in WRITES]
 
 
 async def happens(condition):

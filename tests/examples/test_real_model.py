@@ -66,5 +66,6 @@ def test_the_blog_answers_from_the_real_row(relay, tmp_path, api, prefix):
     first = run.calls[0]
     assert (first.tool, first.arguments, first.state) == ("get_post", {"post_id": 7}, "done")
     assert first.result["rows"] == [{"id": 7, "title": title, "body": body}]
-    assert body in json.dumps(relay.exchanges[1][0])
+    after_the_call = relay.exchanges[1][0]
+    assert body in json.dumps(after_the_call["input" if api == "responses" else "messages"][-1])
     assert run.status == "done" and run.text and run.usage.total_tokens > 0
