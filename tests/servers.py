@@ -35,7 +35,7 @@ def temporal(folder):
     """Temporal's development server. Gives its address."""
     program = shutil.which("temporal") or shutil.which(CACHE / "temporal/bin/temporal") or missing("Temporal's CLI")
     with open(folder / "server.log", "wb") as log:
-        for _ in range(3):  # It exits if it is slow to start, or if another program takes one of its ports first.
+        for _ in range(3):  # On a very busy machine it can exit while it starts.
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
