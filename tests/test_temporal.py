@@ -290,6 +290,7 @@ class Nudge:
     monkeypatch.syspath_prepend(tmp_path)
     from nudging import Nudge
 
+    monkeypatch.setattr(temporal, "_TICK_SECONDS", NEVER)  # Or the worker could wake the run before the signal does.
     agent = agents(call("pay", order=7), "Not paid.")
     async with temporal.worker(client, agent, workflows=[Nudge], task_queue="ours"):
         handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=NEVER, task_queue="ours")
