@@ -3,8 +3,6 @@ import os
 import shutil
 import signal
 import threading
-import time
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -12,6 +10,7 @@ from servers import Postgres, missing, temporal
 
 from callgate import Gate
 from callgate.ledger.postgres import _Session
+from callgate.ledger.sqlite import Connection
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -69,16 +68,15 @@ def ledger(request, tmp_path):
 
 @pytest.fixture
 def pass_time(monkeypatch):
-    """Moves the ledger's clock on by some seconds, for gates made from now on, so that no test races a deadline."""
+    """Moves the ledger's clock on by some seconds, so that no test races a deadline."""
 
     def move(seconds):
         nonlocal ahead
         ahead += seconds
-        monkeypatch.setattr(_Session, "clock", f"({_Session.clock} + {seconds})")
 
-    ahead = 0
-    clock = SimpleNamespace(**vars(time) | {"time": lambda: time.time() + ahead})
-    monkeypatch.setattr("callgate.ledger.sqlite.time", clock)
+    ahead = 0.0
+    for connection in (Connection, _Session):
+        monkeypatch.setattr(connection, "clock", property(lambda _, real=connection.clock: f"({real} + {ahead})"))
     return move
 
 

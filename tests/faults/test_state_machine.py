@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 
 from callgate import Agent, Conflict, Context, Gate, NotPermitted, ToolError, User, allow, ask, deny, limit, tool
 from callgate.gate.gate import runtime_of
-from callgate.ledger import audit, postgres, sqlite
+from callgate.ledger import audit
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.testing import ScriptedModel, call, http_error
 
@@ -61,9 +61,9 @@ class Effect(NamedTuple):
 
 
 class Promises(RuleBasedStateMachine):
-    def __init__(self, url, clock, totals):
+    def __init__(self, url, pass_time, totals):
         super().__init__()
-        self.clock, self.totals, self.fault = clock, totals, None
+        self.pass_time, self.totals, self.fault = pass_time, totals, None
         self.effects, self.keys, self.approved, self.calls, self.histories = [], set(), {}, {}, {}
         self.needs_approval, self.tainted, self.turns, self.runs = set(), set(), [], []
         self.gate = Gate(self.tools(), POLICY, url)
@@ -144,7 +144,7 @@ class Promises(RuleBasedStateMachine):
     @rule(place=places, proposal=proposals, crash=crashes, ref=st.sampled_from([None, "ref"]))
     def call_directly(self, place, proposal, crash, ref):
         if ref:
-            self.clock[0] += 31  # With a ref, it would wait out a dead owner's lease.
+            self.pass_time(31)  # With a ref, it would wait out a dead owner's lease.
         (user, conversation), (name, order) = place, proposal
         self.act(
             lambda: self.gate.call_sync(name, {"order": order}, user=user, conversation=conversation, ref=ref), crash
@@ -153,7 +153,7 @@ class Promises(RuleBasedStateMachine):
     @precondition(lambda self: self.runs)
     @rule(pick=picks, turns=turns, crash=crashes)
     def resume(self, pick, turns, crash):
-        self.clock[0] += 31
+        self.pass_time(31)
         self.act(lambda: self.agent.resume_sync(self.runs[-1 - pick % len(self.runs)].id), crash, turns)
 
     @precondition(lambda self: self.runs)
@@ -193,13 +193,13 @@ class Promises(RuleBasedStateMachine):
 
     @rule(crash=crashes)
     def recover(self, crash):
-        self.clock[0] += 31
+        self.pass_time(31)
         self.act(self.agent.recover_sync, crash)
 
     @rule(fault=st.sampled_from(["refuses", "breaks before", "breaks after"]), seconds=st.sampled_from([0, 31, 4000]))
     def things_change(self, fault, seconds):
         self.fault = fault
-        self.clock[0] += seconds
+        self.pass_time(seconds)
 
     @invariant()
     def the_promises_hold(self):
@@ -239,7 +239,7 @@ class Promises(RuleBasedStateMachine):
             self.histories[conversation] = now
 
     def everything_can_go_on(self):
-        self.clock[0] += 100_000
+        self.pass_time(100_000)
         self.turns = []
         for _ in range(5):  # One run of a conversation works at a time.
             self.recover(None)
@@ -247,7 +247,7 @@ class Promises(RuleBasedStateMachine):
             for run in self.runs:
                 if run.status in ("running", "waiting", "failed"):
                     self.act(lambda run=run: self.agent.resume_sync(run.id))
-            self.clock[0] += 100_000
+            self.pass_time(100_000)
             self.the_promises_hold()
             if all(run.status in ("done", "stopped") for run in self.runs):
                 break
@@ -265,15 +265,13 @@ class Promises(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(3600)
-def test_no_sequence_breaks_a_promise(ledger, request, tmp_path, monkeypatch, figures):
-    clock, totals, numbers = [0.0], Counter(), count()
-    for connection in (sqlite.Connection, postgres._Session):
-        monkeypatch.setattr(connection, "clock", property(lambda _, real=connection.clock: f"({real} + {clock[0]})"))
+def test_no_sequence_breaks_a_promise(ledger, request, tmp_path, pass_time, figures):
+    totals, numbers = Counter(), count()
     server = request.getfixturevalue("postgres") if ledger.startswith("postgres") else None
 
     @seed(SEED)
     def machine():
-        return Promises(server.new_ledger() if server else tmp_path / f"{next(numbers)}.db", clock, totals)
+        return Promises(server.new_ledger() if server else tmp_path / f"{next(numbers)}.db", pass_time, totals)
 
     examples = (200 if LONG else 6) * (1 if server else 2)
     options = settings(max_examples=examples, stateful_step_count=25, suppress_health_check=list(HealthCheck))
