@@ -130,7 +130,7 @@ def test_a_slow_call_is_not_taken_for_dead(shop, fork):
     owner = fork(own)
     wait_for(shop.effects)
     with shop.gate() as gate:
-        time.sleep(1.5 * lease)
+        time.sleep(2 * lease)
         run = shop.agent(gate).resume_sync("order0")
         assert (run.status, run.calls[2].state) == ("running", "running")
         assert shop.effects() == [("reserve", 0)]

@@ -79,12 +79,12 @@ async def test_a_users_outcomes_are_recorded_before_their_queued_calls_start(pos
 
 @pytest.mark.parametrize("users", [1, 200])
 async def test_all_calls_fail_within_one_time_limit(outage, time_limit, users):
-    """One after another they would take 200 limits, which is longer than we wait."""
+    """One after another they would take 14 s even on 7 connections, which is longer than we wait."""
     gate, no_answer = outage
     time_limit(0.5)
     with no_answer:
         calls = [gate.call("pay", {"order": order}, user=f"u{order % users}") for order in range(200)]
-        errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 50)
+        errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 12)
     assert all(isinstance(error, LedgerError) for error in errors)
 
 
