@@ -28,8 +28,10 @@ class NoThread(Exception):
     """A function was not started. The message says why."""
 
 
-async def start_limited(key: Hashable, seconds: float, function: Callable[..., T], *args: Any) -> Future[T]:
-    """Start a function on a thread that counts against `key`, and counts as hung after `seconds`.
+async def start_limited(
+    key: Hashable, seconds: float, function: Callable[..., T], *args: Any, hung_after: float | None = None
+) -> Future[T]:
+    """Start a function on a thread that counts against `key`, and as hung after `hung_after` or else `seconds`.
 
     Wait up to `seconds` for a free thread. Raise `NoThread` if there is none.
     """
@@ -39,7 +41,7 @@ async def start_limited(key: Hashable, seconds: float, function: Callable[..., T
         if turn:
             async with asyncio.timeout(seconds):
                 await asyncio.wrap_future(turn)
-        counts.set_deadline(key, ticket, time.monotonic() + seconds)
+        counts.set_deadline(key, ticket, time.monotonic() + (hung_after or seconds))
         started = start_thread(function, *args)
     except BaseException as error:
         counts.leave(key, ticket)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from callgate.protected_tasks import start_task
@@ -27,6 +28,13 @@ class Attempt(NamedTuple):
     error: BaseException | None = None
     refusal: str | None = None
     """Why the function was not started."""
+
+    @property
+    def fault(self) -> str:
+        """Say how it failed, as in "timed out", without quoting its error."""
+        if self.refusal:
+            return f"was not started: {self.refusal}"
+        return "timed out" if self.error is None else f"raised {type(self.error).__name__}"
 
 
 Invocation = Future[Attempt] | asyncio.Task[Attempt]
@@ -60,11 +68,13 @@ async def invoke(
     is_async: bool,
     per: Hashable = None,
     abandoned: list[Invocation] | None = None,
+    runner: Callable[..., Any] | None = None,
 ) -> Attempt:
     """Call a function, and stop waiting on time even if it ignores its cancel or runs on a thread.
 
     An invocation that may still return after that is added to `abandoned`. A function that works for many tools
-    names the tool in `per`, so that its threads are counted for each apart.
+    names the tool in `per`, so that its threads are counted for each apart. A plain function is called
+    through `runner(function, *args)`, if that is given.
     """
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
@@ -81,8 +91,9 @@ async def invoke(
     if is_async:
         invocation = start_task(_await(function, args, end))
     else:
+        plain = partial(runner, function) if runner else function
         try:
-            invocation = await start_limited(thread_key(function, per), seconds, _call, function, args, end_from_thread)
+            invocation = await start_limited(thread_key(function, per), seconds, _call, plain, args, end_from_thread)
         except NoThread as error:
             return Attempt(refusal=str(error))
     deadline = loop.time() + seconds
@@ -100,6 +111,17 @@ async def invoke(
         # The plain function only wrapped an async one.
         return await invoke(lambda: value, (), deadline - loop.time(), is_async=True, abandoned=abandoned)
     return attempt or Attempt()
+
+
+def takes(function: Callable[..., Any], *args: Any, **keywords: Any) -> bool:
+    """Tell whether a function's signature accepts these values. One whose signature is not known may."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
 
 
 def thread_key(function: Callable[..., Any], per: Hashable) -> Hashable:

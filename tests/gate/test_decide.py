@@ -9,7 +9,9 @@ import pytest
 from callgate import Context, User, allow, ask, deny, limit, tool
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.decide import FIRST, Hold, Refuse, Repeat, Start, Wait, add_needs, decide
+from callgate.gate.deps import Deps
 from callgate.gate.gather import gather
+from callgate.gate.origins import sources_in
 from callgate.gate.submit import propose
 from callgate.gate.validate import validate
 from callgate.ledger import LedgerState, Needs
@@ -41,12 +43,12 @@ class Case:
     async def make(self, name, arguments, entries):
         self.policy, self.ahead, needs = Policy(entries), FIRST, Needs()
         ctx = Context(USER, "c", "run", "call", "call")
-        self.proposal = await gather(await validate(Snapshot([refund, note, look]), name, arguments, ctx), self.policy)
+        given = await validate(Snapshot([refund, note, look]), name, arguments, ctx, Deps())
+        self.proposal = await gather(given, self.policy)
         add_needs(needs, self.proposal, self.policy)
         self.state = LedgerState(NOW, UserRow("", "u"), ConversationRow("", "c", "u", NOW))
-        self.call = propose(
-            self.state, self.state.add_run("run", USER, "call"), "call", self.proposal.call, self.policy
-        )
+        run = self.state.add_run("run", USER, "call")
+        self.call = propose(self.state, run, "call", given, self.policy, sources_in(self.state))
         self.state.used = dict.fromkeys(needs.limits, Decimal(0))
         return self
 

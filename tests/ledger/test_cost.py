@@ -4,7 +4,7 @@ import sqlite3
 from itertools import count
 
 from callgate import Agent, Gate, User, allow, limit, tool
-from callgate.gate import decide
+from callgate.gate import limits as gate_limits
 from callgate.gate.gate import runtime_of
 from callgate.ledger import sqlite
 from callgate.ledger.purge import purge
@@ -22,8 +22,8 @@ def test_a_new_sum_limit_measures_each_older_call_once(gates, monkeypatch):
     for cents, rate in [(1, 1), (2, 10), (3, 1)]:
         old.call_sync("pay", {"cents": cents}, user=User(f"u{cents}", rate=rate))
     monkeypatch.setattr("callgate.ledger.limits._PAGE", 2)
-    measured, amount = [], decide.amount
-    monkeypatch.setattr(decide, "amount", lambda *given: measured.append(given) or amount(*given))
+    measured, measure = [], gate_limits.measure
+    monkeypatch.setattr(gate_limits, "measure", lambda *given: measured.append(given) or measure(*given))
     limits = [limit("pay", 30, "all", sum="args.cents * user.rate"), limit("pay", 99, "all", sum="args.cents")]
     gate = gates([pay], [allow("pay"), *limits])
     states = [gate.call_sync("pay", {"cents": cents}, user=User("v", rate=1)).state for cents in (7, 6, 1)]

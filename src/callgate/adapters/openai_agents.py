@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, read_strictly
 from callgate.errors import NotFound, needs_extra
-from callgate.gate import Gate, framework_door
+from callgate.gate import Gate, doors, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.views import Call
 from callgate.jsontext import dumps
@@ -166,7 +166,7 @@ class _UntrustedWatch(AgentHooks[Any]):
             offers = [getattr(tool, "is_enabled", None) for tool in agent.tools]
             for adapter in {offer.adapter for offer in offers if isinstance(offer, _Offer)}:
                 origin = adapter._locate(ctx)
-                await adapter.gate.mark_untrusted(origin.key.conversation, user=origin.user, source=source)
+                await doors.mark_untrusted(adapter._runtime, origin.user, origin.key, source, is_in_next_message=False)
 
 
 def _untrusted_source(item: Item) -> str | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from callgate.agent import history
 from callgate.errors import Conflict
+from callgate.gate import origins
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
 from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, mark_untrusted, move, set_status
@@ -167,6 +168,8 @@ def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserM
     position = state.messages[-1].position + 1 if state.messages else 0
     items = dumps(claim.codec.user(message.content))[1:-1]
     state.add_messages(MessageRow(run.tenant, run.conversation, position, run.id, 0.0, "user", claim.codec.api, items))
+    origins.record_message(state, run.id, untrusted.typed_text(message.content))
+    origins.note_reply(state)
     if source := untrusted.in_message(message.content):
         mark_untrusted(state, source)
     if message.note:

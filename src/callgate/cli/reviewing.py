@@ -4,12 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from callgate.characters import describe_lookalike
 from callgate.cli import exits, loading, options, terminal
 from callgate.cli.terminal import visible
 from callgate.errors import ConfigError
@@ -18,13 +20,14 @@ from callgate.policy.policy import Mismatch
 from callgate.tomlfile import read_toml
 
 if TYPE_CHECKING:
-    from callgate.review import Change, Finding
+    from callgate.review import Change, Finding, Replay
     from callgate.review.explaining import Line
 
 _PLACES_SHOWN = 3
+_CAUSES_SHOWN = 20
 _STYLES = {
-    **dict.fromkeys(("error", "deny", "invalid", "exceeded", "failed", "expired"), "bold red"),
-    **dict.fromkeys(("warning", "ask", "waiting", "repeat", "skipped"), "yellow"),
+    **dict.fromkeys(("error", "deny", "invalid", "exceeded", "failed", "expired", "untrusted"), "bold red"),
+    **dict.fromkeys(("warning", "ask", "waiting", "repeat", "skipped", "model"), "yellow"),
     **dict.fromkeys(("allow", "valid", "approved", "would run"), "green"),
     **dict.fromkeys(("not reached", "not matched", "not needed", "not set"), "dim"),
 }
@@ -111,34 +114,55 @@ def explain(
     attr: options.Attributes = None,
     conversation: Annotated[str | None, typer.Option(metavar="ID", help="As in this conversation.")] = None,
     untrusted: Annotated[bool, typer.Option("--untrusted", help="As if the model had read untrusted text.")] = False,
+    facts: Annotated[str | None, typer.Option(metavar="JSON", help="Use these facts, and fetch none.")] = None,
+    now: Annotated[str | None, typer.Option(metavar="TIME", help="The rules' time: 2026-03-01T09:00+09:00.")] = None,
     policy: OtherPolicy = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show each stage's verdict on a call, and each rule's. Nothing runs, and nothing is recorded."""
+    """Show each stage's verdict on a call, and each rule's. No tool runs, and nothing is recorded."""
     from callgate import review
 
+    supposed: dict[str, Any] = {"untrusted": untrusted, "facts": _facts(facts), "now": _time(now)}
     with if_missing("stand in"):
         loaded = loading.load(app, ledger)
     with loading.gate_of(loaded.app) as gate:
         if loading.has_stand_in(gate) and not as_json:
             terminal.note(("There is no ledger yet, so this is judged as the first call.", "dim"))
         acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
-        found = review.explain(
-            gate, tool, arguments, user=acting, conversation=conversation, untrusted=untrusted, policy=policy
-        )
+        found = review.explain(gate, tool, arguments, user=acting, conversation=conversation, policy=policy, **supposed)
     if as_json:
         terminal.print_json(asdict(found))
         return
     terminal.say(_styled(found.decision), f": {_call(found.tool, found.arguments)} by {visible(acting.id)}")
     for title, lines in (("Stages", found.stages), ("Rules", found.rules), ("Limits", found.limits)):
         _show_lines(title, lines)
+    _show_lines("Origins", found.origins)
+    if found.facts:
+        terminal.say(("\nFacts\n", "bold"), f"  {visible(json.dumps(found.facts, ensure_ascii=False))}")
     if found.output:
         terminal.say(("\nThe model would be told\n", "bold"), f"  {visible(found.output)}")
     if found.advice:
         terminal.say(("\nAdvice", "bold"))
     for advice in found.advice:
         terminal.say(f"  {visible(advice)}")
+
+
+def _facts(text: str | None) -> dict[str, Any] | None:
+    try:
+        facts = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"--facts is not valid JSON: {error}.{describe_lookalike(text or '')}") from None
+    if text is not None and not isinstance(facts, dict):
+        raise ConfigError("""--facts must be a JSON object, such as '{"status": "returned"}'.""")
+    return facts
+
+
+def _time(text: str | None) -> datetime | None:
+    try:
+        return None if text is None else datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise ConfigError(f"--now must be a time such as 2026-03-01T09:00+09:00, not {text!r:.80}.") from None
 
 
 def _show_lines(title: str, lines: "Sequence[Line]") -> None:
@@ -157,7 +181,7 @@ def replay(
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the recorded calls that a new policy would decide differently. Nothing runs, and nothing is recorded."""
+    """List the recorded calls that a policy would decide differently, and why calls would ask. Nothing is changed."""
     from callgate.review import Replay
 
     changes: Counter[str] = Counter()
@@ -172,13 +196,27 @@ def replay(
             else:
                 _show_change(change)
     if as_json:
-        terminal.print_json({"changed": changes.total(), "judged": replayed.judged, "unjudged": replayed.unjudged})
+        causes = [{**asdict(cause), "calls": calls} for cause, calls in replayed.causes.most_common()]
+        counts = {"changed": changes.total(), "judged": replayed.judged, "unjudged": replayed.unjudged}
+        terminal.print_json({**counts, "asked": replayed.asked, "causes": causes})
     else:
         terminal.say(f"{changes.total():,} of {_counted(replayed.judged, 'call')} would change{_parts(changes)}.")
         if replayed.unjudged:
             terminal.say(f"{_counted(replayed.unjudged.total(), 'call')} not judged{_parts(replayed.unjudged)}.")
+        _show_causes(replayed)
     if exit_code and changes:
         raise typer.Exit(exits.FAILED)
+
+
+def _show_causes(replayed: "Replay") -> None:
+    if replayed.asked:
+        terminal.say(f"{replayed.asked:,} of {_counted(replayed.judged, 'call')} would ask a person:")
+    for cause, calls in replayed.causes.most_common(_CAUSES_SHOWN):
+        terminal.say(f"{calls:>7,}  ", (visible(cause.tool), "bold"), f": {visible(cause.why)}")
+        if cause.fix:
+            terminal.say((f"{'':9}{visible(cause.fix)}", "dim"))
+    if (others := len(replayed.causes) - _CAUSES_SHOWN) > 0:
+        terminal.say((f"{'':9}and {_counted(others, 'rarer cause')} (--json lists them)", "dim"))
 
 
 def _show_change(change: "Change") -> None:
@@ -203,4 +241,4 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _parts(counts: Counter[str]) -> str:
-    return f" ({', '.join(f'{name}: {count:,}' for name, count in counts.most_common())})" if counts else ""
+    return f" ({', '.join(f'{visible(name)}: {count:,}' for name, count in counts.most_common())})" if counts else ""

@@ -44,7 +44,8 @@ def staged(app: App, model: Model | None, results: Mapping[str, Any], real_write
         replaced = {**dict.fromkeys([] if real_writes else writes, STAND_IN), **results}
         tools |= {name: _stand_in(tools[name], result) for name, result in replaced.items()}
         # Without `on_alert`: a poor model must not page anyone.
-        gate = stack.enter_context(Gate([], ledger=folder / "ledger.db", deps=real.deps, load_user=real.load_user))
+        shared = {"deps": real.deps, "deps_factory": real.deps_factory, "load_user": real.load_user}
+        gate = stack.enter_context(Gate([], ledger=folder / "ledger.db", **shared))
         runtime = runtime_of(gate)
         runtime.catalogue, runtime.policy = Catalogue(tools.values()), real.policy
         understudy = copy.copy(agent)
@@ -65,5 +66,5 @@ def _stand_in(tool: Tool, result: Any) -> Tool:
     other.handler, other.is_async, other.verify = lambda *_: result, False, None
     if result is STAND_IN:
         # Later calls must meet the policy as they would after the real result.
-        other.trusted = tool.trusts(None)
+        other.trusted, other.trusted_fields = tool.trusts(None) or () in tool.trusted_fields, ()
     return other

@@ -5,30 +5,29 @@ that in `add_needs`; if it runs the application's code, do that in `gather`.
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from decimal import Decimal
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from callgate.gate import repeats
+from callgate.gate import limits, origins, repeats
 from callgate.gate.gather import Proposal
 from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import OPEN, Cause, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
-from callgate.ledger.state import LimitKey
-from callgate.policy import Ask, Limit, Policy, Verdict
-from callgate.policy.expression import RuleInput, Undecided
-from callgate.policy.policy import amount
-from callgate.policy.verdict import approval_covers, asking, read_asks
-from callgate.tools import Tool
+from callgate.ledger.state import EXCLUSIVE_STATES
+from callgate.policy import Ask, Policy, Verdict
+from callgate.policy.verdict import Observation, approval_covers, asking, read_asks
+from callgate.tools.arguments import printable
 from callgate.user import User
 
 _MAX_ATTEMPTS = 3
 _RETRY_SECONDS = 3600.0
 """The other side forgets an idempotency key sooner or later. After this long, a person decides."""
+_FAILURES = {
+    Cause.FACTS: "The facts that it is decided on could not be fetched. Try again later.",
+    Cause.DEPS_FACTORY: "What the tool works with could not be opened. Try again later.",
+}
 
 
 class Start(NamedTuple):
@@ -42,6 +41,9 @@ class Start(NamedTuple):
     """Who may say what happened if a write that never asked turns unknown."""
     probe_until: float | None = None
     """Set where the call tests an open breaker, which holds other calls back until then."""
+    is_grounded: bool = False
+    """Whether its result may ground the values of later calls."""
+    exclusive_key: str | None = None
 
 
 class Wait(NamedTuple):
@@ -59,6 +61,9 @@ class Refuse(NamedTuple):
     cause: Cause
     reason: str | None
     rule: str | None = None
+    error_text: str | None = None
+    """What a `ToolError` said. The model is told this in place of `reason`."""
+    taints: bool = False
 
 
 class Repeat(NamedTuple):
@@ -116,8 +121,9 @@ def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
     if isinstance(call, InvalidCall):
         return
     needs.breakers.add(call.name)
-    for limit in policy.limits_for(call.name):
-        needs.limits[_limit_key(limit, call.name, call.ctx.run_id)] = partial(_amount_of_old_call, limit, call.tool)
+    limits.add_needs(needs, proposal, policy)
+    if call.exclusive_key:
+        needs.exclusive_keys.add(call.exclusive_key)
     if can_repeat(proposal):
         repeats.add_needs(needs, call)
 
@@ -128,17 +134,19 @@ def decide(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy
         return _retry(call, proposal, state)
     if call.state not in (State.PROPOSED, State.APPROVED):
         return Hold()
-    if ended := _check_turn(call, proposal, ahead) or _check_validity(call, proposal) or _check_user(proposal, state):
+    if ended := _check_turn(call, proposal, ahead) or _check_failure(call, proposal, state, ahead):
         return ended
+    if refused := _check_validity(call, proposal) or _check_user(proposal, state):
+        return refused
     valid, verdict = proposal.call, proposal.verdict
     assert isinstance(valid, ValidCall) and verdict
 
     if verdict.action == "deny":
-        if ahead.waiting and verdict.may_change:  # The write before it may change what the condition reads.
-            return Hold(ahead.waiting.expires_at)
-        return Refuse(State.DENIED, Cause.RULE, verdict.reason, verdict.rule)
-    if excess := _check_repeat(call, valid, proposal, state) or _check_limits(call, proposal, state, policy):
+        return _deny(call, valid, proposal, verdict, state, ahead)
+    if excess := _check_repeat(call, valid, proposal, state) or _check_limits(call, proposal, state):
         return excess
+    if not ahead.waiting and (busy := _check_exclusive(call, valid, state)):
+        return busy
     verdict = _with_own_asks(call, valid, verdict, state, policy)
     if verdict.asks and not _is_approved_for(call, verdict.asks):
         return Wait(verdict.asks, verdict.rule, verdict.reason)
@@ -161,9 +169,18 @@ def skip_after(earlier: CallRow) -> Refuse:
     return Refuse(State.SKIPPED, Cause.EARLIER_WRITE, reason)
 
 
-def is_over_limit(limit: Limit, call: CallRow, proposal: Proposal, state: LedgerState) -> bool:
-    used = state.used[_limit_key(limit, call.tool, call.run_id)]
-    return used + (Decimal(proposal.amounts[limit.sum.text]) if limit.sum else 1) > limit.max
+def observations(call: CallRow, proposal: Proposal, decision: Decision, state: LedgerState) -> Iterator[Observation]:
+    """Yield what the rules and limits that only observe would have done. A limit matters to a call that goes on."""
+    yield from proposal.verdict.observed if proposal.verdict else ()
+    for limit in proposal.limits if isinstance(decision, Start | Wait) else ():
+        if limit.observe and limits.is_over(limit, call, proposal, state):
+            yield Observation(limit.name, "deny", limits.refusal(limit, call))
+
+
+def lacking_origins(ungrounded: Sequence[str], verdict: Verdict) -> list[str]:
+    """Name the ungrounded arguments that stand in the way of the grounded rule which comes nearest to holding."""
+    rules = [rule for rule in verdict.matched if rule.is_grounded]
+    return min(([name for name in ungrounded if name not in rule.ungrounded] for rule in rules), key=len, default=[])
 
 
 def _check_turn(call: CallRow, proposal: Proposal, ahead: Ahead) -> Refuse | None:
@@ -172,6 +189,39 @@ def _check_turn(call: CallRow, proposal: Proposal, ahead: Ahead) -> Refuse | Non
         return Refuse(State.SKIPPED, Cause.BUDGET, "The run's time ran out.")
     if call.state == State.PROPOSED and ahead.refused:
         return skip_after(ahead.refused)
+    return None
+
+
+def _check_failure(call: CallRow, proposal: Proposal, state: LedgerState, ahead: Ahead) -> Decision | None:
+    """Run nothing if `facts` or `deps_factory` failed. An approval is kept for a later try."""
+    if proposal.failure is None:
+        return None
+    if call.state == State.APPROVED:
+        return Hold()
+    skip = Refuse(State.SKIPPED, proposal.failure, _FAILURES[proposal.failure])
+    return _unless_early_or_late(call, proposal, state, ahead) or skip
+
+
+def _deny(
+    call: CallRow, valid: ValidCall, proposal: Proposal, verdict: Verdict, state: LedgerState, ahead: Ahead
+) -> Decision:
+    if verdict.may_change and (other := _unless_early_or_late(call, proposal, state, ahead)):
+        return other
+    if proposal.error_text is None:
+        return Refuse(State.DENIED, Cause.RULE, verdict.reason, verdict.rule)
+    return Refuse(State.DENIED, Cause.FACTS, verdict.reason, None, proposal.error_text, not valid.tool.trusted)
+
+
+def _unless_early_or_late(call: CallRow, proposal: Proposal, state: LedgerState, ahead: Ahead) -> Decision | None:
+    """Set aside a refusal that rests on the application's data as it is now, where now is the wrong time to look."""
+    if ahead.waiting:  # The write before it may change that data.
+        return Hold(ahead.waiting.expires_at)
+    if isinstance(valid := proposal.call, ValidCall) and call.state == State.PROPOSED:
+        # A caller who got no answer tries again, and their own write has changed it. They must hear that it ran.
+        repeat = _check_user(proposal, state) or _check_repeat(call, valid, proposal, state)
+        if isinstance(repeat, Repeat) and repeat.cause == Cause.REPEAT and repeat.first:
+            is_unheard = (repeat.first.unheard_until or 0) > state.now
+            return repeat if is_unheard or repeat.first.state in (State.RUNNING, State.UNKNOWN) else None
     return None
 
 
@@ -218,11 +268,21 @@ def _check_repeat(call: CallRow, valid: ValidCall, proposal: Proposal, state: Le
     return Refuse(State.DENIED, repeat.cause, repeat.reason) if call.state == State.APPROVED else repeat
 
 
-def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy) -> Refuse | None:
-    for limit in policy.limits_for(call.tool):
-        if is_over_limit(limit, call, proposal, state):
-            reason = f"Over the limit for {call.tool}: {limit.describe()}. {limit.reason or ''}"
-            return Refuse(State.DENIED, Cause.LIMIT, reason.rstrip(), limit.name)
+def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState) -> Refuse | None:
+    for limit in proposal.limits:
+        if not limit.observe and limits.is_over(limit, call, proposal, state):
+            return Refuse(State.DENIED, Cause.LIMIT, limits.refusal(limit, call), limit.name)
+    return None
+
+
+def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState) -> Refuse | Hold | None:
+    """Let one call at a time have the values that the tool's `exclusive` names. A read that has died has none."""
+    for other in (*state.calls_in(*EXCLUSIVE_STATES), *state.elsewhere) if valid.exclusive_key else ():
+        has_died = other.effect == "read" and (other.lease_until or 0) < state.now
+        if other.exclusive_key == valid.exclusive_key and other.state in EXCLUSIVE_STATES and not has_died:
+            what = "is running" if other.state == State.RUNNING else "has an outcome that a person must check first"
+            reason = f"Another call with the same {', '.join(valid.tool.exclusive)} {what}. Try again later."
+            return Hold() if call.state == State.APPROVED else Refuse(State.SKIPPED, Cause.EXCLUSIVE, reason)
     return None
 
 
@@ -230,11 +290,17 @@ def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: Led
     """Add the gate's own reasons to ask: untrusted text, and earlier calls that this one may repeat."""
     own = []
     if call.untrusted and valid.can_do_harm and verdict.action == "allow":
-        if not any(rule.after_untrusted for rule in verdict.matched):
-            reason = f"The model has read untrusted text from {call.untrusted}. Check that the user asked for this."
-            own.append(policy.own_ask("untrusted", reason))
+        ungrounded = origins.ungrounded_arguments(call, valid)
+        if not any(rule.after_untrusted is True or rule.exempts(ungrounded) for rule in verdict.matched):
+            own.append(policy.own_ask("untrusted", _untrusted_reason(call, lacking_origins(ungrounded, verdict))))
     own += [policy.own_ask(label, reason) for label, reason in repeats.doubts(call, valid, state)]
     return asking([*verdict.asks, *own], verdict.matched) if own else verdict
+
+
+def _untrusted_reason(call: CallRow, lacking: Sequence[str]) -> str:
+    names = ", ".join(printable(name, 60) for name in lacking[:10])
+    doubt = f" Neither the user nor a trusted field gave the value of {names}." if lacking else ""
+    return f"The model has read untrusted text from {call.untrusted}.{doubt} Check that the user asked for this."
 
 
 def _is_approved_for(call: CallRow, asks: Sequence[Ask]) -> bool:
@@ -256,7 +322,10 @@ def _start(
         probe_until = state.now + max(policy.settings.breaker_cooldown, valid.tool.timeout)
     needs_resolvers = call.effect == "write" and not call.asks and policy.settings.approvers
     resolvers = [policy.own_ask("approvers", "")] if needs_resolvers else []
-    return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until)
+    ungrounded = origins.ungrounded_arguments(call, valid) if call.untrusted else []
+    is_grounded = not ungrounded or any(rule.exempts(ungrounded) for rule in verdict.matched)
+    start = Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until)
+    return start._replace(is_grounded=is_grounded, exclusive_key=valid.exclusive_key)
 
 
 def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hold:
@@ -280,16 +349,3 @@ def _has_changed(call: CallRow, given: ValidCall | InvalidCall) -> bool:
     if isinstance(given, InvalidCall):
         return True
     return (call.definition, call.fingerprint) != (given.tool.digest, given.fingerprint)
-
-
-def _amount_of_old_call(limit: Limit, tool: Tool, arguments: str, actor: str) -> Decimal:
-    """Return what a call adds to a `sum` limit that was written after it ran."""
-    assert limit.sum
-    with suppress(Undecided):
-        return amount(limit.sum, RuleInput(tool, json.loads(arguments), User(**json.loads(actor))))
-    return Decimal(0)
-
-
-def _limit_key(limit: Limit, tool: str, run_id: str) -> LimitKey:
-    own_run, expression = run_id if limit.per == "run" else None, limit.sum.text if limit.sum else None
-    return LimitKey(tool, limit.per, own_run, limit.window, expression)

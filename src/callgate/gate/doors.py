@@ -1,17 +1,18 @@
 """The doors for callers that have no agent. Each only derives ids and shapes its answer; none checks anything."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from callgate.argument_limits import bounded
 from callgate.errors import ConfigError, Conflict
-from callgate.gate import runs
+from callgate.gate import origins, runs, transitions
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission, join_run, stands_for
-from callgate.gate.transitions import mark_untrusted, update_status
+from callgate.gate.transitions import update_status
 from callgate.gate.views import Call, Handled, call_view
 from callgate.jsonsize import Trimmer
 from callgate.jsontext import digest
@@ -77,11 +78,35 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     states = {answer.state for answer in answers}
     if State.APPROVED in states and State.WAITING not in states:
         # The loop would go on, and nothing would bring it back to this reply.
-        raise Conflict("An approved call could not be checked in time, and has not run. Handle the response again.")
+        raise Conflict("An approved call can't run just now, and stays approved. Handle the response again later.")
     provider_ids = [calls[each.id].provider_id or "" for each in requested]
     if items := codec.history_items(reply, provider_ids):
         items += codec.results(results_of(answers, provider_ids))
     return Handled(items, [call_view(answer) for answer in answers], reply.text, run_id)
+
+
+async def user_said(runtime: Runtime, key: ConversationKey, text: str) -> None:
+    """Store a user's message. The same text again changes nothing."""
+    for message_id in origins.ids_of(key, [text]):
+        record = partial(origins.record_message, message_id=message_id, text=text)
+        await runtime.transact(key, Needs(said_ids={message_id}), record)
+
+
+async def mark_untrusted(
+    runtime: Runtime, user: User, key: ConversationKey, source: str, *, is_in_next_message: bool
+) -> None:
+    """Mark a conversation for outside text that came through no call."""
+
+    def mark(state: LedgerState) -> None:
+        if is_in_next_message:
+            origins.expect_outside_text(state)
+        if state.conversation.untrusted is None:
+            transitions.mark_untrusted(state, source)
+            run = state.add_run(new_id("run"), user, str(Door.CALL))
+            update_status(state, run)
+            state.record(run, "untrusted", "marked", reason=source)
+
+    await runtime.transact(key, Needs(), mark, durable=True)
 
 
 async def run_pipeline(
@@ -134,7 +159,7 @@ class _LoopReply(NamedTuple):
         """Return the id of the run that the reply belongs to, and end that run if the reply is an answer."""
         is_answer = self.first_call_id is None
         if self.reply.untrusted:
-            mark_untrusted(state, self.reply.untrusted)
+            transitions.mark_untrusted(state, self.reply.untrusted)
         if seen := state.calls.get(self.first_call_id or ""):
             return seen.run_id
         # An old answer that is handled again must not end a later run, whose writes could then repeat.
@@ -151,6 +176,7 @@ class _LoopReply(NamedTuple):
             state.conversation.run_id = run.id
         if is_answer and (run.text is None or run.message_digest != self.digest):
             runs.count_step(run, self.reply)
+            origins.note_reply(state)
             run.text, run.message_digest = self.reply.text, self.digest
             update_status(state, run)
         return run.id

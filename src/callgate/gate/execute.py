@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import stamina
 
 from callgate.cancellation import wait_despite_cancels
+from callgate.gate.deps import NotLeft
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
-from callgate.jsontext import storable
 from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
 from callgate.tools import ToolError
-from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick, truncate
+from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick
 from callgate.tools.tool import UnsureError
-from callgate.user_code import Attempt, Invocation, invoke, thread_key
+from callgate.user_code import Attempt, Invocation, seconds_until, thread_key
 
 _ATTEMPTS = 3
 _LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last moment keeps its result.
@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
     """Whether the model is shown untrusted text."""
     healthy: bool | None = None
     """For the breaker: True if the tool answered, False if it is out, and None if this says neither."""
+    trusted: str | None = None
+    """The parts of the result that can ground a later call's values."""
     seconds: float | None = None
     was_invoked: bool = True
     """False where only `verify` was asked, about a call that another process had made."""
@@ -71,7 +73,8 @@ class Execution:
         self.must_finish = self.is_write and not only_verifies
         # A write is never cut short for the run's budget: that would only make it unknown.
         self._deadline = math.inf if self.is_write else deadline
-        self._attempt_deadline = math.inf
+        self._rendered = TOO_SLOW
+        """The result of the last attempt that returned one."""
         self._may_have_happened = may_have_happened
         self._may_retry = call.tool.idempotent or not self.is_write
         self.is_stopping = False
@@ -91,25 +94,23 @@ class Execution:
             return
         began, self.outcome = time.monotonic(), self._interrupted(has_begun=True)
         attempt = await self._attempt_with_retries()
-        if attempt.returned and not self.tool.verify:
-            self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
-        if attempt.returned:
-            outcome = await self.outcome_of(attempt.value, self._attempt_deadline - time.monotonic())
-        else:
-            outcome = await self._outcome_of_failure(attempt)
+        outcome = await (self._outcome_of(attempt.value) if attempt.returned else self._outcome_of_failure(attempt))
         self.outcome = outcome._replace(seconds=time.monotonic() - began)
 
-    async def outcome_of(self, value: Any, seconds: float | None = None) -> Outcome:
-        """Return the outcome of an invocation that returned `value`, with `seconds` of its time-out left."""
-        rendered = render_if_quick(value, self.tool.max_result) or await self._render_on_thread(value, seconds)
+    async def late_outcome(self, value: Any) -> Outcome:
+        """Return the outcome of an invocation that returned `value` after we had stopped waiting for it."""
+        await self._render(value, self.tool.timeout)
+        return await self._outcome_of(value)
+
+    async def _outcome_of(self, value: Any) -> Outcome:
         has_effect = await self._verify(value) if self.tool.verify else True
         if has_effect is None:
             return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")
         if not has_effect:
             reason = "It returned, but a check found no effect."
             return Outcome(self.call, State.NO_EFFECT, Cause.VERIFY, reason, healthy=True)
-        taints = not self.tool.trusts(rendered.result or '"unseen"')
-        return Outcome(self.call, State.DONE, Cause.TOOL, rendered=rendered, taints=taints, healthy=True)
+        taints, trusted = self.tool.trust_in(self._rendered.result)
+        return Outcome(self.call, State.DONE, Cause.TOOL, None, self._rendered, None, taints, True, trusted)
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error
@@ -117,7 +118,7 @@ class Execution:
             return Outcome(self.call, State.FAILED, Cause.TOOL, f"It was not started: {attempt.refusal}.")
         text, taints = None, False
         if isinstance(error, ToolError):
-            text = truncate(storable(self._scrub(str(error))), self.tool.max_result)
+            text = self.call.error_text(error)
             taints = not self.tool.trusted  # A return type says nothing about an error's text.
             if not (self.is_write and (self._may_have_happened or isinstance(error, UnsureError))):
                 reason = "The tool raised ToolError."
@@ -127,7 +128,9 @@ class Execution:
         reason = f"It raised {type(error).__name__}." if error else f"It timed out after {self.tool.timeout:g} s."
         if isinstance(error, UnsureError):
             reason = "It reported an error."
-        healthy = None if isinstance(error, (ToolError, *_NO_OUTAGE)) else False
+        elif isinstance(error, NotLeft):
+            reason = "It ran, but its changes may not have been committed."
+        healthy = None if isinstance(error, (ToolError, NotLeft, *_NO_OUTAGE)) else False
         if attempt.refusal:
             reason, healthy = f"It was not tried again: {attempt.refusal}.", None
         if self.tool.verify and await self._verify(None):
@@ -137,12 +140,14 @@ class Execution:
         cause = Cause.INTERRUPTED if self.is_stopping and self._may_retry else Cause.TOOL  # Recovery may try again.
         return Outcome(self.call, state, cause, reason, None, text and f"It said: {text}\n", taints, healthy)
 
-    async def _render_on_thread(self, value: Any, seconds: float | None) -> Rendered:
-        seconds = max(self.tool.timeout if seconds is None else seconds, _LEAST_SECONDS_TO_RENDER)
-        is_late = threading.Event()
+    async def _render(self, value: Any, seconds: float) -> None:
+        self._rendered = render_if_quick(value, self.tool.max_result) or await self._render_on_thread(value, seconds)
+
+    async def _render_on_thread(self, value: Any, seconds: float) -> Rendered:
+        seconds, is_late = max(seconds, _LEAST_SECONDS_TO_RENDER), threading.Event()
         given = value, self.tool.max_result, is_late.is_set
         try:
-            attempt = await invoke(render, given, seconds, is_async=False, per=self.tool)
+            attempt = await self.call.deps.invoke(render, given, seconds, is_async=False, per=self.tool)
         finally:
             is_late.set()
         rendered: Rendered = attempt.value if attempt.returned else TOO_SLOW
@@ -173,12 +178,28 @@ class Execution:
             is_nested = any(type(value) in (dict, list) for value in self.call.values.values())
             payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
         tool, seconds = self.tool, min(self.tool.timeout, self._deadline - time.monotonic())
-        given, self._attempt_deadline = (payload, self.call.ctx), time.monotonic() + seconds
-        attempt = await invoke(tool.handler, given, seconds, is_async=tool.is_async, per=tool, abandoned=self.abandoned)
-        if not attempt.returned and not isinstance(attempt.error, ToolError):
+        deps, deadline = self.call.deps, time.monotonic() + seconds
+        # What a factory made is left as after an error once we stop waiting, so a late return says nothing.
+        abandoned = None if deps.factory else self.abandoned
+        attempt = await self._invoke(tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned)
+        if attempt.returned:
+            if not (tool.verify or deps.factory):
+                self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
+            await self._render(attempt.value, deadline - time.monotonic())  # A generator may still use `deps`.
+        elif not isinstance(attempt.error, ToolError):
             self._may_have_happened |= not attempt.refusal
-            self._log(tool.name, attempt)
+            self.call.log_failure(tool.name, attempt)
+        if (failure := await deps.leave(attempt)) and self.is_write:
+            self._may_have_happened = True
+            return Attempt(error=failure)
         return attempt
+
+    async def _invoke(self, function: Callable[..., Any], args: list[Any], seconds: float, **options: Any) -> Attempt:
+        """Call one of the tool's functions with its context. A retry and `verify` get `deps` of their own."""
+        deps, ctx = self.call.deps, self.call.ctx
+        if not await deps.enter(self.tool, ctx, seconds_until(self._deadline)):
+            return Attempt(refusal="the gate's deps_factory failed")
+        return await deps.invoke(function, [*args, deps.given_to(ctx)], seconds, per=self.tool, **options)
 
     def _is_worth_retrying(self, attempt: Attempt) -> bool:
         if attempt.returned or attempt.refusal or isinstance(attempt.error, ToolError):
@@ -193,24 +214,15 @@ class Execution:
         """Ask the tool's `verify` whether the effect is there. Return None if it gives no answer."""
         verify = self.tool.verify
         assert verify
-        given = copy.deepcopy(self.call.values), result, self.call.ctx
-        is_async = inspect.iscoroutinefunction(verify)
-        attempt = await invoke(verify, given, self.tool.timeout, is_async=is_async, per=self.tool)
+        given, is_async = [copy.deepcopy(self.call.values), result], inspect.iscoroutinefunction(verify)
+        attempt = await self._invoke(verify, given, self.tool.timeout, is_async=is_async)
+        await self.call.deps.leave(attempt)
         if isinstance(attempt.value, bool):
             return attempt.value
         if attempt.returned:
             attempt = Attempt(error=TypeError(f"it must return a bool, not {type(attempt.value).__name__}"))
-        self._log(f"verify of {self.tool.name}", attempt)
+        self.call.log_failure(f"verify of {self.tool.name}", attempt)
         return None
-
-    def _log(self, function: str, attempt: Attempt) -> None:
-        what = "timed out" if attempt.error is None else f"raised {type(attempt.error).__name__}"
-        if attempt.refusal:
-            what = f"was not started: {attempt.refusal}. Give whatever it waits for a time-out, or make it async"
-        log.warning("%s (%s) %s.", function, self.call_id, what, exc_info=attempt.error, extra={"scrub": self._scrub})
-
-    def _scrub(self, text: str) -> str:
-        return self.tool.schema.secrets.scrub(text, self.call.values)
 
 
 class Executions:
@@ -257,6 +269,8 @@ class Executions:
                 tool = execution.tool
                 task.get_loop().call_soon(log.warning, _WAITING, tool.name, execution.call_id, tool.timeout)
         await wait_despite_cancels(*self._tasks.values())
+        for execution in self._tasks:
+            execution.call.deps.abandon()
         return list(self._tasks)
 
     async def _run(self, execution: Execution) -> None:

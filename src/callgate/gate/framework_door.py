@@ -1,7 +1,9 @@
 """The door for a framework, which hands over a reply's calls one by one, side by side, and again in a replay."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from callgate.gate import origins
 from callgate.gate.doors import arguments_as_text, run_pipeline
 from callgate.gate.preview import must_wait as submission_must_wait
 from callgate.gate.repeats import are_of_one_reply
@@ -28,6 +30,8 @@ class FrameworkReply(NamedTuple):
     is_whole: bool
     untrusted: str | None = None
     """The source of outside content in the framework's history, such as an attachment or a provider's search."""
+    said: Sequence[str] = ()
+    """The texts in the framework's history that the user typed."""
 
     def call_id(self, provider_id: str | None, name: str, arguments: Any) -> str:
         stem = self._stem()
@@ -48,6 +52,7 @@ class FrameworkReply(NamedTuple):
                 is_whole=self.is_whole,
                 runs_earlier_writes=runs_earlier_writes,
                 untrusted=self.untrusted,
+                said=origins.ids_of(self.key, self.said),
             ),
         )
 

@@ -12,17 +12,16 @@ from callgate.gate import approvals, doors
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
-from callgate.gate.states import Door
-from callgate.gate.transitions import mark_untrusted, update_status
 from callgate.gate.views import Call, Handled, Message, Run, call_view, message_view
-from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, queries
-from callgate.ledger.rows import MessageRow, new_id
+from callgate.ledger import ConversationKey, Ledger, Transaction, queries
+from callgate.ledger.rows import MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
 from callgate.policy import Policy, PolicySource
 from callgate.policy.entries import one_of
 from callgate.tools import Tool
 from callgate.user import User, check_name
+from callgate.user_code import takes
 
 
 class Gate:
@@ -35,13 +34,18 @@ class Gate:
         ledger: str | os.PathLike[str] | None = None,
         *,
         deps: Any = None,
+        deps_factory: Callable[[User], Any] | None = None,
         load_user: Callable[[User], Any] | None = None,
         on_alert: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
+        if deps_factory is not None and not (callable(deps_factory) and takes(deps_factory, "user")):
+            raise ConfigError("deps_factory must be a function that takes the user and gives a context manager.")
+        if deps_factory and deps is not None:
+            raise ConfigError("Give deps or deps_factory, not both: each of them makes ctx.deps.")
         catalogue, rules = Catalogue(tools), Policy(policy)
         if not catalogue.toolsets:
             rules.hold_to(catalogue.known)  # Before a ledger is made for nothing.
-        self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, load_user, on_alert)
+        self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, deps_factory, load_user, on_alert)
         try:
             catalogue.use_ledger(self._runtime.ledger)
             if catalogue.toolsets:
@@ -93,17 +97,19 @@ class Gate:
     async def mark_untrusted(
         self, conversation: str | None, *, user: User | str, source: str = "the application"
     ) -> None:
-        """Say that the model has been shown outside text, such as an email, by other means than a tool."""
+        """Say that the model has been shown outside text, such as an email, by other means than a tool.
+
+        The user's next message may hold that text, so it grounds nothing.
+        """
         acting, source = User.of(user), check_name("source", source)
+        key = ConversationKey.of(acting, conversation)
+        await doors.mark_untrusted(runtime_of(self), acting, key, source, is_in_next_message=True)
 
-        def mark(state: LedgerState) -> None:
-            if state.conversation.untrusted is None:
-                mark_untrusted(state, source)
-                run = state.add_run(new_id("run"), acting, str(Door.CALL))
-                update_status(state, run)
-                state.record(run, "untrusted", "marked", reason=source)
-
-        await runtime_of(self).transact(ConversationKey.of(acting, conversation), Needs(), mark, durable=True)
+    async def user_said(self, text: str, *, user: User | str, conversation: str | None) -> None:
+        """Tell the gate what the user has typed, so that the values in it are grounded. An `Agent` does this itself."""
+        if not isinstance(text, str):
+            raise ConfigError(f"user_said takes the text that the user typed, not a {type(text).__name__}.")
+        await doors.user_said(runtime_of(self), ConversationKey.of(User.of(user), conversation), text)
 
     async def pending(self, by: User | str | None = None) -> list[Call]:
         """List waiting and unknown calls, oldest first: those that `by` may answer, or else every tenant's."""
@@ -147,6 +153,7 @@ class Gate:
     call_sync = blocking(call)
     handle_sync = blocking(handle)
     mark_untrusted_sync = blocking(mark_untrusted)
+    user_said_sync = blocking(user_said)
     pending_sync = blocking(pending)
     approve_sync = blocking(approve)
     reject_sync = blocking(reject)

@@ -7,18 +7,9 @@ from typing import Any
 from callgate.spelling import plain_spelling
 from callgate.tools.secret_names import words_of
 
-_PROSE_NAMES = {
-    "memo",
-    "note",
-    "notes",
-    "reason",
-    "description",
-    "comment",
-    "message",
-    "subject",
-    "title",
-    "body",
-    "text",
+PROSE_NAMES = {
+    *("memo", "note", "notes", "reason", "description", "comment"),
+    *("message", "subject", "title", "body", "text"),
 }
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
 
@@ -34,7 +25,7 @@ def are_alike(one: Any, other: Any) -> bool:
 
 
 def _is_prose_field(name: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_PROSE_NAMES.intersection(words_of(name)[-1:]))
+    return isinstance(value, str) and bool(PROSE_NAMES.intersection(words_of(name)[-1:]))
 
 
 def _is_prose(value: Any) -> bool:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from callgate.ledger import ConversationKey, LedgerState
-from callgate.ledger.rows import CallRow, MessageRow, RunRow
+from callgate.ledger.rows import CallRow, MessageRow, RunRow, SaidRow
 
 
 @dataclass(slots=True)
@@ -34,6 +34,11 @@ def inherited_mark() -> str | None:
     return parent.mark if (parent := _parent.get()) else None
 
 
+def is_nested() -> bool:
+    """Tell whether a tool has started the present work."""
+    return _parent.get() is not None
+
+
 def note_results(calls: Iterable[CallRow]) -> None:
     """Mark the running tool if one of these calls gave it untrusted text, which it may pass on as a message."""
     if (parent := _parent.get()) and parent.mark is None:
@@ -45,6 +50,6 @@ def pass_mark_on(state: LedgerState, key: ConversationKey) -> None:
 
     A single call with no conversation is marked alone, or it would mark all of its user's later ones.
     """
-    kinds = (MessageRow,) if key.is_standing else (MessageRow, RunRow, CallRow)
+    kinds = (MessageRow,) if key.is_standing else (MessageRow, RunRow, CallRow, SaidRow)
     if state.inherited_mark and any(isinstance(row, kinds) for row in state.added):
         state.conversation.untrusted = state.conversation.untrusted or state.inherited_mark

@@ -1,5 +1,6 @@
 """The last stage: recording how a call ended. Nothing here does I/O."""
 
+from callgate.gate import origins
 from callgate.gate.execute import Outcome
 from callgate.gate.states import Cause, Door, State
 from callgate.gate.transitions import move, raise_alert, record_event
@@ -41,6 +42,9 @@ def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, re
     move(state, call, outcome.state, cause, reason)
     if outcome.error_text is not None:
         call.reason = outcome.error_text  # After the move, so that a tool's text stays out of the audit log.
+    if call.given is not None and (outcome.taints or outcome.trusted is not None):  # Unless it has been purged.
+        call.trusted = outcome.trusted
+        origins.note_result(state, call)
 
 
 def _store_late_success(state: LedgerState, call: CallRow, outcome: Outcome) -> None:

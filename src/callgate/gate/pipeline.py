@@ -19,6 +19,7 @@ from callgate import telemetry
 from callgate.blocking import in_thread
 from callgate.errors import LedgerError
 from callgate.gate.catalogue import Snapshot
+from callgate.gate.deps import Deps
 from callgate.gate.execute import Execution, Executions, Outcome
 from callgate.gate.gather import Proposal, gather
 from callgate.gate.interruptions import Interruption, failure_after_writes, watch_for_late_success
@@ -65,6 +66,8 @@ class Pipeline:
         """The lease's run, as the last transaction left it."""
         self._validated: dict[str, ValidCall | InvalidCall] = {}
         self._queue = CallQueue()
+        self._entered: set[Deps] = set()
+        """What `deps_factory` made for the calls of this round, until they start."""
         self._writes_run: list[Outcome] = []
         self._claims: set[str] = set()
         """The calls that a round has claimed in memory, until they start. Its commit may go through unseen."""
@@ -101,6 +104,8 @@ class Pipeline:
                 result = await self._decide_and_record(round_)
                 self._forget(ended)
                 self._execute(result, is_first=submission is not None)
+                while self._entered:
+                    await self._entered.pop().leave()
                 if not await self._wait_for_next_round():
                     return self._queue.calls
                 submission = None
@@ -113,12 +118,15 @@ class Pipeline:
             await (await self._interrupt()).record_now()
             raise
         finally:
+            for deps in self._entered:
+                deps.abandon()
             if self._spans:
                 self._spans.end_all(self._queue.calls)
 
     async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
-        ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id, self.runtime.deps)
-        call = self._validated[call_id] = await validate(self.catalogue, name, arguments, ctx, deadline)
+        ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id)
+        call = await validate(self.catalogue, name, arguments, ctx, self.runtime.new_deps(), deadline)
+        self._validated[call_id] = call
         if isinstance(call, ValidCall) and call.name in self.runtime.tools_with_old_calls:  # It came after the start.
             await in_thread(self.runtime.update_old_calls)
 
@@ -127,7 +135,7 @@ class Pipeline:
         queue, ran = self._queue, {execution.call_id for execution in ended if not execution.only_verifies}
         for execution in ended:
             queue.put_back(execution.call_id)
-        due = {call_id: None if call_id in ran else await self._propose(call_id) for call_id in queue.reads}
+        due = await self._gather_reads(ran)
         due |= await self._gather_writes(ran)
         return Round(
             policy=self.runtime.policy,
@@ -143,6 +151,17 @@ class Pipeline:
             verified=self._executions.verified,
         )
 
+    async def _gather_reads(self, ran: Set[str]) -> dict[str, Proposal | None]:
+        """Take all reads, side by side. With a `deps_factory`, take one: they may all share a small pool."""
+        queue = self._queue
+        due: dict[str, Proposal | None] = dict.fromkeys(read for read in queue.reads if read in ran)
+        others = [read for read in queue.reads if read not in ran]
+        if self.runtime.deps_factory:
+            others = sorted(others, key=lambda read: queue.state_of(read) == State.RUNNING)[:1]
+        if len(others) > 1 and any(self._may_be_slow(self._name_of(read)) for read in others):
+            return due | dict(zip(others, await asyncio.gather(*map(self._propose, others)), strict=True))
+        return due | {read: await self._propose(read) for read in others}
+
     async def _gather_writes(self, ran: Set[str]) -> dict[str, Proposal | None]:
         """Take the writes up to the first that may start. The rules of a later one must see what that one did."""
         queue, due = self._queue, dict[str, Proposal | None]()
@@ -151,8 +170,10 @@ class Pipeline:
             if call_id in ran:
                 due[call_id] = None
                 continue
-            if ran and self._may_be_slow(queue.calls[call_id].tool):
+            if ran and self._may_be_slow(self._name_of(call_id)):
                 break  # What has ended is recorded first.
+            if self._entered and queue.needs_proposal(call_id):
+                break  # A call that holds a connection and waits for a second could wait for ever.
             proposal = due[call_id] = await self._propose(call_id)
             is_behind_waiting |= queue.will_wait(call_id, proposal)
             if queue.state_of(call_id) == State.RUNNING or (proposal and not is_behind_waiting):
@@ -162,7 +183,11 @@ class Pipeline:
     def _may_be_slow(self, name: str) -> bool:
         """Tell whether proposing a call of this tool may run the application's code."""
         tool = self.catalogue.tools.get(name)
-        return self.runtime.policy.has_functions(name) or bool(tool and tool.has_validators)
+        has_functions = self.runtime.deps_factory or self.runtime.policy.rules_with_functions(name)
+        return bool(has_functions or (tool and (tool.has_validators or tool.facts)))
+
+    def _name_of(self, call_id: str) -> str:
+        return self._validated[call_id].name if call_id in self._validated else self._queue.calls[call_id].tool
 
     async def _propose(self, call_id: str) -> Proposal | None:
         if not self._queue.needs_proposal(call_id):
@@ -173,8 +198,9 @@ class Pipeline:
         if call_id not in self._validated:
             call = self._queue.calls[call_id]
             await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"), deadline)
-        policy = self.runtime.policy
-        return await gather(self._validated[call_id], policy, deadline=deadline, deny_reason=self.deny_reason)
+        if isinstance(given := self._validated[call_id], ValidCall) and given.deps.factory:
+            self._entered.add(given.deps)
+        return await gather(given, self.runtime.policy, deadline=deadline, deny_reason=self.deny_reason)
 
     async def _decide_and_record(self, round_: Round) -> RoundResult:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
@@ -199,6 +225,7 @@ class Pipeline:
         self._queue.update(result)
         note_results(result.calls)
         self.run, self._claims = result.run, set()
+        self._entered -= {valid.deps for _, valid in (*result.to_run, *result.to_verify)}
         for call, valid in result.to_run:
             self._validated[call.id] = valid
             with started_by(call):

@@ -1,20 +1,22 @@
 """Deciding a single call without running it: for `explain`, and for a framework that asks before it calls."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from callgate.gate import submit
 from callgate.gate.decide import FIRST, Decision, Start, add_needs, decide
-from callgate.gate.gather import Proposal, gather
+from callgate.gate.gather import Proposal, gather, judge
 from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import UNSTARTED, State
 from callgate.gate.transitions import apply
-from callgate.gate.validate import validate
+from callgate.gate.validate import ValidCall, validate
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow
 from callgate.policy import Policy
 from callgate.tools import Context
+from callgate.tools.schema_walk import Json
 
 
 class Preview(NamedTuple):
@@ -26,16 +28,30 @@ class Preview(NamedTuple):
 
     @classmethod
     async def of(
-        cls, runtime: Runtime, key: ConversationKey, submission: submit.Submission, policy: Policy
+        cls,
+        runtime: Runtime,
+        key: ConversationKey,
+        submission: submit.Submission,
+        policy: Policy,
+        facts: Json | None = None,
+        now: datetime | None = None,
     ) -> "Preview":
-        (call,) = submission.calls
-        ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id, runtime.deps)
-        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx)
-        return cls(submission, await gather(validated, policy), policy)
+        """Validate and gather. With `facts`, the tool's own are not fetched."""
+        (call,), deps = submission.calls, runtime.new_deps()
+        ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id)
+        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, deps)
+        if facts is not None and isinstance(validated, ValidCall):
+            return cls(submission, await judge(validated, policy, facts, now), policy)
+        try:
+            proposal = await gather(validated, policy, now=now)
+            await deps.leave()
+        finally:
+            deps.abandon()
+        return cls(submission, proposal, policy)
 
     def needs(self) -> Needs:
         needs = Needs()
-        submit.add_needs(needs, self.submission, {self.submission.calls[0].id: self.proposal.call})
+        submit.add_needs(needs, self.submission, {self.submission.calls[0].id: self.proposal.call}, self.policy)
         add_needs(needs, self.proposal, self.policy)
         return needs
 
@@ -60,7 +76,7 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
     def record_wait(state: LedgerState) -> bool:
         call, decision, earlier = preview.decide(state)
         if not isinstance(decision, Start):
-            apply(state, call, decision, Lease.nobodys(key))
+            apply(state, call, preview.proposal, decision, Lease.nobodys(key))
         is_behind_waiting = any(other.state == State.WAITING for other in earlier)
         waits = call.state == State.WAITING or (call.state in UNSTARTED and is_behind_waiting)
         state.is_discarded = not waits

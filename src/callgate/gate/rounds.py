@@ -43,7 +43,7 @@ class Round(NamedTuple):
     def needs(self) -> Needs:
         needs = Needs(calls=set(self.call_ids), runs={self.lease.run_id} if self.lease.run_id else set())
         if self.submission:
-            submit.add_needs(needs, self.submission, self.validated)
+            submit.add_needs(needs, self.submission, self.validated, self.policy)
         for proposal in self.proposals.values():
             decide.add_needs(needs, proposal, self.policy)
         for outcome in self.outcomes:
@@ -123,7 +123,7 @@ def _advance(
             result.to_verify.append((call, given))
             return
     decision = decide.decide(call, proposal, state, round_.policy, ahead)
-    apply(state, call, decision, round_.lease)
+    apply(state, call, proposal, decision, round_.lease)
     if isinstance(decision, decide.Start):
         assert isinstance(given, ValidCall)
         result.to_run.append((call, given))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from callgate import telemetry
 from callgate.gate import nesting
 from callgate.gate.catalogue import Catalogue
+from callgate.gate.deps import Deps, DepsFactory
 from callgate.gate.views import Run, run_view
 from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.conversation import commit, load
@@ -42,6 +43,7 @@ class Runtime:
     policy: Policy
     ledger: Ledger
     deps: Any
+    deps_factory: DepsFactory | None
     load_user: Callable[[User], Any] | None
     on_alert: Callable[[dict[str, Any]], Any] | None
     listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
@@ -63,14 +65,14 @@ class Runtime:
 
         `work` may be run again, so it must change nothing else. With `durable`, the commit is synced to the disk.
         """
-        mark = nesting.inherited_mark()
+        mark, is_nested = nesting.inherited_mark(), nesting.is_nested()
 
         def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]] | None:
             state = load(tx, key, needs, in_pages=True)
             if state.has_more_to_measure:
                 commit(tx, state, self.ledger.chain_keys)
                 return None
-            state.inherited_mark = mark
+            state.inherited_mark, state.is_nested = mark, is_nested
             result = work(state)
             if state.is_discarded:
                 return result, []
@@ -85,6 +87,10 @@ class Runtime:
             if committed:
                 return committed[0]
             await asyncio.sleep(0)  # A transaction on SQLite may not have left the event loop.
+
+    def new_deps(self) -> Deps:
+        """Return the dependencies for one call."""
+        return Deps(self.deps, self.deps_factory)
 
     def update_old_calls(self) -> None:
         self.tools_with_old_calls = old_calls.bring_up_to_date(self.ledger, self.catalogue.now().tools)

@@ -48,6 +48,9 @@ class Cause(StrEnum):
     ARGUMENTS = auto()  # The tool's name or its arguments are invalid.
     RULE = auto()  # The policy's rules, or the gate's defaults, allow, ask or deny.
     LIMIT = auto()
+    FACTS = auto()  # The tool's `facts` raised `ToolError`, or failed.
+    DEPS_FACTORY = auto()  # The gate's `deps_factory` could not be entered.
+    EXCLUSIVE = auto()  # Another call holds the values that the tool's `exclusive` names.
     BLOCKED = auto()  # The user is blocked after an alert.
     HALTED = auto()  # The provider has stopped the conversation.
     CHANGED = auto()  # The tool or a bound value is no longer what it was when the call was proposed.

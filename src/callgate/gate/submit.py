@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callgate.errors import Conflict
-from callgate.gate import runs
+from callgate.gate import origins, runs
 from callgate.gate.decide import Refuse, can_repeat
 from callgate.gate.gather import Proposal
+from callgate.gate.grounding import Sources
 from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
 from callgate.gate.transitions import mark_untrusted, move, refuse, update_status
@@ -43,6 +44,8 @@ class PartOfReply(NamedTuple):
     """False where the framework's adapter starts a reply's writes in order by itself."""
     untrusted: str | None = None
     """The source of outside text that the model had read by then, and that came through no call of the gate's."""
+    said: Mapping[str, str] = {}
+    """What the user has typed in the framework's history, by each message's id."""
 
 
 class Submission(NamedTuple):
@@ -72,8 +75,11 @@ def check_size(submission: Submission) -> None:
         raise ModelError(f"The reply holds {count:,} calls, and one may hold {MAX_CALLS:,}. None of them ran.")
 
 
-def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall]) -> None:
+def add_needs(
+    needs: Needs, submission: Submission, validated: Mapping[str, ValidCall | InvalidCall], policy: Policy
+) -> None:
     """Add all that `submit` will read from the ledger."""
+    origins.add_needs(needs, validated.values(), policy)
     needs.runs.add(submission.run_id)
     if submission.has_lasting_ids:
         needs.calls.update(call.id for call in submission.calls)
@@ -83,6 +89,7 @@ def add_needs(needs: Needs, submission: Submission, validated: Mapping[str, Vali
         needs.provider_ids.update(call.id for call in reply.calls if call.id)
     elif reply:
         needs.untrusted_source = True
+        needs.said_ids.update(reply.said)
         if writes:
             needs.writes_of_replies.add((submission.run_id, reply.id))
 
@@ -131,7 +138,9 @@ def join_run(state: LedgerState, run_id: str, user: User, door: Door) -> RunRow:
     return run
 
 
-def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | InvalidCall, policy: Policy) -> CallRow:
+def propose(
+    state: LedgerState, run: RunRow, call_id: str, given: ValidCall | InvalidCall, policy: Policy, sources: Sources
+) -> CallRow:
     """Add a call to a run, in the state `proposed`."""
     call = CallRow(
         call_id, run.id, run.calls, run.steps, run.tenant, run.conversation, run.user_id, given.name, state.now
@@ -143,6 +152,7 @@ def propose(state: LedgerState, run: RunRow, call_id: str, given: ValidCall | In
     if isinstance(given, ValidCall):
         call.effect, call.definition = given.tool.effect, given.tool.digest
         call.fingerprint, call.business_key, call.plain_key = given.fingerprint, given.business_key, given.plain_key
+        origins.trace(call, given, sources)
     run.calls += 1
     state.add_call(call)
     update_status(state, run)
@@ -160,7 +170,11 @@ def _propose_all(
         run.text = None  # The run goes on, even if it had an answer.
     if reply and reply.untrusted:
         mark_untrusted(state, reply.untrusted)
-    calls = [propose(state, run, call.id, validated[call.id], policy) for call in submission.calls]
+    for message_id, text in reply.said.items() if isinstance(reply, PartOfReply) else ():
+        origins.record_message(state, message_id, text)
+    origins.note_reply(state)
+    sources = origins.sources_in(state)
+    calls = [propose(state, run, call.id, validated[call.id], policy, sources) for call in submission.calls]
 
     cut_off = None
     if isinstance(reply, Reply):

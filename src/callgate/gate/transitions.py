@@ -3,11 +3,13 @@
 from typing import assert_never
 
 from callgate.errors import Conflict
-from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait
+from callgate.gate import origins
+from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait, observations
+from callgate.gate.gather import Proposal
 from callgate.gate.outputs import key_taken, repeat_of
 from callgate.gate.repeats import is_queued_before, waits_for_approval
 from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, loads
 from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
@@ -20,8 +22,11 @@ _KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOO
 """After a move with one of these causes, a call still shows the rule that decided it. Otherwise it shows the cause."""
 
 
-def apply(state: LedgerState, call: CallRow, decision: Decision, lease: Lease) -> None:
-    """Carry out a decision. A call that starts is claimed under `lease`."""
+def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decision, lease: Lease) -> None:
+    """Carry out the decision on a proposal. A call that starts is claimed under `lease`."""
+    if call.state in UNSTARTED and not isinstance(decision, Hold):
+        _record_facts(call, proposal)
+        _record_observations(state, call, proposal, decision)
     match decision:
         case Start():
             _start(state, call, decision, lease)
@@ -48,7 +53,11 @@ def apply(state: LedgerState, call: CallRow, decision: Decision, lease: Lease) -
 
 
 def refuse(state: LedgerState, call: CallRow, refusal: Refuse) -> None:
+    call.taints = int(refusal.taints)
     move(state, call, refusal.state, refusal.cause, refusal.reason, rule=refusal.rule)
+    if refusal.error_text is not None:
+        call.reason = refusal.error_text  # After the move, so that a tool's text stays out of the audit log.
+        origins.note_result(state, call)
 
 
 def move(
@@ -80,7 +89,14 @@ def move(
 
 
 def record_event(
-    state: LedgerState, call: CallRow, kind: str, outcome: str, reason: str | None, *, by: str | None = None
+    state: LedgerState,
+    call: CallRow,
+    kind: str,
+    outcome: str,
+    reason: str | None,
+    *,
+    by: str | None = None,
+    rule: str | None = None,
 ) -> None:
     """Add an audit event about a call."""
     state.record(
@@ -90,7 +106,7 @@ def record_event(
         call_id=call.id,
         tool=call.tool,
         arguments=call.logged or call.masked or call.arguments,
-        rule=call.rule,
+        rule=rule or call.rule,
         cause=call.cause if kind == "call" else None,
         reason=reason,
         approver=by or call.approver,
@@ -136,10 +152,26 @@ def update_status(state: LedgerState, run: RunRow) -> None:
         set_status(run, Status.RUNNING if run.door == Door.LOOP and run.text is None else Status.DONE)
 
 
+def _record_facts(call: CallRow, proposal: Proposal) -> None:
+    if (given := proposal.given) and given.facts is not None:
+        facts = dumps(given.tool.fact_secrets.mask(given.facts, for_approver=True))
+        if facts != call.facts:
+            call.first_facts, call.facts = call.first_facts or call.facts, facts
+
+
+def _record_observations(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decision) -> None:
+    for rule, action, reason in observations(call, proposal, decision, state):
+        if (known := loads(call.observed or "{}")).get(rule) != action:  # An approved call is decided twice.
+            call.observed = dumps(known | {rule: action})
+            record_event(state, call, "observed", action, reason, rule=rule)
+
+
 def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> None:
     call.owner, call.lease_until, call.attempts = lease.owner, state.now + lease.seconds, call.attempts + 1
     if call.started_at is None:
         call.started_at, call.amounts = state.now, dumps(start.amounts) if start.amounts else None
+        call.grounded, call.exclusive_key = int(start.is_grounded), start.exclusive_key
+        origins.note_start(state, call)
     if start.resolvers:
         call.asks = write_asks(start.resolvers)
     if start.probe_until:

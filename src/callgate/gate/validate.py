@@ -1,6 +1,5 @@
 """The first stage: is this a well-formed call of a tool that the gate has?"""
 
-import logging
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,14 +9,17 @@ from callgate.argument_limits import MAX_BYTES, bounded
 from callgate.errors import did_you_mean
 from callgate.forks import cached_property
 from callgate.gate.catalogue import Snapshot
-from callgate.jsontext import dumps
-from callgate.tools import Context, Tool
+from callgate.gate.deps import Deps
+from callgate.gate.grounding import Value, chosen_values
+from callgate.gate.states import Cause
+from callgate.jsontext import dumps, storable
+from callgate.logtext import log
+from callgate.tools import Context, Tool, ToolError
 from callgate.tools.arguments import Invalid, parse, printable
+from callgate.tools.results import truncate
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.tool import Arguments
-from callgate.user_code import HookTimeout, call_hook, seconds_until
-
-log = logging.getLogger("callgate")
+from callgate.user_code import Attempt, HookTimeout, call_hook, seconds_until
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -37,6 +39,8 @@ class InvalidCall(_Call):
     reason: str
     timed_out: bool = False
     """Whether one of the application's validators was too slow, so that a later try may find the call valid."""
+    failure: Cause | None = None
+    """Set where the values that it binds from `deps` could not be had."""
     effect: None = None
 
 
@@ -44,6 +48,7 @@ class InvalidCall(_Call):
 class ValidCall(_Call):
     tool: Tool
     ctx: Context
+    deps: Deps
     values: dict[str, Any]
     """The arguments in the one form that rules, approvals and repeats see."""
     payload: Any
@@ -61,6 +66,30 @@ class ValidCall(_Call):
         """Tell whether this is a write, or a read that may carry data to outsiders."""
         return self.effect == "write" or self.tool.sends_out(self.values)
 
+    @cached_property
+    def chosen_values(self) -> dict[str, list[Value]]:
+        """Return, for each argument, the strings and numbers that neither its schema nor the application fixed."""
+        own = {name: value for name, value in self.values.items() if name not in self.tool.bind}
+        bound: dict[str, list[Value]] = {name: [] for name in self.tool.bind if name not in self.tool.from_deps}
+        return chosen_values(own, self.tool.schema.source) | bound
+
+    @cached_property
+    def exclusive_key(self) -> str | None:
+        return self.tool.exclusive_key(self.values, self.ctx.user.tenant or "")
+
+    def scrub(self, text: str) -> str:
+        """Mask the call's secret arguments and facts in a text."""
+        return self.tool.fact_secrets.scrub(self.tool.schema.secrets.scrub(text, self.values), dict(self.ctx.facts))
+
+    def error_text(self, error: ToolError) -> str:
+        """Return what the model is told of a `ToolError`."""
+        return truncate(storable(self.scrub(str(error))), self.tool.max_result)
+
+    def log_failure(self, function: str, attempt: Attempt) -> None:
+        advice = ". Give whatever it waits for a time-out, or make it async" * bool(attempt.refusal)
+        details = function, self.ctx.call_id, attempt.fault + advice
+        log.warning("%s (%s) %s.", *details, exc_info=attempt.error, extra={"scrub": self.scrub})
+
     def as_call(self, call_id: str, run_id: str) -> "ValidCall | None":
         """Return this call under an equal call's ids; or None if ids are among its arguments, which then differ."""
         if {"call_id", "run_id", "idempotency_key"} & set(self.tool.bind.values()):
@@ -70,7 +99,7 @@ class ValidCall(_Call):
 
 
 async def validate(
-    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, deadline: float = math.inf
+    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, deps: Deps, deadline: float = math.inf
 ) -> ValidCall | InvalidCall:
     """Check a call against its tool's schema. The application's own validators must return by `deadline`."""
     arguments = bounded(arguments)
@@ -79,13 +108,15 @@ async def validate(
         name = printable(str(name), 200)
         reason = f"There is no tool named {name!r}.{did_you_mean(name, catalogue.tools)}"
         return _invalid(name, reason, arguments, catalogue.secrets, None)
+    if tool.from_deps and not await deps.enter(tool, ctx, seconds_until(deadline)):
+        invalid = _invalid(name, "Its bound values could not be had.", arguments, tool.schema.secrets, tool)
+        return replace(invalid, failure=Cause.DEPS_FACTORY)
+    given = tool, arguments, deps.given_to(ctx)
     try:
         if tool.has_validators:
-            read, ctx, business_key = await call_hook(
-                _read, tool, arguments, ctx, seconds=seconds_until(deadline), per=tool
-            )
+            read, ctx, business_key = await call_hook(_read, *given, seconds=seconds_until(deadline), per=tool)
         else:
-            read, ctx, business_key = _read(tool, arguments, ctx)
+            read, ctx, business_key = _read(*given)
     except Invalid as error:
         reason = f"The arguments of {name} were refused: {error}"
         return _invalid(name, reason + "." * (reason[-1] not in ".?"), arguments, tool.schema.secrets, tool)
@@ -95,6 +126,8 @@ async def validate(
         reason = f"The arguments of {name} could not be checked ({type(error).__name__})."
         invalid = _invalid(name, reason, arguments, tool.schema.secrets, tool)
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
+    finally:
+        await deps.leave()  # The call's turn may be a long way off.
     stored = tool.to_store(read.values)
     return ValidCall(
         name=tool.name,
@@ -104,6 +137,7 @@ async def validate(
         logged=stored.logged,
         tool=tool,
         ctx=ctx,
+        deps=deps,
         values=read.values,
         payload=read.payload,
         fingerprint=tool.fingerprint(read.values),

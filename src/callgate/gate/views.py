@@ -79,6 +79,12 @@ class Call(HasHidden):
     """The id of the call that it repeats."""
     untrusted: str | None = field(repr=False)
     """The source of untrusted text that the model had read when it proposed the call."""
+    facts: dict[str, Any] = field(repr=False)
+    """What the tool's `facts` gave for the latest decision, as JSON values and without secrets."""
+    origins: dict[str, str] = field(repr=False)
+    """Each argument's weakest origin: `schema`, `user`, `tool`, `model` or `untrusted`."""
+    observed: dict[str, str] = field(repr=False)
+    """What each rule or limit with `observe` would have done, by its name: `ask` or `deny`."""
     created_at: _Time = field(repr=False)
     expires_at: _Time | None = field(repr=False)
     seconds: float | None = field(repr=False)
@@ -198,6 +204,9 @@ def call_view(row: CallRow) -> Call:
         approver=row.approver,
         repeats=row.repeats,
         untrusted=row.untrusted,
+        facts=_load(row.facts) or {},
+        origins=_load(row.origins) or {},
+        observed=_load(row.observed) or {},
         created_at=datetime.fromtimestamp(row.created_at, UTC),
         expires_at=datetime.fromtimestamp(row.expires_at, UTC) if row.expires_at else None,
         seconds=row.seconds,

@@ -9,16 +9,15 @@ from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from callgate.errors import Conflict, NotPermitted
-from callgate.ledger import limits
+from callgate.ledger import limits, sources
 from callgate.ledger.audit import ChainKeys
-from callgate.ledger.queries import HERE, HOLDS_KEY, OPEN
+from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, Row, RunRow, UserRow
 from callgate.ledger.sql import Statement, Transaction, changed_columns, insert, placeholders, select, update
 from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, Needs
 
 R = TypeVar("R", bound=Row)
-_CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
-_LAST_RUN = f"(SELECT run_id {_CONVERSATION})"
+_LAST_RUN = f"(SELECT run_id {CONVERSATION})"
 _LAST_MESSAGE = f"WHERE {HERE} ORDER BY position DESC LIMIT 1"
 _ENDED_WRITE = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
 _STARTED_WRITE = "effect = 'write' AND state IN ('running', 'unknown')"
@@ -37,7 +36,7 @@ def load(
     if lock:
         tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
         tx.lock([f"conversation\n{key.tenant}\n{key.conversation}"])  # Two users may both name a new one.
-        tx.lock({*needs.business_keys, *needs.plain_keys, *limits.shared_locks(key, needs)})
+        tx.lock({*needs.business_keys, *needs.plain_keys, *needs.exclusive_keys, *limits.shared_locks(key, needs)})
     one_breaker = select(BreakerRow, "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else ""))
     for tool in sorted(needs.breakers | needs.new_breakers):
         if tool in needs.new_breakers:
@@ -48,6 +47,7 @@ def load(
     found = {name: result.rows for name, result in zip(queries, results, strict=True)}
     state = _state_from(key, needs, found)
     limits.add_use(tx, key, needs, state, found, in_pages=in_pages)
+    sources.add_to(state, found)
     return state
 
 
@@ -88,11 +88,12 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
         yield "runs", Statement(select(RunRow, f"WHERE id IN ({sql})"), values)
 
     yield from limits.queries(tx, key, needs)
+    yield from sources.queries(tx, key, needs)
     if ids := needs.provider_ids:
         sql = f"SELECT provider_id FROM callgate_calls WHERE {HERE} AND provider_id IN {_list(ids)}"
         yield "provider_ids", Statement(sql, [*here, *ids])
     if needs.messages:
-        where = f"WHERE {HERE} AND position >= (SELECT start {_CONVERSATION}) ORDER BY position"
+        where = f"WHERE {HERE} AND position >= (SELECT start {CONVERSATION}) ORDER BY position"
         yield "messages", Statement(select(MessageRow, where), here * 2)
     elif needs.last_message:
         yield "messages", Statement(select(MessageRow, _LAST_MESSAGE), here)
@@ -124,7 +125,7 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
     if states := needs.calls_in_states:
         yield Statement(f"{open_here} AND state IN {_list(states)}", [*here, *states])
     if needs.untrusted_source:
-        yield Statement(f"id = (SELECT untrusted_call {_CONVERSATION})", here)
+        yield Statement(f"id = (SELECT untrusted_call {CONVERSATION})", here)
 
     if fingerprints := needs.open_fingerprints:
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
@@ -155,6 +156,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         yield Statement(f"{decided_here} AND business_key IN {_list(keys)}", [*here, *keys])
     if keys := list(needs.plain_keys):
         yield Statement(f"{HOLDS_KEY} AND plain_key IN {_list(keys)}", keys)
+    if keys := list(needs.exclusive_keys):
+        yield Statement(f"{HOLDS_EXCLUSIVE} AND exclusive_key IN {_list(keys)}", keys)
 
     if needs.last_run:
         steps = f"(SELECT steps FROM callgate_runs WHERE id = {_LAST_RUN})"

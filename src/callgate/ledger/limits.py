@@ -1,5 +1,6 @@
 """Loading how much of each limit is used. The ledger's calls are the count, so a new limit sees the past too."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
@@ -7,29 +8,36 @@ from typing import Any
 
 from callgate.jsontext import dumps, loads
 from callgate.ledger.queries import COUNTED, HERE, OPEN
-from callgate.ledger.sql import Statement, Transaction
-from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs
+from callgate.ledger.sql import Statement, Transaction, placeholders
+from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs, OldCall
 
 _PAGE = 5000
-_ACTOR = "(SELECT actor FROM callgate_runs WHERE callgate_runs.id = run_id)"
+_OLD_CALL = "tool, arguments, (SELECT actor FROM callgate_runs WHERE callgate_runs.id = run_id), facts, started_at"
 _AMOUNTS = "coalesce(amounts, CASE WHEN arguments IS NOT NULL THEN '{}' END)"
-_LACKS_AMOUNT = "(amounts IS NULL OR replace(amounts, ?, '') = amounts) AND arguments IS NOT NULL"
+# The tools that a glob covers may be gone from the gate. This finds their names by skipping through an index.
+_TOOLS_LIKE = (
+    "WITH RECURSIVE names(name) AS (SELECT min(tool) FROM callgate_calls UNION ALL "
+    "SELECT (SELECT min(tool) FROM callgate_calls WHERE tool > name) FROM names WHERE name IS NOT NULL) "
+    "SELECT name FROM names WHERE "
+)
 
 
 def shared_locks(key: ConversationKey, needs: Needs) -> set[str]:
     """Name the locks of the limits that other users count against too."""
     scopes = {"tenant": key.tenant, "all": ""}
-    return {f"limit\n{limit.tool}\n{scopes[limit.per]}" for limit in needs.limits if limit.per in scopes}
+    shared = (limit for limit in needs.limits if limit.per in scopes)
+    return {"\n".join(["limit", *limit.tools, *limit.globs, scopes[limit.per]]) for limit in shared}
 
 
 def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[Any, Statement]]:
     """Yield each query, under the name by which `add_use` takes its rows."""
     for limit in needs.limits:
         counted, values = _counted(tx, key, limit)
-        run_id, groups = ("run_id", "GROUP BY run_id") if limit.per == "run" else ("NULL", "")
+        columns = ["run_id" if limit.per == "run" else "NULL", "tool" if limit.globs else "NULL"]
+        groups = ", ".join(column for column in columns if column != "NULL")
         # One text with all amounts costs far less to read than a row for each.
-        use = f"{tx.dialect.join_texts}({_AMOUNTS}, ',')" if limit.sum else "count(*)"
-        yield limit, Statement(f"SELECT {run_id}, {use} {counted} {groups}", values)
+        use = f"{tx.dialect.join_texts}({_AMOUNTS}, ',')" if limit.measures else "count(*)"
+        yield limit, Statement(f"SELECT {', '.join(columns)}, {use} {counted} {groups and 'GROUP BY'} {groups}", values)
 
 
 def add_use(
@@ -41,20 +49,29 @@ def add_use(
     *,
     in_pages: bool,
 ) -> None:
-    """Fill in `state.used`. Calls that ran before a `sum` limit was written take one more round trip, once."""
+    """Fill in `state.used`. Calls that ran before a `sum` or a `by` was written take one more round trip, once."""
     for limit, measure in needs.limits.items():
         approved_runs = (call.run_id for call in state.calls_in("approved"))
-        used = defaultdict[str | None, Decimal](Decimal)
-        has_unmeasured = False
-        for run_id, use in found[limit]:
-            amounts = [each.get(limit.sum) for each in loads(f"[{use or ''}]")] if limit.sum else [use]
-            used[run_id] += sum(map(Decimal, filter(None, amounts)))
-            has_unmeasured |= None in amounts
-        rows = _unmeasured(tx, key, limit, in_pages=in_pages) if has_unmeasured else []
+        used, measures = defaultdict[str | None, Decimal](Decimal), limit.measures
+        to_measure: set[str] = set()
+        for run_id, tool, use in found[limit]:
+            if tool and not limit.covers(tool):
+                continue
+            if not measures:
+                used[run_id] += use
+                continue
+            calls = loads(f"[{use or ''}]")
+            measured = [amounts for amounts in calls if amounts.keys() >= measures]
+            used[run_id] += sum(map(limit.amount_of, measured))
+            if len(measured) < len(calls):
+                to_measure.update([tool] if tool else limit.tools)
+        unmeasured = limit._replace(tools=tuple(to_measure), globs=())
+        rows = _unmeasured(tx, key, unmeasured, in_pages=in_pages) if to_measure else []
         state.has_more_to_measure |= in_pages and len(rows) == _PAGE
-        for run_id, call_id, amounts, arguments, actor in rows:
-            used[run_id if limit.per == "run" else None] += (amount := measure(arguments, actor))
-            state.measured.setdefault(call_id, loads(amounts or "{}"))[limit.sum or ""] = str(amount)
+        for run_id, call_id, stored, *old_call in rows:
+            amounts = state.measured.setdefault(call_id, loads(stored or "{}"))
+            amounts |= measure(OldCall(*old_call)) | amounts
+            used[run_id if limit.per == "run" else None] += limit.amount_of(amounts)
         for run_id in [limit.run_id, *approved_runs] if limit.per == "run" else [None]:
             state.used[limit._replace(run_id=run_id)] = used[run_id]
 
@@ -67,29 +84,34 @@ def store_measured(state: LedgerState) -> Iterator[Statement]:
 
 def _unmeasured(tx: Transaction, key: ConversationKey, limit: LimitKey, *, in_pages: bool) -> list[Any]:
     counted, values = _counted(tx, key, limit)
-    sql = f"SELECT run_id, id, amounts, arguments, {_ACTOR} {counted} AND {_LACKS_AMOUNT}"
-    return tx.tuples(sql + f" LIMIT {_PAGE}" * in_pages, *values, _name_in_json(limit))
-
-
-def _name_in_json(limit: LimitKey) -> str:
-    return f"{dumps(limit.sum)}:"
+    lacks = " OR ".join(["amounts IS NULL", *["replace(amounts, ?, '') = amounts"] * len(limit.measures)])
+    sql = f"SELECT run_id, id, amounts, {_OLD_CALL} {counted} AND ({lacks}) AND arguments IS NOT NULL"
+    return tx.tuples(sql + f" LIMIT {_PAGE}" * in_pages, *values, *(f"{dumps(name)}:" for name in limit.measures))
 
 
 def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statement:
-    """Return the FROM and WHERE clauses for the calls that count against a limit."""
+    """Return the FROM and WHERE clauses for the calls that count against a limit. A glob may give too many."""
     here = key.tenant, key.conversation
     # An approved call that runs in a new call's place counts in its own run.
     approved = f"SELECT run_id FROM callgate_calls WHERE {HERE} AND {OPEN} AND state = 'approved'"
     # For a run or a conversation, `|| ''` keeps the planner off the index that spans all of a tool's calls.
     scopes: dict[str, tuple[str, list[Any]]] = {
-        "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || '' = ?", [limit.run_id, *here]),
-        "conversation": (f"{HERE} AND tool || '' = ?", [*here]),
-        "user": ("tenant = ? AND user_id = ? AND tool = ?", [key.tenant, key.user_id]),
-        "tenant": ("tenant = ? AND tool = ?", [key.tenant]),
-        "all": ("tool = ?", []),
+        "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || ''", [limit.run_id, *here]),
+        "conversation": (f"{HERE} AND tool || ''", [*here]),
+        "user": ("tenant = ? AND user_id = ? AND tool", [key.tenant, key.user_id]),
+        "tenant": ("tenant = ? AND tool", [key.tenant]),
+        "all": ("tool", []),
     }
     scope, values = scopes[limit.per]
-    values = [*values, limit.tool]
+    tools = placeholders(len(limit.tools))
+    if limit.globs:
+        tools = _TOOLS_LIKE + " OR ".join(["name = ?"] * len(limit.tools) + ["name LIKE ?"] * len(limit.globs))
+    scope, values = f"{scope} IN ({tools})", [*values, *limit.tools, *map(_like, limit.globs)]
     if limit.window is not None:
         scope, values = f"{scope} AND started_at > {tx.clock} - ?", [*values, limit.window]
     return Statement(f"FROM callgate_calls WHERE {scope} AND {COUNTED}", values)
+
+
+def _like(glob: str) -> str:
+    """Return a LIKE pattern that matches all that the glob does, and perhaps more."""
+    return re.sub(r"\[.*\]|[*?\\]", "%", glob)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
@@ -11,7 +12,7 @@ from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
 from callgate.ledger.queries import HERE, where
 from callgate.ledger.rows import RunRow
-from callgate.ledger.sql import Transaction
+from callgate.ledger.sql import Transaction, placeholders
 from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
@@ -19,7 +20,8 @@ _PREFIXES = f"WHERE {HERE} AND role = 'prefix' AND items IS NOT NULL"
 # A fingerprint would let someone find a short argument, such as a PIN, again by guessing.
 _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
-    "fingerprint = NULL, definition = ''"
+    "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
+    "trusted = NULL, text_end = NULL, exclusive_key = NULL"
 )
 
 
@@ -39,6 +41,7 @@ def purge(
     cutoff = None if older_than is None else ledger.read_blocking(lambda tx: tx.now) - older_than
     if user is not None:
         tenant = tenant or ""  # The same id in another tenant is another person.
+    _erase_messages(ledger, {"created_at < ?": cutoff, "user_id = ?": user, "tenant = ?": tenant})
     purged, after = Purged(), ""
     while True:
         sql, values = where({"id > ?": after, "updated_at < ?": cutoff, "user_id = ?": user, "tenant = ?": tenant})
@@ -52,6 +55,26 @@ def purge(
             purged.runs += erased
             purged.kept += not erased
         after = runs[-1].id
+
+
+def _erase_messages(ledger: Ledger, filters: dict[str, object]) -> None:
+    """Delete the texts that ground values. They belong to no run, since `user_said` may come before any."""
+
+    def page(tx: Transaction) -> list[Any]:
+        sql, values = where({"id > ?": after, **filters})
+        columns = "id, tenant, conversation, untrusted"
+        return tx.tuples(f"SELECT {columns} FROM callgate_said {sql} ORDER BY id LIMIT ?", *values, _PAGE)
+
+    def erase(tx: Transaction) -> None:
+        # A framework may tell us of these again, and outside text must then not pass as the user's own.
+        for here in sorted({(tenant, conversation) for _, tenant, conversation, untrusted in found if untrusted}):
+            tx.execute("UPDATE callgate_conversations SET outside_text = 'awaited' WHERE tenant = ? AND id = ?", *here)
+        tx.execute(f"DELETE FROM callgate_said WHERE id IN ({placeholders(len(found))})", *(row[0] for row in found))
+
+    after = ""
+    while found := ledger.read_blocking(page):
+        ledger.write_blocking(erase)
+        after = found[-1][0]
 
 
 def _page(tx: Transaction, sql: str, values: list[object]) -> list[RunRow]:

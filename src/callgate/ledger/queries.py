@@ -7,12 +7,14 @@ from callgate.errors import NotFound
 from callgate.jsontext import storable
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, RunRow
 from callgate.ledger.sql import Statement, Transaction, select
-from callgate.ledger.state import COUNTED_STATES, KEY_HOLDING_STATES, ConversationKey
+from callgate.ledger.state import COUNTED_STATES, EXCLUSIVE_STATES, KEY_HOLDING_STATES, ConversationKey
 
 HERE = "tenant = ? AND conversation = ?"
+CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
 # These are spelt as in the partial indexes, or SQLite wouldn't use those.
 OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
 HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"
+HOLDS_EXCLUSIVE = f"exclusive_key IS NOT NULL AND state IN {EXCLUSIVE_STATES}"
 COUNTED = f"state IN {COUNTED_STATES}"
 _HAS_DEADLINE = "state IN ('proposed', 'waiting', 'approved', 'running')"
 _DEADLINE = "(CASE state WHEN 'running' THEN lease_until WHEN 'proposed' THEN queued_until ELSE expires_at END)"

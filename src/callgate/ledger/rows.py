@@ -55,6 +55,10 @@ class ConversationRow(Row):
     """The messages before this position are in the summary."""
     offered: str | None = None
     """The tools that a router has offered."""
+    text_length: int = 0
+    """About how many characters its calls' results have had, all told."""
+    outside_text: str | None = None
+    """Whether the message that `mark_untrusted` announced is `awaited`, or `received` and not yet answered."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -118,6 +122,23 @@ class MessageRow(Row):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class SaidRow(Row):
+    """The text of a user's message."""
+
+    table = "callgate_said"
+
+    id: str
+    tenant: str
+    conversation: str
+    user_id: str
+    created_at: float
+    size: int
+    untrusted: int
+    """Whether it holds text that the user did not write, and so grounds nothing."""
+    text: str
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class CallRow(Row):
     table = "callgate_calls"
 
@@ -137,7 +158,7 @@ class CallRow(Row):
     fingerprint: str | None = None
     business_key: str | None = None
     amounts: str | None = None
-    """What it adds to `sum` limits. This is kept apart from the arguments, so that a purge frees no quota."""
+    """What it adds to `sum` limits, and a digest for each `by`. A purge keeps this, so that it frees no quota."""
     untrusted: str | None = None
     """The conversation's mark at the moment when the model proposed it."""
     rule: str | None = None
@@ -179,6 +200,23 @@ class CallRow(Row):
     """The business key as it is without letter case, character width and blanks."""
     unheard_until: float | None = None
     """Set on a write whose caller got no answer. Until then, the same call in its conversation is a retry."""
+    facts: str | None = None
+    """What its tool's `facts` gave for its latest decision, without secrets."""
+    first_facts: str | None = None
+    """The same for its first decision, where they differed."""
+    observed: str | None = None
+    """What each rule or limit that only observes would have done, by its name."""
+    origins: str | None = None
+    """Each argument's weakest origin at the moment when the model proposed it."""
+    made_up: str | None = None
+    """The values in its arguments that were not grounded."""
+    grounded: int | None = None
+    """Whether no untrusted text can have supplied its arguments, so that its result may ground others."""
+    trusted: str | None = None
+    """The trusted parts of its result, as `Trust.trusted` has them."""
+    text_end: int | None = None
+    """Its place among the conversation's results: the conversation's `text_length` just after it."""
+    exclusive_key: str | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -190,7 +228,7 @@ class EventRow(Row):
     position: int
     time: float
     kind: str
-    """`call`, `run`, `late`, `alert`, `breaker`, `untrusted` or `purge`."""
+    """`call`, `run`, `late`, `alert`, `breaker`, `untrusted`, `observed` or `purge`."""
     outcome: str
     request_id: str
     tenant: str

@@ -34,6 +34,8 @@ class Dialect(NamedTuple):
     compact: str
     has_table: str
     join_texts: str
+    like: str
+    """Matches a pattern whatever the case of its ASCII letters."""
     lock: str | None
     """Takes one named lock. None where a writing transaction excludes all others anyway."""
     for_update: str

@@ -23,6 +23,7 @@ DIALECT = Dialect(
     compact="WITHOUT ROWID",
     has_table="SELECT 1 FROM sqlite_master WHERE name = ?",
     join_texts="group_concat",
+    like="LIKE",
     lock=None,
     for_update="",
     skip_locked="",

@@ -5,20 +5,33 @@ and `conversation.commit` stores the changes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from callgate.errors import NotFound, NotPermitted
 from callgate.jsontext import dumps, loads, storable
-from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, EventRow, MessageRow, Row, RunRow, UserRow
+from callgate.ledger.rows import (
+    BreakerRow,
+    CallRow,
+    ConversationRow,
+    EventRow,
+    MessageRow,
+    Row,
+    RunRow,
+    SaidRow,
+    UserRow,
+)
 from callgate.user import User, check_name
 
 COUNTED_STATES = ("running", "done", "no_effect", "unknown")
 """A call in one of these states counts against limits."""
 KEY_HOLDING_STATES = ("running", "unknown", "done")
 """A write in one of these states holds its business key."""
+EXCLUSIVE_STATES = ("running", "unknown")
+"""A call in one of these states holds the values that its tool's `exclusive` names."""
 _STANDING = "~"
 
 
@@ -49,24 +62,61 @@ class ConversationKey(NamedTuple):
 
 
 class LimitKey(NamedTuple):
-    """The calls that count against one limit for one tool."""
+    """The calls that count against one limit."""
 
-    tool: str
+    tools: tuple[str, ...]
     per: str
     run_id: str | None
     """Set where the limit is per run."""
     window: float | None
     sum: str | None
     """The expression whose amounts are added up. With none, each call counts as 1."""
+    group: tuple[str, str] | None = None
+    """The name and the value that a call's amounts must have for it to count."""
+    globs: tuple[str, ...] = ()
+    """The patterns of further tools."""
+
+    @property
+    def measures(self) -> set[str]:
+        """Return the names that it reads in a call's amounts."""
+        return {name for name in (self.sum, self.group and self.group[0]) if name}
+
+    def covers(self, tool: str) -> bool:
+        return tool in self.tools or any(fnmatchcase(tool, glob) for glob in self.globs)
+
+    def amount_of(self, amounts: Mapping[str, str]) -> Decimal:
+        """Return what a call with these amounts adds."""
+        if self.group and amounts.get(self.group[0]) != self.group[1]:
+            return Decimal(0)
+        return Decimal(amounts.get(self.sum, 0) if self.sum else 1)
 
 
-Measure = Callable[[str, str], Decimal]
-"""Gives what a call adds to a `sum` limit, from its arguments and its user, both as JSON."""
+class OldCall(NamedTuple):
+    """A call that ran before a limit's `sum` or `by` was written. Its arguments, user and facts are JSON."""
+
+    tool: str
+    arguments: str
+    actor: str
+    facts: str | None
+    started_at: float
 
 
-def _amount_of(key: LimitKey, amounts: str | None) -> Decimal:
-    """Return what a call with these stored amounts adds to a limit."""
-    return Decimal(loads(amounts or "{}").get(key.sum, 0) if key.sum else 1)
+Measure = Callable[[OldCall], dict[str, str]]
+"""Gives the amounts that a limit reads."""
+
+
+class ShownResult(NamedTuple):
+    """The columns of an earlier call in which a value's origin may be found."""
+
+    id: str
+    tool: str
+    effect: str
+    made_up: str | None
+    grounded: int | None
+    trusted: str | None
+    result: str | None
+    text: str | None
+    """The untrusted text of a call that has no result, such as that of an error."""
 
 
 @dataclass(eq=False, repr=False)
@@ -107,13 +157,21 @@ class Needs:
     """Whatever holds these keys, and the conversation's open calls that want them. The keys are locked."""
     plain_keys: set[str] = field(default_factory=set)
     """Whatever holds a key with one of these plain spellings. These are locked too."""
+    exclusive_keys: set[str] = field(default_factory=set)
+    """Whatever holds one of these. They are locked."""
     limits: dict[LimitKey, Measure] = field(default_factory=dict)
-    """Those that users share are locked. A call that is older than a `sum` limit is measured once, as it is loaded."""
+    """Those that users share are locked. A call that is older than a `sum` or a `by` is measured once, here."""
     breakers: set[str] = field(default_factory=set)
     """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
     new_breakers: set[str] = field(default_factory=set)
     """The same, made where there is none yet."""
     provider_ids: set[str] = field(default_factory=set)
+
+    fragments: set[str] = field(default_factory=set)
+    """The results that hold one of these in any letter case, the user's messages, and writes with made-up values."""
+    looks_far_back: bool = False
+    """Whether the search for them matters enough to go far back, if the conversation is marked."""
+    said_ids: set[str] = field(default_factory=set)
 
     messages: bool = False
     """All that the model is still sent."""
@@ -142,6 +200,12 @@ class LedgerState:
     """If so, `used` is too low, and nothing may be decided on this state."""
     inherited_mark: str | None = None
     """Where a tool started this work: the source of the untrusted text behind that tool's call."""
+    is_nested: bool = False
+    """Whether a tool started this work."""
+    said: list[SaidRow] = field(default_factory=list)
+    said_ids: set[str] = field(default_factory=set)
+    """Those of the messages asked about that are stored."""
+    results: list[ShownResult] = field(default_factory=list)
     breakers: dict[str, BreakerRow] = field(default_factory=dict)
     provider_ids: set[str] = field(default_factory=set)
     """Those of the provider ids asked about that the conversation has used."""
@@ -199,6 +263,11 @@ class LedgerState:
         self.messages += messages
         self.added += messages
 
+    def add_said(self, message: SaidRow) -> None:
+        self.said.append(message)
+        self.said_ids.add(message.id)
+        self.added.append(message)
+
     def index(self, call: CallRow) -> None:
         """Make a call known to the look-ups above."""
         self.calls[call.id] = self._by_state[call.state][call.id] = call
@@ -210,8 +279,8 @@ class LedgerState:
         sign = (state in COUNTED_STATES) - (call.state in COUNTED_STATES)
         for key in self.used:
             is_in_window = key.window is None or (call.started_at or 0) > self.now - key.window
-            if sign and key.tool == call.tool and key.run_id in (None, call.run_id) and is_in_window:
-                self.used[key] += sign * _amount_of(key, call.amounts)
+            if sign and key.covers(call.tool) and key.run_id in (None, call.run_id) and is_in_window:
+                self.used[key] += sign * key.amount_of(self.measured.get(call.id) or loads(call.amounts or "{}"))
         self.open_counts[call.run_id, call.state] -= 1
         self.open_counts[call.run_id, state] += 1
         self._by_state[state][call.id] = self._by_state[call.state].pop(call.id)

@@ -211,11 +211,10 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
         options["on_error"] = one_of("on_error", options["on_error"], ("unknown", "failed"))
     if "timeout" in options:
         options["timeout"] = _seconds("timeout", options["timeout"])
-    key, bind = options.get("key", []), _typed("'bind'", options.get("bind", {}), dict)
-    keys = [
-        _typed("each of 'key'", name, str) for name in ([key] if isinstance(key, str) else _typed("'key'", key, list))
-    ]
-    named = [*bind, *keys, *_typed("'mask'", options.get("mask", {}), dict)]
+    if not callable(options.get("facts", print)):
+        raise ConfigError("'facts' must be a function, so give connect() the configuration as a dict.")
+    keys, bind = _argument_names(options, "key"), _typed("'bind'", options.get("bind", {}), dict)
+    named = [*bind, *keys, *_argument_names(options, "exclusive"), *_typed("'mask'", options.get("mask", {}), dict)]
     schema: dict[str, Any] = {
         "properties": {str(name): {"type": "string"} for name in named},
         "required": list({*keys}),
@@ -225,6 +224,12 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
     except ConfigError as error:
         raise ConfigError(str(error).removeprefix("Tool 'any': ")) from None
     return options
+
+
+def _argument_names(options: Mapping[str, Any], key: str) -> list[str]:
+    given = options.get(key, [])
+    names = [given] if isinstance(given, str) else _typed(repr(key), given, list)
+    return [_typed(f"each of {key!r}", name, str) for name in names]
 
 
 def _seconds(key: str, value: Any) -> float:

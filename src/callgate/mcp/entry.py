@@ -11,6 +11,7 @@ from callgate.tools.secrets import MASK
 
 _GLOB = re.compile(r"[*?\[]")
 _SHORTEST_SECRET = 6
+_TRUST = {"trusted", "trusted_fields"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class Entry:
         merged: dict[str, Any] = {}
         for layer in (self.defaults, *layers, self.settings.get(tool, {})):
             tables = {key: {**merged.get(key, {}), **layer[key]} for key in ("bind", "mask") if key in layer}
+            if layer.keys() & _TRUST:  # Each of the two says how far a result is trusted, so it replaces the other.
+                merged = {key: value for key, value in merged.items() if key not in _TRUST}
             merged |= {**layer, **tables}
         return merged
 

@@ -1,13 +1,15 @@
 """A server's tool as one of ours, and its results as the model reads them."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
+import jiter
 from mcp import types
 
 from callgate.forks import cached_property
 from callgate.gate.catalogue import Toolset
-from callgate.jsontext import digest, dumps
+from callgate.jsontext import digest, dumps, loads
 from callgate.mcp.entry import Entry
 from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure
 from callgate.mcp.pins import Definition
@@ -35,7 +37,11 @@ class RemoteTool(Tool):
         if "mask" in options and (names := argument_names(definition)):
             # A mask for a whole server or a glob may name what only some of its tools take.
             names |= set(entry.settings.get(own_name, {}).get("mask", ()))
-            options["mask"] = {name: is_secret for name, is_secret in options["mask"].items() if name in names}
+            options["mask"] = {
+                name: is_secret
+                for name, is_secret in options["mask"].items()
+                if name in names or name.startswith("facts.")
+            }
         description = definition.get("description") or definition.get("title") or ""
         super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
         self._output_schema = definition.get("outputSchema", {})
@@ -45,6 +51,25 @@ class RemoteTool(Tool):
     def digest(self) -> str:
         """An approval is for this server's tool, not for another that comes to have its name."""
         return digest([super().digest, self.entry.name, self.definition.get("outputSchema")])
+
+    def result_schema(self) -> dict[str, Any]:
+        return dict(self._output_schema)
+
+    def data_in(self, result: Any) -> tuple[Any, list[str]]:
+        """Return the structured content, or else the JSON in a lone block of text, and the other blocks' texts."""
+        if not isinstance(result, dict) or "content" not in result:  # An evaluation's stand-in.
+            return result, []
+        texts = [_block_text(block) for block in result["content"]]
+        if "structuredContent" not in result:
+            return (_as_data(texts[0]), []) if len(texts) == 1 else (None, texts)
+        data = result["structuredContent"]
+        # The SDKs repeat it as text, wrap what is no object in "result", and give a list one block for each item.
+        inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
+        repeated = {digest(part) for part in (data, inner, *(inner if isinstance(inner, list) else ()))}
+        return data, [text for text in texts if repeated.isdisjoint([digest(text), digest(_as_data(text))])]
+
+    def _as_whole(self, result: str) -> str:
+        return dumps(self.data_in(loads(result)))
 
     async def _run(self, arguments: dict[str, Any], ctx: Context) -> ResultWithText:
         server = f"MCP server {self.entry.name!r}"
@@ -98,6 +123,14 @@ def _believed(definition: Definition) -> dict[str, Any]:
         return {}
     # Without the hint, `outbound` stays unsaid: a read that takes a URL is outbound whatever its server claims.
     return {"effect": "read", "outbound": True} if hints.get("openWorldHint") is True else {"effect": "read"}
+
+
+def _as_data(text: str) -> Any:
+    """Return the object or list that a text holds, or else the text. A repeated key would hide one of its values."""
+    with suppress(ValueError):
+        if isinstance(data := jiter.from_json(text.encode(), catch_duplicate_keys=True), dict | list):
+            return data
+    return text
 
 
 def text_of(value: dict[str, Any]) -> str:

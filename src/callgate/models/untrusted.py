@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from callgate.models.payload import as_label, as_object, as_objects
+from callgate.models.payload import as_label, as_object, as_objects, as_text
 from callgate.models.wire import Item
 
 _TEXT_KINDS = {"text", "input_text"}
@@ -37,6 +37,14 @@ def in_message(content: Any) -> str | None:
     """Look at a user's message, which is text or a list of parts. Any part but text is an attachment."""
     kinds = (part.get("type") for part in as_objects(content))
     return next((attachment(kind) for kind in kinds if as_label(kind) not in _TEXT_KINDS), None)
+
+
+def typed_text(content: Any) -> str:
+    """Return the text of a user's message without its attachments."""
+    if isinstance(content, str):
+        return content
+    parts = (part for part in as_objects(content) if as_label(part.get("type")) in _TEXT_KINDS)
+    return "\n\n".join(as_text(part.get("text")) for part in parts)
 
 
 def in_parts(parts: Iterable[Item], also_own: Iterable[str] = ()) -> str | None:

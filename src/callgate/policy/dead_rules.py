@@ -45,7 +45,8 @@ class DeadRules:
         """Say why `rule` decides no call of this tool, where that is certain. `rules` are all of the tool's."""
         if not self._spend(len(rules)):
             return None
-        stronger = [other for other in rules if ACTIONS.index(other.then) > ACTIONS.index(rule.then)]
+        enforced = [other for other in rules if not other.observe]
+        stronger = [other for other in enforced if ACTIONS.index(other.then) > ACTIONS.index(rule.then)]
         is_switched_off = any(map(_is_always_true, stronger))
         is_deliberate = is_switched_off or _is_backstop(rule) or rule.when is None or self._uses_of(rule) == {}
         for other in stronger:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from decimal import Decimal
@@ -16,13 +16,13 @@ from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import storable
 from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.tables import key_fault, must_be, read_by, read_table
-from callgate.user import User
 
 Action = Literal["allow", "ask", "deny"]
 Scope = Literal["run", "conversation", "user", "tenant", "all"]
 Names = str | Sequence[str]
 Duration = str | float | timedelta
-Condition = str | Callable[[dict[str, Any], User], bool]
+Condition = str | Callable[..., bool | Awaitable[bool]]
+AfterUntrusted = bool | Literal["grounded"]
 Word = TypeVar("Word", bound=str)
 
 DEFAULT_EXPIRY = 24 * 3600.0
@@ -104,10 +104,23 @@ def _amount(key: str, value: Any) -> Decimal:
     return Decimal(str(value))
 
 
-def _sum(key: str, value: Any) -> Expression:
-    if not isinstance(value, str):  # A function has no text by which the ledger could keep its total.
+def _measure(key: str, value: Any) -> Expression:
+    if not isinstance(value, str):  # A function has no text by which the ledger could keep its values.
         raise ConfigError(f"{key} must be an expression in quotes, not {value!r}.")
     return Expression(key, value)
+
+
+def _after_untrusted(key: str, value: Any) -> AfterUntrusted:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() == "grounded":
+        return "grounded"
+    hints = describe_lookalike(str(value)) + did_you_mean(str(value), ["grounded"]) * isinstance(value, str)
+    raise ConfigError(f'{key} must be true or false, without quotes, or "grounded", not {value!r:.80}.{hints}')
+
+
+def _argument_names(key: str, value: Any) -> tuple[str, ...]:
+    return () if value in ([], ()) else _names(key, value)
 
 
 _Names = Annotated[tuple[str, ...], read_by(_names)]
@@ -124,14 +137,24 @@ class Rule:
     approvers: _Names | None = None
     expires: _Seconds = DEFAULT_EXPIRY
     self_approval: StrictBool = False
-    after_untrusted: StrictBool = False
+    after_untrusted: Annotated[AfterUntrusted, read_by(_after_untrusted)] = False
+    ungrounded: Annotated[tuple[str, ...], read_by(_argument_names)] = ()
+    observe: StrictBool = False
     name: _Text = ""
     """What the audit log calls it. Without one, its place: "rule 2"."""
     source: str = ""
 
     @property
-    def expression(self) -> Expression | None:
-        return self.when
+    def expressions(self) -> list[Expression]:
+        return [self.when] if self.when else []
+
+    @property
+    def is_grounded(self) -> bool:
+        return self.after_untrusted == "grounded"
+
+    def exempts(self, arguments: Iterable[str]) -> bool:
+        """Tell whether it is a grounded rule that lets all of these arguments be ungrounded."""
+        return self.is_grounded and set(arguments) <= set(self.ungrounded)
 
     def matches(self, given: RuleInput) -> bool:
         """Tell whether its condition holds for a call. Raises `Undecided`."""
@@ -147,24 +170,34 @@ class Limit:
     max: Annotated[Decimal, read_by(_amount)]
     per: Annotated[Scope, read_by(partial(one_of, words=_SCOPES))] = "user"
     window: Annotated[float, read_by(_window)] | None = None
-    sum: Annotated[Expression, read_by(_sum)] | None = None
+    sum: Annotated[Expression, read_by(_measure)] | None = None
+    by: Annotated[Expression, read_by(_measure)] | None = None
+    together: StrictBool = False
+    observe: StrictBool = False
     reason: _Text | None = None
     name: _Text = ""
     source: str = ""
 
     @property
-    def expression(self) -> Expression | None:
-        return self.sum
+    def expressions(self) -> list[Expression]:
+        return [expression for expression in (self.sum, self.by) if expression]
+
+    @property
+    def group_name(self) -> str | None:
+        """The name under which a call's amounts hold its value of `by`. That of a `sum` is its text."""
+        return f"by {self.by.text}" if self.by else None
 
     @property
     def is_rate(self) -> bool:
-        """Tell whether it limits the number of calls in a window, and so replaces the default rate."""
-        return self.sum is None and self.window is not None
+        """Tell whether it limits the number of all calls in a window, and so replaces the default rate."""
+        return self.window is not None and not (self.sum or self.by or self.observe)
 
     def describe(self) -> str:
         what = f"a total {self.sum.text} of {self.max}" if self.sum else f"{self.max} call{'s' * (self.max != 1)}"
         scope = "in all" if self.per == "all" else f"per {self.per}"
-        return f"at most {what} {scope}" + (f" in {spell_duration(self.window)}" if self.window else "")
+        tools = f" for {', '.join(self.tools)} together" if self.together else ""
+        group = f" for each {self.by.text}" if self.by else ""
+        return f"at most {what}{tools}{group} {scope}" + (f" in {spell_duration(self.window)}" if self.window else "")
 
 
 @dataclass(slots=True, eq=False)
@@ -186,13 +219,17 @@ def allow(
     tools: Names,
     when: Condition | None = None,
     *,
-    after_untrusted: bool = False,
+    after_untrusted: AfterUntrusted = False,
+    ungrounded: Names = (),
     reason: str | None = None,
     name: str = "",
     **unknown: Any,
 ) -> Rule:
-    """Let calls run. With `after_untrusted`, also once the model has read untrusted text."""
-    own = dict(then="allow", after_untrusted=after_untrusted, **unknown)
+    """Let calls run. With `after_untrusted`, also once the model has read untrusted text.
+
+    With `after_untrusted="grounded"`, that holds only while each argument but the `ungrounded` ones is grounded.
+    """
+    own = dict(then="allow", after_untrusted=after_untrusted, ungrounded=ungrounded, **unknown)
     return read_rule({"tools": tools, "when": when, "reason": reason, "name": name, **own})
 
 
@@ -203,20 +240,29 @@ def ask(
     approvers: Names | None = None,
     expires: Duration = DEFAULT_EXPIRY,
     self_approval: bool = False,
+    observe: bool = False,
     reason: str | None = None,
     name: str = "",
     **unknown: Any,
 ) -> Rule:
     """Hold calls until a person with one of the `approvers` roles says yes."""
-    own = dict(then="ask", approvers=approvers, expires=expires, self_approval=self_approval, **unknown)
+    own = dict(
+        then="ask", approvers=approvers, expires=expires, self_approval=self_approval, observe=observe, **unknown
+    )
     return read_rule({"tools": tools, "when": when, "reason": reason, "name": name, **own})
 
 
 def deny(
-    tools: Names, when: Condition | None = None, *, reason: str | None = None, name: str = "", **unknown: Any
+    tools: Names,
+    when: Condition | None = None,
+    *,
+    observe: bool = False,
+    reason: str | None = None,
+    name: str = "",
+    **unknown: Any,
 ) -> Rule:
     """Refuse calls, whatever other rules say. The model is told `reason`."""
-    return read_rule(dict(then="deny", tools=tools, when=when, reason=reason, name=name, **unknown))
+    return read_rule(dict(then="deny", tools=tools, when=when, observe=observe, reason=reason, name=name, **unknown))
 
 
 def limit(
@@ -226,12 +272,19 @@ def limit(
     *,
     window: str | timedelta | None = None,
     sum: str | None = None,
+    by: str | None = None,
+    together: bool = False,
+    observe: bool = False,
     reason: str | None = None,
     name: str = "",
     **unknown: Any,
 ) -> Limit:
-    """Cap each tool's calls, or the total of the expression `sum`, in a sliding `window` or for good."""
-    return read_limit(dict(tools=tools, max=max, per=per, window=window, sum=sum, reason=reason, name=name, **unknown))
+    """Cap each tool's calls, or the total of the expression `sum`, in a sliding `window` or for good.
+
+    With `by`, each value of that expression is counted apart. With `together`, all of the tools share one count.
+    """
+    counted = {"per": per, "window": window, "sum": sum, "by": by, "together": together}
+    return read_limit(dict(tools=tools, max=max, observe=observe, reason=reason, name=name, **counted, **unknown))
 
 
 def settings(
@@ -257,6 +310,10 @@ def read_rule(table: Mapping[str, Any]) -> Rule:
     for key, action in _ACTION_BY_KEY.items():
         if key in table and rule.then != action:
             raise ConfigError(f'{key} belongs on a rule with then = "{action}", and this one says "{rule.then}".')
+    if rule.ungrounded and not rule.is_grounded:
+        raise ConfigError('ungrounded belongs on an allow rule with after_untrusted = "grounded".')
+    if rule.observe and rule.then == "allow":
+        raise ConfigError('observe belongs on a limit, or on a rule with then = "deny" or "ask".')
     return rule
 
 

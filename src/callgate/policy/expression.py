@@ -3,6 +3,9 @@
 import copy
 import inspect
 import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
@@ -15,11 +18,14 @@ from callgate.jsontext import storable
 from callgate.policy.syntax import Node, read_tree
 from callgate.tools import Tool
 from callgate.user import User
+from callgate.user_code import takes
 
 MAX_CHARACTERS = 100_000
 """The engine's own limit."""
 _SAMPLES = {"string": '""', "int": "1", "uint": "1u", "double": "1.0", "bool": "true", "bytes": 'b""', "dyn": "dyn(1)"}
 _SAMPLES |= {"list": "[]", "map": "{}", "timestamp": "timestamp(0)", "duration": 'duration("1s")'}
+_RESULTS = {"when": ("true or false", "BOOL", "DYN"), "sum": ("a number", "INT", "UINT", "DOUBLE", "DYN")}
+_KEYWORDS = ("facts", "now")
 
 
 class Undecided(Exception):
@@ -29,8 +35,18 @@ class Undecided(Exception):
 class RuleInput:
     """What an expression sees of one call."""
 
-    def __init__(self, tool: Tool, arguments: dict[str, Any], user: User) -> None:
-        self.tool, self.arguments, self.user = tool, arguments, user
+    def __init__(
+        self,
+        tool: Tool,
+        arguments: dict[str, Any],
+        user: User,
+        facts: dict[str, Any] | None = None,
+        now: datetime | None = None,
+    ) -> None:
+        self.tool, self.arguments, self.user, self.facts = tool, arguments, user, facts
+        self.now = now.astimezone(UTC) if now else datetime.now(UTC)
+        self.answers: dict[Expression, Any] = {}
+        """What each condition that is a Python function has returned, or an `Undecided`."""
         self._variables: dict[str, Any] | None = None
 
     def variables(self) -> dict[str, Any]:
@@ -41,6 +57,8 @@ class RuleInput:
                 "args": self.arguments
                 | {name: _double(self.arguments[name]) for name in numbers & self.arguments.keys()},
                 "user": self.user.as_dict(),
+                "facts": self.facts or {},
+                "now": self.now,
                 "tool": self.tool.name,
                 "tool.name": self.tool.name,
                 "tool.effect": self.tool.effect,
@@ -58,9 +76,9 @@ class Expression:
         self.is_cel = self._function is None
         self.tree: Node | None = None
         if self._function:
-            if inspect.iscoroutinefunction(source):
-                raise ConfigError(f"{key} must be a plain function, not an async one.")
             self.text: str = getattr(source, "__name__", "a function")
+            self.variables = {"args", "user", *_keywords(key, source)}
+            """The variables that it reads."""
             return
         if not isinstance(source, str):
             raise ConfigError(f"{key} must be a CEL expression in a string, not {source!r:.80}.")
@@ -71,11 +89,12 @@ class Expression:
             self._program = _environment().compile(self.text)
         except RuntimeError as error:
             raise ConfigError(f"{key} is not a valid expression: {_explain(error, self.text)}") from None
-        wanted = ("BOOL", "DYN") if key == "when" else ("INT", "UINT", "DOUBLE", "DYN")
-        if (given := self._program.return_type().name()) not in wanted:
-            needed = "true or false" if key == "when" else "a number"
-            raise ConfigError(f"{key} must give {needed}, but `{self.text:.200}` gives {given.lower()}.")
+        if key in _RESULTS:
+            needed, *wanted = _RESULTS[key]
+            if (given := self._program.return_type().name()) not in wanted:
+                raise ConfigError(f"{key} must give {needed}, but `{self.text:.200}` gives {given.lower()}.")
         self.tree = read_tree(self._program.serialize())
+        self.variables = {node.value for node in self.tree.walk() if node.kind == "variable"}
         if not self.text.isascii():
             self._refuse_hidden_characters(key, self.tree)
 
@@ -98,27 +117,66 @@ class Expression:
         constants = [repr(value) for value in code.co_consts if isinstance(value, str | int | float)]
         return [self.text, *code.co_names, *code.co_freevars, *constants]
 
+    @property
+    def names_facts(self) -> bool:
+        """Tell whether it is certain to read facts. A function that takes any keyword may not."""
+        if self._function and "facts" in self.variables:
+            return "facts" in inspect.signature(self._function).parameters
+        return "facts" in self.variables
+
     def arguments(self) -> set[str]:
         """Return the top-level arguments that it names."""
         return {name for node in self.tree.walk() if (name := node.argument())} if self.tree else set()
 
+    def call_function(self, given: RuleInput) -> Any:
+        """Call the Python function, with copies, so that it can't change what was validated or fetched."""
+        assert self._function
+        offered = {"facts": given.facts or {}, "now": given.now}
+        keywords = {name: copy.deepcopy(offered[name]) for name in self.variables & offered.keys()}
+        return self._function(copy.deepcopy(given.arguments), given.user, **keywords)
+
     def evaluate(self, given: RuleInput) -> Any:
+        """Return its value, or raise `Undecided`. A Python function's answer must be in `given` by now."""
         if self._function:
-            try:
-                # A copy, so that a rule can't change what was validated.
-                return self._function(copy.deepcopy(given.arguments), given.user)
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:  # A condition's own SystemExit must not end the run.
-                raise Undecided(f"it raised {type(error).__name__}") from None
+            if isinstance(answer := given.answers[self], Undecided):
+                raise answer
+            return answer
         try:
             value = self._program.eval(data=given.variables())
         except RuntimeError as error:
             raise Undecided(_explain(error)) from None
         if value.type() == cel.Type.ERROR:  # The engine returns its errors as values, and they are truthy.
             message = given.tool.schema.secrets.scrub(str(value.plain_value()), given.arguments)
-            raise Undecided(message.partition(": ")[2][:160])
+            raise Undecided(self._without_facts(message.partition(": ")[2])[:160])
         return value.plain_value()
+
+    def _without_facts(self, message: str) -> str:
+        """Leave out an error's details if they may quote a fact, since the model is told why a rule failed."""
+        if "facts" not in self.variables:
+            return message
+        if message.startswith("No matching overloads"):  # It names only types.
+            is_time = "timestamp" in message and "string" in message
+            return message + ". A time among the facts is text: write timestamp(facts.NAME)" * is_time
+        missing = re.fullmatch(r'Key not found in map : "(\w+)"', message)
+        if missing and re.search(rf"\b{missing[1]}\b", self.text):
+            return message
+        return re.split(r"[^A-Za-z -]", message)[0].strip()
+
+
+def _keywords(key: str, function: Any) -> list[str]:
+    """Return the optional values that a function takes by keyword. Refuse one that can't be called."""
+    names = []
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        # A decorator's `**kwargs` says nothing, so this goes by the names of the function that it wraps.
+        parameters = inspect.signature(function).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        names = [name for name in _KEYWORDS if takes_any or name in parameters]
+    if not takes(function, "args", "user", **dict.fromkeys(names)):
+        raise ConfigError(
+            f"{key} can't be called. It must take (args, user), and may also take facts and now by keyword, "
+            "as in lambda args, user, facts: ..."
+        )
+    return names
 
 
 @cache
@@ -142,7 +200,18 @@ def result_type(function: str, operands: tuple[str, ...], is_method: bool) -> st
 def _environment() -> cel.Env:
     text, record = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
     variables = {"args": record, "user": record, "tool": text, "tool.name": text, "tool.effect": text}
-    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()])
+    variables |= {"facts": record, "now": cel.Type.TIMESTAMP}
+    total = cel.Overload("list_sum", cel.Type.DYN, [cel.Type.List(cel.Type.DYN)], is_member=True, impl=_sum)
+    functions = [cel.FunctionDecl("sum", [total])]
+    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()], functions=functions)
+
+
+def _sum(numbers: list[Any]) -> int | float:
+    """Add up a list, which CEL itself can't. Amounts are added as decimals, so that 0.1 and 0.2 give 0.3."""
+    if not all(type(number) in (int, float) for number in numbers):
+        raise TypeError("sum needs a list of numbers")
+    total = sum(Decimal(repr(number)) for number in numbers)
+    return float(total) if float in map(type, numbers) else int(total)
 
 
 def _explain(error: RuntimeError, text: str = "") -> str:
@@ -158,5 +227,5 @@ def _explain(error: RuntimeError, text: str = "") -> str:
     # A string that a curly quote fails to close is reported at its start.
     hint = describe_lookalike(rest[:1] + "".join(c for c in rest if c in CURLY_QUOTES and "unterminated" in found[3]))
     if name := re.search("undeclared reference to '([^.']+)", found[3]):
-        hint += did_you_mean(name[1], ("args", "user", "tool", "true", "false"))
+        hint += did_you_mean(name[1], ("args", "user", "facts", "now", "tool", "true", "false"))
     return f"{found[3]}, at {f'line {row}, ' if len(lines) > 1 else ''}column {column}.{hint}"

@@ -1,6 +1,6 @@
 """Hold a policy's entries against the tools that they cover. A gate refuses the first error, and `check` lists all."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 ERRORS = {
     "unknown-tool": "Correct the name, or remove the entry.",
     "unknown-argument": "Correct the argument's name.",
+    "no-facts": "Give the tool the option facts, or correct the entry's tools.",
     "wrong-type": "Use a value of the argument's own type, or convert it with int(), double() or string().",
     "unknown-value": "Use one of the argument's values, spelt exactly.",
     "dead-rule": "Change the condition or narrow the stronger rule; or remove this one.",
@@ -56,9 +57,10 @@ def find_faults(policy: "Policy", known: KnownTools) -> Iterator[Fault]:
     dead_rules = DeadRules(argument)
     for entry, tools in policy.coverage(known.tools).items():
         faults = list(_unknown_tools(entry, known))
-        if entry.expression and tools and not faults:
-            mistakes = _mistakes(entry, entry.expression, tools, known, partial(argument, tuple(tools)))
-            faults = [Fault(entry, *mistake) for mistake in dict.fromkeys(mistakes)]
+        if tools and not faults:
+            domain_of = partial(argument, tuple(tools))
+            mistakes = [each for of in entry.expressions for each in _mistakes(entry, of, tools, known, domain_of)]
+            faults = [*(Fault(entry, *each) for each in dict.fromkeys(mistakes)), *_absent(entry, tools, known)]
         yield from faults
         # One cause gives one fault, and an absent tool may give the rule work.
         if isinstance(entry, Rule) and tools and not faults and not any(map(known.may_offer, entry.tools)):
@@ -83,22 +85,34 @@ def _mistakes(
     if expression.tree is None:
         return []
     are_all_here = not any(map(known.may_offer, entry.tools))
-    if are_all_here and (unknown := list(_unknown_arguments(expression, tools))):
+    if are_all_here and (unknown := list(_unknown_arguments(expression.arguments(), tools))):
         return unknown
     is_waiting = any(map(known.awaits, entry.tools))
     check = TypeCheck((lambda _: ANYTHING) if is_waiting else argument)
     name = Domain(values=tuple(known.tools)) if are_all_here else Domain.of_types("string")
     variables = {"tool": name, "tool.name": name, "tool.effect": Domain(values=("read", "write"))}
+    variables["now"] = Domain.of_types("timestamp")
     result = check.domain_of(
         expression.tree, variables | {"user": Domain(frozenset({"map"}), schemas=((_USER, _USER),))}
     )
-    if isinstance(entry, Limit) and result.types.isdisjoint({"dyn", *NUMBERS}):
+    if isinstance(entry, Limit) and expression is entry.sum and result.types.isdisjoint({"dyn", *NUMBERS}):
         return [*check.mistakes, Mistake("wrong-type", f"sum needs a number, and {spell(expression.tree)} is none.")]
     return check.mistakes
 
 
-def _unknown_arguments(expression: Expression, tools: Sequence[Tool]) -> Iterator[Mistake]:
-    unknown = [name for name in expression.arguments() if not any(name in tool.schema.properties for tool in tools)]
+def _absent(entry: Rule | Limit, tools: Sequence[Tool], known: KnownTools) -> Iterator[Fault]:
+    """Yield a fault for facts, or for an `ungrounded` argument, that none of an entry's tools has."""
+    if any(map(known.awaits, entry.tools)):
+        return
+    if any(expression.names_facts for expression in entry.expressions) and not any(tool.facts for tool in tools):
+        owner = f"{tools[0].name} has none" if len(tools) == 1 else "none of its tools has any"
+        yield Fault(entry, "no-facts", f"it names facts, and {owner}.")
+    if isinstance(entry, Rule) and not any(map(known.may_offer, entry.tools)):
+        yield from (Fault(entry, *mistake) for mistake in _unknown_arguments(entry.ungrounded, tools))
+
+
+def _unknown_arguments(names: Iterable[str], tools: Sequence[Tool]) -> Iterator[Mistake]:
+    unknown = [name for name in names if not any(name in tool.schema.properties for tool in tools)]
     if unknown and not any(tool.schema.is_open for tool in tools):
         known = {name for tool in tools for name in tool.schema.properties}
         owner = f"{tools[0].name} has no" if len(tools) == 1 else "none of its tools has an"

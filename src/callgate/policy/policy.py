@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
@@ -15,8 +16,10 @@ from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
 from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.policy.faults import ERRORS, Fault, KnownTools, find_faults
 from callgate.policy.file import PolicySource, read_policy
-from callgate.policy.verdict import Ask, Verdict, asking
+from callgate.policy.verdict import Ask, Observation, Verdict, asking
+from callgate.spelling import plain_values
 from callgate.tools import Tool
+from callgate.tools.function import to_json_value
 from callgate.user import User
 
 log = logging.getLogger("callgate")
@@ -47,7 +50,7 @@ class _Index(Generic[Named]):
         for position, entry in enumerate(entries):
             for pattern in entry.tools:
                 self._positions.setdefault(pattern, []).append(position)
-        self._globs = [pattern for pattern in self._positions if not set(pattern).isdisjoint("*?[")]
+        self._globs = [pattern for pattern in self._positions if is_glob(pattern)]
         self._found: dict[str, Sequence[Named]] = {}
 
     def covering(self, tool: str) -> Sequence[Named]:
@@ -72,6 +75,7 @@ class Policy:
             raise ConfigError("The policy has its top-level settings twice. Keep them in one place.")
         self.settings = given[0] if given else Settings()
         self._blanket = [rule for rule in self.rules if _is_blanket(rule)]
+        self.has_grounded_rules = any(rule.is_grounded for rule in self.rules)
         self._rules, self._limits = _Index(self.rules), _Index(self.limits)
         self._watch: _Watch | None = None
 
@@ -102,9 +106,13 @@ class Policy:
         """Return why the policy doesn't fit a tool that turned up or changed after it was loaded."""
         return self._watch.fault_of(self, tool) if self._watch else None
 
-    def has_functions(self, tool: str) -> bool:
-        """Tell whether any of a tool's conditions is a Python function."""
-        return any(rule.when and not rule.when.is_cel for rule in self.rules_for(tool))
+    def rules_with_functions(self, tool: str) -> list[Rule]:
+        """Return those of a tool's rules whose conditions are Python functions."""
+        return [rule for rule in self.rules_for(tool) if rule.when and not rule.when.is_cel]
+
+    def tool_named(self, name: str) -> Tool:
+        """Return a tool of the gate's, or for one that it no longer has, one with that name and no schema."""
+        return (self._watch and self._watch.current().tools.get(name)) or Tool(name, "", {}, print)
 
     def limits_for(self, tool: str) -> Sequence[Limit]:
         """Return a tool's own limits, and the default rate unless one of them is a rate."""
@@ -113,11 +121,18 @@ class Policy:
 
     def evaluate(self, given: RuleInput) -> Verdict:
         """Return the rules' verdict on a call. What the ledger holds is not taken into account yet."""
+        rules = self.rules_for(given.tool.name)
+        verdict = self._verdict(given, [rule for rule in rules if not rule.observe])
+        alone = (self._verdict(given, [rule]) for rule in rules if rule.observe)
+        observed = tuple(Observation(each.rule, each.action, each.reason or "") for each in alone if each.matched)
+        return verdict._replace(observed=observed) if observed else verdict
+
+    def _verdict(self, given: RuleInput, rules: Iterable[Rule]) -> Verdict:
         if fault := self.late_fault(given.tool):
             reason = f"{fault.entry.name} could not be decided, since it doesn't fit this tool's schema."
             return Verdict("deny", fault.entry.name, reason)
         matched: list[Rule] = []
-        for rule in self.rules_for(given.tool.name):
+        for rule in rules:
             try:
                 if rule.matches(given):
                     matched.append(rule)
@@ -138,21 +153,22 @@ class Policy:
         return asking([replace(by_default, identity=identity)], ())
 
     def amounts(self, given: RuleInput) -> dict[str, str]:
-        """Return what the call adds to each of its `sum` limits, by expression. Raises `Undecided`."""
-        return {
-            limit.sum.text: str(amount(limit.sum, given)) for limit in self.limits_for(given.tool.name) if limit.sum
-        }
+        """Return what `measure` gives for all of a call's limits. Raises `Undecided`, but for one that observes."""
+        amounts: dict[str, str] = {}
+        for limit in self.limits_for(given.tool.name):
+            with suppress(Undecided) if limit.observe else nullcontext():
+                amounts |= measure(limit, given)
+        return amounts
+
+    def denial_for_user(self, tool: Tool, user: User) -> Verdict | None:
+        """Return the denial that this user gets for the tool whatever the arguments, the facts and the time."""
+        if blanket := [rule for rule in self.rules_for(tool.name) if _is_blanket(rule)]:
+            if (verdict := self._verdict(RuleInput(tool, {}, user), blanket)).matched:
+                return verdict
+        return None
 
     def always_denies(self, tool: Tool, user: User) -> bool:
-        """Tell whether this user is refused the tool whatever the arguments."""
-        for rule in self.rules_for(tool.name):
-            if _is_blanket(rule):
-                try:
-                    if rule.matches(RuleInput(tool, {}, user)):
-                        return True
-                except Undecided:
-                    return True
-        return False
+        return self.denial_for_user(tool, user) is not None
 
     def offered(self, tools: Mapping[str, Tool], user: User) -> Mapping[str, Tool]:
         """Return the tools that this user isn't always denied."""
@@ -181,7 +197,7 @@ class _Watch:
     """
 
     def __init__(self, current: Callable[[], KnownTools], at_load: KnownTools) -> None:
-        self._current, self._at_load = current, at_load.tools
+        self.current, self._at_load = current, at_load.tools
         self._latest: tuple[Mapping[str, Tool], dict[str, Fault]] = at_load.tools, {}
 
     def fault_of(self, policy: Policy, tool: Tool) -> Fault | None:
@@ -189,13 +205,13 @@ class _Watch:
         first = self._at_load.get(tool.name)
         if first and (first is tool or first.schema.source == tool.schema.source):
             return None
-        known, (checked, faults) = self._current(), self._latest
+        known, (checked, faults) = self.current(), self._latest
         if known.tools is not checked:
             faults, covered = {}, policy.coverage(known.tools)
             for fault in find_faults(policy, known):
                 if fault.code in ("unknown-argument", "wrong-type", "unknown-value"):
                     log.error("The tools have changed, and the policy no longer fits them. %s", _describe(fault))
-                    faults |= {each.name: fault for each in covered[fault.entry]}
+                    faults |= {each.name: fault for each in covered[fault.entry] if not fault.entry.observe}
             self._latest = known.tools, faults
         return faults.get(tool.name)
 
@@ -204,7 +220,20 @@ def _describe(fault: Fault) -> str:
     return f"{fault.entry.source or fault.entry.name}: {fault.message}"
 
 
-def amount(expression: Expression, given: RuleInput) -> Decimal:
+def is_glob(pattern: str) -> bool:
+    return not set(pattern).isdisjoint("*?[")
+
+
+def measure(limit: Limit, given: RuleInput) -> dict[str, str]:
+    """Return what a call adds to a limit's `sum`, and a digest of its value of `by`. Raises `Undecided`."""
+    amounts = {limit.sum.text: str(_amount(limit.sum, given))} if limit.sum else {}
+    if limit.by and limit.group_name:
+        # In its plain spelling, or `Bob@` would have a count of its own beside `bob@`.
+        amounts[limit.group_name] = digest(plain_values(to_json_value(limit.by.evaluate(given))))
+    return amounts
+
+
+def _amount(expression: Expression, given: RuleInput) -> Decimal:
     value = expression.evaluate(given)
     try:
         # A decimal too long for a float arrives as text.
@@ -218,7 +247,7 @@ def amount(expression: Expression, given: RuleInput) -> Decimal:
 
 
 def _denial(rule: Rule, reason: str, matched: Iterable[Rule]) -> Verdict:
-    may_change = rule.when is not None and not rule.when.is_cel
+    may_change = rule.when is not None and (not rule.when.is_cel or "facts" in rule.when.variables)
     return Verdict("deny", rule.name, reason, matched=tuple(matched), may_change=may_change)
 
 
@@ -232,8 +261,9 @@ def _identities(rules: Sequence[Rule]) -> Iterator[str]:
 
 
 def _is_blanket(rule: Rule) -> bool:
-    """Tell whether a rule denies without a look at the arguments."""
-    return rule.then == "deny" and (rule.when is None or (rule.when.is_cel and "args" not in rule.when.text))
+    """Tell whether a rule denies without a look at the arguments, the facts or the time."""
+    is_by_user = rule.when is None or rule.when.variables.isdisjoint({"args", "facts", "now"})
+    return rule.then == "deny" and not rule.observe and is_by_user
 
 
 def _numbered(entries: list[Named], kind: str) -> list[Named]:

@@ -38,6 +38,14 @@ _DEFAULT_ROLE = (
 )
 
 
+class Observation(NamedTuple):
+    """What a rule or a limit with `observe` would have done to a call."""
+
+    rule: str
+    action: Action
+    reason: str
+
+
 class Verdict(NamedTuple):
     action: Action
     rule: str
@@ -45,7 +53,9 @@ class Verdict(NamedTuple):
     asks: tuple[Ask, ...] = ()
     matched: tuple[Rule, ...] = ()
     may_change: bool = False
-    """Whether a denial comes from a Python function, which may read data that a write changes."""
+    """Whether a denial rests on facts or on a Python function, and so on data that a write may change."""
+    observed: tuple[Observation, ...] = ()
+    """What the rules that only observe would have done. They are not among `matched`."""
 
 
 def asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:

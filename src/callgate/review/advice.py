@@ -8,15 +8,19 @@ from collections.abc import Iterator, Mapping
 from callgate.gate.gather import Proposal
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
+from callgate.ledger import LedgerState
 from callgate.ledger.rows import CallRow
 from callgate.policy import Policy
 from callgate.policy.policy import DEFAULT_LIMIT
 from callgate.policy.verdict import read_asks
+from callgate.review.asking import causes_of, is_about_untrusted_text
 from callgate.tools import Tool
 from callgate.user import APPROVER
 
 
-def advise(call: CallRow, proposal: Proposal, policy: Policy, tools: Mapping[str, Tool]) -> Iterator[str]:
+def advise(
+    call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy, tools: Mapping[str, Tool]
+) -> Iterator[str]:
     """Yield the advice for a call that has just been decided."""
     if not isinstance(proposal.call, ValidCall) or proposal.verdict is None:
         return
@@ -31,9 +35,10 @@ def advise(call: CallRow, proposal: Proposal, policy: Policy, tools: Mapping[str
     if call.state != State.WAITING:
         return
     asks = read_asks(call.asks)
-    # Only callgate's own asks have no identity, and a rule of yours may be named "untrusted" too.
-    if any(ask.rule == "untrusted" and ask.identity is None for ask in asks):
-        yield from _untrusted(tool, tools.get(call.untrusted or ""))
+    if any(map(is_about_untrusted_text, asks)):
+        yield from dict.fromkeys(cause.fix for cause in causes_of(call, proposal, state, tools) if cause.fix)
+        if not any(rule.is_grounded for rule in proposal.verdict.matched):
+            yield from _untrusted(tool, tools.get(call.untrusted or ""))
     if proposal.verdict.action == "ask" and not proposal.verdict.matched:
         yield f"To let such calls run with nobody asked, give {tool.name} an allow rule."
     if any(not ask.approvers for ask in asks):

@@ -9,6 +9,7 @@ from callgate.models import why_not_strict
 from callgate.models.wire import Api
 from callgate.review.findings import Finding
 from callgate.review.parameters import review_parameters
+from callgate.review.trusted_fields import review_trusted_fields
 from callgate.review.words import VERBS, same_verb, words_of
 from callgate.tools import Tool
 
@@ -31,6 +32,7 @@ def review_tools(tools: Sequence[Tool], apis: Sequence[Api], routed: bool) -> It
         yield from _name(tool)
         yield from _description(tool)
         yield from review_parameters(tool)
+        yield from review_trusted_fields(tool)
         yield from _strictness(tool, apis)
         if (size := tokens([tool])) > _TOOL_TOKENS:
             yield Finding("large-definition", tool.name, f"Its definition takes about {size:,} tokens.")

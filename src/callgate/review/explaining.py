@@ -1,14 +1,17 @@
 """What would become of one call. The gate's own `decide` says so, on the ledger as it is, and nothing is stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from callgate.blocking import run_blocking
-from callgate.gate import Gate
-from callgate.gate.decide import is_over_limit
+from callgate.errors import ConfigError
+from callgate.gate import Gate, origins
 from callgate.gate.gate import runtime_of
 from callgate.gate.gather import Proposal
+from callgate.gate.grounding import GROUNDED, Origin, values_in, weakest
+from callgate.gate.limits import is_over
 from callgate.gate.preview import Preview
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import Door, State
@@ -16,25 +19,33 @@ from callgate.gate.submit import RequestedCall, Submission
 from callgate.gate.transitions import apply, mark_untrusted
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.gate.views import call_view
+from callgate.jsontext import dumps, loads
 from callgate.ledger import ConversationKey, LedgerState
 from callgate.ledger.conversation import load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, new_id
 from callgate.policy import Ask, Policy, PolicySource
 from callgate.policy.entries import spell_duration
-from callgate.policy.expression import RuleInput, Undecided
+from callgate.policy.expression import Undecided
 from callgate.policy.verdict import read_asks
 from callgate.review.advice import advise
+from callgate.review.provenance import provenance
+from callgate.tools import Tool
+from callgate.tools.arguments import printable
+from callgate.tools.facts import facts_as_json
+from callgate.tools.secrets import MASK
 from callgate.user import User
 
 DECISIONS: dict[str, str] = {State.RUNNING: "allow", State.WAITING: "ask", State.DENIED: "deny"}
 """A state as the decision that leads to it. Any other state is its own word."""
 _STAGES = ("validate", "decide", "approve", "claim", "execute", "verify")
+_OBSERVES = " (it only observes)"
+_VALUES_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """The verdict of one stage, rule or limit."""
+    """The verdict of one stage, rule or limit, or the origin of one argument."""
 
     name: str
     verdict: str
@@ -58,6 +69,10 @@ class Explanation:
     """What the model would be told, where the call wouldn't run."""
     advice: list[str]
     """What the developer can change, where one of callgate's own defaults stops the call."""
+    facts: dict[str, Any]
+    """What the rules saw, without secrets."""
+    origins: list[Line]
+    """Each argument's weakest origin, and where its values of that origin were found."""
 
 
 def explain(
@@ -69,13 +84,24 @@ def explain(
     conversation: str | None = None,
     untrusted: bool = False,
     policy: PolicySource = None,
+    facts: Mapping[str, Any] | None = None,
+    now: datetime | None = None,
 ) -> Explanation:
-    """Say what `gate.call` would decide now. With `untrusted`, do so as if the model had read untrusted text."""
+    """Say what `gate.call` would decide now. With `untrusted`, do so as if the model had read untrusted text.
+
+    The rules see `facts` in place of those that the tool would fetch, and `now` in place of the present time.
+    """
+    if now is not None and not (isinstance(now, datetime) and now.tzinfo):
+        raise ConfigError("now must be a time with its zone, such as 2026-03-01T09:00:00+09:00.")
+    try:
+        values = None if facts is None else facts_as_json(facts)
+    except ValueError as error:
+        raise ConfigError(f"These facts can't be used: {error}.") from None
     runtime, acting = runtime_of(gate), User.of(user)
     rules, key = policy_for(runtime, policy), ConversationKey.of(acting, conversation)
     requested = RequestedCall(new_id("call"), tool, arguments)
     submission = Submission(user=acting, door=Door.CALL, run_id=new_id("run"), calls=[requested], has_lasting_ids=False)
-    preview = run_blocking(Preview.of(runtime, key, submission, rules))
+    preview = run_blocking(Preview.of(runtime, key, submission, rules, values, now))
     state, proposal = (
         runtime.ledger.read_blocking(lambda tx: load(tx, key, preview.needs(), lock=False)),
         preview.proposal,
@@ -83,9 +109,9 @@ def explain(
     if untrusted:
         mark_untrusted(state, "an earlier result")
     call, decision, _ = preview.decide(state)
-    limits = list(_limits(rules, call, proposal, state))
-    apply(state, call, decision, Lease.nobodys(key))
-    view = call_view(call)
+    limits = list(_limits(call, proposal, state))
+    apply(state, call, proposal, decision, Lease.nobodys(key))
+    view, tools = call_view(call), runtime.catalogue.now().tools
     return Explanation(
         tool=call.tool,
         arguments=view.masked_arguments,
@@ -96,7 +122,9 @@ def explain(
         rules=list(_rules(rules, proposal)),
         limits=limits,
         output=None if call.state == State.RUNNING else view.output,
-        advice=list(advise(call, proposal, rules, runtime.catalogue.now().tools)),
+        advice=list(advise(call, proposal, state, rules, tools)),
+        facts=view.facts,
+        origins=list(_origins(call, proposal, state, tools)),
     )
 
 
@@ -117,7 +145,7 @@ def _stages(call: CallRow, proposal: Proposal) -> Iterator[tuple[str, str]]:
         return
     yield "valid", f"The arguments fit the schema of this {given.tool.effect} tool."
     if call.state == State.DENIED or verdict is None:
-        yield "deny", f"{call.rule}: {call.reason}"
+        yield DECISIONS.get(call.state, call.state), f"{call.rule}: {call.reason}"
         return
     if call.state == State.WAITING:
         yield "ask", f"{call.rule}: {call.reason}"
@@ -146,18 +174,35 @@ def _needs(ask: Ask) -> str:
 
 
 def _rules(policy: Policy, proposal: Proposal) -> Iterator[Line]:
-    if isinstance(call := proposal.call, ValidCall) and proposal.verdict:
-        for rule in policy.rules_for(call.name):
+    if proposal.given and proposal.verdict:
+        for rule in policy.rules_for(proposal.call.name):
             text = f"{rule.then} when {rule.when.text}" if rule.when else rule.then
             try:
-                is_match = rule.matches(RuleInput(call.tool, call.values, call.ctx.user))
-                yield Line(rule.name, "matched" if is_match else "not matched", text)
+                verdict = "matched" if rule.matches(proposal.given) else "not matched"
             except Undecided as error:
-                yield Line(rule.name, "failed", f"{text} ({error}), so it denies")
+                verdict, text = "failed", f"{text} ({error}), so it denies"
+            yield Line(rule.name, verdict, text + _OBSERVES * rule.observe)
 
 
-def _limits(policy: Policy, call: CallRow, proposal: Proposal, state: LedgerState) -> Iterator[Line]:
+def _limits(call: CallRow, proposal: Proposal, state: LedgerState) -> Iterator[Line]:
     if proposal.verdict and proposal.verdict.action != "deny":
-        for limit in policy.limits_for(call.tool):
-            is_over = is_over_limit(limit, call, proposal, state)
-            yield Line(limit.name, "exceeded" if is_over else "within", limit.describe())
+        for limit in proposal.limits:
+            verdict = "exceeded" if is_over(limit, call, proposal, state) else "within"
+            yield Line(limit.name, verdict, limit.describe() + _OBSERVES * limit.observe)
+
+
+def _origins(call: CallRow, proposal: Proposal, state: LedgerState, tools: Mapping[str, Tool]) -> Iterator[Line]:
+    if not isinstance(valid := proposal.call, ValidCall):
+        return
+    masked = loads(call.masked or call.arguments or "{}")
+    for name, findings in origins.findings_for(valid, origins.sources_in(state)).items():
+        origin, unmasked, sentences = weakest(findings), set(values_in({name: masked.get(name)})), []
+        shown = [each for each in findings if each.origin == origin or each.origin not in GROUNDED]
+        for finding in shown[:_VALUES_SHOWN]:
+            value = printable(dumps(finding.value), 80) if finding.value in unmasked else MASK
+            source = f" ({finding.result.call_id})" if finding.result else ""
+            sentences.append(f"{value} {provenance(finding, name, tools).where}{source}.")
+        if len(shown) > _VALUES_SHOWN:
+            sentences.append(f"There are {len(shown) - _VALUES_SHOWN:,} more such values.")
+        fixed = "The application binds it." if name in valid.tool.bind else "The schema fixes it."
+        yield Line(name, str(origin), fixed if origin == Origin.SCHEMA else " ".join(sentences))

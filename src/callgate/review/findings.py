@@ -12,7 +12,16 @@ CODES = {
     **{code: ("error", fix) for code, fix in ERRORS.items()},
     "overridden-rule": ("warning", "Remove it, unless it is switched off only for a while."),
     "absent-argument": ("warning", "Begin with has(args.NAME) &&, or narrow the entry's tools."),
-    "after-untrusted": ("warning", "Remove after_untrusted, unless an attacker could do no harm with these calls."),
+    "absent-facts": (
+        "warning",
+        "Give that tool facts too, begin with has(facts.NAME) &&, or narrow the entry's tools.",
+    ),
+    "unknown-field": ("warning", "Correct the path in trusted_fields, or the return type."),
+    "after-untrusted": (
+        "warning",
+        'Write after_untrusted = "grounded", unless an attacker could do no harm with these.',
+    ),
+    "free-text": ("warning", "List it under ungrounded, if an attacker could do no harm with that text."),
     "identity-argument": ("warning", 'Fill it from the context: bind={"NAME": "user.id"}.'),
     "idempotency-argument": ("warning", 'Use ctx.idempotency_key, or bind={"NAME": "idempotency_key"}.'),
     "no-description": ("warning", "Say what the tool does, when to use it and when not."),

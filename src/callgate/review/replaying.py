@@ -7,37 +7,41 @@ decides again; what people and tools did is taken from the record.
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from callgate.blocking import run_blocking
-from callgate.gate import Gate
+from callgate.gate import Gate, origins
 from callgate.gate.decide import add_needs, decide
 from callgate.gate.gate import runtime_of
-from callgate.gate.gather import Proposal, gather
+from callgate.gate.gather import Proposal, judge
+from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.rounds import expire_overdue
-from callgate.gate.states import MOVES, Cause, Door, State, cause_of
+from callgate.gate.states import MOVES, UNSTARTED, Cause, Door, State, cause_of
 from callgate.gate.submit import propose
 from callgate.gate.transitions import apply, move
 from callgate.gate.validate import InvalidCall, validate
 from callgate.gate.views import call_view
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, loads
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.audit import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, EventRow, RunRow
-from callgate.ledger.scratch import Scratch, moves
+from callgate.ledger.scratch import Move, Scratch, messages, moves
 from callgate.policy import Policy, PolicySource
 from callgate.policy.verdict import read_asks
+from callgate.review.asking import AskCause, causes_of
 from callgate.review.explaining import DECISIONS, policy_for
-from callgate.tools import Context
+from callgate.review.recorded_facts import lacking_facts
+from callgate.tools import Context, Tool
+from callgate.tools.trust import Trust
 from callgate.user import User
 
-_NOT_POLICY = (Cause.APPROVAL, Cause.CHANGED, Cause.HALTED, Cause.LOAD_USER)
+_NOT_POLICY = (Cause.APPROVAL, Cause.CHANGED, Cause.FACTS, Cause.HALTED, Cause.LOAD_USER)
 """No policy changes a move that has one of these causes."""
 _NO_KEYS = ChainKeys("", {})
 
@@ -69,36 +73,53 @@ class Replay:
         self.judged = 0
         self.unjudged: Counter[str] = Counter()
         """How many calls couldn't be judged, for each reason. They count against limits as they did."""
+        self.asked = 0
+        """How many of the judged calls would ask a person, whether or not they did."""
+        self.causes: Counter[AskCause] = Counter()
+        """How many calls would ask for each cause. A call can have several."""
 
     def __iter__(self) -> Iterator[Change]:
-        self.judged, self.unjudged = 0, Counter()
+        self.judged, self.unjudged, self.asked, self.causes = 0, Counter(), 0, Counter()
         with closing(Scratch()) as scratch:
-            for event, recorded, run in moves(self._runtime.ledger):
+            for message in messages(self._runtime.ledger):
+                scratch.add(message)
+            for found in moves(self._runtime.ledger):
+                event, recorded, run, _ = found
                 user = User(**json.loads(run.actor))
                 proposal = (
-                    run_blocking(self._gather(recorded, user)) if _is_decision(event) else "never reached the policy"
+                    run_blocking(self._gather(found, user)) if _is_decision(event) else "never reached the policy"
                 )
                 needs = Needs(runs={run.id}, calls={recorded.id}, business_keys={recorded.business_key or ""})
                 if isinstance(proposal, Proposal):
                     needs.calls.add(recorded.repeats or recorded.id)
                     add_needs(needs, proposal, self._policy)
+                    origins.add_needs(needs, [proposal.call], self._policy)
+                    needs.untrusted_source = True
                 tx = scratch.at(event.time)
                 state = load(tx, ConversationKey.of_row(recorded), needs)
-                change = self._play(_Move(state, self._policy, event, recorded), proposal, user)
+                played = _Move(state, self._policy, self._catalogue.tools, event, recorded, found.first_untrusted)
+                change = self._play(played, proposal, user)
                 commit(tx, state, _NO_KEYS)
                 tx.send()
                 if change:
                     yield change
 
-    async def _gather(self, recorded: CallRow, user: User) -> Proposal | str:
+    async def _gather(self, found: Move, user: User) -> Proposal | str:
         """Return the call's proposal as the gate would make it today, or the reason why it can't be judged."""
+        event, recorded = found.event, found.call
         if recorded.given is None:
             return "purged"
         if recorded.tool not in self._catalogue.tools:
             return "tool gone"
-        ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id, self._runtime.deps)
-        call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx)
-        return "arguments no longer valid" if isinstance(call, InvalidCall) else await gather(call, self._policy)
+        ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id)
+        call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx, self._runtime.new_deps())
+        if isinstance(call, InvalidCall):
+            return "deps_factory failed" if call.failure else "arguments no longer valid"
+        facts = loads((recorded.facts if event.approver else recorded.first_facts or recorded.facts) or "null")
+        if facts is None and (denial := self._policy.denial_for_user(call.tool, user)):
+            return Proposal(call, denial)
+        proposal = await judge(call, self._policy, facts, datetime.fromtimestamp(event.time, UTC))
+        return (proposal.given and proposal.verdict and lacking_facts(self._policy, proposal.given)) or proposal
 
     def _play(self, played: "_Move", proposal: Proposal | str, user: User) -> Change | None:
         state, event, recorded = played.state, played.event, played.recorded
@@ -110,7 +131,8 @@ class Replay:
         # The roles that `load_user` gave after the wait are not on record.
         are_roles_known = self._runtime.load_user is None or event.outcome == State.RUNNING
         if call.state == State.APPROVED and are_roles_known and isinstance(proposal, Proposal):
-            return played.decide_again(call, proposal)
+            played.decide(call, proposal)
+            return played.compare(call, proposal, was_approved=True)
         played.follow(call)
         return None
 
@@ -123,13 +145,17 @@ class Replay:
             played.follow(_unjudged_copy(state, run, recorded, self._policy))
             return None
         self.judged += 1
-        call = propose(state, run, recorded.id, proposal.call, self._policy)
-        call.untrusted = recorded.untrusted
+        call = propose(state, run, recorded.id, proposal.call, self._policy, origins.sources_in(state))
+        call.untrusted, call.reply = played.mark(), recorded.reply
         first = state.calls.get(recorded.repeats or "")
         if first and first.state == State.DONE and first.run_id != run.id and recorded.cause == Cause.REPEAT:
             # The log doesn't say that the first call's caller never got its answer, but this repeat shows it.
             first.unheard_until = math.nextafter(state.now, math.inf)
-        return played.decide_again(call, proposal)
+        played.decide(call, proposal)
+        if call.state == State.WAITING:
+            self.asked += 1
+            self.causes.update(dict.fromkeys(causes_of(call, proposal, state, played.tools), 1))
+        return played.compare(call, proposal, was_approved=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,14 +164,27 @@ class _Move:
 
     state: LedgerState
     policy: Policy
+    tools: Mapping[str, Tool]
     event: EventRow
     recorded: CallRow
     """The call as it is in the real ledger now."""
+    first_untrusted: CallRow | None
 
-    def decide_again(self, call: CallRow, proposal: Proposal) -> Change | None:
-        """Decide again. After a different decision, bring the call to an end that later calls can be judged by."""
-        outcome, was_approved = self.event.outcome, call.state == State.APPROVED
-        self._decide(call, proposal)
+    def mark(self) -> str | None:
+        """Return the source of the untrusted text before the call, by what the tools say of their results today."""
+        recorded, first, conversation = self.recorded, self.first_untrusted, self.state.conversation
+        if recorded.untrusted and not (first and first.tool == recorded.untrusted and not self._trust(first).taints):
+            return recorded.untrusted
+        source = self.state.calls.get(conversation.untrusted_call or "")
+        return None if source and are_of_one_reply(source, recorded) else conversation.untrusted
+
+    def decide(self, call: CallRow, proposal: Proposal) -> None:
+        endless = Lease.nobodys(ConversationKey.of_row(call), seconds=math.inf)
+        apply(self.state, call, proposal, decide(call, proposal, self.state, self.policy), endless)
+
+    def compare(self, call: CallRow, proposal: Proposal, *, was_approved: bool) -> Change | None:
+        """Return how a new decision differs. If it does, bring the call to an end that later calls can be judged by."""
+        outcome = self.event.outcome
         if call.state == outcome:
             return None
         was = "approved" if was_approved and outcome == State.RUNNING else DECISIONS.get(outcome, outcome)
@@ -153,12 +192,12 @@ class _Move:
         if call.state == State.WAITING and self.recorded.started_at:
             # It did run, so suppose that someone would have approved it.
             self._approve(call, None, None)
-            self._decide(call, proposal)
+            self.decide(call, proposal)
         elif call.state == State.WAITING:
             move(self.state, call, State.SKIPPED, Cause.CANCELLED)
         if call.state == State.RUNNING and outcome != State.RUNNING:
             ended = self.recorded.state if self.recorded.state in MOVES[State.RUNNING] else State.DONE
-            move(self.state, call, State(ended), Cause.TOOL)
+            self._move(call, State(ended), Cause.TOOL)
         return change
 
     def follow(self, call: CallRow) -> None:
@@ -176,9 +215,11 @@ class _Move:
         elif event.outcome == State.RUNNING and call.started_at is None:
             call.business_key = None if self.state.holders_of(recorded.business_key) else recorded.business_key
             call.started_at, call.lease_until = event.time, math.inf
+            call.grounded, call.exclusive_key = int(recorded.grounded or not recorded.untrusted), recorded.exclusive_key
+            origins.note_start(self.state, call)
         # Of the recorded causes, only these two bear on later decisions.
         cause = next((each for each in (Cause.BLOCKED, Cause.LATE_SUCCESS) if each == cause_of(event)), Cause.TOOL)
-        move(self.state, call, State(event.outcome), cause)
+        self._move(call, State(event.outcome), cause)
 
     def change(self, was: str, call: CallRow) -> Change:
         is_approved = call.state == State.RUNNING and call.approver
@@ -196,9 +237,20 @@ class _Move:
             reason=call.reason,
         )
 
-    def _decide(self, call: CallRow, proposal: Proposal) -> None:
-        endless = Lease.nobodys(ConversationKey.of_row(call), seconds=math.inf)
-        apply(self.state, call, decide(call, proposal, self.state, self.policy), endless)
+    def _move(self, call: CallRow, to: State, cause: Cause) -> None:
+        """Move a call. If that is where it ended, the model is shown its recorded result."""
+        if has_ended := to == self.recorded.state and to not in UNSTARTED:
+            taints, call.trusted = self._trust(self.recorded)
+            call.result, call.taints = self.recorded.result, int(taints)
+        move(self.state, call, to, cause)
+        if has_ended and (call.taints or call.trusted is not None):
+            call.output, call.reason = self.recorded.output, self.recorded.reason
+            origins.note_result(self.state, call)
+
+    def _trust(self, recorded: CallRow) -> Trust:
+        if (tool := self.tools.get(recorded.tool)) is None:
+            return Trust(bool(recorded.taints), recorded.trusted)
+        return tool.trust_in(recorded.result) if recorded.result else Trust(bool(recorded.taints) and not tool.trusted)
 
     def _approve(self, call: CallRow, approver: str | None, roles: str | None) -> None:
         """Approve as the recorded approver did; where there is none, as someone who may."""
@@ -218,7 +270,8 @@ def _unjudged_copy(state: LedgerState, run: RunRow, recorded: CallRow, policy: P
     )
     call.effect, call.fingerprint = recorded.effect, recorded.fingerprint
     call.definition, call.plain_key, call.given = recorded.definition, recorded.plain_key, recorded.given
-    call.arguments, call.amounts = recorded.arguments, recorded.amounts
+    call.arguments, call.amounts, call.facts = recorded.arguments, recorded.amounts, recorded.facts
+    call.reply, call.made_up = recorded.reply, recorded.made_up
     call.block_seconds = policy.settings.block_after_alert
     state.add_call(call)
     return call

@@ -1,12 +1,21 @@
 """A policy's entries, held against the schemas of the tools that they cover."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from callgate.gate.likeness import PROSE_NAMES
 from callgate.policy import Limit, Policy, Rule
+from callgate.policy.expression import Expression
 from callgate.policy.faults import KnownTools, find_faults
 from callgate.policy.syntax import ARGS, Node
 from callgate.review.findings import Finding
 from callgate.tools import Tool, schema_walk
+from callgate.tools.schema_walk import Json
+from callgate.tools.secret_names import words_of
+
+_FACTS = Node("variable", "facts")
+_PROSE_NAMES = PROSE_NAMES | {"summary", "content", "details", "explanation", "feedback", "instructions", "query"}
+_LONG, _LONG_IDENTIFIERS = 500, ("url", "uri", "link", "path", "id", "key", "token")
 
 
 def review_policy(policy: Policy, known: KnownTools) -> Iterator[Finding]:
@@ -17,19 +26,22 @@ def review_policy(policy: Policy, known: KnownTools) -> Iterator[Finding]:
         yield Finding(code, entry.name, message[0].upper() + message[1:] if is_sentence else message)
     faulty = {fault.entry for fault in faults}
     for entry, tools in policy.coverage(known.tools).items():
-        if entry not in faulty:
-            yield from _absent_arguments(entry, tools)
+        for expression in entry.expressions if entry not in faulty else ():
+            yield from _absent_values(entry, expression, tools)
         if isinstance(entry, Rule):
-            yield from _after_untrusted(entry, tools)
+            exposed = [tool for tool in tools if tool.effect == "write" or tool.outbound]
+            yield from _free_text(entry, exposed) if entry.is_grounded else _after_untrusted(entry, exposed)
 
 
-def _absent_arguments(entry: Rule | Limit, tools: Sequence[Tool]) -> Iterator[Finding]:
-    if entry.expression is None or entry.expression.tree is None:
-        return
-    nodes = list(entry.expression.tree.walk())
+def _absent_values(entry: Rule | Limit, expression: Expression, tools: Sequence[Tool]) -> Iterator[Finding]:
+    nodes = list(expression.tree.walk()) if expression.tree else []
     if any(map(_is_general_guard, nodes)):
         return
-    for name in sorted(entry.expression.arguments() - {node.argument() for node in nodes if node.kind == "has"}):
+    if expression.names_facts and not any(node.kind == "has" and node.children[0] == _FACTS for node in nodes):
+        if lacking := [tool.name for tool in tools if not tool.facts]:
+            message = f"It names facts, and {lacking[0]} has none. The expression then fails, which denies its calls."
+            yield Finding("absent-facts", entry.name, message)
+    for name in sorted(expression.arguments() - {node.argument() for node in nodes if node.kind == "has"}):
         if lacking := [tool.name for tool in tools if not _always_has(tool, name)]:
             message = f"A call of {lacking[0]} can come without {name!r}. The expression then fails, which denies it."
             yield Finding("absent-argument", entry.name, message)
@@ -53,8 +65,33 @@ def _always_has(tool: Tool, name: str) -> bool:
     return required or filled or from_function or name in tool.bind
 
 
+def _free_text(rule: Rule, tools: Sequence[Tool]) -> Iterator[Finding]:
+    for tool in tools:
+        for name, node in tool.schema.properties.items():
+            if name not in (*rule.ungrounded, *tool.bind) and _holds_prose(name, node, tool.schema.source):
+                message = (
+                    f"{tool.name}.{name} is text that the model writes, so after untrusted text each call will ask."
+                )
+                yield Finding("free-text", rule.name, message)
+
+
+def _holds_prose(name: str, node: Any, root: Json) -> bool:
+    """Tell whether a property, or one inside it, is named like prose or may be very long, and has no fixed form."""
+    inner = (
+        each for part in schema_walk.descendants(node, root) for each in schema_walk.members(part, "properties").items()
+    )
+    for own_name, own in ((name, node), *inner):
+        last_word = "".join(words_of(own_name)[-1:])
+        for part in schema_walk.descendants(own, root, enter_properties=False):
+            is_long = part.get("maxLength", 0) >= _LONG and last_word not in _LONG_IDENTIFIERS
+            if "string" in part.get("type", ()) and part.keys().isdisjoint({"enum", "const", "format", "pattern"}):
+                if is_long or last_word in _PROSE_NAMES:
+                    return True
+    return False
+
+
 def _after_untrusted(rule: Rule, tools: Sequence[Tool]) -> Iterator[Finding]:
-    exposed = [tool.name for tool in tools if tool.effect == "write" or tool.outbound]
+    exposed = [tool.name for tool in tools]
     if rule.after_untrusted and exposed:
         names = ", ".join(exposed[:3]) + (f" and {len(exposed) - 3} more" if len(exposed) > 3 else "")
         yield Finding("after-untrusted", rule.name, f"Text that a tool returned can set off {names} with nobody asked.")

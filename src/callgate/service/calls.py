@@ -67,3 +67,11 @@ async def mark_untrusted(request: Request, key: Runner, body: shapes.Untrusted) 
     user = caller.acting_user(request, key, body.user)
     await service_of(request).gate.mark_untrusted(body.conversation, user=user, source=body.source)
     return Response(status_code=204)
+
+
+@router.post("/said", status_code=204)
+async def user_said(request: Request, key: Runner, body: shapes.Said) -> Response:
+    """Tell the gate what the user has typed, so that the values in it are grounded."""
+    user = caller.acting_user(request, key, body.user)
+    await service_of(request).gate.user_said(body.text, user=user, conversation=body.conversation)
+    return Response(status_code=204)

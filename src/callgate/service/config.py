@@ -24,6 +24,7 @@ SECRET_ENV = "CALLGATE_TOOL_SECRET"
 _AGENT_KEYS = {"model", "instructions", "name", "budget"}
 _NO_SECRETS = "secrets stay out of this file. Name an environment variable with {}_env."
 _NO_POLICY = '[[{}]] belongs in the policy file, which this one names: policy = "policy.toml".'
+_Names = Annotated[str | list[str], must_be('a list of arguments\' names, such as ["order_id"]')]
 
 
 class AppTable(Table):
@@ -55,16 +56,19 @@ class ToolTable(Table):
     description: str
     url: str
     verify_url: str | None = None
+    facts_url: str | None = None
     parameters: Any = {"type": "object", "additionalProperties": False}
     secret_env: str | None = None
     headers_env: dict[str, Any] = {}
     effect: Annotated[str, read_by(partial(one_of, words=("read", "write")))] | None = None
     timeout: Annotated[float, read_by(duration)] | None = None
-    key: Annotated[str | list[str], must_be('a list of arguments\' names, such as ["order_id"]')] | None = None
+    key: _Names | None = None
+    exclusive: _Names | None = None
     bind: dict[str, Any] | None = None
     idempotent: bool | None = None
     repeatable: bool | None = None
     trusted: bool | None = None
+    trusted_fields: Annotated[str | list[str], must_be('a list of paths, such as ["id", "items.*.id"]')] | None = None
     outbound: bool | None = None
     mask: Annotated[dict[str, bool], must_be("a table of arguments' names, such as { pin = true }")] | None = None
     max_result: int | None = None
@@ -97,7 +101,7 @@ def _tool(table: ToolTable, app: AppTable) -> Tool:
     options["parameters"] = _schema(table.parameters)
     options["secret"] = _from_environment(options.pop("secret_env", app.secret_env))
     options["headers"] = {name: _from_environment(variable) for name, variable in table.headers_env.items()}
-    for key in ("url", "verify_url"):
+    for key in ("url", "verify_url", "facts_url"):
         if options.get(key, "").startswith("/") and (base := _setting("base_url", app.base_url, app.base_url_env)):
             options[key] = base.rstrip("/") + options[key]
     return http_tool(**options)

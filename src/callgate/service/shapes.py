@@ -73,6 +73,12 @@ class Untrusted(_In):
     source: Name = Field(default="the application", description="What approvers are told that the model had read.")
 
 
+class Said(_In):
+    text: str = Field(description="What the user typed, without any text from outside.")
+    user: UserIn | Name
+    conversation: Name | None = Field(default=None, description="With none, the user's standing one.")
+
+
 class Withdrawal(_In):
     reason: str | None = Field(default=None, max_length=2000)
 

@@ -48,7 +48,7 @@ def refuse_stranger(call: CallRow, user: User) -> None:
 
 
 def for_customer(call: Call) -> Call:
-    """Leave out why a call asks, and the note that came with its approval. Both are for approvers."""
+    """Leave out why a call asks, its facts, and the note that came with its approval. They are for approvers."""
     reasons: dict[str, str | None] = {State.WAITING: WAITING_REASON, State.APPROVED: None}
     asks = [replace(ask, reason=WAITING_REASON) for ask in call.asks]
-    return replace(call, reason=reasons.get(call.state, call.reason), asks=asks)
+    return replace(call, reason=reasons.get(call.state, call.reason), asks=asks, facts={}, origins={}, observed={})

@@ -49,13 +49,14 @@ class FunctionTool(Tool, Generic[P, R]):
             if parameter_descriptions.get(parameter):
                 schema.setdefault("description", parameter_descriptions[parameter])
         super().__init__(name, description or model_description, parameters, self._invoke, **options)
-        if renamed := min(self._arguments_model.names_unlike_values() & {*self.key, *self.from_deps}, default=None):
+        named = {*self.key, *self.exclusive, *self.from_deps}
+        if renamed := min(self._arguments_model.names_unlike_values() & named, default=None):
             raise ConfigError(
-                f"Tool {name!r}: {renamed!r} is in `key` or `bind`, so make its validation_alias an alias."
+                f"Tool {name!r}: {renamed!r} is in `key`, `exclusive` or `bind`, so make its validation_alias an alias."
             )
         self.is_async = inspect.iscoroutinefunction(function)
         self.has_validators = _calls_python(self._arguments_model.core_schema)
-        self._return_type = hints.get("return", Any)
+        self.return_type = hints.get("return", Any)
         functools.update_wrapper(self, inner, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -76,10 +77,13 @@ class FunctionTool(Tool, Generic[P, R]):
         # Python doesn't enforce a return annotation, so the result is checked against it.
         return result is None or bool(self._text_free_validator.is_valid(loads(result)))
 
+    def result_schema(self) -> Json:
+        return _result_schema(self.return_type)
+
     @cached_property
     def _text_free_validator(self) -> Any:
         """Build the validator at the first result, so that tools that are never called don't slow the start."""
-        return results.text_free_validator(_result_schema(self._return_type))
+        return results.text_free_validator(self.result_schema())
 
     def _read_signature(self, hints: Json) -> None:
         """Sort the function's parameters into `self`, those that get the context, and those that the model fills."""

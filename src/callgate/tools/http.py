@@ -12,6 +12,7 @@ from callgate.errors import ConfigError
 from callgate.jsontext import dumps
 from callgate.tools.arguments import printable
 from callgate.tools.endpoint import Endpoint
+from callgate.tools.facts import facts_as_json
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
@@ -22,6 +23,8 @@ log = logging.getLogger("callgate")
 _CONNECT_SECONDS = 5.0
 # A proxy sends these when it stops waiting. The service behind it may still do the work.
 _PROXY_TIMEOUTS = (408, 460, 499)
+# These are about the call. Any other answer to a request for facts, such as 401 or 429, must not use up an approval.
+_REFUSALS = (400, 403, 404, 409, 410, 422)
 
 
 class EndpointError(Exception):
@@ -61,6 +64,7 @@ def http_tool(
     *,
     secret: str,
     verify_url: str | None = None,
+    facts_url: str | None = None,
     headers: Mapping[str, str] | None = None,
     max_response: int = 1_000_000,
     **options: Unpack[Options],
@@ -69,15 +73,17 @@ def http_tool(
 
     A 2xx response holds the result, and a 4xx response means that nothing happened. After any other response, or
     none, a write is unknown. `verify_url` gets the same body plus the `result`, and answers with JSON `true` or
-    `false`.
+    `false`. `facts_url` gets the same body before each decision, and answers with a JSON object.
     """
     try:
         if type(max_response) is not int or max_response < 1:
             raise ConfigError(f"max_response must be a number of bytes above 0, not {max_response!r}.")
-        if verify_url and options.get("verify"):
-            raise ConfigError("Give `verify` or `verify_url`, not both.")
+        for option, given in (("verify", verify_url), ("facts", facts_url)):
+            if given and options.get(option):
+                raise ConfigError(f"Give `{option}` or `{option}_url`, not both.")
         endpoint = Endpoint(url, secret)
         verify_endpoint = Endpoint(verify_url, secret) if verify_url else None
+        facts_endpoint = Endpoint(facts_url, secret) if facts_url else None
     except ConfigError as error:
         raise ConfigError(f"Tool {name!r}: {error}") from None
 
@@ -114,6 +120,22 @@ def http_tool(
         except _Undecodable as error:
             raise EndpointError(f"The check's answer {error}.") from None
 
+    async def facts(arguments: Json, ctx: Context) -> Any:
+        import aiohttp
+
+        assert facts_endpoint
+        try:
+            response = await post(facts_endpoint, "tool.facts", ctx, arguments=arguments)
+        except aiohttp.ClientError as error:  # Its message may quote the URL or the response.
+            raise EndpointError(f"The exchange broke off: {type(error).__name__}.") from None
+        if response.status in _REFUSALS:
+            raise ToolError(_error_message(response))
+        if response.status != 200 or response.body is None:
+            raise EndpointError(f"The service answered HTTP {response.status}, or with more than max_response.")
+        return response.value()
+
+    if facts_endpoint:
+        options["facts"] = facts
     if verify_endpoint:
         options["verify"] = verify
     tool = Tool(name, description, parameters, execute, **options)
@@ -122,7 +144,7 @@ def http_tool(
 
 def _context_fields(ctx: Context) -> Json:
     ids = {name: getattr(ctx, name) for name in ("conversation", "run_id", "call_id", "idempotency_key")}
-    return {"user": ctx.user.as_dict(), **ids}
+    return {"user": ctx.user.as_dict(), **ids, **({"facts": facts_as_json(ctx.facts)} if ctx.facts else {})}
 
 
 async def _read_body(response: "ClientResponse", max_bytes: int) -> bytes | None:

@@ -61,6 +61,12 @@ def all_properties(root: Json) -> Iterator[tuple[str, Any]]:
         yield from members(node, "properties").items()
 
 
+def inner_branches(outer: list[Json], key: str | None, root: Json) -> list[Json]:
+    """Return each schema that may apply to the property `key` of a value with these branches, or to its items."""
+    inner = [named[key] if key in (named := members(each, "properties")) else _unnamed_contents(each) for each in outer]
+    return list(branches(inner, root))
+
+
 def types(node: Any, root: Json) -> set[str]:
     """Return the JSON types that `node` or one of its branches names."""
     found: set[str] = set()

@@ -32,8 +32,13 @@ class Secrets(NamedTuple):
             for name, inner in named
             if any(part.get("writeOnly") for part in schema_walk.descendants(inner, schema, enter_properties=False))
         }
-        cleared = frozenset(name for name, is_secret in mask.items() if not is_secret)
-        return cls(frozenset(write_only | mask.keys()) - cleared, cleared)
+        return cls(frozenset(write_only)).with_mask(mask)
+
+    def with_mask(self, mask: Mapping[str, bool]) -> "Secrets":
+        """Return a copy in which these names are secret, or are not."""
+        secret = {name for name, is_secret in mask.items() if is_secret}
+        cleared = self.cleared.union(mask) - secret
+        return self._replace(declared=(self.declared | secret) - cleared, cleared=cleared)
 
     def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
         """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,6 +20,14 @@ from callgate.tools.tool import Context, Options, Tool, ToolError
 
 _STARTS_AS_QUERY = re.compile(r"(\s|--[^\n]*\n|/\*.*?\*/|\()*+(select|with|values)\b", re.IGNORECASE | re.DOTALL)
 _TOO_SLOW = "The query took too long and was stopped. Ask for less."
+
+
+@dataclass
+class _Rows:
+    """The shape of a query's result."""
+
+    rows: list[dict[str, Any]]
+    truncated: bool
 
 
 def sql_tool(
@@ -52,7 +61,7 @@ def sql_tool(
         fixed: Options = {"effect": "read", "timeout": seconds + 2}
         # A URL among its arguments is only looked up, so the query sends nothing out.
         tool = FunctionTool(function, name, scope, {"outbound": False, **options, **fixed})
-        tool.handler, tool.is_async = query, False
+        tool.handler, tool.is_async, tool.return_type = query, False, _Rows
         if mismatched := databases.placeholders(statement) ^ tool.schema.properties.keys():
             raise ConfigError(
                 f"Tool {tool.name!r}: its parameters and the :placeholders differ in {sorted(mismatched)}."

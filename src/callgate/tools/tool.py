@@ -1,22 +1,27 @@
 """Define a tool: its name, description, JSON Schema, effect and handler."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.forks import cached_property
-from callgate.jsontext import digest, dumps
+from callgate.jsontext import digest, dumps, loads
 from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
-from callgate.tools import outbound, refusals
+from callgate.tools import outbound, refusals, trust
 from callgate.tools.schema import Schema
 from callgate.tools.schema_walk import Json
+from callgate.tools.secrets import Secrets
+from callgate.tools.trust import Trust
 from callgate.user import User, check_name
+from callgate.user_code import takes
 
 _CHANGING_IDS = ("run_id", "call_id", "idempotency_key")
 _BIND_SOURCES = ("user", "deps", "conversation", *_CHANGING_IDS)
+_FACT = "facts."
 
 
 class ToolError(Exception):
@@ -38,6 +43,8 @@ class Context:
     idempotency_key: str
     """The same on every attempt of one call, and for every call with one business key."""
     deps: Any = field(default=None, repr=False)
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """What the tool's `facts` gave just before the call was allowed. They may be out of date by now."""
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +54,9 @@ class Options(TypedDict, total=False):
     idempotent: bool
     repeatable: bool
     trusted: bool
+    trusted_fields: Sequence[str]
+    facts: Callable[[Json, Context], Any]
+    exclusive: Sequence[str]
     outbound: bool
     bind: Mapping[str, str]
     verify: Callable[[Json, Any, Context], Any]
@@ -91,8 +101,8 @@ class Tool:
         self.is_async = inspect.iscoroutinefunction(handler)
         self.effect = options.get("effect", "write")
         self.timeout = options.get("timeout", 30.0)
-        key = options.get("key") or ()
-        self.key = (key,) if isinstance(key, str) else tuple(key)
+        self.key, self.exclusive = _as_names(options.get("key")), _as_names(options.get("exclusive"))
+        self.facts = options.get("facts")
         self.idempotent = options.get("idempotent", False)
         self.repeatable = options.get("repeatable", False)
         self.trusted = options.get("trusted")
@@ -102,7 +112,11 @@ class Tool:
         self.verify = options.get("verify")
         self.max_result = options.get("max_result", 32_000)
         try:
-            self.schema = Schema(parameters, _checked_mask(options))
+            mask = _checked_mask(options)
+            of_facts = {name.removeprefix(_FACT): mask.pop(name) for name in list(mask) if name.startswith(_FACT)}
+            self.trusted_fields = trust.read_paths(options.get("trusted_fields", ()))
+            self.schema = Schema(parameters, mask)
+            self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts)
             self.schema.secrets = self.schema.secrets._replace(from_deps=self.from_deps)
             self._check_options(options)
             self._check_bind()
@@ -177,6 +191,11 @@ class Tool:
         """Hash the business key as it is without letter case, character width and blanks."""
         return self.business_key({name: plain_values(values.get(name)) for name in self.key}, tenant)
 
+    def exclusive_key(self, values: Json, tenant: str) -> str | None:
+        """Hash the arguments that `exclusive` names, in their plain spelling. Return None if it names none."""
+        held = [plain_values(values.get(name)) for name in self.exclusive]
+        return digest(["exclusive", tenant, self.name, held]) if held else None
+
     def sends_out(self, values: Json) -> bool:
         """Tell whether a read with these arguments may carry data to outsiders."""
         if self.outbound or self._outbound is False:
@@ -186,6 +205,30 @@ class Tool:
     def trusts(self, result: str | None) -> bool:
         """Tell whether a result is safe from prompt injection. `result` is its JSON, or None for any of its type."""
         return bool(self.trusted)
+
+    def trust_in(self, result: str | None) -> Trust:
+        """Tell whether a result marks its conversation, and which parts of it can ground a later call's values."""
+        if result is None:  # It has no JSON form, or is too long to store.
+            return Trust(taints=not (self.trusts('"unseen"') or () in self.trusted_fields))
+        if () in self.trusted_fields or (not self.trusted_fields and self.trusts(result)):
+            return Trust(False, self._as_whole(result))
+        if not self.trusted_fields:
+            return Trust(taints=True)
+        data, texts = self.data_in(loads(result))
+        trusted, has_text = trust.split(data, self.trusted_fields)
+        return Trust((has_text or bool(texts)) and not self.trusts(result), dumps(trusted))
+
+    def result_schema(self) -> Json:
+        """Return the JSON Schema of what `trusted_fields` applies to, as far as it is known."""
+        return {}
+
+    def data_in(self, result: Any) -> tuple[Any, list[str]]:
+        """Return the value that `trusted_fields` applies to, and any text that the result has beside it."""
+        return result, []
+
+    def _as_whole(self, result: str) -> str:
+        """Return the trusted parts of a result that is trusted as a whole."""
+        return trust.WHOLE
 
     def _convert(self, values: Json) -> Arguments:
         """Turn values that fit the schema into the handler's arguments."""
@@ -197,8 +240,12 @@ class Tool:
             raise ConfigError(unknown_key(option, Options.__annotations__))
         if not isinstance(self.description, str):
             raise ConfigError("its description must be a string")
-        if not callable(self.handler) or not (self.verify is None or callable(self.verify)):
-            raise ConfigError("its handler and `verify` must be functions")
+        if not callable(self.handler) or not all(each is None or callable(each) for each in (self.verify, self.facts)):
+            raise ConfigError("its handler, `verify` and `facts` must be functions")
+        if self.facts and not takes(self.facts, "arguments", "ctx"):
+            raise ConfigError("`facts` must take two values, as in def order_facts(arguments, ctx)")
+        if self.trusted and self.trusted_fields:
+            raise ConfigError("trusted=True trusts the whole result. Remove it, to trust only the trusted_fields")
         if self.effect not in ("read", "write"):
             raise ConfigError(f'effect must be "read" or "write", not {self.effect!r}')
         for option in ("idempotent", "repeatable", "trusted", "outbound"):
@@ -210,11 +257,13 @@ class Tool:
             raise ConfigError(f"max_result must be a number of characters above 0, not {self.max_result!r}")
         if self.effect == "read" and (self.key or self.verify):
             raise ConfigError('`key` and `verify` are for writes. Remove them, or set effect="write"')
-        for name in self.key:
-            if name not in self.schema.properties:
-                raise ConfigError(f"key names no argument {name!r}.{did_you_mean(name, self.schema.properties)}")
+        known = self.schema.properties
+        for option, name in [*product(["key"], self.key), *product(["exclusive"], self.exclusive)]:
+            if not isinstance(name, str) or name not in known:
+                raise ConfigError(f"{option} names no argument {name!r}.{did_you_mean(str(name), known)}")
             if self.bind.get(name) in ("call_id", "idempotency_key"):
-                raise ConfigError(f"key can't use {name!r}, which is new for every call")
+                raise ConfigError(f"{option} can't use {name!r}, which is new for every call")
+        for name in self.key:
             if name not in self.bind and self.schema.may_be_null(name):
                 raise ConfigError(
                     f"its key {name!r} may be null or absent, and would then tell no write from another. "
@@ -234,6 +283,10 @@ class Tool:
 
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}>"
+
+
+def _as_names(given: Any) -> tuple[str, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,) if given else ()
 
 
 def _checked_mask(options: Options) -> dict[str, bool]:

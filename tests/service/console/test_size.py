@@ -47,7 +47,7 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         run_fingerprints=one,
         calls_in_states={"waiting"},
         unknown_of_tools={"read_mail"},
-        limits={LimitKey("read_mail", per, None, 0.001, None): None for per in ("user", "tenant", "all")},
+        limits={LimitKey(("read_mail",), per, None, 0.001, None): None for per in ("user", "tenant", "all")},
         **flags,
         **dict.fromkeys(digests, any_digest),
     )

@@ -127,3 +127,36 @@ CREATE TABLE callgate_pins (
     changed TEXT,
     PRIMARY KEY (server, tool)
 );
+
+-- What the rules saw of a call, and what the rules that only observe would have done.
+ALTER TABLE callgate_calls ADD COLUMN facts TEXT;
+ALTER TABLE callgate_calls ADD COLUMN first_facts TEXT;
+ALTER TABLE callgate_calls ADD COLUMN observed TEXT;
+
+-- Where a call's arguments came from, and what its result can ground.
+ALTER TABLE callgate_calls ADD COLUMN origins TEXT;
+ALTER TABLE callgate_calls ADD COLUMN made_up TEXT;
+ALTER TABLE callgate_calls ADD COLUMN grounded INTEGER;
+ALTER TABLE callgate_calls ADD COLUMN trusted TEXT;
+ALTER TABLE callgate_calls ADD COLUMN text_end BIGINT;
+ALTER TABLE callgate_conversations ADD COLUMN text_length BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE callgate_conversations ADD COLUMN outside_text TEXT;
+CREATE INDEX callgate_results ON callgate_calls (tenant, conversation, text_end) WHERE text_end IS NOT NULL;
+
+-- The text of users' messages, from every door.
+CREATE TABLE callgate_said (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    user_id TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL,
+    size BIGINT NOT NULL,
+    untrusted INTEGER NOT NULL,
+    text TEXT NOT NULL
+);
+CREATE INDEX callgate_said_by_time ON callgate_said (tenant, conversation, created_at);
+
+-- The values that a tool's `exclusive` names, which one call at a time may hold.
+ALTER TABLE callgate_calls ADD COLUMN exclusive_key TEXT;
+CREATE INDEX callgate_exclusive_keys ON callgate_calls (exclusive_key)
+    WHERE exclusive_key IS NOT NULL AND state IN ('running', 'unknown');

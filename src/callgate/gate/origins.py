@@ -1,0 +1,106 @@
+"""Keep what the model is shown in a conversation, so that `grounding.py` can look a call's values up in it."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from callgate.gate.grounding import GROUNDED, Finding, Result, Sources, Value, weakest
+from callgate.gate.validate import InvalidCall, ValidCall
+from callgate.jsontext import digest, dumps, loads, storable
+from callgate.ledger import ConversationKey, LedgerState, Needs
+from callgate.ledger.rows import CallRow, SaidRow
+from callgate.ledger.sources import FAR, LEAST_SIZE, MAX_MESSAGES
+from callgate.policy import Policy
+from callgate.tools.trust import WHOLE
+
+_AWAITED, _RECEIVED = "awaited", "received"
+
+
+def add_needs(needs: Needs, calls: Iterable[ValidCall | InvalidCall], policy: Policy) -> None:
+    """Add all that `sources_in` will read from the ledger for these calls."""
+    for call in calls:
+        if isinstance(call, ValidCall):
+            needs.fragments.update(_fragment(value) for values in call.chosen_values.values() for value in values)
+            needs.looks_far_back |= call.can_do_harm or policy.has_grounded_rules
+
+
+def sources_in(state: LedgerState) -> Sources:
+    results = []
+    for row in state.results:
+        shown = row.result or dumps(row.text)
+        trusted = (shown if row.trusted == WHOLE else row.trusted) if row.grounded else None
+        results.append(Result(row.id, row.tool, shown, trusted or "[]", row.made_up or "[]", row.effect == "write"))
+    typed, outside = ([row.text for row in state.said if bool(row.untrusted) is marked] for marked in (False, True))
+    return Sources(typed, outside, results)
+
+
+def findings_for(call: ValidCall, sources: Sources) -> dict[str, list[Finding]]:
+    """Look up each value of each argument."""
+    return {name: [sources.find(value) for value in values] for name, values in call.chosen_values.items()}
+
+
+def trace(call: CallRow, valid: ValidCall, sources: Sources) -> None:
+    """Store where a new call's arguments came from. Nothing that the model is shown later changes that."""
+    findings = findings_for(valid, sources)
+    made_up = [finding.value for found in findings.values() for finding in found if finding.origin not in GROUNDED]
+    call.origins = dumps({name: weakest(found) for name, found in findings.items()})
+    call.made_up = dumps(made_up) if made_up else None
+
+
+def ungrounded_arguments(call: CallRow, valid: ValidCall) -> list[str]:
+    """Name the arguments that are not grounded. A call from ledger format 1 has no origins, and so none that is."""
+    origins = loads(call.origins or "{}")
+    return [name for name in valid.chosen_values if origins.get(name) not in GROUNDED]
+
+
+def note_start(state: LedgerState, call: CallRow) -> None:
+    """Place a write among the conversation's results as it starts, since any later one may show what it stored."""
+    if call.effect == "write" and call.made_up:
+        _place(state, call, len(call.made_up))
+
+
+def note_result(state: LedgerState, call: CallRow) -> None:
+    """Place a call's result after the conversation's earlier ones."""
+    _place(state, call, len(call.result or call.output or call.reason or "") + len(call.made_up or ""))
+
+
+def expect_outside_text(state: LedgerState) -> None:
+    """Note that the user's next message holds text which the user did not write."""
+    state.conversation.outside_text = _AWAITED
+
+
+def note_reply(state: LedgerState) -> None:
+    """Note that the model has answered. Any message with outside text lies behind it, unless that is yet to come."""
+    if state.conversation.outside_text == _RECEIVED:
+        state.conversation.outside_text = None
+
+
+def ids_of(key: ConversationKey, texts: Sequence[str]) -> dict[str, str]:
+    """Give messages ids by which they are known when a caller tells them again, as a framework does at each call."""
+    return {f"said_{digest([*key, text])}": text for text in texts[-MAX_MESSAGES:] if text}
+
+
+def record_message(state: LedgerState, message_id: str, text: str) -> None:
+    """Store the text of a user's message, unless it is known."""
+    if message_id in state.said_ids:
+        return
+    conversation, text = state.conversation, storable(text)
+    is_outside = bool(conversation.outside_text or state.inherited_mark)
+    if conversation.outside_text:
+        conversation.outside_text = _RECEIVED
+    if is_outside or not state.is_nested:  # What a tool passes on as a message, a model wrote.
+        whose = conversation.tenant, conversation.id, conversation.user_id
+        state.add_said(SaidRow(message_id, *whose, state.now, len(text), int(is_outside), text))
+
+
+def _place(state: LedgerState, call: CallRow, size: int) -> None:
+    # One large result must not push all others out of sight.
+    state.conversation.text_length += min(max(size, LEAST_SIZE), FAR // 4)
+    call.text_end = call.text_end or state.conversation.text_length
+
+
+def _fragment(value: Value) -> str:
+    """Return letters and digits that any text with this value has, so that the database can leave out the others."""
+    if not isinstance(value, str):
+        return str(int(abs(value)))[-3:]  # A comma may stand before these.
+    longest: str = max(re.findall("[0-9A-Za-z]{1,40}", value), key=len, default="")
+    return longest
