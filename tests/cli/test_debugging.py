@@ -53,8 +53,27 @@ def test_explain_and_replay(cli, folder, waiting):
     said = cli("replay", "app.py", "--policy", "new.toml", "--json", "--exit-code")
     change, summary = map(json.loads, said.out.splitlines())
     assert (said.code, change["was"], change["now"], change["arguments"]["order"]) == (1, "ask", "deny", 7)
-    assert summary == {"changed": 1, "judged": 1, "unjudged": {}}
-    assert "0 of 1 call would change" in cli("replay", "app.py").out
+    assert summary == {"changed": 1, "judged": 1, "unjudged": {}, "asked": 0, "causes": []}
+    said = cli("replay", "app.py").out
+    assert "0 of 1 call would change" in said and "1 of 1 call would ask a person" in said
+
+
+def test_explain_takes_facts_and_a_time(cli, folder):
+    (folder / "timed.py").write_text(
+        "from callgate import Gate, allow, tool\n"
+        "go = tool(lambda: 1, name='go', facts=lambda arguments, ctx: {'opens': 0})\n"
+        """gate = Gate([go], [allow("go", 'now.getHours("Asia/Seoul") >= facts.opens')])"""
+    )
+
+    def explain(facts, now):
+        return cli("explain", "timed.py", "go", "--user", "u", "--facts", facts, "--now", now)
+
+    assert explain('{"opens": 9}', "2026-03-01T00:00Z").out.startswith("allow")
+    early = explain('{"opens": 9}', "2026-03-01T08:59+09:00").out
+    assert early.startswith("ask") and '{"opens": 9}' in early
+    mistakes = [("[]", "2026-03-01T00:00Z"), ("{“a”: 1}", "2026-03-01T00:00Z"), ("{}", "2026-03-01"), ("{}", "noon")]
+    for given, hint in zip(mistakes, ("JSON object", "curly quote", "with its zone", "such as 2026"), strict=True):
+        assert hint in " ".join(explain(*given).err.split())
 
 
 def test_advice_on_untrusted_text_is_in_explain_and_not_on_the_approvers_card(cli, provider):

@@ -3,12 +3,14 @@
 import json
 from collections import Counter
 from contextlib import nullcontext
+from typing import Any
 
 import pytest
+from pydantic import BaseModel
 from servers import shared
 
 from benchmarks.check import review
-from callgate import ConfigError, Gate, Tool, allow, ask, deny, limit
+from callgate import ConfigError, Gate, Tool, allow, ask, deny, limit, tool
 from callgate.review import check
 from callgate.review.findings import CODES
 
@@ -17,10 +19,29 @@ PROPERTIES = {"cents": {"type": "integer", "minimum": 0}, "kind": {"type": "stri
 SHORT = {"type": "string", "maxLength": 50}
 
 
-def made(name="refund_order", description=GUIDED, optional=None, bind=None, **more):
+def made(name="refund_order", description=GUIDED, optional=None, bind=None, facts=None, **more):
     properties = PROPERTIES | more
     schema = {"type": "object", "properties": properties | (optional or {}), "required": list(properties)}
-    return Tool.from_schema(name, description, schema, print, bind=bind or {})
+    return Tool.from_schema(name, description, schema, print, bind=bind or {}, facts=facts)
+
+
+class Line(BaseModel):
+    sku: str
+
+
+class Order(BaseModel):
+    id: int
+    lines: list[Line]
+    parent: "Order | None"
+    extra: dict[str, Any]
+
+
+def returning(kind, path):
+    def get_order():
+        pass
+
+    get_order.__doc__, get_order.__annotations__ = GUIDED, {"return": kind}
+    return tool(get_order, trusted_fields=[path])
 
 
 def many(count):
@@ -43,6 +64,16 @@ def codes(tools=None, *policy, **options):
 CASES = {
     "unknown-tool": ([None, allow("refund_ordr")], [None, allow("refund_*")]),
     "unknown-argument": ([None, ask("*", "args.cent > 5")], [None, ask("*", "args.cents > 5")]),
+    "no-facts": ([None, deny("*", "facts.paid")], [[made(facts=print)], deny("*", "facts.paid")]),
+    "absent-facts": (
+        [[made(facts=print), *many(1)], deny("*", "facts.paid")],
+        [[made(facts=print), *many(1)], deny("*", "has(facts.paid) && facts.paid")],
+    ),
+    "unknown-field": ([[returning(Order, "lines.*.skew")]], [[returning(Order, "lines.*.sku")]]),
+    "free-text": (
+        [[made(note=SHORT)], allow("*", after_untrusted="grounded")],
+        [[made(note=SHORT, order=SHORT)], allow("*", after_untrusted="grounded", ungrounded="note")],
+    ),
     "wrong-type": ([None, ask("*", 'args.cents > "5"')], [None, limit("*", 5, sum="args.cents")]),
     "unknown-value": ([None, ask("*", 'args.kind == "Full"')], [None, ask("*", 'args.kind in ["full"]')]),
     "dead-rule": (
@@ -111,7 +142,47 @@ def test_a_gate_refuses_exactly_what_check_calls_an_error(code):
 
 def test_every_error_is_listed_though_a_gate_stops_at_the_first():
     policy = [rule for code in CODES if CODES[code][0] == "error" for rule in CASES[code][0][1:]]
-    assert codes(None, *policy) == ["unknown-tool", "unknown-argument", "wrong-type", "unknown-value", "dead-rule"]
+    assert codes(None, *policy) == [
+        "unknown-tool",
+        "unknown-argument",
+        "no-facts",
+        "wrong-type",
+        "unknown-value",
+        "dead-rule",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "fault"),
+    [
+        *[(Order, path, None) for path in ("", "*", "parent.parent.id", "lines.0.sku", "extra.any.thing", "*.*.sku")],
+        *[(kind, "a.b", None) for kind in (dict, Any, dict[str, dict[str, int]])],
+        (Order, "lnes", "Did you mean 'lines'"),
+        (Order, "lines.sku", "lines is a list"),
+        (list[Order], "id", "the result is a list"),
+        (Order | None, "id.value", "id is no object"),
+        (dict[str, int], "a.b", "a is no object"),
+        (str, "id", "the result is no object"),
+    ],
+)
+def test_a_trusted_field_is_held_against_the_return_type(kind, path, fault):
+    with Gate([returning(kind, path)], ledger=":memory:") as gate:
+        assert [fault in found.message for found in check(gate) if found.code == "unknown-field"] == [True] * bool(
+            fault
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_free"),
+    [
+        ({"ticket_body": SHORT}, True),
+        ({"words": {"type": "string", "maxLength": 2000}}, True),
+        ({"lines": {"type": "array", "maxItems": 5, "items": closed(comment=SHORT)}}, True),
+        ({"reason": {"enum": ["late", "broken"]}, "callback_url": {"type": "string", "maxLength": 2000}}, False),
+    ],
+)
+def test_free_text_is_known_by_its_name_or_its_length(arguments, is_free):
+    assert ("free-text" in codes([made(**arguments)], allow("*", after_untrusted="grounded"))) is is_free
 
 
 def test_findings_are_silenced_by_code_and_place():

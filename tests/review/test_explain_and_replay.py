@@ -73,7 +73,8 @@ def test_explain_advises_the_developer_and_nobody_else(gate):
     assert "an allow rule" in explain(gate, "refund", {"cents": 5}, user="u", policy=[]).advice[0]
     gate.call_sync("mail", {}, user="u")
     found = explain(gate, "refund", {"cents": 5}, user="u")
-    trusted, after_untrusted, role = found.advice
+    grounded, trusted, after_untrusted, role = found.advice
+    assert 'after_untrusted = "grounded"' in grounded
     assert "of mail, mark it trusted=True" in trusted and "after_untrusted = true" in after_untrusted
     assert "the role approver" in role and "trusted=True" not in found.output
 
