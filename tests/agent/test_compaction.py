@@ -100,6 +100,16 @@ def talk(api, sqlite_gates):
         check_request("responses" if "input" in body else "chat" if "chat" in path else "anthropic", body)
 
 
+def test_a_summary_grounds_nothing_and_what_it_replaces_still_does(talk, sqlite_gates):
+    talk.gate = sqlite_gates(TOOLS, [allow("ticket", after_untrusted="grounded")])
+    talk.summary = "The user wants a ticket about PLANTED-1."
+    talk.say("My order is ORDER-7", call("inbox"), "Noted.")
+    talk.chat(8)
+    assert "PLANTED-1" in talk.sent and "ORDER-7" not in talk.sent
+    run = talk.say("Go on", [call("ticket", subject="ORDER-7"), call("ticket", subject="PLANTED-1")])
+    assert [(each.state, each.origins["subject"]) for each in run.calls] == [("done", "user"), ("waiting", "model")]
+
+
 def test_overflow_again_and_again_with_all_that_carries_over(talk, gates):
     talk.gate = gates(TOOLS, POLICY)
     talk.say("Open a ticket", call("ticket", subject="a"), call("inbox"), "Opened.")

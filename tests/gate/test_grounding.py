@@ -21,7 +21,7 @@ LOOKALIKES = dict(zip("aceopxyABEKMHOPTXkis1-", "асеорхуАВЕКМНОР�
 
 
 def result(shown, trusted=None, made_up=(), is_write=False):
-    return Result("call", "tool", json.dumps(shown), json.dumps([trusted]), json.dumps(made_up), is_write)
+    return Result("call", "tool", json.dumps(shown), json.dumps([trusted]), made_up, is_write)
 
 
 def origin(value, *typed, outside=(), results=()):
@@ -224,3 +224,8 @@ def test_work_is_bounded_by_giving_up_on_values(monkeypatch):
     monkeypatch.setattr("callgate.gate.grounding._MAX_WORK", 1000)
     sources = Sources([" ".join(f"id{n}" for n in range(100))], [], [])
     assert [sources.find(f"id{n}").origin for n in range(5)] == ["user"] * 3 + ["model"] * 2
+
+
+def test_hostile_text_cannot_use_up_the_search_for_the_users_values():
+    sources = Sources(["Take 11."], [], [result("1." * 200_000 + "x 1")])
+    assert [sources.find(value).origin for value in (1, 11)] == ["model", "user"]

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from callgate.forks import cached_property
@@ -21,7 +22,8 @@ Value = str | int | float
 _MAX_WORK = 1_000_000_000
 """The characters that one reply's values may be looked for in, all told. Later values are not grounded."""
 _WORK_FOR_A_SOURCE = 2000
-_MAX_OCCURRENCES = 1000
+_MAX_PLACES = 100_000
+"""The same for the places at which a value only seems to stand, in the user's text and in untrusted text each."""
 
 _HANGUL = "가-힣"
 _SEPARATOR = (
@@ -36,6 +38,7 @@ _AFTER = re.compile(rf"[.:!?…%*_'’$€£¥₩]*{_SEPARATOR}|(?:{_PARTICLES})
 _MULTIPLIERS = frozenset("十百千万萬億亿십백천만억")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
 _TYPED_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,12}|0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
+_WORD = re.compile(r"[0-9]+|[a-z]+|[^\W_]")
 # `lower` would turn the signs for kelvin, ångström and ohm, and a few letters, into the letters that they resemble.
 _CAN_BE_LOWERED = re.compile("[^\u0130\u03f4\u2126\u212a\u212b]+")
 
@@ -55,16 +58,20 @@ GROUNDED = (Origin.SCHEMA, Origin.USER, Origin.TOOL)
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """What an earlier call showed the model. Each part is JSON, and is read only if a search gets that far."""
+    """What an earlier call showed the model. Its JSON is read only if a search gets that far."""
 
     call_id: str
     tool: str
     shown: str
     trusted: str
-    """The parts that ground a value. A call that was not grounded itself has none."""
-    made_up: str
+    """The parts of `shown` that ground a value. A call that was not grounded itself has none."""
+    made_up: Sequence[Value]
     """The values in its own arguments that were not grounded."""
     is_write: bool
+
+    @cached_property
+    def lowered(self) -> str:
+        return self.shown.lower()
 
     @cached_property
     def trusted_values(self) -> set[Value]:
@@ -76,15 +83,18 @@ class Result:
 
     @cached_property
     def _made_up(self) -> tuple[str, set[Value]]:
-        values = loads(self.made_up)
-        words = [_words(value) for value in values]
-        whole = {form for value, own in zip(values, words, strict=True) for form in (value, "".join(own))}
-        return "\0".join(f" {' '.join(own)} " for own in words), whole | Text(map(str, values)).numbers
+        """Return the made-up values' words as one text, and each value without its spelling and as its numbers."""
+        texts = [str(value) for value in self.made_up]
+        words = list(map(_words, texts))
+        numbers = {_forms(digits.replace(",", ""))[1] for digits in _TYPED_NUMBER.findall(" ".join(texts))}
+        return "\0".join(words), numbers.union(each.replace(" ", "") for each in words)
 
-    def may_echo(self, value: Value) -> bool:
+    def may_echo(self, value: Value, words: str) -> bool:
         """Tell whether the call was given this value ungrounded, in any spelling, and may only have passed it on."""
-        (text, whole), words = self._made_up, _words(value)
-        return not whole.isdisjoint({*_forms(value), "".join(words)}) or f" {' '.join(words)} " in text
+        if value in self.made_up:
+            return True
+        text, whole = self._made_up
+        return words in text or not whole.isdisjoint({*_forms(value), words.replace(" ", "")})
 
 
 class Finding(NamedTuple):
@@ -100,24 +110,28 @@ class Text:
     def __init__(self, pieces: Iterable[str]) -> None:
         self.lowered = _lowered("\0".join(["", *pieces, ""]))
 
-    @cached_property
-    def numbers(self) -> set[Value]:
-        """Return each number that stands whole, with `1,250` as 1250."""
-        found = (match[0] for match in _TYPED_NUMBER.finditer(self.lowered) if self._is_whole(*match.span()))
-        return {form for digits in found for form in _forms(digits.replace(",", ""))}
-
-    def holds(self, value: Value) -> bool:
-        if not isinstance(value, str):
-            return value in self.numbers
-        if not value or value != value.strip() or "\0" in value:
-            return False
-        sought, end = _lowered(value), 0
-        for _ in range(_MAX_OCCURRENCES):
-            if (start := self.lowered.find(sought, end)) < 0:
-                break
-            if self._is_whole(start, end := start + len(sought)):
+    def holds(self, value: Value, allowance: Iterator[object]) -> bool:
+        """Tell whether a value stands whole. Each place that is looked at takes one item from `allowance`."""
+        if isinstance(value, str):
+            if not value or value != value.strip() or "\0" in value:
+                return False
+            sought = _lowered(value)
+            if any(self._is_whole(start, start + len(sought)) for start in self._places(sought, allowance)):
                 return True
-        return bool(_PLAIN_NUMBER.fullmatch(value)) and value in self.numbers
+            if not _PLAIN_NUMBER.fullmatch(value):
+                return False
+        whole_part = abs(int(_forms(value)[1] if isinstance(value, str) else value))
+        sign = "-" * str(value).startswith("-")
+        spellings = {f"{sign}{whole_part}", f"{sign}{whole_part:,}"}  # Decimals may follow, as in 1,250.00.
+        places = (start for digits in spellings for start in self._places(digits, allowance))
+        numbers = filter(None, (_TYPED_NUMBER.match(self.lowered, start) for start in places))
+        return any(value in _forms(number[0].replace(",", "")) and self._is_whole(*number.span()) for number in numbers)
+
+    def _places(self, sought: str, allowance: Iterator[object]) -> Iterator[int]:
+        start = self.lowered.find(sought)
+        while start >= 0 and next(allowance, False):
+            yield start
+            start = self.lowered.find(sought, start + len(sought))
 
     def _is_whole(self, start: int, end: int) -> bool:
         """Tell whether only quotes, signs and the like lie between this stretch and a separator on each side."""
@@ -133,7 +147,9 @@ class Sources:
     def __init__(self, typed: Iterable[str], outside: Iterable[str], results: Sequence[Result]) -> None:
         self._typed, self._outside, self._results = Text(typed), Text(outside), results
         self._work_for_a_value = len(self._typed.lowered) + len(self._outside.lowered)
-        self._work_for_a_value += sum(len(each.shown) + len(each.made_up) + _WORK_FOR_A_SOURCE for each in results)
+        self._work_for_a_value += sum(len(each.shown) + len(str(each.made_up)) + _WORK_FOR_A_SOURCE for each in results)
+        # These are two, so that hostile text can't use up what the user's own values need.
+        self._in_typed, self._in_untrusted = repeat(True, _MAX_PLACES), repeat(True, _MAX_PLACES)
         self._found: dict[Value, Finding] = {}
 
     def find(self, value: Value) -> Finding:
@@ -144,24 +160,35 @@ class Sources:
         return self._found[value]
 
     def _search(self, value: Value) -> Finding:
-        if self._typed.holds(value):
+        if self._typed.holds(value, self._in_typed):
             return Finding(value, Origin.USER)
-        if result := self._trusted_source(value):
+        sought, size = fragment(value), len(str(value))
+        candidates = [result for result in self._results if size <= len(result.shown) and sought in result.lowered]
+        words = _words(value) if candidates else ""
+        if result := self._trusted_source(value, words, candidates):
             return Finding(value, Origin.TOOL, result)
-        if self._outside.holds(value):
+        if self._outside.holds(value, self._in_untrusted):
             return Finding(value, Origin.UNTRUSTED)
-        for result in self._results:
-            if result.other_text.holds(value) and not result.may_echo(value):
+        for result in candidates:
+            if not result.may_echo(value, words) and result.other_text.holds(value, self._in_untrusted):
                 return Finding(value, Origin.UNTRUSTED, result)
         return Finding(value, Origin.MODEL)
 
-    def _trusted_source(self, value: Value) -> Result | None:
-        for place, result in enumerate(self._results):
-            if value in result.trusted_values and not result.may_echo(value):
+    def _trusted_source(self, value: Value, words: str, candidates: Iterable[Result]) -> Result | None:
+        for result in candidates:
+            if value in result.trusted_values and not result.may_echo(value, words):
                 # What a write was given may have been stored, and can then come back in any later result.
-                is_stored = any(other.is_write and other.may_echo(value) for other in self._results[:place])
-                return None if is_stored else result
+                earlier = self._results[: self._results.index(result)]
+                return None if any(other.is_write and other.may_echo(value, words) for other in earlier) else result
         return None
+
+
+def fragment(value: Value) -> str:
+    """Return lower-case letters and digits that any text with this value has, for a quick first search."""
+    if not isinstance(value, str) or _PLAIN_NUMBER.fullmatch(value):
+        return str(value).partition(".")[0].partition("e")[0].lstrip("-")[-3:]  # A comma may stand before these.
+    longest: str = max(re.findall("[0-9A-Za-z]{1,40}", value), key=len, default="")
+    return longest.lower()
 
 
 def weakest(findings: Iterable[Finding]) -> Origin:
@@ -219,6 +246,7 @@ def _lowered(text: str) -> str:
     return text.lower() if text.isascii() else _CAN_BE_LOWERED.sub(lambda match: match[0].lower(), text)
 
 
-def _words(value: Value) -> list[str]:
-    """Split a value into what stays the same when a tool tidies its case, width, blanks and punctuation."""
-    return re.findall(r"[0-9]+|[a-z]+|[^\W_]", unicodedata.normalize("NFKC", str(value).removesuffix(".0")).casefold())
+def _words(value: Value) -> str:
+    """Return, between spaces, the parts of a value that stay when a tool tidies its case, width and punctuation."""
+    folded = unicodedata.normalize("NFKC", str(value).removesuffix(".0")).casefold()
+    return " ".join(["", *_WORD.findall(folded), ""])

@@ -1,9 +1,8 @@
 """Keep what the model is shown in a conversation, so that `grounding.py` can look a call's values up in it."""
 
-import re
 from collections.abc import Iterable, Sequence
 
-from callgate.gate.grounding import GROUNDED, Finding, Result, Sources, Value, weakest
+from callgate.gate.grounding import GROUNDED, Finding, Result, Sources, fragment, weakest
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import digest, dumps, loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs
@@ -19,7 +18,7 @@ def add_needs(needs: Needs, calls: Iterable[ValidCall | InvalidCall], policy: Po
     """Add all that `sources_in` will read from the ledger for these calls."""
     for call in calls:
         if isinstance(call, ValidCall):
-            needs.fragments.update(_fragment(value) for values in call.chosen_values.values() for value in values)
+            needs.fragments.update(fragment(value) for values in call.chosen_values.values() for value in values)
             needs.looks_far_back |= call.can_do_harm or policy.has_grounded_rules
 
 
@@ -28,7 +27,8 @@ def sources_in(state: LedgerState) -> Sources:
     for row in state.results:
         shown = row.result or dumps(row.text)
         trusted = (shown if row.trusted == WHOLE else row.trusted) if row.grounded else None
-        results.append(Result(row.id, row.tool, shown, trusted or "[]", row.made_up or "[]", row.effect == "write"))
+        made_up = loads(row.made_up) if row.made_up else ()
+        results.append(Result(row.id, row.tool, shown, trusted or "[]", made_up, row.effect == "write"))
     typed, outside = ([row.text for row in state.said if bool(row.untrusted) is marked] for marked in (False, True))
     return Sources(typed, outside, results)
 
@@ -96,11 +96,3 @@ def _place(state: LedgerState, call: CallRow, size: int) -> None:
     # One large result must not push all others out of sight.
     state.conversation.text_length += min(max(size, LEAST_SIZE), FAR // 4)
     call.text_end = call.text_end or state.conversation.text_length
-
-
-def _fragment(value: Value) -> str:
-    """Return letters and digits that any text with this value has, so that the database can leave out the others."""
-    if not isinstance(value, str):
-        return str(int(abs(value)))[-3:]  # A comma may stand before these.
-    longest: str = max(re.findall("[0-9A-Za-z]{1,40}", value), key=len, default="")
-    return longest

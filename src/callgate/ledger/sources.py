@@ -33,7 +33,8 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
     latest = f"FROM callgate_said WHERE {HERE} AND created_at <= {tx.clock} ORDER BY created_at DESC"
     sizes = f"(SELECT id, created_at, size {latest} LIMIT {MAX_MESSAGES}) latest"
     later = f"(SELECT id, sum(size) OVER (ORDER BY created_at DESC, id) - size AS later FROM {sizes}) sized"
-    yield "said", Statement(select(SaidRow, f"WHERE id IN (SELECT id FROM {later} WHERE later < {FAR})"), here)
+    within = f"WHERE id IN (SELECT id FROM {later} WHERE later < {FAR}) ORDER BY created_at DESC"
+    yield "said", Statement(select(SaidRow, within), here)
 
     back = f"CASE WHEN untrusted IS NULL THEN {NEAR} ELSE {FAR} END" if needs.looks_far_back else NEAR
     where, patterns = f"{HERE} AND text_end > (SELECT text_length - {back} {CONVERSATION})", []

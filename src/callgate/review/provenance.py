@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from callgate.gate.grounding import Finding, Origin, Result, Text, Value, values_in
@@ -55,7 +56,7 @@ def _place(value: Value, data: Any) -> tuple[str, bool]:
     for path, held in fields:
         if held == value or str(held) == str(value):
             return ".".join(path), True
-    return ".".join(next((path for path, held in fields if Text([str(held)]).holds(value)), ())), False
+    return ".".join(next((path for path, held in fields if Text([str(held)]).holds(value, repeat(True))), ())), False
 
 
 def _fields(data: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Value]]:
