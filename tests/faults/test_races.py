@@ -116,6 +116,26 @@ def test_a_business_key_across_users(desk, race, tmp_path, attempt):
     assert len(lines(tmp_path / "tickets")) == 1
 
 
+@short_form_on("postgres")
+def test_a_limit_for_each_value_across_users(desk, race, attempt):
+    def open_ticket(gate, number):
+        return number % 2, gate.call_sync("open_ticket", {"order": number % 2}, user=f"u{number}").state
+
+    states = Counter(race(lambda: desk(limit("open_*", 2, per="tenant", by="args.order", together=True)), open_ticket))
+    assert states == {(0, "done"): 2, (1, "done"): 2, (0, "denied"): 6, (1, "denied"): 6}
+
+
+@short_form_on("postgres")
+def test_an_exclusive_value_across_users(desk, race, tmp_path, attempt):
+    # The check gives no answer, so whichever call comes first stays unknown and keeps the value.
+    states = race(
+        lambda: desk(exclusive=["order"], verify=lambda *given: None),
+        lambda gate, number: gate.call_sync("open_ticket", {"order": 7}, user=f"u{number}").state,
+    )
+    assert Counter(states) == {"unknown": 1, "skipped": 15}
+    assert len(lines(tmp_path / "tickets")) == 1
+
+
 def test_creating_the_ledger_at_once(desk, race, tmp_path, attempt):
     def create_and_call(_, number):
         with desk() as gate:

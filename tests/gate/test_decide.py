@@ -8,7 +8,8 @@ import pytest
 
 from callgate import Context, User, allow, ask, deny, limit, tool
 from callgate.gate.catalogue import Snapshot
-from callgate.gate.decide import FIRST, Hold, Refuse, Repeat, Start, Wait, add_needs, decide
+from callgate.gate.decide import add_needs, decide
+from callgate.gate.decisions import FIRST, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.deps import Deps
 from callgate.gate.gather import gather
 from callgate.gate.origins import sources_in

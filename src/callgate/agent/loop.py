@@ -14,7 +14,7 @@ from callgate.agent.tool_selection import ToolSelection
 from callgate.agent.window import Window
 from callgate.errors import LedgerError
 from callgate.gate import runs
-from callgate.gate.decide import Refuse
+from callgate.gate.decisions import Refuse
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import CurrentUser, Runtime

@@ -5,13 +5,12 @@ that in `add_needs`; if it runs the application's code, do that in `gather`.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from callgate.gate import limits, origins, repeats
+from callgate.gate.decisions import FIRST, Ahead, Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
-from callgate.gate.repeats import are_of_one_reply
-from callgate.gate.states import OPEN, Cause, State, Status
+from callgate.gate.states import Cause, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
@@ -28,91 +27,6 @@ _FAILURES = {
     Cause.FACTS: "The facts that it is decided on could not be fetched. Try again later.",
     Cause.DEPS_FACTORY: "What the tool works with could not be opened. Try again later.",
 }
-
-
-class Start(NamedTuple):
-    """Claim the call and run it."""
-
-    cause: Cause
-    rule: str | None = None
-    reason: str | None = None
-    amounts: Mapping[str, str] | None = None
-    resolvers: Sequence[Ask] = ()
-    """Who may say what happened if a write that never asked turns unknown."""
-    probe_until: float | None = None
-    """Set where the call tests an open breaker, which holds other calls back until then."""
-    is_grounded: bool = False
-    """Whether its result may ground the values of later calls."""
-    exclusive_key: str | None = None
-
-
-class Wait(NamedTuple):
-    """Ask a person."""
-
-    asks: Sequence[Ask]
-    rule: str
-    reason: str | None
-
-
-class Refuse(NamedTuple):
-    """End the call without running it: it is `invalid`, `denied` or `skipped`."""
-
-    state: State
-    cause: Cause
-    reason: str | None
-    rule: str | None = None
-    error_text: str | None = None
-    """What a `ToolError` said. The model is told this in place of `reason`."""
-    taints: bool = False
-
-
-class Repeat(NamedTuple):
-    """End the call without running it, because an earlier call is the same or has its business key."""
-
-    first: CallRow | None
-    """None where that call is another user's, of which nothing may be shown."""
-    cause: Cause
-    reason: str
-
-
-class Hold(NamedTuple):
-    """Leave the call as it is for now."""
-
-    until: float | None = None
-    """How long a write may stay queued behind one that waits."""
-
-
-Decision = Start | Wait | Refuse | Repeat | Hold
-
-
-class Ahead(NamedTuple):
-    """What became of the writes before a call in its reply."""
-
-    waiting: CallRow | None = None
-    """The first that waits for a person, or is approved and has yet to run. No later write may start."""
-    refused: CallRow | None = None
-    """The first that needed an approval and won't run in this reply, or the call of another reply that it repeats."""
-
-    def after(self, write: CallRow, state: LedgerState) -> "Ahead":
-        """Return what is ahead of the call that follows this write."""
-        if write.state in (State.WAITING, State.APPROVED):
-            return self._replace(waiting=self.waiting or write)
-        first = state.calls.get(write.repeats or "")
-        if first and write.cause != Cause.APPROVAL and not are_of_one_reply(first, write):
-            # A model that asks for both again gets no further than it did the first time.
-            has_not_run = first.state == State.PROPOSED or _asked_and_has_not_run(first)
-            return self._replace(refused=self.refused or first) if has_not_run else self
-        if write.state not in OPEN and _asked_and_has_not_run(write):
-            return self._replace(refused=self.refused or write)
-        return self
-
-
-FIRST = Ahead()
-"""What is ahead of a reply's first write, and of any read: nothing."""
-
-
-def _asked_and_has_not_run(call: CallRow) -> bool:
-    return call.expires_at is not None and call.started_at is None  # Only asking gives a call an expiry.
 
 
 def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
@@ -175,12 +89,6 @@ def observations(call: CallRow, proposal: Proposal, decision: Decision, state: L
     for limit in proposal.limits if isinstance(decision, Start | Wait) else ():
         if limit.observe and limits.is_over(limit, call, proposal, state):
             yield Observation(limit.name, "deny", limits.refusal(limit, call))
-
-
-def lacking_origins(ungrounded: Sequence[str], verdict: Verdict) -> list[str]:
-    """Name the ungrounded arguments that stand in the way of the grounded rule which comes nearest to holding."""
-    rules = [rule for rule in verdict.matched if rule.is_grounded]
-    return min(([name for name in ungrounded if name not in rule.ungrounded] for rule in rules), key=len, default=[])
 
 
 def _check_turn(call: CallRow, proposal: Proposal, ahead: Ahead) -> Refuse | None:
@@ -290,16 +198,16 @@ def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: Led
     """Add the gate's own reasons to ask: untrusted text, and earlier calls that this one may repeat."""
     own = []
     if call.untrusted and valid.can_do_harm and verdict.action == "allow":
-        ungrounded = origins.ungrounded_arguments(call, valid)
-        if not any(rule.after_untrusted is True or rule.exempts(ungrounded) for rule in verdict.matched):
-            own.append(policy.own_ask("untrusted", _untrusted_reason(call, lacking_origins(ungrounded, verdict))))
+        lacking = origins.lacking(call, valid, verdict)
+        if not any(rule.after_untrusted is True or (rule.is_grounded and not lacking) for rule in verdict.matched):
+            own.append(policy.own_ask("untrusted", _untrusted_reason(call, lacking, verdict)))
     own += [policy.own_ask(label, reason) for label, reason in repeats.doubts(call, valid, state)]
     return asking([*verdict.asks, *own], verdict.matched) if own else verdict
 
 
-def _untrusted_reason(call: CallRow, lacking: Sequence[str]) -> str:
+def _untrusted_reason(call: CallRow, lacking: Sequence[str], verdict: Verdict) -> str:
     names = ", ".join(printable(name, 60) for name in lacking[:10])
-    doubt = f" Neither the user nor a trusted field gave the value of {names}." if lacking else ""
+    doubt = f" Neither the user nor a trusted field gave the value of {names}." if verdict.grounded_rules else ""
     return f"The model has read untrusted text from {call.untrusted}.{doubt} Check that the user asked for this."
 
 
@@ -322,10 +230,8 @@ def _start(
         probe_until = state.now + max(policy.settings.breaker_cooldown, valid.tool.timeout)
     needs_resolvers = call.effect == "write" and not call.asks and policy.settings.approvers
     resolvers = [policy.own_ask("approvers", "")] if needs_resolvers else []
-    ungrounded = origins.ungrounded_arguments(call, valid) if call.untrusted else []
-    is_grounded = not ungrounded or any(rule.exempts(ungrounded) for rule in verdict.matched)
-    start = Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until)
-    return start._replace(is_grounded=is_grounded, exclusive_key=valid.exclusive_key)
+    is_grounded = not (call.untrusted and origins.lacking(call, valid, verdict))
+    return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until, is_grounded)
 
 
 def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hold:

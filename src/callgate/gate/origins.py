@@ -8,7 +8,7 @@ from callgate.jsontext import digest, dumps, loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.rows import CallRow, SaidRow
 from callgate.ledger.sources import FAR, LEAST_SIZE, MAX_MESSAGES
-from callgate.policy import Policy
+from callgate.policy import Policy, Verdict
 from callgate.tools.trust import WHOLE
 
 _AWAITED, _RECEIVED = "awaited", "received"
@@ -46,10 +46,12 @@ def trace(call: CallRow, valid: ValidCall, sources: Sources) -> None:
     call.made_up = dumps(made_up) if made_up else None
 
 
-def ungrounded_arguments(call: CallRow, valid: ValidCall) -> list[str]:
-    """Name the arguments that are not grounded. A call from ledger format 1 has no origins, and so none that is."""
-    origins = loads(call.origins or "{}")
-    return [name for name in valid.chosen_values if origins.get(name) not in GROUNDED]
+def lacking(call: CallRow, valid: ValidCall, verdict: Verdict) -> list[str]:
+    """Name the arguments that are neither grounded nor exempt, under the grounded rule that leaves the fewest."""
+    origins = loads(call.origins or "{}")  # A call from ledger format 1 has none.
+    ungrounded = [name for name in valid.chosen_values if origins.get(name) not in GROUNDED]
+    left = ([name for name in ungrounded if name not in rule.ungrounded] for rule in verdict.grounded_rules)
+    return min(left, key=len, default=ungrounded)
 
 
 def note_start(state: LedgerState, call: CallRow) -> None:

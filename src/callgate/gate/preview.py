@@ -4,7 +4,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from callgate.gate import submit
-from callgate.gate.decide import FIRST, Decision, Start, add_needs, decide
+from callgate.gate.decide import add_needs, decide
+from callgate.gate.decisions import FIRST, Decision, Start
 from callgate.gate.gather import Proposal, gather, judge
 from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime

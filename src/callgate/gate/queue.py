@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 
-from callgate.gate.decide import FIRST
+from callgate.gate.decisions import FIRST
 from callgate.gate.gather import Proposal
 from callgate.gate.rounds import RoundResult
 from callgate.gate.states import OPEN, State

@@ -5,7 +5,8 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from callgate.gate.decide import FIRST, skip_after
+from callgate.gate.decide import skip_after
+from callgate.gate.decisions import FIRST
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import OPEN, Cause, State

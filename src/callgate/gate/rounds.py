@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from callgate.gate import decide, outcomes, runs, submit
-from callgate.gate.decide import FIRST, Ahead
+from callgate.gate.decisions import FIRST, Ahead, Start
 from callgate.gate.execute import Outcome
 from callgate.gate.gather import Proposal
 from callgate.gate.states import OPEN, State
@@ -124,7 +124,7 @@ def _advance(
             return
     decision = decide.decide(call, proposal, state, round_.policy, ahead)
     apply(state, call, proposal, decision, round_.lease)
-    if isinstance(decision, decide.Start):
+    if isinstance(decision, Start):
         assert isinstance(given, ValidCall)
         result.to_run.append((call, given))
         return

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from callgate.errors import Conflict
 from callgate.gate import origins, runs
-from callgate.gate.decide import Refuse, can_repeat
+from callgate.gate.decide import can_repeat
+from callgate.gate.decisions import Refuse
 from callgate.gate.gather import Proposal
 from callgate.gate.grounding import Sources
 from callgate.gate.repeats import are_of_one_reply

@@ -4,11 +4,13 @@ from typing import assert_never
 
 from callgate.errors import Conflict
 from callgate.gate import origins
-from callgate.gate.decide import Decision, Hold, Refuse, Repeat, Start, Wait, observations
+from callgate.gate.decide import observations
+from callgate.gate.decisions import Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
 from callgate.gate.outputs import key_taken, repeat_of
 from callgate.gate.repeats import is_queued_before, waits_for_approval
 from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
+from callgate.gate.validate import ValidCall
 from callgate.jsontext import dumps, loads
 from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
@@ -29,6 +31,8 @@ def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decis
         _record_observations(state, call, proposal, decision)
     match decision:
         case Start():
+            assert isinstance(proposal.call, ValidCall)
+            call.exclusive_key = proposal.call.exclusive_key
             _start(state, call, decision, lease)
         case Wait(asks, rule, reason):
             call.asks, call.approver, call.approver_roles = write_asks(asks), None, None
@@ -170,7 +174,7 @@ def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> Non
     call.owner, call.lease_until, call.attempts = lease.owner, state.now + lease.seconds, call.attempts + 1
     if call.started_at is None:
         call.started_at, call.amounts = state.now, dumps(start.amounts) if start.amounts else None
-        call.grounded, call.exclusive_key = int(start.is_grounded), start.exclusive_key
+        call.grounded = int(start.is_grounded)
         origins.note_start(state, call)
     if start.resolvers:
         call.asks = write_asks(start.resolvers)

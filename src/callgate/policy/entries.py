@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from decimal import Decimal
@@ -151,10 +151,6 @@ class Rule:
     @property
     def is_grounded(self) -> bool:
         return self.after_untrusted == "grounded"
-
-    def exempts(self, arguments: Iterable[str]) -> bool:
-        """Tell whether it is a grounded rule that lets all of these arguments be ungrounded."""
-        return self.is_grounded and set(arguments) <= set(self.ungrounded)
 
     def matches(self, given: RuleInput) -> bool:
         """Tell whether its condition holds for a call. Raises `Undecided`."""

@@ -57,6 +57,10 @@ class Verdict(NamedTuple):
     observed: tuple[Observation, ...] = ()
     """What the rules that only observe would have done. They are not among `matched`."""
 
+    @property
+    def grounded_rules(self) -> list[Rule]:
+        return [rule for rule in self.matched if rule.is_grounded]
+
 
 def asking(asks: Sequence[Ask], matched: Iterable[Rule]) -> Verdict:
     """Return the verdict that waits for all of these asks."""

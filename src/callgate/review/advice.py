@@ -37,7 +37,7 @@ def advise(
     asks = read_asks(call.asks)
     if any(map(is_about_untrusted_text, asks)):
         yield from dict.fromkeys(cause.fix for cause in causes_of(call, proposal, state, tools) if cause.fix)
-        if not any(rule.is_grounded for rule in proposal.verdict.matched):
+        if not proposal.verdict.grounded_rules:
             yield from _untrusted(tool, tools.get(call.untrusted or ""))
     if proposal.verdict.action == "ask" and not proposal.verdict.matched:
         yield f"To let such calls run with nobody asked, give {tool.name} an allow rule."

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from callgate.gate import origins
-from callgate.gate.decide import lacking_origins
 from callgate.gate.gather import Proposal
 from callgate.gate.grounding import GROUNDED
 from callgate.gate.validate import ValidCall
@@ -35,7 +34,7 @@ def causes_of(call: CallRow, proposal: Proposal, state: LedgerState, tools: Mapp
     assert isinstance(valid, ValidCall) and verdict
     for ask in read_asks(call.asks):
         if is_about_untrusted_text(ask):
-            lacking = lacking_origins(origins.ungrounded_arguments(call, valid), verdict)
+            lacking = origins.lacking(call, valid, verdict) if verdict.grounded_rules else []
             yield from _ungrounded(valid, lacking, state, tools) if lacking else [_no_grounded_rule(call)]
         elif ask.identity is None:
             yield AskCause(call.tool, f"It may repeat an earlier call ({ask.rule}).")
