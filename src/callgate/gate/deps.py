@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import inspect
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -98,7 +99,7 @@ class _Entry:
         self._entered: Future[Any] = Future()
         self._entered.set_running_or_notify_cancel()  # So that our own time-out doesn't cancel it.
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._is_ending = asyncio.Event()
+        self._is_ending, self._lock = asyncio.Event(), threading.Lock()
         self._error: BaseException | None = None
         self._holder: asyncio.Future[Any] | None = None
         """The thread or the task that is inside the context manager."""
@@ -124,9 +125,10 @@ class _Entry:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        if self._is_ending.is_set():
-            raise Unfinished("The call's dependencies have been left.")
-        self._jobs.put(job)
+        with self._lock:  # A job that came after the end would be waited for for ever.
+            if self._is_ending.is_set():
+                raise Unfinished("The call's dependencies have been left.")
+            self._jobs.put(job)
         return outcome.result()
 
     async def leave(self, error: BaseException | None) -> None:
@@ -140,8 +142,9 @@ class _Entry:
 
     def end(self, error: BaseException | None) -> None:
         self._error = error
-        self._is_ending.set()
-        self._jobs.put(None)
+        with self._lock:
+            self._is_ending.set()
+            self._jobs.put(None)
         if isinstance(task := self._holder, asyncio.Task):
             seconds = user_code.HOOK_SECONDS if self._entered.done() else 0
             timer = task.get_loop().call_later(seconds, asyncio.Task.cancel, task)  # Its own `cancel` would refuse.

@@ -177,6 +177,9 @@ def _rules(policy: Policy, proposal: Proposal) -> Iterator[Line]:
     if proposal.given and proposal.verdict:
         for rule in policy.rules_for(proposal.call.name):
             text = f"{rule.then} when {rule.when.text}" if rule.when else rule.then
+            if rule.is_grounded:
+                text += ", and after untrusted text if all is grounded"
+                text += f" but {', '.join(rule.ungrounded)}" * bool(rule.ungrounded)
             try:
                 verdict = "matched" if rule.matches(proposal.given) else "not matched"
             except Undecided as error:

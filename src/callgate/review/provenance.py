@@ -12,6 +12,9 @@ from callgate.tools.trust import WHOLE
 
 _FIELD_NAME = re.compile("[A-Za-z_]{1,40}[0-9]?")
 """Any other key is probably an id, or somebody's text."""
+_LOOKS_PLANTED = (
+    "A prompt injection looks like this. If such values are honest, have a tool give them in a trusted field."
+)
 
 
 class Provenance(NamedTuple):
@@ -22,13 +25,13 @@ class Provenance(NamedTuple):
 
 
 def provenance(finding: Finding, argument: str, tools: Mapping[str, Tool]) -> Provenance:
-    exempt = f"If an attacker could do no harm with {argument}, or a rule bounds it, list it under ungrounded."
     if finding.origin == Origin.USER:
         return Provenance("was typed by the user")
     if finding.origin == Origin.MODEL:
-        return Provenance("is in no message of the user's and in no trusted field", exempt)
+        fix = f"If an attacker could do no harm with {argument}, or a rule bounds it, list it under ungrounded."
+        return Provenance("is in no message of the user's and in no trusted field", fix)
     if finding.result is None:
-        return Provenance("is only in a message with outside text", exempt)
+        return Provenance("is only in a message with outside text", _LOOKS_PLANTED)
     result, tool = finding.result, tools.get(finding.result.tool)
     path, is_whole = _place(finding.value, tool.data_in(loads(result.shown))[0] if tool else None)
     field = f"the field {path} of {result.tool}" if path else f"the result of {result.tool}"
@@ -38,7 +41,7 @@ def provenance(finding: Finding, argument: str, tools: Mapping[str, Tool]) -> Pr
         fix = f"If an attacker gains nothing by choosing what {result.tool} looks up, list that under ungrounded."
         return Provenance(f"is only in {field}, from a call that was not grounded itself", fix)
     if not is_whole:
-        return Provenance(f"is only inside untrusted text in {field}", exempt)
+        return Provenance(f"is only inside untrusted text in {field}", _LOOKS_PLANTED)
     fix = f'If no outsider can write that field, add "{path}" to the trusted_fields of {result.tool}.'
     return Provenance(f"is only in {field}, which is untrusted", fix)
 
