@@ -81,16 +81,20 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
         thread = str(config["thread_id"]) if config.get("thread_id") is not None else None
         # With no messages to go by, a graph's task is what stays the same in a replay.
         turn: Any = config.get("checkpoint_ns") or new_id("turn")
-        reply, step, whole = turn, 0, True
+        reply, step, whole, source, said = turn, 0, True, None, []
+        is_users_turn = True
         for before, message in zip([None, *messages], messages, strict=False):
+            source, is_users_turn = source or _untrusted_source(message), _is_users_turn(message, is_users_turn)
             if isinstance(message, AIMessage):
                 stops = (message.response_metadata.get(key) for key in ("finish_reason", "stop_reason", "status"))
                 reply, step, whole = message.id or reply, step + 1, not any(stop in _NOT_WHOLE for stop in stops)
             elif isinstance(message, HumanMessage):
                 # Not its own id, which is made anew if the process dies before the next checkpoint.
                 turn, step = [before and before.id, str(message.text)], 0
+                if is_users_turn:
+                    said.append(untrusted.typed_text(message.content))
         origin = self._reply(runtime, thread, turn, reply, step, whole)
-        return origin._replace(untrusted=next(filter(None, map(_untrusted_source, messages)), None))
+        return origin._replace(untrusted=source, said=() if _is_nested(runtime) else said)
 
     def _write_before(self, provider_id: str | None, messages: list[BaseMessage]) -> ToolCall | None:
         """The nearest earlier write of this call's reply that has no result yet."""
@@ -167,6 +171,26 @@ def _with_runtime(tool_input: Any, options: dict[str, Any]) -> Any:
 def _messages(state: Any) -> list[BaseMessage]:
     found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
     return [message for message in found if isinstance(message, BaseMessage)] if isinstance(found, list) else []
+
+
+def _is_users_turn(message: BaseMessage, was_users_turn: bool) -> bool:
+    """Tell whether the user has the word at this message. Only the model's final answer gives it back to them.
+
+    A tool can add a `HumanMessage` with a `Command`. Middleware and other agents put a mark or a name on theirs, and a
+    summary hides whether the message after it came from a tool.
+    """
+    if isinstance(message, AIMessage):
+        return not (message.tool_calls or message.invalid_tool_calls)
+    if isinstance(message, HumanMessage):
+        return was_users_turn and not (message.name or message.additional_kwargs)
+    return was_users_turn and not isinstance(message, ToolMessage)
+
+
+def _is_nested(runtime: Ctx) -> bool:
+    """Tell whether this graph runs inside another, whose model may have written its input."""
+    own = runtime.config.get("configurable", {}).get("checkpoint_ns", "")
+    # A graph that is given a `thread_id` starts its namespace anew, but inherits the outer one in its metadata.
+    return "|" in own or (runtime.config.get("metadata", {}).get("checkpoint_ns") or own) != own
 
 
 def _untrusted_source(message: BaseMessage) -> str | None:

@@ -31,6 +31,8 @@ with needs_extra("openai-agents"):
         RunResult,
         RunResultStreaming,
         RunState,
+        get_conversation_history_wrappers,
+        usage,
     )
     from agents.lifecycle import AgentHooksBase
     from agents.tool_context import ToolContext
@@ -87,12 +89,12 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
             if not (may_ask or tool.sends_out(parsed)):
                 return False
-            origin, arguments = self._locate(ctx), read_strictly(json.dumps(parsed))
+            origin, arguments = self._locate_call(ctx), read_strictly(json.dumps(parsed))
             async with self._queue(tool, origin):
                 return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
-            origin, given = self._locate(ctx), read_strictly(text)
+            origin, given = self._locate_call(ctx), read_strictly(text)
             async with self._queue(tool, origin):
                 _, output = await framework_door.call(
                     self._runtime, origin, ctx.tool_call_id, tool.name, given, runs_earlier_writes=False
@@ -119,6 +121,10 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         # Where the provider keeps the history, only the first request's size tells equal messages apart.
         turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
         return self._reply(ctx, None, turn, turn, ctx.usage.requests, whole=True)
+
+    def _locate_call(self, ctx: Ctx) -> FrameworkReply:
+        """Add what the user typed. Only inside a run can we tell whether it is the outermost one."""
+        return self._locate(ctx)._replace(said=_typed_texts(ctx.turn_input) if _is_outermost_run() else ())
 
     def _queue(self, tool: Tool, origin: FrameworkReply) -> AbstractAsyncContextManager[None]:
         """The SDK starts a reply's calls in order and then runs them side by side. A lock is first come first."""
@@ -167,6 +173,30 @@ class _UntrustedWatch(AgentHooks[Any]):
             for adapter in {offer.adapter for offer in offers if isinstance(offer, _Offer)}:
                 origin = adapter._locate(ctx)
                 await doors.mark_untrusted(adapter._runtime, origin.user, origin.key, source, is_in_next_message=False)
+
+
+def _typed_texts(items: list[Any]) -> list[str]:
+    """Return what the user typed in a run's input, which has a session's history before the new message.
+
+    An agent that runs as a tool can share that session. Its input then has the user's role, in the middle of a turn.
+    From such a message on, the turns can't be told apart, so only the new message counts.
+    """
+    texts, is_users_turn, is_in_doubt = [], True, False
+    for place, item in enumerate(items, 1):
+        if (role := item.get("role")) == "user":
+            is_in_doubt = is_in_doubt or not is_users_turn
+            if place == len(items) or not is_in_doubt:
+                texts.append(untrusted.typed_text(item.get("content")))
+        if role not in ("system", "developer"):
+            is_users_turn = role == "assistant"
+    summary_start, _ = get_conversation_history_wrappers()
+    return [text for text in texts if summary_start not in text]
+
+
+def _is_outermost_run() -> bool:
+    """Tell whether no other run started this one, and so wrote its input. The SDK has no public sign of that."""
+    runs = getattr(usage, "_span_usage_scopes", None)
+    return runs is not None and len(runs.get()) == 1
 
 
 def _untrusted_source(item: Item) -> str | None:

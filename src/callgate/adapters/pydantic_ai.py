@@ -1,6 +1,7 @@
 """A gate's tools in Pydantic AI."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from callgate.adapters.base import Adapter, read_strictly, shown
 from callgate.errors import needs_extra
@@ -12,8 +13,9 @@ from callgate.models.offers import loose_schema
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
+    from pydantic_ai._run_context import get_current_run_context
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
-    from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
+    from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
@@ -21,6 +23,7 @@ Paused = AgentRunResult[Any] | DeferredToolRequests
 _UNREAD = "callgate_unread"
 _OWN_PARTS = ("text", "thinking", "compaction", "tool-call")
 _TEXT_KINDS = ("text-content", "structured-content", "cache-point")
+_ANSWER_PARTS = ("tool-return", "retry-prompt", "retry-feedback")
 _NOT_WHOLE = ("length", "content_filter", "error")
 
 
@@ -30,9 +33,17 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
     With no `conversation`, it is the run's `conversation_id`.
     """
 
+    _is_outermost_run = False
+    """Whether the run is known not to be inside another, whose model may have written its prompt."""
+
     @property
     def id(self) -> str:
         return "callgate"
+
+    async def for_run(self, ctx: Ctx) -> Self:
+        own = copy.copy(self)
+        own._is_outermost_run = get_current_run_context() is None  # From now on, this run will be the current one.
+        return own
 
     async def get_tools(self, ctx: Ctx) -> dict[str, ToolsetTool[Any]]:
         catalogue, tools = self._runtime.catalogue.now(), {}
@@ -69,15 +80,30 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
 
     def _locate(self, ctx: Ctx) -> FrameworkReply:
         """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
-        turn, reply, step, whole = None, None, 0, True
+        turn, reply, step, whole, source, said = None, None, 0, True, None, []
+        runs: set[str | None] = {None}  # A message with no run was made by hand, as a summary is.
         for message in ctx.messages:
+            source = source or _untrusted_source(message)
             if isinstance(message, ModelResponse):
                 reply = [message.timestamp.timestamp(), message.provider_response_id]
                 step, whole = step + 1, message.finish_reason not in _NOT_WHOLE
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
                 turn, step = prompts[-1].timestamp.timestamp(), 0
+                if message.run_id not in runs and len(prompts) == 1:
+                    said.append(_typed_text(prompts[0], message, ctx))
+            runs.add(message.run_id)
         origin = self._reply(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
-        return origin._replace(untrusted=next(filter(None, map(_untrusted_source, ctx.messages)), None))
+        return origin._replace(untrusted=source, said=said if self._is_outermost_run else ())
+
+
+def _typed_text(prompt: UserPromptPart, request: ModelRequest, ctx: Ctx) -> str:
+    """Return what the user typed in the first request of a run. Tools and hooks write the prompts of its later ones."""
+    is_resumed = any(part.part_kind in _ANSWER_PARTS for part in request.parts)
+    is_rewritten = request.run_id == ctx.run_id and prompt.content != ctx.prompt
+    if is_resumed or is_rewritten or request.conversation_id != ctx.conversation_id:
+        return ""
+    contents = [prompt.content] if isinstance(prompt.content, str) else prompt.content
+    return "\n\n".join(content for content in contents if isinstance(content, str))
 
 
 def _untrusted_source(message: ModelMessage) -> str | None:
