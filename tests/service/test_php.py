@@ -12,6 +12,7 @@ from importlib.resources import files
 from servers import missing
 from service.rig import SECRET, callgate, client, in_process, until
 
+from callgate import allow, http_tool
 from callgate.testing import FakeProvider, call
 
 PHP = files("callgate.examples.blog") / "php"
@@ -24,7 +25,7 @@ def reply(asked):
     return call(tool, post_id=int(number), **({"text": "좋은 글!"} if tool == "post_comment" else {}))
 
 
-def test_the_blog_signs_its_requests_serves_its_tools_and_escapes_the_answer(tmp_path):
+def test_the_blog_signs_its_requests_serves_its_tools_and_escapes_the_answer(tmp_path, sqlite_gates):
     if not shutil.which("php"):
         missing("PHP")
     env = {"BLOG_DB": str(tmp_path / "blog.db"), "CALLGATE_TOOL_SECRET": SECRET, "CALLGATE_MODEL": "chat:scripted"}
@@ -67,6 +68,11 @@ def test_the_blog_signs_its_requests_serves_its_tools_and_escapes_the_answer(tmp
         desk.post(f"/v1/calls/{waiting['id']}/approve").raise_for_status()
         until(lambda: "published" in ask("post_comment 7"))  # The same form again is the same run.
         assert query("SELECT text FROM comments") == [("좋은 글!",)]
+
+        tools_url, schema = f"{env['BLOG_URL']}/tools.php", {"properties": {"post_id": {}, "text": {}}}
+        comment = http_tool("post_comment", "", schema, tools_url, secret=SECRET, facts_url=tools_url)
+        asked = sqlite_gates([comment], [allow("*")]).call_sync(comment.name, {"post_id": 7, "text": "x"}, user="u")
+        assert asked.state == "skipped" and len(query("SELECT 1 FROM comments")) == 1  # A request for facts is no call.
 
         forged = {"type": "tool.call", "tool": "get_post", "arguments": {"post_id": 7}}
         assert blog.post("/tools.php", json=forged).status_code == 401

@@ -51,8 +51,12 @@ if (!is_from_callgate($body, setting('CALLGATE_TOOL_SECRET'))) {
     answer(401, ['error' => 'The signature is wrong or too old.']);
 }
 $call = json_decode($body, true, flags: JSON_THROW_ON_ERROR);
-match ([$call['type'] ?? null, $call['tool'] ?? null]) {
-    ['tool.call', 'get_post'] => get_post($call['arguments']),
-    ['tool.call', 'post_comment'] => post_comment($call['arguments'], $call['user']['id'], $call['idempotency_key']),
+// A request for facts or a check must run no tool. A 4xx would deny the call that it is about.
+if (($call['type'] ?? null) !== 'tool.call') {
+    answer(501, ['error' => 'Only tool.call is served here.']);
+}
+match ($call['tool'] ?? null) {
+    'get_post' => get_post($call['arguments']),
+    'post_comment' => post_comment($call['arguments'], $call['user']['id'], $call['idempotency_key']),
     default => answer(404, ['error' => 'There is no such tool.']),
 };
