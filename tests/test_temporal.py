@@ -8,6 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
+from adapters.payments import Payments
 from faults.shop import LEAD, PATIENCE, WRITES, Shop, new_gate, problems_of
 from service.bank import Bank
 from temporalio.client import Client, WorkflowFailureError
@@ -80,6 +81,25 @@ async def test_a_signal_goes_on_after_an_approval_and_history_holds_no_text(clie
     history = await stored(handle)
     assert agent.name.encode() in history and b"CANARY" not in history and b"987654321" not in history
     await Replayer(workflows=[temporal.AgentRun]).replay_workflow(await handle.fetch_history())
+
+
+async def test_a_worker_grounds_values_and_keeps_an_approved_call_while_its_facts_fail(client, sqlite_gates):
+    payments, accounts = Payments(sqlite_gates), ("ACC-1", "ACC-2", "ACC-666")
+    replies = [call("invoice"), *(call("send", account=account) for account in accounts), "Paid."]
+    agent = Agent(ScriptedModel(*replies), payments.gate, name=uuid4().hex)
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Pay to ACC-1", user="u", run_id=agent.name, poll=0.05)
+        waiting = await waiting_call(agent, handle)
+        assert (waiting.origins, payments.accounts_paid()) == ({"account": "untrusted"}, ["ACC-1", "ACC-2"])
+        payments.are_records_down = True
+        await agent.gate.approve(waiting.id, LEAD)
+        await temporal.wake(client, agent.name)
+        assert await asyncio.to_thread(payments.has_missed_records.wait, PATIENCE)
+        assert (await agent.gate.get_call(waiting.id)).state == "approved"
+        payments.are_records_down = False
+        assert await handle.result() == "done"
+    assert payments.sent == [(account, "session of u", "session of u") for account in accounts]
+    assert b"ACC-" not in await stored(handle)
 
 
 async def test_an_answer_through_the_cli_needs_no_signal(client, agents, shop):
