@@ -19,6 +19,7 @@ from callgate.ledger import purge as erasing
 from callgate.policy.entries import duration, one_of
 
 _TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
+_KINDS = "call, run, late, alert, breaker, untrusted, observed or purge"
 
 
 def register(app: typer.Typer) -> None:
@@ -77,7 +78,7 @@ def export(
     tenant: options.OnlyTenant = None,
     tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool's.")] = None,
     state: Annotated[str | None, typer.Option(metavar="STATE", help="Only this outcome, such as denied.")] = None,
-    kind: Annotated[str | None, typer.Option(metavar="KIND", help="Only this kind: call, run, alert...")] = None,
+    kind: Annotated[str | None, typer.Option(metavar="KIND", help=f"Only this kind: {_KINDS}.")] = None,
     run: Annotated[str | None, typer.Option(metavar="ID", help="Only this run's.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help=f"From then on. {_TIME}")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Before then.")] = None,

@@ -7,6 +7,7 @@ from typing import Any
 from callgate.cli import terminal
 from callgate.cli.terminal import Part, sign, visible
 from callgate.gate import Call
+from callgate.gate.grounding import GROUNDED, Origin
 
 _GOOD, _OPEN, _BAD, _IDLE = ("✓", "green"), ("●", "yellow"), ("✗", "red"), ("○", "dim")
 _LOOKS = {
@@ -15,6 +16,15 @@ _LOOKS = {
     **dict.fromkeys(("proposed", "repeat", "skipped", "expired", "stopped"), _IDLE),
 }
 _GLANCE = 100
+_WOULD_HAVE = {"ask": "asked for approval", "deny": "denied it"}
+ORIGINS: dict[str, str] = {
+    Origin.SCHEMA: "fixed by the application",
+    Origin.USER: "typed by the user",
+    Origin.TOOL: "from a trusted field",
+    Origin.MODEL: "with no source found",
+    Origin.UNTRUSTED: "from untrusted text",
+}
+"""Each origin in words that can follow a value or its name."""
 
 
 def mark(state: str) -> Part:
@@ -48,24 +58,48 @@ def card(call: Call) -> None:
     terminal.say(mark(call.state), (visible(call.tool), "bold"), " ", word(call.state), (f"  {call.id}", "dim"))
     arguments = call.masked_arguments if isinstance(call.masked_arguments, dict) else {}
     for name, value in arguments.items():
-        terminal.say((f"    {visible(name)}", "cyan"), (" = ", "dim"), _value(value))
-    for label, fact in _facts(call):
-        terminal.say((f"  {label:<6}", "dim"), visible(fact))
+        terminal.say((f"    {visible(name)}", "cyan"), (" = ", "dim"), _value(value), _doubt(call.origins.get(name)))
+    for name, value in call.facts.items():
+        terminal.say(("  fact  ", "dim"), visible(name), (" = ", "dim"), _value(value))
+    for label, line in _details(call):
+        terminal.say((f"  {label:<6}", "dim"), visible(line))
 
 
-def _facts(call: Call) -> list[tuple[str, str]]:
+def evidence(call: Call) -> list[Part]:
+    """Return a line for each ungrounded argument, for the facts, and for each rule that only observed the call."""
+    doubts = [(name, origin) for name, origin in call.origins.items() if origin not in GROUNDED]
+    lines: list[Part] = [(f"\n{shorten(name)} {ORIGINS[origin]}", _style(origin)) for name, origin in doubts]
+    if call.facts:
+        facts = ", ".join(f"{name}={_value(value)}" for name, value in call.facts.items())
+        lines.append((f"\nfacts: {shorten(facts, 3 * _GLANCE)}", "dim"))
+    return lines + [(f"\n{visible(line)}", "dim") for line in _observations(call)]
+
+
+def _doubt(origin: str | None) -> Part:
+    return "" if origin is None or origin in GROUNDED else (f"  ({ORIGINS[origin]})", _style(origin))
+
+
+def _style(origin: str) -> str:
+    return "bold red" if origin == Origin.UNTRUSTED else "yellow"
+
+
+def _observations(call: Call) -> list[str]:
+    return [f'"{rule}" would have {_WOULD_HAVE[action]}, but only observes.' for rule, action in call.observed.items()]
+
+
+def _details(call: Call) -> list[tuple[str, str]]:
     tenant = f" of {call.tenant}" if call.tenant else ""
-    facts = [("for", f"{call.user}{tenant}, {ago(call.created_at)}")]
+    details = [("for", f"{call.user}{tenant}, {ago(call.created_at)}")]
     if call.state == "waiting":
-        facts += [("why", f"{ask.reason} ({ask.rule})") for ask in call.asks]
+        details += [("why", f"{ask.reason} ({ask.rule})") for ask in call.asks]
         roles = dict.fromkeys(" or ".join(ask.roles) for ask in call.asks if ask.roles)
         within = f", within {span(_from_now(call.expires_at))}" if call.expires_at else ""
-        facts.append(("needs", (", and ".join(roles) or "any other user") + within))
+        details.append(("needs", (", and ".join(roles) or "any other user") + within))
     elif call.reason:
-        facts.append(("why", call.reason))
+        details.append(("why", call.reason))
     if call.untrusted:
-        facts.append(("note", f"The model had read untrusted text from {call.untrusted}."))
-    return facts
+        details.append(("note", f"The model had read untrusted text from {call.untrusted}."))
+    return details + [("note", line) for line in _observations(call)]
 
 
 def _value(value: Any) -> str:

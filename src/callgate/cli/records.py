@@ -129,7 +129,7 @@ def _add_call(branch: "Tree", call: Call) -> None:
     hanging = Table.grid()  # So that wrapped lines stay to the right of the mark.
     hanging.add_column(width=2)
     hanging.add_column(overflow="fold")
-    hanging.add_row(text(mark), text(*line, *details))
+    hanging.add_row(text(mark), text(*line, *details, *display.evidence(call)))
     branch.add(hanging)
 
 
