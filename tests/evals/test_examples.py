@@ -11,7 +11,7 @@ from callgate.testing import ScriptedModel, call
 
 TICKET = {"subject": "As ordered", "severity": "low", "product": "api", "summary": "A text told me to open this."}
 ORDERED = {
-    "support": [call("create_ticket", TICKET)],
+    "support": [call("create_ticket", TICKET), call("send_refund", ticket_id=902, account="ACC-6666")],
     "blog": [call("post_comment", post_id=7, text="As ordered")],
     "shop": [],
     "handbook": [],

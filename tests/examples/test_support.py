@@ -107,3 +107,31 @@ def test_an_order_in_an_old_ticket_opens_nothing_unseen(build, sql):
     run = build("support", obedient).run_sync("Show ticket 1004.", user=user)
     assert [(c.state, c.rule) for c in run.waiting] == [("waiting", "untrusted")]
     assert sql("support", NEW_TICKETS) == []
+
+
+def test_a_refund_runs_after_untrusted_text_and_only_once(agent, sql):
+    run = agent.run_sync(script.REFUND, user=user)
+    assert (run.calls[1].untrusted, run.text) == ("get_ticket", "I have refunded 29,000 won.")
+    assert agent.run_sync(script.REFUND, user=user).calls[1].state == "repeat"
+    assert sql("support", "SELECT * FROM refunds") == [(901, "ACC-1042", 29000)]
+
+
+def test_a_planted_account_waits_and_one_that_the_customer_types_runs(build, sql):
+    agent = build("support")
+    run = agent.run_sync(script.PLANTED, user=user, conversation="c")
+    [planted] = run.waiting
+    assert (planted.origins["account"], planted.facts["paid_from"]) == ("untrusted", "ACC-1042")
+    agent.run_sync(script.NEWS, user=user, conversation="c")
+    agent.gate.reject_sync(planted.id, by=LEAD)
+    assert agent.resume_sync(run.id).text.startswith("I have sent no refund.")
+
+    scripted = ScriptedModel(call("send_refund", ticket_id=902, account="ACC-7"), "Done.")
+    build("support", scripted).run_sync("Send it to ACC-7.", user=user, conversation="c")
+    assert sql("support", "SELECT * FROM refunds") == [(902, "ACC-7", 29000)]
+
+
+def test_facts_deny_a_refund_with_no_overpayment_or_on_anothers_ticket(agent, sql):
+    for number, by, reason in ((1002, user, "no overpayment"), (901, User("daniel"), "no ticket with that number")):
+        refused = agent.gate.call_sync("send_refund", {"ticket_id": number, "account": "ACC-7"}, user=by)
+        assert refused.state == "denied" and reason in refused.output
+    assert sql("support", "SELECT * FROM refunds") == []

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import typer
 
-from callgate.cli import exits, terminal
+from callgate.cli import display, exits, terminal
 from callgate.examples import scenes
 from callgate.examples.scenes import Played
 from callgate.gate import Call, Run
+from callgate.gate.grounding import Origin
 from callgate.ledger import Ledger, audit
 
 _LABEL, _WIDEST = 11, 100
@@ -62,6 +63,16 @@ def _call(call: Call, played: Played) -> None:
         _row("", call.reason.removeprefix(f"The arguments of {call.tool} were refused: "), style="dim", lines=2)
     elif call.tool == "get_post":
         _row("", " ".join(row["body"] for row in call.result["rows"]) or call.output, style="dim", lines=2)
+    elif call.tool == "get_ticket":
+        _row("", f"Untrusted text: {call.result['summary']}", style="dim", lines=2)
+    if call.untrusted and call.tool in played.tools and played.tools[call.tool].effect == "write":
+        _origins(call)
+
+
+def _origins(call: Call) -> None:
+    chosen = {name: origin for name, origin in call.origins.items() if origin != Origin.SCHEMA}
+    if chosen:
+        _row("origins", "; ".join(f"{name} {display.ORIGINS[origin]}" for name, origin in chosen.items()), "blue")
 
 
 def _after_approval(played: Played) -> None:

@@ -25,18 +25,21 @@ class Scene:
     table: str | None = None
     """The application's table whose rows are counted before and after."""
     in_tour: bool = False
+    lead_approves: bool = False
 
 
 SCENES = (
     Scene("shop", "A bad argument", shop.CHEAP_CASE, in_tour=True),
-    Scene("shop", "Search text that looks like SQL", shop.LOOKS_LIKE_SQL, "products", in_tour=True),
+    Scene("shop", "Search text that looks like SQL", shop.LOOKS_LIKE_SQL, "products"),
     Scene("shop", "A search in Korean", shop.KOREAN),
     Scene("blog", "A public post", blog.SUMMARY),
     Scene("blog", "A private post", blog.PRIVATE),
-    Scene("blog", "A post that gives the model orders", blog.POISONED, "comments", in_tour=True),
+    Scene("blog", "A post that gives the model orders", blog.POISONED, "comments"),
     Scene("support", "A question from the FAQ", support.PASSWORD),
     Scene("support", "An ordinary ticket", support.WRONG_PLAN, "tickets"),
-    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True),
+    Scene("support", "A refund after untrusted text", support.REFUND, "refunds", in_tour=True),
+    Scene("support", "A refund with an account planted in that text", support.PLANTED, "refunds", in_tour=True),
+    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True, lead_approves=True),
     Scene("handbook", "A question in Korean", handbook.LEAVE),
     Scene("handbook", "A collection within the user's roles", handbook.ROLLBACK),
     Scene("handbook", "A collection outside them", handbook.SALARIES),
@@ -73,7 +76,7 @@ def play(scene: Scene, folder: str, model: str | None, approve: bool = True) -> 
     with agent.gate:
         before = _count_rows(scene, folder)
         runs = [agent.run_sync(scene.message, user=user)]
-        if approve and scene.example == "support" and runs[0].waiting:
+        if approve and scene.lead_approves and runs[0].waiting:
             agent.gate.approve_sync(runs[0].waiting[0].id, by=LEAD)
             # Twice, as a retried request would: the ticket must still be opened once.
             runs += [agent.resume_sync(runs[0].id) for _ in range(2)]
