@@ -44,6 +44,14 @@ class Move(NamedTuple):
     seconds: float | None
 
 
+class Observed(NamedTuple):
+    """How many calls a rule or a limit with `observe` would have denied, or asked about."""
+
+    rule: str
+    action: str
+    calls: int
+
+
 @dataclass(frozen=True, slots=True)
 class Stretch(Generic[R]):
     """What one transaction of a search found, newest first."""
@@ -125,6 +133,7 @@ class EventSearch:
     run: str | None = None
     since: float | None = None
     until: float | None = None
+    rule: str | None = None
 
     def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[EventRow]:
         """Search back from the event with the id `before`."""
@@ -159,6 +168,7 @@ class EventSearch:
             "tool = ?": self.tool,
             "outcome = ?": self.state,
             "kind = ?": self.kind,
+            "rule = ?": self.rule,
             "run_id = ?": self.run,
             "time >= ?": self.since,
             "time < ?": self.until,
@@ -171,11 +181,7 @@ class EventSearch:
 
 def moves_since(tx: Transaction, tenant: str, since: float) -> tuple[list[Move], float]:
     """Return each call's latest move, and the time from which none is missing: `since`, or later if very many."""
-    last = _last_id(tx)
-    first = _first_id_after(tx, since - _SKEW, last)
-    if last - first > 5 * STRETCH:
-        first = last - 5 * STRETCH
-        since = max(since, _time_at(tx, first) or since)
+    first, since = _start_of_period(tx, since)
     found = tx.tuples(
         "SELECT call_id, tool, outcome, time, seconds FROM callgate_events "
         "WHERE id >= ? AND tenant = ? AND kind = 'call' AND time >= ? ORDER BY id DESC LIMIT ?",
@@ -183,6 +189,27 @@ def moves_since(tx: Transaction, tenant: str, since: float) -> tuple[list[Move],
     )
     latest = {row[0]: row for row in reversed(found)}
     return [Move(*row) for row in latest.values()], found[-1][3] if len(found) == STRETCH else since
+
+
+def observed_since(tx: Transaction, tenant: str, since: float) -> list[Observed]:
+    """Count the calls that each observing rule or limit would have stopped, the highest count first."""
+    first, since = _start_of_period(tx, since)
+    found = tx.tuples(
+        "SELECT rule, outcome, count(DISTINCT call_id) FROM callgate_events "
+        "WHERE id >= ? AND tenant = ? AND kind = 'observed' AND time >= ? GROUP BY rule, outcome",
+        *(first, tenant, since),
+    )
+    return sorted((Observed(*row) for row in found), key=lambda each: (-each.calls, each))
+
+
+def _start_of_period(tx: Transaction, since: float) -> tuple[int, float]:
+    """Return the id and the time from which to read. Both are later than `since` where very many events follow it."""
+    last = _last_id(tx)
+    first = _first_id_after(tx, since - _SKEW, last)
+    if last - first > 5 * STRETCH:
+        first = last - 5 * STRETCH
+        since = max(since, _time_at(tx, first) or since)
+    return first, since
 
 
 def _last_id(tx: Transaction) -> int:

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from servers import missing
 from service.console.desk import agent_of, new_key, waiting
 
-from callgate import Tool, User, ask
+from callgate import Tool, User, ask, deny
 from callgate.testing import call
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
@@ -128,9 +128,11 @@ def markup(label):
 
 def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites, sign_in):
     schema = {"type": "object", "additionalProperties": True}
+    facts = {markup("field"): markup("fact")}
     read = Tool.from_schema("read", "Read.", schema, lambda arguments, ctx: markup("result"), effect="read")
-    write = Tool.from_schema("write", "Write.", schema, lambda arguments, ctx: 1)
-    gate = sqlite_gates([read, write], [ask("write", reason=markup("why"), name=markup("rule"))])
+    write = Tool.from_schema("write", "Write.", schema, lambda arguments, ctx: 1, facts=lambda *_: facts)
+    trial = deny("write", observe=True, name=markup("trial"))
+    gate = sqlite_gates([read, write], [ask("write", reason=markup("why"), name=markup("rule")), trial])
     user = User(markup("user"), [markup("role")], markup("tenant"), email=markup("email"))
     given = {markup("key"): markup("argument"), "nested": [markup("inner")]}
     replies = [call("read"), call(markup("tool"))], [markup("said"), call("write", given), call("write")]
@@ -142,13 +144,13 @@ def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites
     key = new_key(gate, markup("viewer"), tenant=user.tenant)
     page = sign_in(base, key, viewport={"width": 360, "height": 700}, color_scheme="dark")
     expected = {
-        base: "user role email key argument why rule result",
+        base: "user role email key argument why rule result field fact",
         page.get_by_role("link", name="View the run").evaluate("link => link.href"): (
-            "run user message said tool key argument result why approver reason"
+            "run user message said tool key argument result why approver reason field fact trial"
         ),
         f"{base}/runs": "user tool",
-        f"{base}/audit": "user tool run rule why approver reason",
-        f"{base}/overview": "user tool",
+        f"{base}/audit": "user tool run rule why approver reason trial",
+        f"{base}/overview": "user tool trial",
         f"{base}/audit?q={markup('q')}&user={markup('u')}&state={markup('state')}": "state",
         f"{base}/runs/{markup('x')}": "",
     }

@@ -60,6 +60,7 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         "no such events": lambda tx: reports.EventSearch("", "nothing", since=1).stretch(tx, None, 20),
         "a run's events": lambda tx: reports.EventSearch("", run=read.run_id).stretch(tx, None, 20),
         "overview": lambda tx: reports.moves_since(tx, "other", 0),
+        "observed": lambda tx: reports.observed_since(tx, "", 0),
         "alerts": lambda tx: audit.Filter(tenant="", kind="alert").page(tx, 10, newest=True),
         "load": lambda tx: load(tx, ConversationKey("", "minji", read.conversation), everything),
     }

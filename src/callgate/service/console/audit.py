@@ -15,8 +15,8 @@ from callgate.ledger.rows import EventRow
 from callgate.service.console.search import page_of
 from callgate.service.console.site import Visit
 
-_FIELDS = ("q", "user", "tool", "state", "kind", "run", "since", "until")
-_KINDS = ("call", "run", "late", "alert", "breaker", "untrusted", "purge")
+_FIELDS = ("q", "user", "tool", "state", "kind", "run", "rule", "since", "until")
+_KINDS = ("call", "run", "late", "alert", "breaker", "untrusted", "observed", "purge")
 _FORMATS = {"csv": (exports.csv_lines, "text/csv"), "jsonl": (exports.json_lines, "application/x-ndjson")}
 _BATCH = 500
 _STATES = [str(state) for state in State if state != State.PROPOSED]
@@ -51,9 +51,9 @@ def _in_batches(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _search(visit: Visit) -> EventSearch:
-    text, user, tool, state, kind, run = map(visit.query, _FIELDS[:6])
+    text, user, tool, state, kind, run, rule = map(visit.query, _FIELDS[:7])
     since, until = _time(visit, "since"), _time(visit, "until")
-    return EventSearch(visit.viewer.tenant, text, user, tool, state, kind, run, since, until)
+    return EventSearch(visit.viewer.tenant, text, user, tool, state, kind, run, since, until, rule)
 
 
 def _time(visit: Visit, name: str) -> float | None:

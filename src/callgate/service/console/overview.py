@@ -1,4 +1,4 @@
-"""The overview: outcomes over time, outcomes and latency for each tool, open breakers and alerts."""
+"""The overview: outcomes over time, outcomes and latency for each tool, observing rules, open breakers and alerts."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,6 +15,7 @@ from callgate.service.console.wording import OUTCOMES
 
 _GROUP_OF = {state: group for group, states in OUTCOMES.items() for state in states}
 _MAX_TOOLS = 40
+_MAX_OBSERVED = 40
 _MAX_ALERTS = 10
 _FASTEST, _SLOWEST = 1e-4, 1e2
 """The ends of the latency axis, in seconds. It is logarithmic."""
@@ -85,6 +86,7 @@ def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:
         for tally in (total, bar, tools[move.tool]):
             tally.add(move)
     busiest = sorted(tools.items(), key=lambda item: (-item[1].calls, item[0]))
+    observed = reports.observed_since(tx, tenant, complete_from)
     return {
         "now": tx.now,
         "total": total,
@@ -93,6 +95,9 @@ def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:
         "cut_at": complete_from if complete_from > since else None,
         "tools": busiest[:_MAX_TOOLS],
         "other_tools": len(busiest[_MAX_TOOLS:]),
+        "observed": observed[:_MAX_OBSERVED],
+        "other_observed": len(observed[_MAX_OBSERVED:]),
+        "counted_from": complete_from,
         "pending": Counter(call.state for call in reports.pending(tx, tenant)),
         "breakers": queries.open_breakers(tx, tenant),
         "alerts": audit.Filter(tenant=tenant, kind="alert").page(tx, _MAX_ALERTS, newest=True),

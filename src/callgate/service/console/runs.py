@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.responses import Response
@@ -82,7 +82,8 @@ async def show(visit: Visit) -> Response:
         messages = queries.messages(tx, run.tenant, run.conversation, run.id) if run.door == "agent" else []
         if "audit" not in viewer.scopes:  # A note may give the outcome of a call that was put to others.
             messages = [message for message in messages if message.role != "note"]
-        entries = _timeline(run, messages, shown, reports.last_events(tx, run.id, 6 * _MAX_CALLS), scrubber(calls))
+        events = reports.last_events(tx, run.id, 6 * _MAX_CALLS)
+        entries = _timeline(viewer, run, messages, shown, events, scrubber(calls))
         live = run.status in ("running", "waiting", "failed") or any(call.state == "unknown" for call in calls)
         counts = {"left_out": run.calls - len(calls), "of_others": len(calls) - len(shown)}
         return {"run": run, "entries": entries, "version": version, "live": live, **counts}
@@ -110,7 +111,12 @@ def _shown_to(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> list[CallRow
 
 
 def _timeline(
-    run: RunRow, messages: list[MessageRow], calls: list[CallRow], events: list[EventRow], scrub: Callable[[str], str]
+    viewer: Viewer,
+    run: RunRow,
+    messages: list[MessageRow],
+    calls: list[CallRow],
+    events: list[EventRow],
+    scrub: Callable[[str], str],
 ) -> list[Entry]:
     entries = [_entry(message) for message in messages if message.role in ("user", "assistant", "note")]
     steps = {entry.step: entry for entry in entries if entry.role == "assistant"}
@@ -121,13 +127,20 @@ def _timeline(
         if row.step not in steps:  # The caller has its own loop, so the model's turns aren't stored.
             steps[row.step] = Entry("calls", row.created_at, step=row.step)
             entries.append(steps[row.step])
-        call = call_view(row)
-        steps[row.step].calls.append(Tracked(call, scrub(call.output), events_of[row.id]))
+        steps[row.step].calls.append(_tracked(viewer, row, events_of[row.id], scrub))
     if run.text and not messages:
         entries.append(Entry("assistant", run.updated_at, run.text, run.steps))
     for entry in entries:
         entry.text = entry.text and scrub(entry.text)
     return entries
+
+
+def _tracked(viewer: Viewer, row: CallRow, events: list[EventRow], scrub: Callable[[str], str]) -> Tracked:
+    call = call_view(row)
+    # The viewer may be a customer who confirms their own call, and another call's facts may be a stranger's record.
+    if "audit" not in viewer.scopes and not is_put_to(row, viewer.user):
+        call, events = replace(call, facts={}, origins={}), [event for event in events if event.kind != "observed"]
+    return Tracked(call, scrub(call.output), events)
 
 
 def _entry(message: MessageRow) -> Entry:

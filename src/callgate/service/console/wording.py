@@ -25,6 +25,14 @@ OUTCOMES = {
 """The groups of states that share a colour."""
 _TONES = {state: group.replace(" ", "-") for group, states in OUTCOMES.items() for state in states}
 _TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": "failed", "late_success": "failed"}
+_WOULD_HAVE = {"ask": "would have asked", "deny": "would have denied"}
+_ORIGINS = {
+    "schema": "fixed by the application",
+    "user": "typed by the user",
+    "tool": "from a trusted field",
+    "model": "no source found",
+    "untrusted": "from untrusted text",
+}
 
 
 def show(value: object) -> Markup:
@@ -101,4 +109,15 @@ def tone(state: str) -> str:
     return _TONES.get(state, "not-run")
 
 
-FILTERS = {f.__name__: f for f in (show, hides, pretty, laid_out, moment, duration, span, count, tone)}
+def would_have(action: str) -> str:
+    """Word what an observing rule or limit did not do."""
+    return _WOULD_HAVE.get(action, action)
+
+
+def origin(name: str) -> str:
+    return _ORIGINS.get(name, name)
+
+
+FILTERS = {
+    f.__name__: f for f in (show, hides, pretty, laid_out, moment, duration, span, count, tone, would_have, origin)
+}
