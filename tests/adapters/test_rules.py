@@ -54,7 +54,7 @@ async def test_facts_deny_a_call_and_an_unknown_write_holds_its_account(app, pro
 
 async def test_an_approved_call_stays_approved_while_its_facts_fail_and_then_runs(app, provider, payments):
     payments.statuses["ACC-1"] = "new"
-    provider.add(send("ACC-1"), "Answered.", send("ACC-1"), "Answered.")
+    provider.add(send("ACC-1"), "Answered.")
     paused = await app.say("Pay to ACC-1")
     (waiting,) = await app.gated.waiting(paused)
     await payments.gate.approve(waiting.id, by=LEAD)
@@ -65,6 +65,17 @@ async def test_an_approved_call_stays_approved_while_its_facts_fail_and_then_run
     assert (await payments.gate.get_call(waiting.id)).state == "approved" and not payments.sent
 
     payments.are_records_down = False
-    # The Agents SDK can't pause again once it has started a tool, so there the model asks anew.
-    assert app.answer(await (app.say("Try again") if app.answer(held) else app.resume(app.save(held))))
+    assert not app.answer(held) and app.answer(await app.resume(app.save(held)))
     assert ((await payments.gate.get_call(waiting.id)).state, payments.accounts_paid()) == ("done", ["ACC-1"])
+
+
+async def test_no_write_overtakes_an_approved_one_whose_facts_fail(app, provider, payments):
+    payments.statuses["ACC-1"] = "new"
+    provider.add([send("ACC-1"), send("ACC-2")], "Answered.")
+    paused = await app.say("Pay to ACC-1 and then ACC-2")
+    await payments.gate.approve((await app.gated.waiting(paused))[0].id, by=LEAD)
+    payments.statuses["ACC-1"] = object()  # This has no JSON form.
+    held = await app.resume(app.save(paused))
+    assert not payments.sent
+    payments.statuses["ACC-1"] = "new"
+    assert app.answer(await app.resume(app.save(held))) and payments.accounts_paid() == ["ACC-1", "ACC-2"]

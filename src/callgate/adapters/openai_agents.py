@@ -12,6 +12,7 @@ from callgate.adapters.base import Adapter, read_strictly
 from callgate.errors import NotFound, needs_extra
 from callgate.gate import Gate, doors, framework_door
 from callgate.gate.framework_door import FrameworkReply
+from callgate.gate.states import State
 from callgate.gate.views import Call
 from callgate.jsontext import dumps
 from callgate.models import untrusted
@@ -39,6 +40,7 @@ with needs_extra("openai-agents"):
 
 Ctx = RunContextWrapper[Any]
 Paused = RunResult | RunResultStreaming | RunState[Any]
+_HELD = "This call is approved, but could not run just now. Make the same call again later to run it."
 
 
 class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
@@ -64,13 +66,16 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
     async def resume(self, paused: Paused) -> RunState[Any]:
         """The SDK doesn't ask again about a call that it paused at, so those that no longer wait are let go here."""
         state = _state(paused)
-        origin = self._locate(_context(state))
+        origin, is_write_waiting = self._locate(_context(state)), False
         for item in state.get_interruptions():
-            if (name := self._own_name(item.name or "")) in self.gate.tools:
-                if not await framework_door.must_wait(
-                    self._runtime, origin, item.call_id, name, read_strictly(item.arguments)
-                ):
-                    state.approve(item)  # Only so that it reaches the gate.
+            tool = self.gate.tools.get(self._own_name(item.name or ""))
+            if tool is None or (tool.effect == "write" and is_write_waiting):
+                continue
+            arguments = read_strictly(item.arguments)
+            if await framework_door.must_wait(self._runtime, origin, item.call_id, tool.name, arguments):
+                is_write_waiting |= tool.effect == "write"
+            else:
+                state.approve(item)  # Only so that it reaches the gate.
         return state
 
     async def waiting(self, paused: Paused) -> list[Call]:
@@ -96,10 +101,10 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
             origin, given = self._locate_call(ctx), read_strictly(text)
             async with self._queue(tool, origin):
-                _, output = await framework_door.call(
+                call, output = await framework_door.call(
                     self._runtime, origin, ctx.tool_call_id, tool.name, given, runs_earlier_writes=False
                 )
-            return output
+            return _HELD if call.state == State.APPROVED else output  # The SDK can't pause once it has started a tool.
 
         offer = openai_function(definition)
         made = FunctionTool(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from callgate.gate import submit
 from callgate.gate.decide import add_needs, decide
-from callgate.gate.decisions import FIRST, Decision, Start
+from callgate.gate.decisions import FIRST, Decision, Hold, Start
 from callgate.gate.gather import Proposal, gather, judge
 from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime
@@ -71,7 +71,10 @@ class Preview(NamedTuple):
 
 
 async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.Submission) -> bool:
-    """Tell whether a call, or a write before it, waits for a person. Nothing is recorded unless one does."""
+    """Tell whether a call or a write before it waits for a person, or it is approved and can't run yet.
+
+    Nothing is recorded unless so.
+    """
     preview = await Preview.of(runtime, key, submission, runtime.policy)
 
     def record_wait(state: LedgerState) -> bool:
@@ -79,7 +82,8 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
         if not isinstance(decision, Start):
             apply(state, call, preview.proposal, decision, Lease.nobodys(key))
         is_behind_waiting = any(other.state == State.WAITING for other in earlier)
-        waits = call.state == State.WAITING or (call.state in UNSTARTED and is_behind_waiting)
+        is_held = isinstance(decision, Hold) and not any(other.state in UNSTARTED for other in earlier)
+        waits = call.state == State.WAITING or (call.state in UNSTARTED and (is_behind_waiting or is_held))
         state.is_discarded = not waits
         return waits
 
