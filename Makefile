@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint req
 # Tests and benchmarks start many processes, and each would else compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint real-model faults bench bench-faults bench-scale lock
+.PHONY: demo test lint real-model faults bench bench-faults bench-policy bench-scale lock
 
 demo: .venv/core.stamp
 	@$(BIN)/callgate demo
@@ -30,6 +30,9 @@ bench: .venv-core/core.stamp .venv-bench/peers.stamp
 
 bench-faults: .venv/dev.stamp .venv-bench/peers.stamp
 	@$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-policy: .venv/dev.stamp
+	@$(BIN)/python -m benchmarks.policy $(ARGS)
 
 bench-scale: .venv/dev.stamp
 	@$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 from jsonschema import Draft202012Validator
-from recordings import DOMAINS, ERROR_PREFIX, Replayer, load_domain
 from servers import shared
+
+from benchmarks.policy.recordings import DOMAINS, ERROR_PREFIX, load_domain
+from benchmarks.policy.replayer import Replayer
 
 
 def is_valid(tool, arguments):
@@ -14,6 +16,13 @@ def is_valid(tool, arguments):
     schema = tool["parameters"]
     closed = {"additionalProperties": False} if schema.get("properties") else {}
     return Draft202012Validator(closed | schema).is_valid(arguments)
+
+
+def shown_text(recorded):
+    """Return a recorded result as the model should see it, which for JSON is without the blanks."""
+    if isinstance(result := recorded.parsed_result, str):
+        return result.removeprefix(ERROR_PREFIX)
+    return json.dumps(result, separators=(",", ":"), ensure_ascii=False)
 
 
 def expected_states(tools, turn):
@@ -48,6 +57,6 @@ async def test_no_recorded_call_is_wrongly_refused(name):
                     assert call.state == state, (conversation.id, recorded, call.rule, call.reason)
                     if state in ("done", "failed"):
                         assert call.arguments == json.loads(recorded.arguments)
-                        assert recorded.result.removeprefix(ERROR_PREFIX) in call.output
+                        assert shown_text(recorded) in call.output
                     states[state] += 1
     assert states["done"] and states["failed"]
