@@ -143,6 +143,18 @@ def test_rules_see_json_values_and_the_tool_sees_what_was_given(sqlite_gates):
     database.close()
 
 
+def test_a_condition_can_name_a_value_and_is_still_checked(sqlite_gates):
+    shop = Shop()
+    gate = sqlite_gates(
+        [shop.refund], [deny("refund", "cel.bind(most, math.least(facts.left, 50), args.cents > most)")]
+    )
+    assert [refund(gate, cents).state for cents in (51, 50)] == ["denied", "waiting"]
+    assert len(gate.definitions("chat", "u")) == 1
+    for when in ("cel.bind(n, args.cent, n > 5)", "cel.bind(n, 5, args.cent > n)", "cel.bind(n, args.cents, n == 'a')"):
+        with pytest.raises(ConfigError, match=r"no argument 'cent'|never equals"):
+            sqlite_gates([shop.refund], [deny("refund", when)])
+
+
 def test_secret_facts_are_masked_and_a_purge_erases_the_rest(gates):
     shop = Shop(mask={"facts.code": True, "facts.pin": False})
     shop.order |= {"login": {"password": "CANARY"}, "code": "CANARY", "pin": 3, "city": "Busan"}

@@ -50,7 +50,7 @@ def test_explain_says_which_value_lacked_an_origin_and_where_it_was_found(gates)
     found, advice = origins(to="P-7", memo="Thanks", password="ACC-6")
     assert found == {
         "to": ("untrusted", f'"P-7" is only in the field lines.*.payee of get_invoice, which is untrusted ({source}).'),
-        "memo": ("model", '"Thanks" is in no message of the user\'s and in no trusted field.'),
+        "memo": ("model", '"Thanks" was given by neither the user nor a trusted field.'),
         "password": ("untrusted", f"*** is only inside untrusted text in the field remark of get_invoice ({source})."),
     }
     assert 'add "lines.*.payee" to the trusted_fields of get_invoice' in advice and "harm with memo" in advice
@@ -87,7 +87,7 @@ def test_replay_counts_why_calls_would_ask_under_todays_tools(gates):
         4,
         [
             (3, "A value of to is only in the field lines.*.payee of get_invoice, which is untrusted."),
-            (2, "A value of memo is in no message of the user's and in no trusted field."),
+            (2, "A value of memo was given by neither the user nor a trusted field."),
             planted,
         ],
     )

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
-from cel_expr_python.ext import ext_strings
+from cel_expr_python.ext import ext_bindings, ext_math, ext_strings
 
 from callgate.characters import CURLY_QUOTES, describe_lookalike, hidden_characters
 from callgate.errors import ConfigError, did_you_mean
@@ -203,7 +203,8 @@ def _environment() -> cel.Env:
     variables |= {"facts": record, "now": cel.Type.TIMESTAMP}
     total = cel.Overload("list_sum", cel.Type.DYN, [cel.Type.List(cel.Type.DYN)], is_member=True, impl=_sum)
     functions = [cel.FunctionDecl("sum", [total])]
-    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()], functions=functions)
+    extensions = [ext_strings.ExtStrings(), ext_math.ExtMath(), ext_bindings.ExtBindings()]
+    return cel.NewEnv(variables=variables, extensions=extensions, functions=functions)
 
 
 def _sum(numbers: list[Any]) -> int | float:

@@ -13,11 +13,11 @@ ORDERINGS = ("_<_", "_<=_", "_>_", "_>=_")
 
 
 class Node(NamedTuple):
-    kind: Literal["literal", "variable", "field", "has", "function", "method", "list", "map", "loop"]
+    kind: Literal["literal", "variable", "field", "has", "function", "method", "list", "map", "loop", "bind"]
     value: Any = None
-    """A literal's value, a loop's variable, or a name. An operator is a function with a name such as `_==_`."""
+    """A literal's value, or a name. A loop and a bind have their variable's, and an operator one such as `_==_`."""
     children: tuple["Node", ...] = ()
-    """A method's receiver and a loop's range come first. A map's keys and values alternate."""
+    """A method's receiver, a loop's range and a bound value come first. A map's keys and values alternate."""
 
     def walk(self) -> Iterator["Node"]:
         """Yield this node and all below it."""
@@ -66,6 +66,8 @@ def _node(data: bytes) -> Node:
             parts = [part for entry in map(_fields, fields[2]) for part in entry[3] + entry[4]]
             # A protobuf message such as `google.protobuf.Duration{}` has a name, and is no map.
             return Node("function" if fields[1] else "map", "dyn" if fields[1] else None, tuple(map(_node, parts)))
+    if fields[1][0] == b"#unused":  # The engine writes `cel.bind` as a loop over nothing.
+        return Node("bind", fields[3][0].decode(), (_node(fields[4][0]), _node(fields[7][0])))
     return Node("loop", fields[1][0].decode(), (_node(fields[2][0]), _node(fields[6][0])))
 
 

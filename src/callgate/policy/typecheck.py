@@ -48,6 +48,9 @@ class TypeCheck:
             return _BOOL if node.kind == "has" else self._argument(name)
         if node.kind == "loop":
             return self._loop(node, variables)
+        if node.kind == "bind":
+            value, body = node.children
+            return self.domain_of(body, {**variables, node.value: self.domain_of(value, variables)})
         if node[:2] == ("function", "@in"):
             return self._membership(node.children[0], node.children[1], variables)
         operands = [self.domain_of(child, variables) for child in node.children]

@@ -29,7 +29,7 @@ def provenance(finding: Finding, argument: str, tools: Mapping[str, Tool]) -> Pr
         return Provenance("was typed by the user")
     if finding.origin == Origin.MODEL:
         fix = f"If an attacker could do no harm with {argument}, or a rule bounds it, list it under ungrounded."
-        return Provenance("is in no message of the user's and in no trusted field", fix)
+        return Provenance("was given by neither the user nor a trusted field", fix)
     if finding.result is None:
         return Provenance("is only in a message with outside text", _LOOKS_PLANTED)
     result, tool = finding.result, tools.get(finding.result.tool)
