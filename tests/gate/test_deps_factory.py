@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import threading
 from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
+from contextvars import ContextVar
 
 import anyio
 import pytest
@@ -174,6 +175,29 @@ async def test_it_may_be_async(sqlite_gates, factory):
 
     done = await sqlite_gates([pay], [allow("pay")], deps_factory=factory).call("pay", {}, user="u")
     assert (done.state, done.result, done.facts) == ("done", "session", {"deps": "session"})
+
+
+TENANT = ContextVar("tenant", default=None)
+
+
+@contextmanager
+def as_tenant(user):
+    token = TENANT.set(user.id)
+    yield
+    TENANT.reset(token)
+
+
+@asynccontextmanager
+async def as_tenant_async(user):
+    with as_tenant(user):
+        yield
+
+
+@pytest.mark.parametrize("factory", [as_tenant, as_tenant_async])
+async def test_the_calls_functions_see_the_context_variables_that_it_sets(sqlite_gates, factory):
+    look = tool(lambda: TENANT.get(), name="look", effect="read", facts=lambda arguments, ctx: {"as": TENANT.get()})
+    done = await sqlite_gates([look], deps_factory=factory).call("look", {}, user="u")
+    assert (done.result, done.facts, TENANT.get()) == ("u", {"as": "u"}, None)
 
 
 @pytest.mark.parametrize("where", ["enter", "facts", "read", "write"])

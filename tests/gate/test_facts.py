@@ -99,7 +99,8 @@ def test_a_failure_skips_a_new_call_and_keeps_an_approval(gates, caplog):
     skipped = refund(gate, 4)
     assert (skipped.state, skipped.rule) == ("skipped", "facts") and "CANARY" not in skipped.output
     assert "facts of refund" in caplog.text
-    assert refund(gate, 3).state == agent.resume_sync(run.id).calls[0].state == "approved"
+    held = agent.resume_sync(run.id)
+    assert refund(gate, 3).state == held.calls[0].state == "approved" and "tried again" in held.reason
     with pytest.raises(Conflict, match="stays approved"):
         gate.handle_sync(one, user="u", conversation="c")
     assert shop.seen == []
@@ -247,6 +248,14 @@ def test_a_function_may_take_facts_and_the_time_and_may_be_async(sqlite_gates, w
     shop = Shop()
     gate = sqlite_gates([shop.refund], [deny("refund", when), allow("refund", "facts.left > 0")])
     assert [refund(gate, cents).rule for cents in (101, 100)] == ["rule 1", "rule 2"]
+
+
+def test_a_function_that_raises_denies_and_is_logged(sqlite_gates, caplog):
+    gate = sqlite_gates([Shop().refund], [allow("refund", lambda args, user, facts: facts["owner"])])
+    assert (
+        refund(gate, 1).reason == "rule 1 could not be decided: it raised KeyError"
+        and "KeyError: 'owner'" in caplog.text
+    )
 
 
 @pytest.mark.parametrize("when", [lambda args: True, lambda args, facts: True, lambda args, user, clock: True])

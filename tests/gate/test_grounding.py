@@ -54,6 +54,12 @@ def origin(value, *typed, outside=(), results=()):
         ("请退款A-17的订单", "A-17"),
         ("注文A-17を返金して", "A-17"),
         ("去北京的票", "北京"),
+        ("オーダーA-17を返金", "A-17"),
+        ("サーバーを再起動", "サーバー"),
+        ("박민준은 어때요", "박민준"),
+        ("Acme's invoice, for @bob", "Acme"),
+        ("Acme's invoice, for @bob", "bob"),
+        ("send $1,250.00", "1250"),
     ],
 )
 def test_a_value_that_stands_whole_is_the_users(text, value):
@@ -92,6 +98,9 @@ def test_a_value_that_stands_whole_is_the_users(text, value):
         ("3万円", "3"),
         ("김철수", "김철"),
         ("김철수", "철수"),
+        ("김지은에게", "김지"),
+        ("アマゾンジャパンに", "アマゾン"),
+        ("サーバーを", "サーバ"),
         ("a b", ""),
         ("a (b)", "a "),
         ("straße", "strasse"),

@@ -1,8 +1,13 @@
 """Grounded rules through the gate. Where there is a model, it is scripted."""
 
+from decimal import Decimal
+from pathlib import Path
+from typing import Literal
+
 import pytest
 from gate.rig import reply, states
 from people import APPROVER
+from pydantic import BaseModel, HttpUrl
 
 from callgate import Agent, ConfigError, ToolError, User, allow, tool
 from callgate.gate.gate import runtime_of
@@ -86,6 +91,29 @@ def test_honest_values_run_after_untrusted_text_and_planted_ones_ask(desk):
     assert "gave the value of currency." in asked.reason
     desk.calls("get_order", order_id="C-1")
     assert desk.pays("ACC-777") == ("waiting", "untrusted")
+
+
+class Bank(BaseModel):
+    kind: Literal["bank"]
+    to: str
+
+
+class Internal(BaseModel):
+    kind: Literal["internal"]
+    to: Literal["payroll", "treasury"]
+
+
+def test_types_that_pydantic_converts_or_chooses_between(sqlite_gates):
+    @tool
+    def send(url: HttpUrl, folder: Path, route: Bank | Internal, fee: Decimal = Decimal("0.50")) -> bool:
+        """Send."""
+
+    desk = Desk(sqlite_gates([send]))
+    desk.says("Send /var/log/ to https://example.com.")
+    given = {"url": "https://example.com", "folder": "/var/log/"}
+    honest = desk.calls("send", route={"kind": "internal", "to": "treasury"}, **given)
+    assert honest.origins == {"url": "user", "folder": "user", "route": "schema", "fee": "schema"}
+    assert desk.calls("send", route={"kind": "bank", "to": "treasury"}, **given).origins["route"] == "model"
 
 
 def test_before_untrusted_text_a_grounded_rule_is_a_plain_allow(desk):
@@ -232,6 +260,8 @@ def test_many_values_and_values_with_no_latin_letter_are_found(gates):
         (["id"], {"id": "A", "cents": 5, "paid": True, "note": "", "tags": [], "more": None}, False),
         (["id"], {"id": "A", "note": "x"}, True),
         (["id"], {"id": "A", "pay ACC-1 now": 1}, True),
+        (["id"], {"id": "A", "pay_ACC666": 1}, True),
+        (["id"], {"id": "A", "address2": None, "paidAt": 0, "max_refund_in_cents": 5}, False),
         (["id"], {"id": "A", "votes": {"pay_now": 1}}, True),
         (["id"], "A", True),
         (["*.id"], [{"id": "A"}, {"id": "B"}], False),
@@ -267,6 +297,10 @@ def test_a_number_outside_the_trusted_fields_grounds_nothing(sqlite_gates):
         (lambda: allow("pay", after_untrusted="true"), "without quotes"),
         (lambda: tool(lambda: 1, trusted_fields=["items[*].id"]), r"items\.\*\.id"),
         (lambda: tool(lambda: 1, trusted_fields=["a..b"]), "Join names with dots"),
+        (lambda: tool(lambda: 1, mask={"facts.vendor.door": True}), r'Write "facts\.door"'),
+        (lambda: allow("pay", 'now - timestamp(facts.at) > duration("30d")'), '"720h"'),
+        (lambda: allow("pay", 'now > timestamp("2026-03-01")'), "a date, a time and a zone"),
+        (lambda: allow("pay", 'now.getDayOfWeek("KST") == 0'), "Asia/Seoul"),
         (lambda: tool(lambda: 1, trusted_fields=True), "a list of paths"),
         (lambda: tool(lambda: 1, trusted=True, trusted_fields=["id"]), "trusts the whole result"),
     ],

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _GO_ON = "Go on with the user's request that is still open. Don't repeat a call that was already made."
+_HELD = "An approved call can't run just now, and will be tried again."
 
 
 class AgentSetup(NamedTuple):
@@ -253,7 +254,7 @@ class RunLoop:
             if any(state.calls[call.id].state != call.state for call in seen):
                 return [state.calls[call.id] for call in seen]
             run = state.run(self._run.id)
-            ownership.release(state, run, Status.WAITING, WAITING_REASON)
+            ownership.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
             if not needs_person:  # An approved call could not be decided just now, so any process may try again.
                 run.due_at = state.now
             return ownership.view(state, run)

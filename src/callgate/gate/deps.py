@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,7 +68,13 @@ class Deps:
     ) -> Attempt:
         """Call one of the application's functions as `user_code.invoke` does, on the thread that entered."""
         runner = self._entry.run if self._entry and self._entry.is_plain else None
-        return await user_code.invoke(function, args, seconds, runner=runner, **options)
+        tokens = [variable.set(value) for variable, value in self._entry.variables.items()] if self._entry else []
+        try:
+            return await user_code.invoke(function, args, seconds, runner=runner, **options)
+        finally:
+            for token in tokens:
+                with suppress(ValueError):  # The garbage collector ends a coroutine in a context of its own.
+                    token.var.reset(token)
 
     async def leave(self, after: Attempt | None = None) -> NotLeft | None:
         """Leave the context manager, with the error of the function that used it. Return a failure to leave it."""
@@ -96,6 +102,8 @@ class _Entry:
 
     def __init__(self) -> None:
         self.is_plain = True
+        self.variables: dict[contextvars.ContextVar[Any], Any] = {}
+        """The context variables that entering has set, such as a tenant's. The call's functions get them too."""
         self._entered: Future[Any] = Future()
         self._entered.set_running_or_notify_cancel()  # So that our own time-out doesn't cancel it.
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -163,13 +171,13 @@ class _Entry:
 
     def _hold_on_thread(self, factory: DepsFactory, user: User) -> Any:
         """Stay inside a plain context manager until the end. Return an async one, for a task to enter."""
-        manager = factory(user)
+        before, manager = contextvars.copy_context(), factory(user)
         if isinstance(manager, AbstractAsyncContextManager) or inspect.iscoroutine(manager):
             return manager
         if not isinstance(manager, AbstractContextManager):
             raise TypeError(f"it must give a context manager, not a {type(manager).__name__}: use nullcontext(value)")
         with manager as value:
-            self._entered.set_result(value)
+            self._hand_over(value, before)
             while job := self._jobs.get():
                 job()
             if self._error:
@@ -177,11 +185,17 @@ class _Entry:
         return None
 
     async def _hold_in_task(self, manager: Any) -> None:
+        before = contextvars.copy_context()
         async with await manager if inspect.iscoroutine(manager) else manager as value:
-            self._entered.set_result(value)
+            self._hand_over(value, before)
             await self._is_ending.wait()
             if self._error:
                 raise self._error
+
+    def _hand_over(self, value: Any, before: contextvars.Context) -> None:
+        now = contextvars.copy_context()
+        self.variables = {name: now[name] for name in now if name not in before or before[name] is not now[name]}
+        self._entered.set_result(value)
 
 
 def _describe(error: Exception) -> str:

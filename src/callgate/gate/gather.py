@@ -5,7 +5,6 @@ The application's code runs here, just before the transaction that decides the c
 
 import copy
 import inspect
-import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -22,8 +21,6 @@ from callgate.tools import ToolError
 from callgate.tools.facts import facts_as_json
 from callgate.tools.schema_walk import Json
 from callgate.user_code import Attempt
-
-log = logging.getLogger("callgate")
 
 
 class Proposal(NamedTuple):
@@ -125,9 +122,9 @@ async def _ask_functions(call: ValidCall, policy: Policy, given: RuleInput, dead
         assert rule.when
         seconds = max(deadline - time.monotonic(), 0)
         attempt = await user_code.invoke(rule.when.call_function, [given], seconds, is_async=False, per=call.tool)
-        if not (attempt.returned or attempt.error):
-            log.warning("A condition on %s (%s) was given up: it %s.", call.name, call.ctx.call_id, attempt.fault)
-            if not rule.observe:
+        if not attempt.returned:
+            call.log_failure(f"The condition of {rule.name} on {call.name}", attempt)
+            if not (attempt.error or rule.observe):
                 return False
         given.answers[rule.when] = attempt.value if attempt.returned else Undecided(f"it {attempt.fault}")
     return True

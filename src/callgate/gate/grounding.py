@@ -25,16 +25,18 @@ _WORK_FOR_A_SOURCE = 2000
 _MAX_PLACES = 100_000
 """The same for the places at which a value only seems to stand, in the user's text and in untrusted text each."""
 
-_HANGUL = "가-힣"
+_HANGUL, _KATAKANA = "[가-힣]", "[ァ-ヺー]"
 _SEPARATOR = (
-    rf"(?!(?<=\d)[,\u00a0\u2009\u202f]\d|(?<=[{_HANGUL}])[{_HANGUL}])"  # These join the two sides.
-    rf"[\s\0,;|`\"“”«»—()\[\]{{}}<>、。，！？：；（）「」『』【】ぁ-ゖァ-ヺ\u4e00-\u9fff{_HANGUL}]"
+    rf"(?!(?<=\d)[,\u00a0\u2009\u202f]\d|(?<={_HANGUL}){_HANGUL}|(?<={_KATAKANA}){_KATAKANA})"  # These join.
+    r"[\s\0,;|`\"“”«»—()\[\]{}<>、。，！？：；（）「」『』【】々ぁ-ゖァ-ー\u4e00-\u9fff가-힣]"
 )
-_PARTICLES = (
-    "에게|에서|한테|으로|부터|까지|입니다|이에요|예요|라고|처럼|[은는이가을를에께로와과의도만랑님씨요]"  # Korean.
-)
-_BEFORE = re.compile(rf"[#*_'‘$€£¥₩]*{_SEPARATOR}")
-_AFTER = re.compile(rf"[.:!?…%*_'’$€£¥₩]*{_SEPARATOR}|(?:{_PARTICLES}){{1,3}}[.!?…]*{_SEPARATOR}")
+_PARTICLES = "에게|에서|한테|으로|부터|까지|입니다|이에요|예요|라고|처럼|[은는이가을를에께로와과의도만랑님씨요]"
+_ENDS_IN_A_VOWEL = "".join(map(chr, range(ord("가"), ord("힣"), 28)))
+"""After such a syllable, 은, 이, 을 and 과 are no particles: they are part of the word, as in the name 김지은."""
+_SUFFIX = rf"(?:['’]s|(?!(?<=[{_ENDS_IN_A_VOWEL}])[은이을과])(?:{_PARTICLES}){{1,3}})"
+# These two are compiled at their first use, since that takes some milliseconds.
+_BEFORE = rf"[#@*_'‘$€£¥₩]*{_SEPARATOR}"
+_AFTER = rf"{_SUFFIX}?[.:!?…%*_'’$€£¥₩]*{_SEPARATOR}"
 _MULTIPLIERS = frozenset("十百千万萬億亿십백천만억")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
 _TYPED_NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3}){1,12}|0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
@@ -86,7 +88,7 @@ class Result:
         """Return the made-up values' words as one text, and each value without its spelling and as its numbers."""
         texts = [str(value) for value in self.made_up]
         words = list(map(_words, texts))
-        numbers = {_forms(digits.replace(",", ""))[1] for digits in _TYPED_NUMBER.findall(" ".join(texts))}
+        numbers = {_typed_forms(digits)[1] for digits in _TYPED_NUMBER.findall(" ".join(texts))}
         return "\0".join(words), numbers.union(each.replace(" ", "") for each in words)
 
     def may_echo(self, value: Value, words: str) -> bool:
@@ -125,7 +127,7 @@ class Text:
         spellings = {f"{sign}{whole_part}", f"{sign}{whole_part:,}"}  # Decimals may follow, as in 1,250.00.
         places = (start for digits in spellings for start in self._places(digits, allowance))
         numbers = filter(None, (_TYPED_NUMBER.match(self.lowered, start) for start in places))
-        return any(value in _forms(number[0].replace(",", "")) and self._is_whole(*number.span()) for number in numbers)
+        return any(value in _typed_forms(number[0]) and self._is_whole(*number.span()) for number in numbers)
 
     def _places(self, sought: str, allowance: Iterator[object]) -> Iterator[int]:
         start = self.lowered.find(sought)
@@ -138,7 +140,7 @@ class Text:
         before, after = self.lowered[max(start - 8, 0) : start + 1][::-1], self.lowered[end - 1 : end + 16]
         if _MULTIPLIERS & {before[1], after[1]} and _TYPED_NUMBER.fullmatch(self.lowered, start, end):
             return False  # 5만 is 50,000.
-        return bool(_BEFORE.match(before, 1) and _AFTER.match(after, 1))
+        return bool(re.compile(_BEFORE).match(before, 1) and re.compile(_AFTER).match(after, 1))
 
 
 class Sources:
@@ -195,9 +197,19 @@ def weakest(findings: Iterable[Finding]) -> Origin:
     return max((finding.origin for finding in findings), key=list(Origin).index, default=Origin.SCHEMA)
 
 
+def as_written(value: Any, sent: Any) -> Any:
+    """Undo what validation did to the punctuation or the case of a text, such as adding a slash to a URL."""
+    if isinstance(value, dict) and isinstance(sent, dict):
+        return {key: as_written(item, sent.get(key)) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(sent, list) and len(value) == len(sent):
+        return list(map(as_written, value, sent))
+    is_respelt = isinstance(value, str) and isinstance(sent, str) and value != sent and _words(value) == _words(sent)
+    return sent if is_respelt else value
+
+
 def chosen_values(arguments: Json, schema: Json) -> dict[str, list[Value]]:
     """Return, for each argument, the strings and numbers in it that the schema doesn't fix."""
-    branches = list(schema_walk.branches(schema, schema))
+    branches = _fitting(schema_walk.branches(schema, schema), arguments)
     return {name: list(dict.fromkeys(_chosen({name: value}, branches, schema))) for name, value in arguments.items()}
 
 
@@ -217,6 +229,7 @@ def _chosen(value: Any, branches: list[Json], root: Json) -> Iterator[Value]:
     if value is None or isinstance(value, bool) or any(_fixes(branch, value) for branch in branches):
         return
     if isinstance(value, dict):
+        branches = _fitting(branches, value)
         names = list(schema_walk.branches([branch.get("propertyNames") for branch in branches], root))
         for key, item in value.items():
             if not any(key in schema_walk.members(branch, "properties") for branch in branches):
@@ -230,9 +243,22 @@ def _chosen(value: Any, branches: list[Json], root: Json) -> Iterator[Value]:
         yield value
 
 
+def _fitting(branches: Iterable[Json], value: Json) -> list[Json]:
+    """Leave out the alternatives of a union that an object's tag rules out, with the values that they would fix."""
+
+    def is_ruled_out(branch: Json) -> bool:
+        tags = (each for each in schema_walk.members(branch, "properties").items() if isinstance(each[1], dict))
+        return any("const" in tag and value.get(name, tag["const"]) != tag["const"] for name, tag in tags)
+
+    return [branch for branch in branches if not is_ruled_out(branch)]
+
+
 def _fixes(schema: Json, value: Any) -> bool:
     fixed = (*schema.get("enum", ()), schema.get("const"), schema.get("default"))
-    return any(each == value and not isinstance(each, bool) for each in fixed)  # In Python, True equals 1.
+    # A schema has a decimal's default as text. In Python, True equals 1.
+    return any(
+        value in (_forms(each) if isinstance(each, str) else [each]) for each in fixed if not isinstance(each, bool)
+    )
 
 
 def _forms(value: Value) -> tuple[Value, ...]:
@@ -240,6 +266,10 @@ def _forms(value: Value) -> tuple[Value, ...]:
     if not isinstance(value, str):
         return value, str(value).removesuffix(".0")
     return (value, float(value) if "." in value else int(value)) if _PLAIN_NUMBER.fullmatch(value) else (value,)
+
+
+def _typed_forms(digits: str) -> tuple[Value, ...]:
+    return _forms(re.sub(r",|\.0+$", "", digits))
 
 
 def _lowered(text: str) -> str:

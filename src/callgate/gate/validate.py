@@ -10,7 +10,7 @@ from callgate.errors import did_you_mean
 from callgate.forks import cached_property
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.deps import Deps
-from callgate.gate.grounding import Value, chosen_values
+from callgate.gate.grounding import Value, as_written, chosen_values
 from callgate.gate.states import Cause
 from callgate.jsontext import dumps, storable
 from callgate.logtext import log
@@ -53,6 +53,8 @@ class ValidCall(_Call):
     """The arguments in the one form that rules, approvals and repeats see."""
     payload: Any
     """The arguments as the tool's handler takes them."""
+    sent: dict[str, Any] | None
+    """The arguments before Pydantic converted them."""
     fingerprint: str
     business_key: str | None
     plain_key: str | None
@@ -71,7 +73,7 @@ class ValidCall(_Call):
         """Return, for each argument, the strings and numbers that neither its schema nor the application fixed."""
         own = {name: value for name, value in self.values.items() if name not in self.tool.bind}
         bound: dict[str, list[Value]] = {name: [] for name in self.tool.bind if name not in self.tool.from_deps}
-        return chosen_values(own, self.tool.schema.source) | bound
+        return chosen_values(as_written(own, self.sent), self.tool.schema.source) | bound
 
     @cached_property
     def exclusive_key(self) -> str | None:
@@ -140,6 +142,7 @@ async def validate(
         deps=deps,
         values=read.values,
         payload=read.payload,
+        sent=read.sent,
         fingerprint=tool.fingerprint(read.values),
         business_key=business_key,
         plain_key=tool.plain_key(read.values, ctx.user.tenant or ""),

@@ -26,6 +26,11 @@ _SAMPLES = {"string": '""', "int": "1", "uint": "1u", "double": "1.0", "bool": "
 _SAMPLES |= {"list": "[]", "map": "{}", "timestamp": "timestamp(0)", "duration": 'duration("1s")'}
 _RESULTS = {"when": ("true or false", "BOOL", "DYN"), "sum": ("a number", "INT", "UINT", "DOUBLE", "DYN")}
 _KEYWORDS = ("facts", "now")
+_TIME_FORMS = {
+    "duration": 'hours, minutes and seconds, and no days: for 30 days write "720h"',
+    "timestamp": 'a date, a time and a zone, such as "2026-03-01T09:00:00Z"',
+    "now.getHours": 'a time zone such as "Asia/Seoul" or "+09:00"',
+}
 
 
 class Undecided(Exception):
@@ -95,6 +100,7 @@ class Expression:
                 raise ConfigError(f"{key} must give {needed}, but `{self.text:.200}` gives {given.lower()}.")
         self.tree = read_tree(self._program.serialize())
         self.variables = {node.value for node in self.tree.walk() if node.kind == "variable"}
+        _refuse_bad_times(key, self.tree)
         if not self.text.isascii():
             self._refuse_hidden_characters(key, self.tree)
 
@@ -157,10 +163,23 @@ class Expression:
         if message.startswith("No matching overloads"):  # It names only types.
             is_time = "timestamp" in message and "string" in message
             return message + ". A time among the facts is text: write timestamp(facts.NAME)" * is_time
+        if message.startswith("String to Timestamp"):
+            return f"timestamp() takes {_TIME_FORMS['timestamp']}, so give a datetime among the facts its zone"
         missing = re.fullmatch(r'Key not found in map : "(\w+)"', message)
         if missing and re.search(rf"\b{missing[1]}\b", self.text):
             return message
         return re.split(r"[^A-Za-z -]", message)[0].strip()
+
+
+def _refuse_bad_times(key: str, tree: Node) -> None:
+    """Refuse a duration, a timestamp or a time zone that the engine would find wrong only when a call comes."""
+    for node in tree.walk():
+        text = node.children[-1].value if node.children and node.children[-1].kind == "literal" else None
+        function = "now.getHours" if node.kind == "method" and node.value.startswith("get") else node.value
+        if node.kind in ("function", "method") and isinstance(text, str) and function in _TIME_FORMS:
+            program = _environment().compile(f"{function}(tool)")
+            if program.eval(data={"tool": storable(text), "now": datetime.now(UTC)}).type() == cel.Type.ERROR:
+                raise ConfigError(f"{key} has {node.value}({text!r:.80}). It takes {_TIME_FORMS[function]}.")
 
 
 def _keywords(key: str, function: Any) -> list[str]:

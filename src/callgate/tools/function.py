@@ -110,7 +110,7 @@ class FunctionTool(Tool, Generic[P, R]):
             payload = self._arguments_model.validate(values)
         except ValidationError as error:
             raise refusals.refuse(self._describe_faults(error, values)) from None
-        return Arguments(to_json_value(payload), payload)
+        return Arguments(to_json_value(payload), payload, values)
 
     def _describe_faults(self, error: ValidationError, values: Json) -> Iterator[str]:
         secrets = self.schema.secrets

@@ -69,6 +69,8 @@ class Arguments(NamedTuple):
     """The arguments as JSON, with defaults and bound values. Policy, approvals and repeat detection use these."""
     payload: Any
     """The arguments in the form that the handler takes."""
+    sent: Json | None = None
+    """The arguments before Pydantic converted them. None where it plays no part."""
 
 
 class StoredArguments(NamedTuple):
@@ -114,6 +116,8 @@ class Tool:
         try:
             mask = _checked_mask(options)
             of_facts = {name.removeprefix(_FACT): mask.pop(name) for name in list(mask) if name.startswith(_FACT)}
+            for path in (name for name in of_facts if "." in name):
+                raise ConfigError(f'mask goes by a fact\'s name, at any depth. Write "facts.{path.rpartition(".")[2]}"')
             self.trusted_fields = trust.read_paths(options.get("trusted_fields", ()))
             self.schema = Schema(parameters, mask)
             self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts)

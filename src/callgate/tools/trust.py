@@ -10,7 +10,8 @@ from callgate.errors import ConfigError
 FieldPath = tuple[str, ...]
 WHOLE = ""
 """Stands for a result that is trusted as a whole, so that the ledger needn't hold it twice."""
-_FIELD_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,39}")
+_FIELD_NAME = re.compile(r"_?(?:[A-Za-z][a-z]{0,15}+_?){1,4}[0-9]?")
+"""A few words, too plain to hold an account or an address."""
 _NUMBER = re.compile(r"[0-9]{0,20}")
 
 
