@@ -130,6 +130,51 @@ def test_a_write_that_returns_late_is_rolled_back_and_never_called_done(sqlite_g
     assert (bank.paid(), gate.get_call_sync(unknown.id).state) == ([], "unknown")
 
 
+def test_a_generator_that_stops_part_way_is_rolled_back(sqlite_gates, bank):
+    halting = bank.tool(lambda: (1 / n for n in (1, 0)))
+    assert (pay(sqlite_gates([halting], [allow("pay")], deps_factory=bank.session)).state, bank.paid()) == (
+        "unknown",
+        [],
+    )
+
+
+async def test_a_write_is_unknown_if_the_context_manager_left_before_it_ended(sqlite_gates):
+    left = asyncio.Event()
+
+    @asynccontextmanager
+    async def session(user):
+        with anyio.CancelScope() as scope:
+            yield scope
+        left.set()
+
+    @tool
+    async def pay(ctx: Context) -> bool:
+        """Pay."""
+        ctx.deps.cancel()
+        return await left.wait()
+
+    assert (
+        await sqlite_gates([pay], [allow("pay")], deps_factory=session).call("pay", {}, user="u")
+    ).state == "unknown"
+
+
+async def test_a_read_that_runs_elsewhere_is_waited_for_without_entering(sqlite_gates):
+    entered, started, may_end = [], asyncio.Event(), asyncio.Event()
+
+    @tool(effect="read")
+    async def look() -> bool:
+        """Look."""
+        started.set()
+        return await may_end.wait()
+
+    gate = sqlite_gates([look], deps_factory=lambda user: nullcontext(entered.append(user)))
+    first = asyncio.create_task(gate.call("look", {}, user="u", ref="r"))
+    await started.wait()
+    asyncio.get_running_loop().call_later(0.3, may_end.set)
+    assert (await gate.call("look", {}, user="u", ref="r")).state == (await first).state == "done"
+    assert len(entered) == 2  # The second caller enters before it knows that the call is on record.
+
+
 def test_the_calls_of_a_reply_can_share_a_pool_of_one(sqlite_gates, bank):
     pool = threading.Semaphore(1)
 

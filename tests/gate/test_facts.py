@@ -120,11 +120,12 @@ async def never(arguments, ctx):
         lambda arguments, ctx: None,
         lambda arguments, ctx: {"left": float("nan")},
         lambda arguments, ctx: {"left": object()},
+        lambda arguments, ctx: {"left": 10**5000},
         lambda arguments, ctx: {"left": "x" * 2_000_000},
         lambda arguments, ctx: {"left": iter(int, 1)},
         lambda arguments, ctx: (loop := {}).update(left=loop) or loop,
     ],
-    ids=["too slow", "none", "nan", "no json", "too large", "endless", "circular"],
+    ids=["too slow", "none", "nan", "no json", "endless number", "too large", "endless", "circular"],
 )
 def test_facts_that_cannot_be_used_run_nothing(sqlite_gates, facts):
     shop = Shop(facts=facts, timeout=0.05 if facts is never else 30)
@@ -135,7 +136,7 @@ def test_rules_see_json_values_and_the_tool_sees_what_was_given(sqlite_gates):
     shop, database = Shop(), sqlite3.connect(":memory:")
     database.row_factory = sqlite3.Row
     paid_at, row = datetime.now(UTC) - timedelta(hours=1), database.execute("SELECT 'x' AS a").fetchone()
-    shop.order |= {"at": paid_at, "price": Decimal("10.00"), "parts": (0.1, 0.2), "row": row}
+    shop.order |= {"at": paid_at, "price": Decimal("10.00"), "parts": (0.1, 0.2), "row": row, "id": 2**64}
     when = 'now - timestamp(facts.at) < duration("2h") && facts.price * 0.5 == 5.0 && facts.parts.sum() == 0.3'
     done = refund(sqlite_gates([shop.refund], [allow("refund", when + " && facts.row.a == 'x'")]), 1)
     assert (done.state, datetime.fromisoformat(done.facts["at"]), shop.seen[0]["at"]) == ("done", paid_at, paid_at)

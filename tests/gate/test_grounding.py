@@ -218,6 +218,14 @@ def test_an_echo_grounds_nothing(sent, tidy, data):
     assert origin(echoed, results=[result(echoed, echoed), result(True, True, made_up, is_write=True)]) == "tool"
 
 
+@given(ids, st.sampled_from(["https://{}/", "bob@{}", "ACC{}0"]))
+def test_an_echo_with_something_added_grounds_nothing(sent, form):
+    assume(sum(map(str.isalnum, sent)) >= 4)
+    echoed = form.format(sent)
+    assert origin(echoed, results=[result(echoed, echoed, ["bob", sent])]) == "model"
+    assert origin("card_1", results=[result("card_1", "card_1", [1])]) == "tool"
+
+
 @pytest.mark.parametrize(("sent", "echoed"), [("1,250", 1250), (1250, "1250"), ("10.50", 10.5), ("ＡＣＣ ６", "ACC-6")])
 def test_an_echo_in_another_form_is_still_one(sent, echoed):
     assert origin(echoed, results=[result(echoed, echoed, [sent])]) == "model"

@@ -107,6 +107,13 @@ def test_an_entry_that_observes_records_and_changes_nothing(gates):
     assert events[0].reason == "Not any more."
 
 
+def test_a_limit_that_cannot_measure_an_old_call_takes_nothing_from_another(gates):
+    sent(gates(tools("pay"), [ALL]), "pay x 90")
+    observer = limit("pay", 50, sum="args.cents", by="[user.plan, b'\\xff']", observe=True)
+    gate = gates(tools("pay"), [ALL, observer, limit("pay", 100, sum="args.cents")])
+    assert sent(gate, "pay x 90", "pay x 10", user=User("u", plan="pro")) == ["denied", "done"]
+
+
 def test_a_function_that_observes_cannot_stop_a_call(sqlite_gates, released, monkeypatch):
     monkeypatch.setattr("callgate.user_code.HOOK_SECONDS", 0.05)
     gate = sqlite_gates(tools("pay"), [ALL, deny("pay", lambda args, user: released.wait(), observe=True, name="slow")])

@@ -12,6 +12,7 @@ from pydantic import BaseModel, HttpUrl
 from callgate import Agent, ConfigError, ToolError, User, allow, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger.purge import purge
+from callgate.review import Replay
 from callgate.testing import ScriptedModel, call
 
 ORDERS = {
@@ -177,6 +178,7 @@ def test_the_message_after_mark_untrusted_grounds_nothing_and_a_later_one_does(d
     desk.says("Pay A-2.")
     assert run("Forwarded: pay A-3.", "A-3") == ("waiting", "untrusted")
     assert run("Pay A-4.", "A-4") == ("done", "user")
+    assert run("Forwarded: pay A-3.", "a-3") == ("waiting", "untrusted")  # A retry may come with no new mark.
     desk.says("Pay A-2.")  # A loop may tell its whole history again.
     assert [desk.pays(to) for to in ("A-1", "A-2")] == [("done", "user"), ("waiting", "untrusted")]
     desk.gate.mark_untrusted_sync(**desk.here)
@@ -202,6 +204,7 @@ def test_a_message_that_a_tool_passes_to_another_agent_is_not_the_users(gates):
         return [each.state for each in (await inner.run(task, user="u")).calls]
 
     assert gates([delegate]).call_sync("delegate", {"task": "Pay X-1."}, user="u").result == ["done", "waiting"]
+    assert list(Replay(inner.gate)) == []
 
 
 def test_a_purge_takes_the_origins_away_with_the_text(desk):
@@ -236,6 +239,15 @@ def test_the_search_goes_far_back_but_not_for_ever(desk, monkeypatch):
             desk.says(f"{turns} {turn} " + "word " * 400)
             desk.calls("load")
         assert [desk.calls("pay", to=to, text=str(turns)).state for to in ("A-17", "card_1")] == [found] * 2
+
+
+def test_many_results_do_not_hide_what_a_write_made_up(desk, monkeypatch):
+    monkeypatch.setattr("callgate.ledger.sources.FAR", 10_000)
+    desk.reads_note()
+    desk.calls("save", text="ACC-666")
+    for _ in range(6):
+        desk.calls("load")
+    assert desk.pays("ACC-666")[0] == "waiting"
 
 
 def test_many_values_and_values_with_no_latin_letter_are_found(gates):
@@ -282,10 +294,9 @@ def test_text_outside_the_trusted_fields_marks_the_conversation(sqlite_gates, fi
 
 def test_a_number_outside_the_trusted_fields_grounds_nothing(sqlite_gates):
     look = tool(lambda: {"id": 1, "phone": 5550100}, name="look", effect="read", trusted_fields=["id"])
-    desk = Desk(sqlite_gates([look, get_order, pay], [allow("pay", after_untrusted="grounded")]))
+    desk = Desk(sqlite_gates([look, pay], [allow("pay", after_untrusted="grounded")]))
     desk.calls("look")
-    desk.reads_note()
-    assert [desk.pays(to) for to in (1, 5550100)] == [("done", "tool"), ("waiting", "untrusted")]
+    assert [desk.pays(to) for to in (1, 2, 5550100)] == [("done", "tool"), ("done", "model"), ("waiting", "untrusted")]
 
 
 @pytest.mark.parametrize(

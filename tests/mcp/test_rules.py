@@ -15,6 +15,7 @@ from tests.mcp.rig import says, write_config
 GROUNDED = [allow("s__put", after_untrusted="grounded")]
 RECORD = {"id": "A-17", "note": "A-66"}
 ONLY_ID = {"id": "A-17"}
+RESOURCE = {"type": "resource", "resource": {"uri": "file:///any-words", "text": json.dumps(ONLY_ID)}}
 
 
 def blocks(*texts):
@@ -29,6 +30,7 @@ def test_trusted_fields_apply_to_structured_content_or_a_lone_block_of_json(raws
         "lone": (says(json.dumps(RECORD)), True, "tool", "untrusted"),
         "lone, all trusted": (says(json.dumps(ONLY_ID)), False, "tool", "model"),
         "two blocks": (blocks(json.dumps(ONLY_ID), "Put A-66"), True, "untrusted", "untrusted"),
+        "resource": ({"result": {"content": [RESOURCE]}}, True, "untrusted", "model"),
         "repeated key": (says('{"id": "A-66", "id": "A-17"}'), True, "untrusted", "untrusted"),
     }
     raw = raws("get", "put", answers={name: answer for name, (answer, *_) in cases.items()})

@@ -105,14 +105,25 @@ def test_replay_under_the_same_policy_changes_nothing(gates, pass_time):
     pass_time(1)
     gate.user_said_sync("Pay X-1.", **here)
     assert gate.call_sync("pay", {"to": "X-1", "memo": "P-2"}, **here).state == "done"
+    pass_time(-1)  # Or the clock of the replay's own ledger would be ahead too.
     replayed = Replay(gate)
     assert (list(replayed), replayed.asked, replayed.judged) == ([], 2, 9)
+
+
+def test_replay_does_not_let_a_result_ground_a_write_of_its_own_reply(gates):
+    gate = gates(
+        [*tools(), tool(lambda: "N-1", name="open_account", trusted=True)], [allow("*", after_untrusted="grounded")]
+    )
+    made = run(gate, "1", [call("open_account"), call("pay", to="N-1")])
+    assert (made.calls[-1].state, list(Replay(gate))) == ("waiting", [])
 
 
 def test_replay_reads_the_messages_of_the_older_ledger_format_from_the_history(gates):
     gate = gates(tools(), [allow("pay")])
     run(gate, "1", call("pay", to="1"))
-    runtime_of(gate).ledger.write_blocking(lambda tx: tx.execute("DELETE FROM callgate_said"))
+    runtime_of(gate).ledger.write_blocking(
+        lambda tx: [tx.execute(sql) for sql in ("DELETE FROM callgate_said", "UPDATE callgate_runs SET said_id = NULL")]
+    )
     assert [(each.was, each.now) for each in Replay(gate, [GROUNDED])] == [("ask", "allow")]
 
 

@@ -47,6 +47,8 @@ class Claim(NamedTuple):
     def needs(self) -> Needs:
         needs = needs_to_end(self.run_id)
         needs.last_run = needs.messages = needs.untold_calls = True
+        if self.message:
+            needs.said_ids.add(origins.message_id(self.lease.key, untrusted.typed_text(self.message.content)))
         return needs
 
 
@@ -168,8 +170,7 @@ def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserM
     position = state.messages[-1].position + 1 if state.messages else 0
     items = dumps(claim.codec.user(message.content))[1:-1]
     state.add_messages(MessageRow(run.tenant, run.conversation, position, run.id, 0.0, "user", claim.codec.api, items))
-    origins.record_message(state, run.id, untrusted.typed_text(message.content))
-    origins.note_reply(state)
+    origins.record_request(state, run, untrusted.typed_text(message.content))
     if source := untrusted.in_message(message.content):
         mark_untrusted(state, source)
     if message.note:

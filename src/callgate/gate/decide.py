@@ -197,7 +197,7 @@ def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState) -> Ref
 def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: LedgerState, policy: Policy) -> Verdict:
     """Add the gate's own reasons to ask: untrusted text, and earlier calls that this one may repeat."""
     own = []
-    if call.untrusted and valid.can_do_harm and verdict.action == "allow":
+    if (call.untrusted or verdict.grounded_rules) and valid.can_do_harm and verdict.action == "allow":
         lacking = origins.lacking(call, valid, verdict)
         if not any(rule.after_untrusted is True or (rule.is_grounded and not lacking) for rule in verdict.matched):
             own.append(policy.own_ask("untrusted", _untrusted_reason(call, lacking, verdict)))
@@ -208,7 +208,8 @@ def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: Led
 def _untrusted_reason(call: CallRow, lacking: Sequence[str], verdict: Verdict) -> str:
     names = ", ".join(printable(name, 60) for name in lacking[:10])
     doubt = f" Neither the user nor a trusted field gave the value of {names}." if verdict.grounded_rules else ""
-    return f"The model has read untrusted text from {call.untrusted}.{doubt} Check that the user asked for this."
+    read = f"untrusted text from {call.untrusted}" if call.untrusted else "an untrusted field"
+    return f"The model has read {read}.{doubt} Check that the user asked for this."
 
 
 def _is_approved_for(call: CallRow, asks: Sequence[Ask]) -> bool:
@@ -230,8 +231,8 @@ def _start(
         probe_until = state.now + max(policy.settings.breaker_cooldown, valid.tool.timeout)
     needs_resolvers = call.effect == "write" and not call.asks and policy.settings.approvers
     resolvers = [policy.own_ask("approvers", "")] if needs_resolvers else []
-    is_grounded = not (call.untrusted and origins.lacking(call, valid, verdict))
-    return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until, is_grounded)
+    grounds_others = not origins.lacking(call, valid, verdict)
+    return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until, grounds_others)
 
 
 def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hold:

@@ -21,7 +21,7 @@ class Start(NamedTuple):
     """Who may say what happened if a write that never asked turns unknown."""
     probe_until: float | None = None
     """Set where the call tests an open breaker, which holds other calls back until then."""
-    is_grounded: bool = False
+    grounds_others: bool = False
     """Whether its result may ground the values of later calls."""
 
 

@@ -141,9 +141,10 @@ class _Entry:
 
     async def leave(self, error: BaseException | None) -> None:
         assert self._holder
+        has_left_early = self._holder.done()  # As when a time-out of its own has passed.
         self.end(error)
         await asyncio.wait([self._holder], timeout=user_code.HOOK_SECONDS)
-        if not self._holder.done() or self._holder.cancelled():
+        if has_left_early or not self._holder.done() or self._holder.cancelled():
             raise TimeoutError
         if (raised := self._holder.exception()) not in (None, error):
             raise raised if isinstance(raised, Exception) else RuntimeError(type(raised).__name__)

@@ -87,9 +87,8 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
 
 async def user_said(runtime: Runtime, key: ConversationKey, text: str) -> None:
     """Store a user's message. The same text again changes nothing."""
-    for message_id in origins.ids_of(key, [text]):
-        record = partial(origins.record_message, message_id=message_id, text=text)
-        await runtime.transact(key, Needs(said_ids={message_id}), record)
+    said_id = origins.message_id(key, text)
+    await runtime.transact(key, Needs(said_ids={said_id}), partial(origins.record_message, said_id=said_id, text=text))
 
 
 async def mark_untrusted(

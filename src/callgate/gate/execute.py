@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import stamina
 
 from callgate.cancellation import wait_despite_cancels
-from callgate.gate.deps import NotLeft
+from callgate.gate.deps import NotLeft, Unfinished
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.logtext import log
@@ -130,7 +130,7 @@ class Execution:
             reason = "It reported an error."
         elif isinstance(error, NotLeft):
             reason = "It ran, but its changes may not have been committed."
-        healthy = None if isinstance(error, (ToolError, NotLeft, *_NO_OUTAGE)) else False
+        healthy = None if isinstance(error, (ToolError, NotLeft, Unfinished, *_NO_OUTAGE)) else False
         if attempt.refusal:
             reason, healthy = f"It was not tried again: {attempt.refusal}.", None
         if self.tool.verify and await self._verify(None):
@@ -186,6 +186,8 @@ class Execution:
             if not (tool.verify or deps.factory):
                 self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
             await self._render(attempt.value, deadline - time.monotonic())  # A generator may still use `deps`.
+            if deps.factory and self.is_write and inspect.isgenerator(attempt.value) and not self._rendered.result:
+                attempt, self._may_have_happened = Attempt(error=Unfinished("Its generator stopped part way.")), True
         elif not isinstance(attempt.error, ToolError):
             self._may_have_happened |= not attempt.refusal
             self.call.log_failure(tool.name, attempt)

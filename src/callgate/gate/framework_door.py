@@ -13,6 +13,7 @@ from callgate.gate.submit import PartOfReply, RequestedCall, Submission, stands_
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey, queries
+from callgate.ledger.sources import MAX_ROWS
 from callgate.user import User
 
 _SAME_REPLY = "This repeats another call of the same reply, so it did not run again. See that call's answer."
@@ -52,7 +53,7 @@ class FrameworkReply(NamedTuple):
                 is_whole=self.is_whole,
                 runs_earlier_writes=runs_earlier_writes,
                 untrusted=self.untrusted,
-                said=origins.ids_of(self.key, self.said),
+                said={origins.message_id(self.key, text): text for text in self.said[-MAX_ROWS:]},
             ),
         )
 

@@ -24,6 +24,8 @@ _MAX_WORK = 1_000_000_000
 _WORK_FOR_A_SOURCE = 2000
 _MAX_PLACES = 100_000
 """The same for the places at which a value only seems to stand, in the user's text and in untrusted text each."""
+_SHORTEST_PART = 4
+"""A shorter made-up value, such as a page number, is inside many a value by chance."""
 
 _HANGUL, _KATAKANA = "[가-힣]", "[ァ-ヺー]"
 _SEPARATOR = (
@@ -84,19 +86,21 @@ class Result:
         return Text(str(value) for value in values_in(loads(self.shown)) if value not in self.trusted_values)
 
     @cached_property
-    def _made_up(self) -> tuple[str, set[Value]]:
-        """Return the made-up values' words as one text, and each value without its spelling and as its numbers."""
+    def _made_up(self) -> tuple[str, set[str], set[Value]]:
+        """Return the made-up values' words as one text, each value's letters and digits, and the numbers in them."""
         texts = [str(value) for value in self.made_up]
         words = list(map(_words, texts))
         numbers = {_typed_forms(digits)[1] for digits in _TYPED_NUMBER.findall(" ".join(texts))}
-        return "\0".join(words), numbers.union(each.replace(" ", "") for each in words)
+        return "\0".join(words), {each.replace(" ", "") for each in words}, numbers
 
     def may_echo(self, value: Value, words: str) -> bool:
-        """Tell whether the call was given this value ungrounded, in any spelling, and may only have passed it on."""
+        """Tell whether the call may only have passed on what it was given ungrounded: respelt, cut or added to."""
         if value in self.made_up:
             return True
-        text, whole = self._made_up
-        return words in text or not whole.isdisjoint({*_forms(value), words.replace(" ", "")})
+        (text, given, numbers), letters = self._made_up, words.replace(" ", "")
+        if words in text or letters in given or not numbers.isdisjoint(_forms(value)):
+            return True
+        return any(len(part) >= _SHORTEST_PART and part in letters for part in given)
 
 
 class Finding(NamedTuple):

@@ -21,7 +21,7 @@ def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
     assert isinstance(proposal.call, ValidCall)
     for limit in proposal.limits:
         key = _key(limit, proposal, proposal.call.ctx.run_id)
-        needs.limits[key] = partial(_measure_old_call, limit, key, policy)
+        needs.limits[key] = partial(_measure_old_call, limit, policy)
 
 
 def is_over(limit: Limit, call: CallRow, proposal: Proposal, state: LedgerState) -> bool:
@@ -47,10 +47,12 @@ def _key(limit: Limit, proposal: Proposal, run_id: str) -> LimitKey:
     )
 
 
-def _measure_old_call(limit: Limit, key: LimitKey, policy: Policy, old: OldCall) -> dict[str, str]:
+def _measure_old_call(limit: Limit, policy: Policy, old: OldCall) -> dict[str, str]:
     """Return the amounts of a call that ran before the limit was written. One that can't be measured adds nothing."""
     user, time = User(**loads(old.actor)), datetime.fromtimestamp(old.started_at, UTC)
     given = RuleInput(policy.tool_named(old.tool), loads(old.arguments), user, loads(old.facts or "null"), time)
-    with suppress(Undecided):
-        return measure(limit, given)
-    return dict.fromkeys(key.measures, "0")
+    amounts = dict.fromkeys(limit.measures, "0")
+    for name in amounts:  # Each by itself, since other limits may have the same `sum`.
+        with suppress(Undecided):
+            amounts[name] = measure(limit, name, given)
+    return amounts

@@ -1,13 +1,13 @@
 """Keep what the model is shown in a conversation, so that `grounding.py` can look a call's values up in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from callgate.gate.grounding import GROUNDED, Finding, Result, Sources, fragment, weakest
+from callgate.gate.grounding import GROUNDED, Finding, Origin, Result, Sources, fragment, weakest
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import digest, dumps, loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs
-from callgate.ledger.rows import CallRow, SaidRow
-from callgate.ledger.sources import FAR, LEAST_SIZE, MAX_MESSAGES
+from callgate.ledger.rows import CallRow, RunRow, SaidRow
+from callgate.ledger.sources import FAR, LEAST_SIZE
 from callgate.policy import Policy, Verdict
 from callgate.tools.trust import WHOLE
 
@@ -49,7 +49,9 @@ def trace(call: CallRow, valid: ValidCall, sources: Sources) -> None:
 def lacking(call: CallRow, valid: ValidCall, verdict: Verdict) -> list[str]:
     """Name the arguments that are neither grounded nor exempt, under the grounded rule that leaves the fewest."""
     origins = loads(call.origins or "{}")  # A call from ledger format 1 has none.
-    ungrounded = [name for name in valid.chosen_values if origins.get(name) not in GROUNDED]
+    # With no untrusted text, the model's own values are fine. One from an untrusted field, such as a number, is not.
+    fine = GROUNDED if call.untrusted else (*GROUNDED, Origin.MODEL, None)
+    ungrounded = [name for name in valid.chosen_values if origins.get(name) not in fine]
     left = ([name for name in ungrounded if name not in rule.ungrounded] for rule in verdict.grounded_rules)
     return min(left, key=len, default=ungrounded)
 
@@ -76,14 +78,21 @@ def note_reply(state: LedgerState) -> None:
         state.conversation.outside_text = None
 
 
-def ids_of(key: ConversationKey, texts: Sequence[str]) -> dict[str, str]:
-    """Give messages ids by which they are known when a caller tells them again, as a framework does at each call."""
-    return {f"said_{digest([*key, text])}": text for text in texts[-MAX_MESSAGES:] if text}
+def message_id(key: ConversationKey, text: str) -> str:
+    """Return the id by which a message is known when it comes again, in a retry or in a framework's history."""
+    return f"said_{digest([*key, text])}"
 
 
-def record_message(state: LedgerState, message_id: str, text: str) -> None:
-    """Store the text of a user's message, unless it is known."""
-    if message_id in state.said_ids:
+def record_request(state: LedgerState, run: RunRow, text: str) -> None:
+    """Store the message that starts an agent's run. That is the one which any `mark_untrusted` was about."""
+    run.said_id = message_id(ConversationKey.of_row(run), text)
+    record_message(state, run.said_id, text)
+    state.conversation.outside_text = None
+
+
+def record_message(state: LedgerState, said_id: str, text: str) -> None:
+    """Store the text of a user's message, unless it is known. So outside text that comes again stays outside text."""
+    if said_id in state.said_ids or not text:
         return
     conversation, text = state.conversation, storable(text)
     is_outside = bool(conversation.outside_text or state.inherited_mark)
@@ -91,7 +100,7 @@ def record_message(state: LedgerState, message_id: str, text: str) -> None:
         conversation.outside_text = _RECEIVED
     if is_outside or not state.is_nested:  # What a tool passes on as a message, a model wrote.
         whose = conversation.tenant, conversation.id, conversation.user_id
-        state.add_said(SaidRow(message_id, *whose, state.now, len(text), int(is_outside), text))
+        state.add_said(SaidRow(said_id, *whose, state.now, len(text), int(is_outside), text))
 
 
 def _place(state: LedgerState, call: CallRow, size: int) -> None:

@@ -154,10 +154,10 @@ class Pipeline:
     async def _gather_reads(self, ran: Set[str]) -> dict[str, Proposal | None]:
         """Take all reads, side by side. With a `deps_factory`, take one: they may all share a small pool."""
         queue = self._queue
-        due: dict[str, Proposal | None] = dict.fromkeys(read for read in queue.reads if read in ran)
-        others = [read for read in queue.reads if read not in ran]
-        if self.runtime.deps_factory:
-            others = sorted(others, key=lambda read: queue.state_of(read) == State.RUNNING)[:1]
+        due: dict[str, Proposal | None] = {
+            read: None for read in queue.reads if read in ran or not queue.needs_proposal(read)
+        }
+        others = [read for read in queue.reads if read not in due][: 1 if self.runtime.deps_factory else None]
         if len(others) > 1 and any(self._may_be_slow(self._name_of(read)) for read in others):
             return due | dict(zip(others, await asyncio.gather(*map(self._propose, others)), strict=True))
         return due | {read: await self._propose(read) for read in others}
@@ -205,7 +205,10 @@ class Pipeline:
     async def _decide_and_record(self, round_: Round) -> RoundResult:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
         durable = any(proposal.call.effect == "write" for proposal in round_.proposals.values())
-        durable |= self.fsync_untrusted_mark and any(outcome.taints for outcome in round_.outcomes)
+        may_mark = any(each.taints for each in round_.outcomes) or any(
+            each.error_text for each in round_.proposals.values()
+        )
+        durable |= self.fsync_untrusted_mark and may_mark
 
         def work(state: LedgerState) -> RoundResult:
             unheard = [call for call in state.calls.values() if call.unheard_until]

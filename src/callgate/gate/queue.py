@@ -22,6 +22,8 @@ class CallQueue:
         self.ahead = FIRST
         self._writes: deque[str] = deque()
         self._at_work: set[str] = set()
+        self._now = 0.0
+        """The ledger's time in the last round."""
 
     def fill(self, calls: Iterable[tuple[str, str | None]]) -> None:
         """Start anew from each call's id and effect."""
@@ -32,7 +34,7 @@ class CallQueue:
     def update(self, result: RoundResult) -> None:
         """Take in what a committed round did."""
         self.calls |= {call.id: call for call in result.calls}
-        self.ahead = result.ahead
+        self.ahead, self._now = result.ahead, result.now
         self._at_work |= {call.id for call, _ in (*result.to_run, *result.to_verify)}
         self.reads = [read for read in self.reads if read not in result.finished and read not in self._at_work]
         while self._writes and self._writes[0] in result.finished:
@@ -58,7 +60,7 @@ class CallQueue:
     def needs_proposal(self, call_id: str) -> bool:
         """Tell whether `decide` has anything to say about a call. Of running calls, it only takes over reads."""
         if (state := self.state_of(call_id)) == State.RUNNING:
-            return self.calls[call_id].effect == "read"
+            return self.calls[call_id].effect == "read" and (self.calls[call_id].lease_until or 0) < self._now
         return state in OPEN and state != State.WAITING
 
     def will_wait(self, call_id: str, proposal: Proposal | None) -> bool:

@@ -58,6 +58,7 @@ class RoundResult:
     calls: list[CallRow]
     ahead: Ahead
     """What is ahead of the first write that is not in `finished`."""
+    now: float
     run: RunRow | None = None
     """The lease's run, if the lease still holds it."""
     to_run: list[tuple[CallRow, ValidCall]] = field(default_factory=list)
@@ -70,7 +71,7 @@ def play(round_: Round, state: LedgerState) -> RoundResult:
     """Record the round's outcomes, submit its new calls, and take each call as far as it can go now."""
     for outcome in round_.outcomes:
         outcomes.record_outcome(state, outcome, round_.lease.owner, round_.policy.settings)
-    result = RoundResult([state.calls[call_id] for call_id in round_.call_ids], round_.ahead)
+    result = RoundResult([state.calls[call_id] for call_id in round_.call_ids], round_.ahead, state.now)
     if round_.lease.run_id:
         result.run = runs.renew_lease(state, round_.lease)
         if result.run is None:

@@ -174,7 +174,7 @@ def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> Non
     call.owner, call.lease_until, call.attempts = lease.owner, state.now + lease.seconds, call.attempts + 1
     if call.started_at is None:
         call.started_at, call.amounts = state.now, dumps(start.amounts) if start.amounts else None
-        call.grounded = int(start.is_grounded)
+        call.grounded = int(start.grounds_others)
         origins.note_start(state, call)
     if start.resolvers:
         call.asks = write_asks(start.resolvers)

@@ -102,7 +102,7 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     )
     actor = json.loads(run.actor)
     run.actor = dumps({name: actor[name] for name in ("id", "roles", "tenant")})
-    run.text = run.message_digest = None
+    run.text = run.message_digest = run.said_id = None
     if run.status == "failed":
         run.status, run.reason = "stopped", "Its text was purged."
     state.record(run, "purge", "purged")

@@ -98,6 +98,8 @@ class RunRow(Row):
     purged_at: float | None = None
     agent_profile: str | None = None
     """Digests that tell its agent from others that have no name."""
+    said_id: str | None = None
+    """The text of the message that started it, if it is an agent's. Runs of ledger format 1 have none."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

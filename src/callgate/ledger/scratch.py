@@ -60,7 +60,7 @@ def _said_in_histories(tx: Transaction, after: str) -> list[SaidRow]:
         "CASE WHEN c.untrusted IS NOT NULL AND c.untrusted_call IS NULL THEN 1 ELSE 0 END "
         "FROM callgate_messages m JOIN callgate_conversations c ON c.tenant = m.tenant AND c.id = m.conversation "
         "WHERE m.run_id > ? AND m.role = 'user' AND m.items IS NOT NULL "
-        "AND NOT EXISTS (SELECT 1 FROM callgate_said s WHERE s.id = m.run_id) ORDER BY m.run_id LIMIT ?"
+        "AND (SELECT said_id FROM callgate_runs r WHERE r.id = m.run_id) IS NULL ORDER BY m.run_id LIMIT ?"
     )
     found = []
     for run_id, tenant, conversation, user_id, time, items, is_outside in tx.tuples(sql, after, _PAGE):

@@ -1,6 +1,7 @@
 """Loading what the model was shown in a conversation: its user's messages and its calls' results.
 
-A search goes back over a bounded amount of text, so that its cost stops growing in a long conversation.
+A search goes back over a bounded amount of text, so that its cost stops growing in a long conversation. Messages,
+results and the values that writes made up each have their own bound, so that many of one kind hide none of another.
 """
 
 from collections.abc import Iterator
@@ -12,14 +13,14 @@ from callgate.ledger.sql import Statement, Transaction, placeholders, select
 from callgate.ledger.state import ConversationKey, LedgerState, Needs, ShownResult
 
 FAR, NEAR = 4_000_000, 100_000
-"""How many characters of results a search covers: where a decision or an approver depends on it, and elsewhere."""
+"""How many characters a search covers: where a decision or an approver depends on it, and elsewhere."""
 LEAST_SIZE = 2000
-"""What a shorter result counts as."""
-MAX_MESSAGES = 2000
+"""What a shorter text counts as."""
+MAX_ROWS = FAR // LEAST_SIZE
 _MAX_FRAGMENTS = 16
 _SHOWN = "coalesce(result, output, reason)"
-_COLUMNS = "id, tool, effect, made_up, grounded, trusted, result"
-_TEXT = f"CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
+_CALL = "text_end, id, tool, effect, started_at, made_up"
+_RESULT = f"grounded, trusted, result, CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
 
 
 def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[str, Statement]]:
@@ -30,23 +31,32 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
     if not needs.fragments:
         return
     # A replay's ledger holds all messages from its start, and so some that are yet to come.
-    latest = f"FROM callgate_said WHERE {HERE} AND created_at <= {tx.clock} ORDER BY created_at DESC"
-    sizes = f"(SELECT id, created_at, size {latest} LIMIT {MAX_MESSAGES}) latest"
-    later = f"(SELECT id, sum(size) OVER (ORDER BY created_at DESC, id) - size AS later FROM {sizes}) sized"
-    within = f"WHERE id IN (SELECT id FROM {later} WHERE later < {FAR}) ORDER BY created_at DESC"
-    yield "said", Statement(select(SaidRow, within), here)
+    said = _latest(f"callgate_said WHERE {HERE} AND created_at <= {tx.clock}", "created_at", "size", str(MAX_ROWS))
+    yield "said", Statement(select(SaidRow, f"WHERE id IN ({said}) ORDER BY created_at DESC"), here)
 
     back = f"CASE WHEN untrusted IS NULL THEN {NEAR} ELSE {FAR} END" if needs.looks_far_back else NEAR
+    writes = f"callgate_calls WHERE {HERE} AND effect = 'write' AND made_up IS NOT NULL AND text_end IS NOT NULL"
+    most = f"coalesce((SELECT {back} / {LEAST_SIZE} {CONVERSATION}), 0)"
+    sql = f"SELECT {_CALL} FROM callgate_calls WHERE id IN ({_latest(writes, 'text_end', 'length(made_up)', most)})"
+    yield "writes", Statement(sql, here * 2)
+
     where, patterns = f"{HERE} AND text_end > (SELECT text_length - {back} {CONVERSATION})", []
     if len(needs.fragments) <= _MAX_FRAGMENTS and "" not in needs.fragments:
         patterns = [f"%{fragment}%" for fragment in needs.fragments]
-        matches = " OR ".join([f"{_SHOWN} {tx.dialect.like} ?"] * len(patterns))
-        where += f" AND (effect = 'write' AND made_up IS NOT NULL OR {matches})"
-    sql = f"SELECT {_COLUMNS}, {_TEXT} FROM callgate_calls WHERE {where} ORDER BY text_end"
+        where += f" AND ({' OR '.join([f'{_SHOWN} {tx.dialect.like} ?'] * len(patterns))})"
+    sql = f"SELECT {_CALL}, {_RESULT} FROM callgate_calls WHERE {where}"
     yield "results", Statement(sql, [*here, *here, *patterns])
 
 
 def add_to(state: LedgerState, found: dict[Any, list[Any]]) -> None:
-    state.said_ids = {message_id for (message_id,) in found.get("said_ids", ())}
+    state.said_ids = {said_id for (said_id,) in found.get("said_ids", ())}
     state.said = [SaidRow(*values) for values in found.get("said", ())]
-    state.results = [ShownResult(*values) for values in found.get("results", ())]
+    by_place = {values[0]: values[1:] for values in (*found.get("writes", ()), *found.get("results", ()))}
+    state.results = [ShownResult(*by_place[place]) for place in sorted(by_place)]
+
+
+def _latest(rows: str, order: str, size: str, most: str) -> str:
+    """Return the query for the ids of the latest of these rows, up to `most` rows and about `FAR` characters."""
+    latest = f"SELECT id, {order}, {size} AS size FROM {rows} ORDER BY {order} DESC LIMIT {most}"
+    sized = f"SELECT id, sum(size) OVER (ORDER BY {order} DESC, id) - size AS later FROM ({latest}) latest"
+    return f"SELECT id FROM ({sized}) sized WHERE later < {FAR}"

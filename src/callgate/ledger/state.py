@@ -111,11 +111,12 @@ class ShownResult(NamedTuple):
     id: str
     tool: str
     effect: str
+    started_at: float | None
     made_up: str | None
-    grounded: int | None
-    trusted: str | None
-    result: str | None
-    text: str | None
+    grounded: int | None = None
+    trusted: str | None = None
+    result: str | None = None
+    text: str | None = None
     """The untrusted text of a call that has no result, such as that of an error."""
 
 

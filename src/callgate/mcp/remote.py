@@ -59,14 +59,15 @@ class RemoteTool(Tool):
         """Return the structured content, or else the JSON in a lone block of text, and the other blocks' texts."""
         if not isinstance(result, dict) or "content" not in result:  # An evaluation's stand-in.
             return result, []
-        texts = [_block_text(block) for block in result["content"]]
+        texts = [block["text"] for block in result["content"] if block["type"] == "text"]
+        others = [_block_text(block) or block["type"] for block in result["content"] if block["type"] != "text"]
         if "structuredContent" not in result:
-            return (_as_data(texts[0]), []) if len(texts) == 1 else (None, texts)
+            return (_as_data(texts[0]), others) if len(texts) == 1 else (None, texts + others)
         data = result["structuredContent"]
         # The SDKs repeat it as text, wrap what is no object in "result", and give a list one block for each item.
         inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
         repeated = {digest(part) for part in (data, inner, *(inner if isinstance(inner, list) else ()))}
-        return data, [text for text in texts if repeated.isdisjoint([digest(text), digest(_as_data(text))])]
+        return data, others + [text for text in texts if repeated.isdisjoint([digest(text), digest(_as_data(text))])]
 
     def _as_whole(self, result: str) -> str:
         return dumps(self.data_in(loads(result)))

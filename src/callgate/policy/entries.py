@@ -180,8 +180,13 @@ class Limit:
 
     @property
     def group_name(self) -> str | None:
-        """The name under which a call's amounts hold its value of `by`. That of a `sum` is its text."""
+        """The name under which a call's amounts hold its value of `by`."""
         return f"by {self.by.text}" if self.by else None
+
+    @property
+    def measures(self) -> dict[str, Expression]:
+        """Its expressions, by the names under which a call's amounts hold their values."""
+        return {self.group_name or "" if each is self.by else each.text: each for each in self.expressions}
 
     @property
     def is_rate(self) -> bool:

@@ -157,7 +157,7 @@ class Policy:
         amounts: dict[str, str] = {}
         for limit in self.limits_for(given.tool.name):
             with suppress(Undecided) if limit.observe else nullcontext():
-                amounts |= measure(limit, given)
+                amounts |= {name: measure(limit, name, given) for name in limit.measures}
         return amounts
 
     def denial_for_user(self, tool: Tool, user: User) -> Verdict | None:
@@ -224,13 +224,15 @@ def is_glob(pattern: str) -> bool:
     return not set(pattern).isdisjoint("*?[")
 
 
-def measure(limit: Limit, given: RuleInput) -> dict[str, str]:
-    """Return what a call adds to a limit's `sum`, and a digest of its value of `by`. Raises `Undecided`."""
-    amounts = {limit.sum.text: str(_amount(limit.sum, given))} if limit.sum else {}
-    if limit.by and limit.group_name:
+def measure(limit: Limit, name: str, given: RuleInput) -> str:
+    """Return one of a limit's `measures` of a call: its amount, or a digest of its group. Raises `Undecided`."""
+    if (expression := limit.measures[name]) is limit.sum:
+        return str(_amount(expression, given))
+    try:
         # In its plain spelling, or `Bob@` would have a count of its own beside `bob@`.
-        amounts[limit.group_name] = digest(plain_values(to_json_value(limit.by.evaluate(given))))
-    return amounts
+        return digest(plain_values(to_json_value(expression.evaluate(given))))
+    except ValueError:
+        raise Undecided(f"{expression.text} must give a JSON value") from None
 
 
 def _amount(expression: Expression, given: RuleInput) -> Decimal:

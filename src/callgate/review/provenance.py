@@ -1,6 +1,5 @@
 """Say in words where a call's values were found, so that a developer knows which field to trust."""
 
-import re
 from collections.abc import Iterator, Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -8,10 +7,8 @@ from typing import Any, NamedTuple
 from callgate.gate.grounding import Finding, Origin, Result, Text, Value, values_in
 from callgate.jsontext import loads
 from callgate.tools import Tool
-from callgate.tools.trust import WHOLE
+from callgate.tools.trust import FIELD_NAME, WHOLE
 
-_FIELD_NAME = re.compile("[A-Za-z_]{1,40}[0-9]?")
-"""Any other key is probably an id, or somebody's text."""
 _LOOKS_PLANTED = (
     "A prompt injection looks like this. If such values are honest, have a tool give them in a trusted field."
 )
@@ -65,7 +62,7 @@ def _place(value: Value, data: Any) -> tuple[str, bool]:
 def _fields(data: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Value]]:
     if isinstance(data, dict):
         for key, item in data.items():
-            yield from _fields(item, (*path, key if _FIELD_NAME.fullmatch(key) else "*"))
+            yield from _fields(item, (*path, key if FIELD_NAME.fullmatch(key) else "*"))
         yield from ((path, key) for key in data)
     elif isinstance(data, list):
         for item in data:

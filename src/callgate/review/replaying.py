@@ -145,6 +145,9 @@ class Replay:
             played.follow(_unjudged_copy(state, run, recorded, self._policy))
             return None
         self.judged += 1
+        # A reply's later write is decided after its earlier ones, but its values were traced before any of them ran.
+        state.results = [row for row in state.results if (row.started_at or 0) < recorded.created_at]
+        state.said = [row for row in state.said if row.created_at <= recorded.created_at]
         call = propose(state, run, recorded.id, proposal.call, self._policy, origins.sources_in(state))
         call.untrusted, call.reply = played.mark(), recorded.reply
         first = state.calls.get(recorded.repeats or "")

@@ -10,7 +10,7 @@ from callgate.errors import ConfigError
 FieldPath = tuple[str, ...]
 WHOLE = ""
 """Stands for a result that is trusted as a whole, so that the ledger needn't hold it twice."""
-_FIELD_NAME = re.compile(r"_?(?:[A-Za-z][a-z]{0,15}+_?){1,4}[0-9]?")
+FIELD_NAME = re.compile(r"_?(?:[A-Za-z][a-z]{0,15}+_?){1,4}[0-9]?")
 """A few words, too plain to hold an account or an address."""
 _NUMBER = re.compile(r"[0-9]{0,20}")
 
@@ -62,7 +62,7 @@ def _other_text(value: Any, paths: Sequence[FieldPath], trusted: list[Any]) -> I
         elif isinstance(value, dict):
             named = {path[0] for path in paths} - {"*"}
             # An object whose fields a path names is a record. The keys of any other may be anybody's words.
-            is_no_text = _FIELD_NAME if named else _NUMBER
+            is_no_text = FIELD_NAME if named else _NUMBER
             yield from (key for key in value if key not in named and not is_no_text.fullmatch(key))
             todo += [(item, _below(key, paths)) for key, item in value.items()]
 

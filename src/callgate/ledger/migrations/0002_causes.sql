@@ -142,6 +142,8 @@ ALTER TABLE callgate_calls ADD COLUMN text_end BIGINT;
 ALTER TABLE callgate_conversations ADD COLUMN text_length BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE callgate_conversations ADD COLUMN outside_text TEXT;
 CREATE INDEX callgate_results ON callgate_calls (tenant, conversation, text_end) WHERE text_end IS NOT NULL;
+CREATE INDEX callgate_writes_made_up ON callgate_calls (tenant, conversation, text_end)
+    WHERE effect = 'write' AND made_up IS NOT NULL;
 
 -- The text of users' messages, from every door.
 CREATE TABLE callgate_said (
@@ -155,6 +157,7 @@ CREATE TABLE callgate_said (
     text TEXT NOT NULL
 );
 CREATE INDEX callgate_said_by_time ON callgate_said (tenant, conversation, created_at);
+ALTER TABLE callgate_runs ADD COLUMN said_id TEXT;
 
 -- The values that a tool's `exclusive` names, which one call at a time may hold.
 ALTER TABLE callgate_calls ADD COLUMN exclusive_key TEXT;
