@@ -40,7 +40,7 @@ def test_trusted_fields_apply_to_structured_content_or_a_lone_block_of_json(raws
         gate.call_sync("s__get", {"do": name}, user="u", conversation=name)
         puts = [gate.call_sync("s__put", {"who": who}, user="u", conversation=name) for who in ("A-17", "A-66")]
         assert (bool(puts[0].untrusted), [each.origins["who"] for each in puts]) == (marks, origins), name
-        assert [each.state == "waiting" for each in puts] == [origin == "untrusted" for origin in origins], name
+        assert [each.state == "waiting" for each in puts] == [marks and origin != "tool" for origin in origins], name
 
 
 def test_a_trusted_servers_other_tools_ground_with_their_whole_result(raws, connected, sqlite_gates):

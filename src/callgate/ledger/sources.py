@@ -40,12 +40,13 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
     sql = f"SELECT {_CALL} FROM callgate_calls WHERE id IN ({_latest(writes, 'text_end', 'length(made_up)', most)})"
     yield "writes", Statement(sql, here * 2)
 
-    where, patterns = f"{HERE} AND text_end > (SELECT text_length - {back} {CONVERSATION})", []
+    where, fragments = f"{HERE} AND text_end > (SELECT text_length - {back} {CONVERSATION})", []
     if len(needs.fragments) <= _MAX_FRAGMENTS and "" not in needs.fragments:
-        patterns = [f"%{fragment}%" for fragment in needs.fragments]
-        where += f" AND ({' OR '.join([f'{_SHOWN} {tx.dialect.like} ?'] * len(patterns))})"
+        # Given the whole pattern as a value, SQLite would compile the query anew each time.
+        fragments, holds_one = list(needs.fragments), f"{_SHOWN} {tx.dialect.like} '%' || ? || '%'"
+        where += f" AND ({' OR '.join([holds_one] * len(fragments))})"
     sql = f"SELECT {_CALL}, {_RESULT} FROM callgate_calls WHERE {where}"
-    yield "results", Statement(sql, [*here, *here, *patterns])
+    yield "results", Statement(sql, [*here, *here, *fragments])
 
 
 def add_to(state: LedgerState, found: dict[Any, list[Any]]) -> None:
