@@ -258,11 +258,10 @@ def _fitting(branches: Iterable[Json], value: Json) -> list[Json]:
 
 
 def _fixes(schema: Json, value: Any) -> bool:
-    fixed = (*schema.get("enum", ()), schema.get("const"), schema.get("default"))
-    # A schema has a decimal's default as text. In Python, True equals 1.
-    return any(
-        value in (_forms(each) if isinstance(each, str) else [each]) for each in fixed if not isinstance(each, bool)
-    )
+    default = schema.get("default")
+    defaults = _forms(default) if isinstance(default, str) else [default]  # A decimal's default is text.
+    fixed = [*schema.get("enum", ()), schema.get("const"), *defaults]
+    return value in ([each for each in fixed if not isinstance(each, bool)] if value in (0, 1) else fixed)  # True == 1.
 
 
 def _forms(value: Value) -> tuple[Value, ...]:

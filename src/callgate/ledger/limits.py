@@ -94,12 +94,12 @@ def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statemen
     here = key.tenant, key.conversation
     # An approved call that runs in a new call's place counts in its own run.
     approved = f"SELECT run_id FROM callgate_calls WHERE {HERE} AND {OPEN} AND state = 'approved'"
-    # For a run or a conversation, `|| ''` keeps the planner off the index that spans all of a tool's calls.
+    # `|| ''` keeps the planner off an index that spans all of a tool's calls, or all of a tenant's.
     scopes: dict[str, tuple[str, list[Any]]] = {
         "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || ''", [limit.run_id, *here]),
         "conversation": (f"{HERE} AND tool || ''", [*here]),
         "user": ("tenant = ? AND user_id = ? AND tool", [key.tenant, key.user_id]),
-        "tenant": ("tenant = ? AND tool", [key.tenant]),
+        "tenant": ("tenant || '' = ? AND tool", [key.tenant]),
         "all": ("tool", []),
     }
     scope, values = scopes[limit.per]

@@ -11,7 +11,12 @@ from callgate.ledger.state import LimitKey
 
 _NUMBERED = {
     "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
-    "callgate_calls": {"id": "id || n", "run_id": "'r' || n", "provider_id": "provider_id || n"},
+    "callgate_calls": {
+        "id": "id || n",
+        "run_id": "'r' || n",
+        "provider_id": "provider_id || n",
+        "text_end": "-n * 2000",
+    },
     "callgate_events": {"id": "NULL", "run_id": "'r' || n", "call_id": "call_id || n"},
 }
 
@@ -39,6 +44,7 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
     run, one, any_digest = {read.run_id}, {(read.run_id, "x")}, {"x", "y"}
     flags = dict.fromkeys(["last_run", "untrusted_source", "last_message", "untold_calls"], True)
     digests = ["runs_ended_by", "open_fingerprints", "queued_fingerprints", "business_keys", "provider_ids", "breakers"]
+    digests += ["exclusive_keys", "said_ids", "fragments"]
     everything = Needs(
         runs=run,
         calls={read.id},
@@ -47,7 +53,11 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         run_fingerprints=one,
         calls_in_states={"waiting"},
         unknown_of_tools={"read_mail"},
-        limits={LimitKey(("read_mail",), per, None, 0.001, None): None for per in ("user", "tenant", "all")},
+        limits={
+            LimitKey(tools, per, None, 0.001, None, globs=globs): None
+            for per in ("user", "tenant", "all")
+            for tools, globs in [(("read_mail",), ()), (("read_mail", "pay"), ()), ((), ("read_*",))]
+        },
         **flags,
         **dict.fromkeys(digests, any_digest),
     )
