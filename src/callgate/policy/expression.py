@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from cel_expr_python import cel
-from cel_expr_python.ext import ext_bindings, ext_math, ext_strings
+from cel_expr_python.ext import ext_strings
 
 from callgate.characters import CURLY_QUOTES, describe_lookalike, hidden_characters
 from callgate.errors import ConfigError, did_you_mean
@@ -26,6 +26,7 @@ _SAMPLES = {"string": '""', "int": "1", "uint": "1u", "double": "1.0", "bool": "
 _SAMPLES |= {"list": "[]", "map": "{}", "timestamp": "timestamp(0)", "duration": 'duration("1s")'}
 _RESULTS = {"when": ("true or false", "BOOL", "DYN"), "sum": ("a number", "INT", "UINT", "DOUBLE", "DYN")}
 _KEYWORDS = ("facts", "now")
+_EXTENSION = re.compile(r"\b(math|cel)\s*\.")
 _TIME_FORMS = {
     "duration": 'hours, minutes and seconds, and no days: for 30 days write "720h"',
     "timestamp": 'a date, a time and a zone, such as "2026-03-01T09:00:00Z"',
@@ -91,7 +92,7 @@ class Expression:
         if len(self.text) > MAX_CHARACTERS:
             raise ConfigError(f"{key} is too long: the limit is {MAX_CHARACTERS:,} characters.")
         try:
-            self._program = _environment().compile(self.text)
+            self._program = _environment(bool(_EXTENSION.search(self.text))).compile(self.text)
         except RuntimeError as error:
             raise ConfigError(f"{key} is not a valid expression: {_explain(error, self.text)}") from None
         if key in _RESULTS:
@@ -216,13 +217,17 @@ def result_type(function: str, operands: tuple[str, ...], is_method: bool) -> st
 
 
 @cache
-def _environment() -> cel.Env:
+def _environment(is_extended: bool = False) -> cel.Env:
     text, record = cel.Type.STRING, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
     variables = {"args": record, "user": record, "tool": text, "tool.name": text, "tool.effect": text}
     variables |= {"facts": record, "now": cel.Type.TIMESTAMP}
     total = cel.Overload("list_sum", cel.Type.DYN, [cel.Type.List(cel.Type.DYN)], is_member=True, impl=_sum)
     functions = [cel.FunctionDecl("sum", [total])]
-    extensions = [ext_strings.ExtStrings(), ext_math.ExtMath(), ext_bindings.ExtBindings()]
+    extensions: list[object] = [ext_strings.ExtStrings()]
+    if is_extended:  # These two take 6 MB, which a policy that uses neither needn't pay.
+        from cel_expr_python.ext import ext_bindings, ext_math
+
+        extensions += [ext_math.ExtMath(), ext_bindings.ExtBindings()]
     return cel.NewEnv(variables=variables, extensions=extensions, functions=functions)
 
 
