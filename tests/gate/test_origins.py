@@ -282,6 +282,7 @@ def test_many_values_and_values_with_no_latin_letter_are_found(gates):
         (["cards.*.id"], {"cards": {"pay_now": {"id": "card_1"}}}, True),
         (["cards"], {"cards": {"any words": ["at all"]}}, False),
         ([""], "any words", False),
+        (["*.id"], [{"id": "A"}] * 9000 + [{"note": "x"}], True),
     ],
 )
 def test_text_outside_the_trusted_fields_marks_the_conversation(sqlite_gates, fields, result, marks):

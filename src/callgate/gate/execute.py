@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import stamina
 
+from callgate.blocking import in_thread
 from callgate.cancellation import wait_despite_cancels
 from callgate.gate.deps import NotLeft, Unfinished
 from callgate.gate.states import Cause, State
@@ -26,6 +27,7 @@ from callgate.user_code import Attempt, Invocation, seconds_until, thread_key
 
 _ATTEMPTS = 3
 _LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last moment keeps its result.
+_QUICK_TO_SPLIT = 50_000  # The fields of a longer result are told apart on a thread.
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 _WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
@@ -109,8 +111,11 @@ class Execution:
         if not has_effect:
             reason = "It returned, but a check found no effect."
             return Outcome(self.call, State.NO_EFFECT, Cause.VERIFY, reason, healthy=True)
-        taints, trusted = self.tool.trust_in(self._rendered.result)
-        return Outcome(self.call, State.DONE, Cause.TOOL, None, self._rendered, None, taints, True, trusted)
+        result, trust_in = self._rendered.result, self.tool.trust_in
+        is_slow = self.tool.trusted_fields and len(result or "") > _QUICK_TO_SPLIT
+        taints, trusted = await in_thread(trust_in, result) if is_slow else trust_in(result)
+        done = Outcome(self.call, State.DONE, Cause.TOOL, rendered=self._rendered, healthy=True)
+        return done._replace(taints=taints, trusted=trusted)
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error

@@ -94,10 +94,8 @@ async def judge(
 async def _with_facts(call: ValidCall, policy: Policy, now: datetime | None, deadline: float) -> Proposal:
     tool, seconds = call.tool, min(user_code.seconds_until(deadline), call.tool.timeout)
     assert tool.facts
-    given, is_async = (
-        (copy.deepcopy(call.values), call.deps.given_to(call.ctx)),
-        inspect.iscoroutinefunction(tool.facts),
-    )
+    given = copy.deepcopy(call.values), call.deps.given_to(call.ctx)
+    is_async = inspect.iscoroutinefunction(tool.facts)
     attempt = await call.deps.invoke(tool.facts, given, seconds, is_async=is_async, per=tool)
     if attempt.returned:
         try:

@@ -204,11 +204,9 @@ class Pipeline:
 
     async def _decide_and_record(self, round_: Round) -> RoundResult:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
-        durable = any(proposal.call.effect == "write" for proposal in round_.proposals.values())
-        may_mark = any(each.taints for each in round_.outcomes) or any(
-            each.error_text for each in round_.proposals.values()
-        )
-        durable |= self.fsync_untrusted_mark and may_mark
+        proposals = round_.proposals.values()
+        may_mark = any(outcome.taints for outcome in round_.outcomes) or any(each.error_text for each in proposals)
+        durable = any(each.call.effect == "write" for each in proposals) or (self.fsync_untrusted_mark and may_mark)
 
         def work(state: LedgerState) -> RoundResult:
             unheard = [call for call in state.calls.values() if call.unheard_until]

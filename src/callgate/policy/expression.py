@@ -223,7 +223,7 @@ def _environment(is_extended: bool = False) -> cel.Env:
     variables |= {"facts": record, "now": cel.Type.TIMESTAMP}
     total = cel.Overload("list_sum", cel.Type.DYN, [cel.Type.List(cel.Type.DYN)], is_member=True, impl=_sum)
     functions = [cel.FunctionDecl("sum", [total])]
-    extensions: list[object] = [ext_strings.ExtStrings()]
+    extensions: list[Any] = [ext_strings.ExtStrings()]
     if is_extended:  # These two take 6 MB, which a policy that uses neither needn't pay.
         from cel_expr_python.ext import ext_bindings, ext_math
 
