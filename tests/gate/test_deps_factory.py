@@ -130,12 +130,20 @@ def test_a_write_that_returns_late_is_rolled_back_and_never_called_done(sqlite_g
     assert (bank.paid(), gate.get_call_sync(unknown.id).state) == ([], "unknown")
 
 
-def test_a_generator_that_stops_part_way_is_rolled_back(sqlite_gates, bank):
-    halting = bank.tool(lambda: (1 / n for n in (1, 0)))
-    assert (pay(sqlite_gates([halting], [allow("pay")], deps_factory=bank.session)).state, bank.paid()) == (
-        "unknown",
-        [],
-    )
+@pytest.mark.parametrize(
+    "halting",
+    [
+        lambda: (1 / n for n in (1, 0)),
+        lambda: {"rows": map(int, "1x")},
+        lambda: ("x" * 1_000_000 for _ in range(10)),
+    ],
+    ids=["generator", "nested", "cut off"],
+)
+@pytest.mark.parametrize(("effect", "state"), [("write", "unknown"), ("read", "done")])
+def test_a_generator_that_stops_part_way_is_rolled_back(sqlite_gates, bank, halting, effect, state):
+    made = pay(sqlite_gates([bank.tool(halting, effect=effect)], [allow("pay")], deps_factory=bank.session))
+    assert (made.state, bank.paid()) == (state, [])
+    assert effect == "read" or "could not be read to its end" in made.reason
 
 
 async def test_a_write_is_unknown_if_the_context_manager_left_before_it_ended(sqlite_gates):

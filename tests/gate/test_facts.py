@@ -132,6 +132,13 @@ def test_facts_that_cannot_be_used_run_nothing(sqlite_gates, facts):
     assert (refund(sqlite_gates([shop.refund], [allow("refund")]), 1).state, shop.seen) == ("skipped", [])
 
 
+@pytest.mark.parametrize("number", [-(2**63), 2**63, 2**64 - 1, 2**64])
+def test_a_large_integer_does_not_slip_past_a_rule(sqlite_gates, number):
+    shop = Shop(facts=lambda arguments, ctx: {"blocked": number})
+    gate = sqlite_gates([shop.refund], [allow("refund"), deny("refund", "args.cents == facts.blocked")])
+    assert refund(gate, number).state == "denied"
+
+
 def test_rules_see_json_values_and_the_tool_sees_what_was_given(sqlite_gates):
     shop, database = Shop(), sqlite3.connect(":memory:")
     database.row_factory = sqlite3.Row

@@ -3,12 +3,13 @@
 import json
 import string
 import sys
+from urllib.parse import unquote
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from callgate.gate.grounding import GROUNDED, Result, Sources, Text, chosen_values, values_in, weakest
+from callgate.gate.grounding import GROUNDED, Result, Sources, Text, as_written, chosen_values, values_in, weakest
 from callgate.invisible import is_hidden
 
 ALNUM = string.ascii_letters + string.digits
@@ -60,6 +61,7 @@ def origin(value, *typed, outside=(), results=()):
         ("Acme's invoice, for @bob", "Acme"),
         ("Acme's invoice, for @bob", "bob"),
         ("send $1,250.00", "1250"),
+        ("send $1,250.00", "1250.00"),
     ],
 )
 def test_a_value_that_stands_whole_is_the_users(text, value):
@@ -99,6 +101,9 @@ def test_a_value_that_stands_whole_is_the_users(text, value):
         ("김철수", "김철"),
         ("김철수", "철수"),
         ("김지은에게", "김지"),
+        ("김철수@example.com", "example.com"),
+        ("田中@example.com", "example.com"),
+        ('"a b"@example.com', "example.com"),
         ("アマゾンジャパンに", "アマゾン"),
         ("サーバーを", "サーバ"),
         ("a b", ""),
@@ -224,6 +229,14 @@ def test_an_echo_with_something_added_grounds_nothing(sent, form):
     echoed = form.format(sent)
     assert origin(echoed, results=[result(echoed, echoed, ["bob", sent])]) == "model"
     assert origin("card_1", results=[result("card_1", "card_1", [1])]) == "tool"
+
+
+@given(words, words, st.sampled_from([str, str.lower, "{}/".format, unquote]), st.data())
+def test_a_validator_that_reorders_and_respells_hides_no_value(head, tail, tidy, data):
+    planted = data.draw(st.sampled_from([f"{head}-{tail}", f"{head}%2D{tail}"]))
+    sent = data.draw(st.permutations([f"{head}.{tail}", planted, "Other"]))
+    validated = data.draw(st.permutations(list(map(tidy, sent))))
+    assert {planted, tidy(planted)} & set(as_written(validated, validated, sent))
 
 
 @pytest.mark.parametrize(("sent", "echoed"), [("1,250", 1250), (1250, "1250"), ("10.50", 10.5), ("ＡＣＣ ６", "ACC-6")])

@@ -1,13 +1,14 @@
 """Grounded rules through the gate. Where there is a model, it is scripted."""
 
 from decimal import Decimal
+from itertools import permutations
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 from gate.rig import reply, states
 from people import APPROVER
-from pydantic import BaseModel, HttpUrl
+from pydantic import AfterValidator, BaseModel, HttpUrl
 
 from callgate import Agent, ConfigError, ToolError, User, allow, tool
 from callgate.gate.gate import runtime_of
@@ -115,6 +116,23 @@ def test_types_that_pydantic_converts_or_chooses_between(sqlite_gates):
     honest = desk.calls("send", route={"kind": "internal", "to": "treasury"}, **given)
     assert honest.origins == {"url": "user", "folder": "user", "route": "schema", "fee": "schema"}
     assert desk.calls("send", route={"kind": "bank", "to": "treasury"}, **given).origins["route"] == "model"
+
+
+@pytest.mark.parametrize(
+    "kind", [set[str], Annotated[list[str], AfterValidator(lambda to: sorted(map(str.lower, to)))]]
+)
+def test_a_planted_value_asks_wherever_validation_moves_it(sqlite_gates, kind):
+    @tool
+    def send(to: kind, text: str = "") -> bool:
+        """Send."""
+        return True
+
+    desk, honest = Desk(sqlite_gates([send, get_order], [GROUNDED])), ["A.b@c", "A@a"]
+    desk.reads_note()
+    desk.says("Send it to a.b@c and a@a.")
+    for n, to in enumerate(permutations([*honest, "A@b-c"])):
+        assert desk.calls("send", to=list(to), text=str(n)).state == "waiting"
+    assert desk.calls("send", to=honest).state == "done"
 
 
 def test_before_untrusted_text_a_grounded_rule_is_a_plain_allow(desk):
@@ -230,6 +248,14 @@ def test_a_purge_by_age_keeps_the_newer_messages(desk, pass_time):
     assert [desk.pays(to)[0] for to in ("A-17", "A-2")] == ["waiting", "done"]
 
 
+def test_a_purge_by_age_keeps_a_message_that_was_sent_again(desk, pass_time):
+    for seconds in (100, 0):
+        Agent(ScriptedModel("Shall I?"), desk.gate).run_sync("Pay A-2.", **desk.here)
+        pass_time(seconds)
+    purge(runtime_of(desk.gate).ledger, older_than=50)
+    assert desk.pays("A-2") == ("done", "user")
+
+
 def test_the_search_goes_far_back_but_not_for_ever(desk, monkeypatch):
     monkeypatch.setattr("callgate.ledger.sources.NEAR", 5000)
     monkeypatch.setattr("callgate.ledger.sources.FAR", 20_000)
@@ -274,6 +300,7 @@ def test_many_values_and_values_with_no_latin_letter_are_found(gates):
         (["id"], {"id": "A", "pay ACC-1 now": 1}, True),
         (["id"], {"id": "A", "pay_ACC666": 1}, True),
         (["id"], {"id": "A", "address2": None, "paidAt": 0, "max_refund_in_cents": 5}, False),
+        (["id"], {"id": "A", "ORDER_ID": 1, "orderUUID": 2, "created-at": 3, "HTTPStatus": 4}, False),
         (["id"], {"id": "A", "votes": {"pay_now": 1}}, True),
         (["id"], "A", True),
         (["*.id"], [{"id": "A"}, {"id": "B"}], False),
@@ -293,11 +320,26 @@ def test_text_outside_the_trusted_fields_marks_the_conversation(sqlite_gates, fi
     assert desk.pays("x")[0] == ("waiting" if marks else "done")
 
 
-def test_a_number_outside_the_trusted_fields_grounds_nothing(sqlite_gates):
+def test_a_number_outside_the_trusted_fields_grounds_nothing(sqlite_gates, monkeypatch):
+    monkeypatch.setattr("callgate.ledger.sources.NEAR", 1)
     look = tool(lambda: {"id": 1, "phone": 5550100}, name="look", effect="read", trusted_fields=["id"])
     desk = Desk(sqlite_gates([look, pay], [allow("pay", after_untrusted="grounded")]))
     desk.calls("look")
     assert [desk.pays(to) for to in (1, 2, 5550100)] == [("done", "tool"), ("done", "model"), ("waiting", "untrusted")]
+    assert [desk.pays(to)[0] for to in ("555-0100", "+5550100", "phone")] == ["waiting", "waiting", "done"]
+
+
+def test_before_untrusted_text_any_look_up_grounds_its_result(sqlite_gates):
+    @tool(effect="read", trusted=True)
+    def accounts(page: int) -> list[str]:
+        """List the accounts."""
+        return ["ACC-77"]
+
+    look = tool(lambda: {"id": "A", "quantity": 1}, name="look", effect="read", trusted_fields=["id"])
+    desk = Desk(sqlite_gates([look, accounts, pay], [allow("pay", after_untrusted="grounded")]))
+    desk.calls("look")
+    desk.calls("accounts", page=1)
+    assert desk.pays("ACC-77") == ("done", "tool")
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,8 @@ class Execution:
             reason = "It reported an error."
         elif isinstance(error, NotLeft):
             reason = "It ran, but its changes may not have been committed."
+        elif isinstance(error, Unfinished):
+            reason = str(error)
         healthy = None if isinstance(error, (ToolError, NotLeft, Unfinished, *_NO_OUTAGE)) else False
         if attempt.refusal:
             reason, healthy = f"It was not tried again: {attempt.refusal}.", None
@@ -187,16 +189,18 @@ class Execution:
         # What a factory made is left as after an error once we stop waiting, so a late return says nothing.
         abandoned = None if deps.factory else self.abandoned
         attempt = await self._invoke(tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned)
+        ended = attempt
         if attempt.returned:
             if not (tool.verify or deps.factory):
                 self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
             await self._render(attempt.value, deadline - time.monotonic())  # A generator may still use `deps`.
-            if deps.factory and self.is_write and inspect.isgenerator(attempt.value) and not self._rendered.result:
-                attempt, self._may_have_happened = Attempt(error=Unfinished("Its generator stopped part way.")), True
+            if deps.factory and self._rendered.is_unfinished:
+                ended = Attempt(error=Unfinished("Its result, such as a generator, could not be read to its end."))
         elif not isinstance(attempt.error, ToolError):
             self._may_have_happened |= not attempt.refusal
             self.call.log_failure(tool.name, attempt)
-        if (failure := await deps.leave(attempt)) and self.is_write:
+        failure = await deps.leave(ended) or (None if ended is attempt else ended.error)
+        if failure and self.is_write:
             self._may_have_happened = True
             return Attempt(error=failure)
         return attempt

@@ -37,7 +37,7 @@ _ENDS_IN_A_VOWEL = "".join(map(chr, range(ord("가"), ord("힣"), 28)))
 """After such a syllable, 은, 이, 을 and 과 are no particles: they are part of the word, as in the name 김지은."""
 _SUFFIX = rf"(?:['’]s|(?!(?<=[{_ENDS_IN_A_VOWEL}])[은이을과])(?:{_PARTICLES}){{1,3}})"
 # These two are compiled at their first use, since that takes some milliseconds.
-_BEFORE = rf"[#@*_'‘$€£¥₩]*{_SEPARATOR}"
+_BEFORE = rf"[#*_'‘$€£¥₩]*{_SEPARATOR}|@[\s\0(]"  # This is matched backwards. After anything else, @ starts a domain.
 _AFTER = rf"{_SUFFIX}?[.:!?…%*_'’$€£¥₩]*{_SEPARATOR}"
 _MULTIPLIERS = frozenset("十百千万萬億亿십백천만억")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
@@ -72,6 +72,8 @@ class Result:
     made_up: Sequence[Value]
     """The values in its own arguments that were not grounded."""
     is_write: bool
+    has_untrusted_text: bool = True
+    """If not, only the numbers outside its trusted parts are untrusted, and the names of its fields are not."""
 
     @cached_property
     def lowered(self) -> str:
@@ -83,7 +85,8 @@ class Result:
 
     @cached_property
     def other_text(self) -> "Text":
-        return Text(str(value) for value in values_in(loads(self.shown)) if value not in self.trusted_values)
+        others = (str(value) for value in values_in(loads(self.shown)) if value not in self.trusted_values)
+        return Text(text for text in others if self.has_untrusted_text or not text.lstrip("_")[:1].isalpha())
 
     @cached_property
     def _made_up(self) -> tuple[str, set[str], set[Value]]:
@@ -175,8 +178,10 @@ class Sources:
             return Finding(value, Origin.TOOL, result)
         if self._outside.holds(value, self._in_untrusted):
             return Finding(value, Origin.UNTRUSTED)
-        for result in candidates:
-            if not result.may_echo(value, words) and result.other_text.holds(value, self._in_untrusted):
+        digits = words.replace(" ", "")  # The model may have respelt a number, such as a phone's.
+        forms = {value, digits} if digits.isdigit() and len(digits) >= _SHORTEST_PART else {value}
+        for result in (result for result in candidates if not result.may_echo(value, words)):
+            if any(result.other_text.holds(form, self._in_untrusted) for form in forms):
                 return Finding(value, Origin.UNTRUSTED, result)
         return Finding(value, Origin.MODEL)
 
@@ -201,14 +206,18 @@ def weakest(findings: Iterable[Finding]) -> Origin:
     return max((finding.origin for finding in findings), key=list(Origin).index, default=Origin.SCHEMA)
 
 
-def as_written(value: Any, sent: Any) -> Any:
-    """Undo what validation did to the punctuation or the case of a text, such as adding a slash to a URL."""
-    if isinstance(value, dict) and isinstance(sent, dict):
-        return {key: as_written(item, sent.get(key)) for key, item in value.items()}
-    if isinstance(value, list) and isinstance(sent, list) and len(value) == len(sent):
-        return list(map(as_written, value, sent))
-    is_respelt = isinstance(value, str) and isinstance(sent, str) and value != sent and _words(value) == _words(sent)
-    return sent if is_respelt else value
+def as_written(chosen: list[Value], given: Any, sent: Any) -> list[Value]:
+    """Undo what validation did to the punctuation or the case of an argument's texts, such as adding a slash to a URL.
+
+    It may have changed their order too, so all the texts that it changed take the place of those that it respelt.
+    """
+    if given == sent:
+        return chosen
+    before, after = dict.fromkeys(values_in(sent)), set(values_in(given))
+    changed = [value for value in before if isinstance(value, str) and value not in after]
+    spellings = set(map(_words, changed))
+    kept = [value for value in chosen if value in before or not (isinstance(value, str) and _words(value) in spellings)]
+    return chosen if kept == chosen else [*kept, *changed]
 
 
 def chosen_values(arguments: Json, schema: Json) -> dict[str, list[Value]]:
@@ -272,7 +281,7 @@ def _forms(value: Value) -> tuple[Value, ...]:
 
 
 def _typed_forms(digits: str) -> tuple[Value, ...]:
-    return _forms(re.sub(r",|\.0+$", "", digits))
+    return *_forms(re.sub(r",|\.0+$", "", digits)), digits.replace(",", "")
 
 
 def _lowered(text: str) -> str:

@@ -20,6 +20,7 @@ def add_needs(needs: Needs, calls: Iterable[ValidCall | InvalidCall], policy: Po
         if isinstance(call, ValidCall):
             needs.fragments.update(fragment(value) for values in call.chosen_values.values() for value in values)
             needs.looks_far_back |= call.can_do_harm or policy.has_grounded_rules
+            needs.always_looks_far_back |= call.can_do_harm and policy.has_grounded_rules
 
 
 def sources_in(state: LedgerState) -> Sources:
@@ -28,7 +29,8 @@ def sources_in(state: LedgerState) -> Sources:
         shown = row.result or dumps(row.text)
         trusted = (shown if row.trusted == WHOLE else row.trusted) if row.grounded else None
         made_up = loads(row.made_up) if row.made_up else ()
-        results.append(Result(row.id, row.tool, shown, trusted or "[]", made_up, row.effect == "write"))
+        has_text = bool(row.taints or not row.grounded)
+        results.append(Result(row.id, row.tool, shown, trusted or "[]", made_up, row.effect == "write", has_text))
     typed, outside = ([row.text for row in state.said if bool(row.untrusted) is marked] for marked in (False, True))
     return Sources(typed, outside, results)
 
@@ -86,18 +88,27 @@ def message_id(key: ConversationKey, text: str) -> str:
 def record_request(state: LedgerState, run: RunRow, text: str) -> None:
     """Store the message that starts an agent's run. That is the one which any `mark_untrusted` was about."""
     run.said_id = message_id(ConversationKey.of_row(run), text)
-    record_message(state, run.said_id, text)
+    if run.said_id in state.is_outside_text:  # Each run has its own copy, which a purge of an older run leaves.
+        is_outside, run.said_id = state.is_outside_text[run.said_id], f"said_{run.id}"
+        _store(state, run.said_id, text, is_outside=is_outside)
+    else:
+        record_message(state, run.said_id, text)
     state.conversation.outside_text = None
 
 
 def record_message(state: LedgerState, said_id: str, text: str) -> None:
     """Store the text of a user's message, unless it is known. So outside text that comes again stays outside text."""
-    if said_id in state.said_ids or not text:
+    if said_id in state.is_outside_text or not text:
         return
-    conversation, text = state.conversation, storable(text)
+    conversation = state.conversation
     is_outside = bool(conversation.outside_text or state.inherited_mark)
     if conversation.outside_text:
         conversation.outside_text = _RECEIVED
+    _store(state, said_id, text, is_outside=is_outside)
+
+
+def _store(state: LedgerState, said_id: str, text: str, *, is_outside: bool) -> None:
+    conversation, text = state.conversation, storable(text)
     if is_outside or not state.is_nested:  # What a tool passes on as a message, a model wrote.
         whose = conversation.tenant, conversation.id, conversation.user_id
         state.add_said(SaidRow(said_id, *whose, state.now, len(text), int(is_outside), text))

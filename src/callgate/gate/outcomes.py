@@ -36,7 +36,7 @@ def record_outcome(state: LedgerState, outcome: Outcome, owner: str, settings: S
 
 def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, reason: str | None) -> None:
     if outcome.rendered:
-        call.result, output = outcome.rendered
+        call.result, output = outcome.rendered.result, outcome.rendered.output
         call.output = None if output == call.result else output
     call.taints, call.seconds = int(outcome.taints), outcome.seconds or call.seconds
     move(state, call, outcome.state, cause, reason)

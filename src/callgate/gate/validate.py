@@ -73,7 +73,8 @@ class ValidCall(_Call):
         """Return, for each argument, the strings and numbers that neither its schema nor the application fixed."""
         own = {name: value for name, value in self.values.items() if name not in self.tool.bind}
         bound: dict[str, list[Value]] = {name: [] for name in self.tool.bind if name not in self.tool.from_deps}
-        return chosen_values(as_written(own, self.sent), self.tool.schema.source) | bound
+        chosen, sent = chosen_values(own, self.tool.schema.source), self.sent or {}
+        return {name: as_written(values, own[name], sent.get(name)) for name, values in chosen.items()} | bound
 
     @cached_property
     def exclusive_key(self) -> str | None:

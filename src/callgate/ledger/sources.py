@@ -20,21 +20,23 @@ MAX_ROWS = FAR // LEAST_SIZE
 _MAX_FRAGMENTS = 16
 _SHOWN = "coalesce(result, output, reason)"
 _CALL = "text_end, id, tool, effect, started_at, made_up"
-_RESULT = f"grounded, trusted, result, CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
+_RESULT = f"grounded, taints, trusted, result, CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
 
 
 def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[str, Statement]]:
     """Yield each query, under the name by which `add_to` takes its rows."""
     here = key.tenant, key.conversation
     if ids := list(needs.said_ids):
-        yield "said_ids", Statement(f"SELECT id FROM callgate_said WHERE id IN ({placeholders(len(ids))})", ids)
+        sql = f"SELECT id, untrusted FROM callgate_said WHERE id IN ({placeholders(len(ids))})"
+        yield "said_ids", Statement(sql, ids)
     if not needs.fragments:
         return
     # A replay's ledger holds all messages from its start, and so some that are yet to come.
     said = _latest(f"callgate_said WHERE {HERE} AND created_at <= {tx.clock}", "created_at", "size", str(MAX_ROWS))
     yield "said", Statement(select(SaidRow, f"WHERE id IN ({said}) ORDER BY created_at DESC"), here)
 
-    back = f"CASE WHEN untrusted IS NULL THEN {NEAR} ELSE {FAR} END" if needs.looks_far_back else NEAR
+    unmarked, marked = (FAR if is_far else NEAR for is_far in (needs.always_looks_far_back, needs.looks_far_back))
+    back = f"CASE WHEN untrusted IS NULL THEN {unmarked} ELSE {marked} END"
     writes = f"callgate_calls WHERE {HERE} AND effect = 'write' AND made_up IS NOT NULL AND text_end IS NOT NULL"
     most = f"coalesce((SELECT {back} / {LEAST_SIZE} {CONVERSATION}), 0)"
     sql = f"SELECT {_CALL} FROM callgate_calls WHERE id IN ({_latest(writes, 'text_end', 'length(made_up)', most)})"
@@ -50,7 +52,7 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
 
 
 def add_to(state: LedgerState, found: dict[Any, list[Any]]) -> None:
-    state.said_ids = {said_id for (said_id,) in found.get("said_ids", ())}
+    state.is_outside_text = {said_id: bool(untrusted) for said_id, untrusted in found.get("said_ids", ())}
     state.said = [SaidRow(*values) for values in found.get("said", ())]
     by_place = {values[0]: values[1:] for values in (*found.get("writes", ()), *found.get("results", ()))}
     state.results = [ShownResult(*by_place[place]) for place in sorted(by_place)]

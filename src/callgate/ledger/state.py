@@ -114,6 +114,7 @@ class ShownResult(NamedTuple):
     started_at: float | None
     made_up: str | None
     grounded: int | None = None
+    taints: int | None = None
     trusted: str | None = None
     result: str | None = None
     text: str | None = None
@@ -172,6 +173,7 @@ class Needs:
     """The results that hold one of these in any letter case, the user's messages, and writes with made-up values."""
     looks_far_back: bool = False
     """Whether the search for them matters enough to go far back, if the conversation is marked."""
+    always_looks_far_back: bool = False
     said_ids: set[str] = field(default_factory=set)
 
     messages: bool = False
@@ -204,8 +206,8 @@ class LedgerState:
     is_nested: bool = False
     """Whether a tool started this work."""
     said: list[SaidRow] = field(default_factory=list)
-    said_ids: set[str] = field(default_factory=set)
-    """Those of the messages asked about that are stored."""
+    is_outside_text: dict[str, bool] = field(default_factory=dict)
+    """By id, for those of the messages asked about that are stored."""
     results: list[ShownResult] = field(default_factory=list)
     breakers: dict[str, BreakerRow] = field(default_factory=dict)
     provider_ids: set[str] = field(default_factory=set)
@@ -266,7 +268,7 @@ class LedgerState:
 
     def add_said(self, message: SaidRow) -> None:
         self.said.append(message)
-        self.said_ids.add(message.id)
+        self.is_outside_text[message.id] = bool(message.untrusted)
         self.added.append(message)
 
     def index(self, call: CallRow) -> None:

@@ -30,7 +30,7 @@ def _convert(value: Any) -> Any:
         if not math.isfinite(value):  # Each comparison with NaN is false, so no rule would deny.
             raise ValueError("a number among the facts is not finite")
         return float(value)
-    if type(value) is int and not -(2**63) <= value < 2**63:
+    if type(value) is int and not -(2**63) <= value < 2**64:
         return str(value)  # CEL has no larger integers.
     if isinstance(value, BaseModel):
         return _convert(value.model_dump())

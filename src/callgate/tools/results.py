@@ -33,9 +33,11 @@ class Rendered(NamedTuple):
     """The JSON to store. It is None if the result has no JSON form or is longer than `MAX_STORED`."""
     output: str
     """The text for the model."""
+    is_unfinished: bool = False
+    """Whether the application's code, such as a generator, may have stopped part way."""
 
 
-TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.")
+TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.", is_unfinished=True)
 
 
 class _JsonText(NamedTuple):
@@ -55,8 +57,10 @@ def render(value: Any, limit: int, is_late: Callable[[], bool]) -> Rendered:
 
     A generator or a serialiser is the application's code, and runs here. The work stops once `is_late` says so.
     """
+    trimmer = Trimmer(max(limit, MAX_STORED), is_late)
     try:
-        return _render(value, limit, partial(_bounded_json, limit=limit, is_late=is_late))
+        rendered = _render(value, limit, partial(_bounded_json, limit=limit, trimmer=trimmer))
+        return rendered._replace(is_unfinished=trimmer.has_iterators and rendered.result is None)
     finally:
         if isinstance(value, GeneratorType):
             with suppress(Exception):
@@ -91,10 +95,9 @@ def _plain_json(value: Any) -> _JsonText:
     return _to_text(value, Trimmer(MAX_STORED))
 
 
-def _bounded_json(value: Any, limit: int, is_late: Callable[[], bool]) -> _JsonText:
+def _bounded_json(value: Any, limit: int, trimmer: Trimmer) -> _JsonText:
     """Serialise a value. Of one that is too long to store, serialise only the start, for the model."""
-    room = max(limit, MAX_STORED)
-    trimmer = Trimmer(room, is_late)
+    room = trimmer.left
     trimmed = value if is_surely_short(value, 5 * _QUICK) else trimmer.trim(value)
     if trimmer.is_cut:
         trimmer.left = room = limit

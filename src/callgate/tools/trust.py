@@ -10,7 +10,7 @@ from callgate.errors import ConfigError
 FieldPath = tuple[str, ...]
 WHOLE = ""
 """Stands for a result that is trusted as a whole, so that the ledger needn't hold it twice."""
-FIELD_NAME = re.compile(r"_?(?:[A-Za-z][a-z]{0,15}+_?){1,4}[0-9]?")
+FIELD_NAME = re.compile(r"_?(?:(?>[A-Z]{2,16}(?![a-z])|[A-Za-z][a-z]{0,15})[_-]?){1,4}[0-9]?")
 """A few words, too plain to hold an account or an address."""
 _NUMBER = re.compile(r"[0-9]{0,20}")
 
