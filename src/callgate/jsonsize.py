@@ -119,6 +119,7 @@ class Trimmer:
         self.left = limit
         self.is_cut = False
         self.has_iterators = False
+        self.unfinished_iterators = 0
         self._is_late = is_late
         self._edits = 0
         self._sizes: dict[int, int | None] = {}
@@ -170,6 +171,7 @@ class Trimmer:
             return self._trim_text(value)
         if isinstance(value, Iterator):
             self._edits, self.has_iterators = self._edits + 1, True
+            self.unfinished_iterators += 1
             return self._trim_lazily(value)
         if _is_written_as_text(type(value)):
             self.left -= len(str(value))
@@ -247,6 +249,7 @@ class Trimmer:
                 self._cut()
                 return
             yield self.trim(item)
+        self.unfinished_iterators -= 1
 
     def _cut(self) -> None:
         self._edits, self.is_cut = self._edits + 1, True

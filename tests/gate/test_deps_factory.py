@@ -146,6 +146,11 @@ def test_a_generator_that_stops_part_way_is_rolled_back(sqlite_gates, bank, halt
     assert effect == "read" or "could not be read to its end" in made.reason
 
 
+def test_a_result_with_no_json_form_is_committed(sqlite_gates, bank):
+    odd = bank.tool(lambda: {"rows": iter([1]), "last": object()})
+    assert (pay(sqlite_gates([odd], [allow("pay")], deps_factory=bank.session)).state, bank.paid()) == ("done", [1])
+
+
 async def test_a_write_is_unknown_if_the_context_manager_left_before_it_ended(sqlite_gates):
     left = asyncio.Event()
 

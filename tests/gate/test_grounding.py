@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from callgate.gate.grounding import GROUNDED, Result, Sources, Text, as_written, chosen_values, values_in, weakest
+from callgate.gate.grounding import GROUNDED, Result, Sources, Text, chosen_values, values_in, weakest
 from callgate.invisible import is_hidden
 
 ALNUM = string.ascii_letters + string.digits
@@ -60,6 +60,8 @@ def origin(value, *typed, outside=(), results=()):
         ("박민준은 어때요", "박민준"),
         ("Acme's invoice, for @bob", "Acme"),
         ("Acme's invoice, for @bob", "bob"),
+        ("ask <@U024>", "U024"),
+        ("你好，@alice,@bob", "bob"),
         ("send $1,250.00", "1250"),
         ("send $1,250.00", "1250.00"),
     ],
@@ -103,7 +105,8 @@ def test_a_value_that_stands_whole_is_the_users(text, value):
         ("김지은에게", "김지"),
         ("김철수@example.com", "example.com"),
         ("田中@example.com", "example.com"),
-        ('"a b"@example.com', "example.com"),
+        ("김철수@example.com", "@example.com"),
+        ("bob@例子.cn", "bob@"),
         ("アマゾンジャパンに", "アマゾン"),
         ("サーバーを", "サーバ"),
         ("a b", ""),
@@ -236,7 +239,7 @@ def test_a_validator_that_reorders_and_respells_hides_no_value(head, tail, tidy,
     planted = data.draw(st.sampled_from([f"{head}-{tail}", f"{head}%2D{tail}"]))
     sent = data.draw(st.permutations([f"{head}.{tail}", planted, "Other"]))
     validated = data.draw(st.permutations(list(map(tidy, sent))))
-    assert {planted, tidy(planted)} & set(as_written(validated, validated, sent))
+    assert {planted, tidy(planted)} & set(chosen_values({"to": validated}, {}, {"to": sent})["to"])
 
 
 @pytest.mark.parametrize(("sent", "echoed"), [("1,250", 1250), (1250, "1250"), ("10.50", 10.5), ("ＡＣＣ ６", "ACC-6")])

@@ -105,6 +105,15 @@ class Internal(BaseModel):
     to: Literal["payroll", "treasury"]
 
 
+def test_a_default_or_a_member_that_validation_respells_is_the_schemas(sqlite_gates):
+    @tool
+    def send(currency: Annotated[Literal["EUR", "USD"], AfterValidator(str.lower)], folder: Path = "reports/") -> bool:
+        """Send."""
+
+    made = Desk(sqlite_gates([send])).calls("send", currency="EUR", folder="reports/")
+    assert made.origins == {"currency": "schema", "folder": "schema"}
+
+
 def test_types_that_pydantic_converts_or_chooses_between(sqlite_gates):
     @tool
     def send(url: HttpUrl, folder: Path, route: Bank | Internal, fee: Decimal = Decimal("0.50")) -> bool:
@@ -248,12 +257,16 @@ def test_a_purge_by_age_keeps_the_newer_messages(desk, pass_time):
     assert [desk.pays(to)[0] for to in ("A-17", "A-2")] == ["waiting", "done"]
 
 
-def test_a_purge_by_age_keeps_a_message_that_was_sent_again(desk, pass_time):
-    for seconds in (100, 0):
-        Agent(ScriptedModel("Shall I?"), desk.gate).run_sync("Pay A-2.", **desk.here)
-        pass_time(seconds)
+@pytest.mark.parametrize(("is_marked", "origin"), [(False, "user"), (True, "untrusted")])
+def test_a_purge_by_age_keeps_a_message_as_it_was_sent_again(desk, pass_time, is_marked, origin):
+    agent = Agent(ScriptedModel("Shall I?", "Shall I?"), desk.gate)
+    agent.run_sync("Pay A-2.", **desk.here)
+    pass_time(100)
+    if is_marked:
+        desk.gate.mark_untrusted_sync(**desk.here)
+    agent.run_sync("Pay A-2.", **desk.here)
     purge(runtime_of(desk.gate).ledger, older_than=50)
-    assert desk.pays("A-2") == ("done", "user")
+    assert desk.pays("A-2")[1] == origin
 
 
 def test_the_search_goes_far_back_but_not_for_ever(desk, monkeypatch):
@@ -321,25 +334,19 @@ def test_text_outside_the_trusted_fields_marks_the_conversation(sqlite_gates, fi
 
 
 def test_a_number_outside_the_trusted_fields_grounds_nothing(sqlite_gates, monkeypatch):
+    @tool(effect="read", trusted=True)
+    def payee(number: int) -> str:
+        """Return a payee's account."""
+        return "ACC-666"
+
     monkeypatch.setattr("callgate.ledger.sources.NEAR", 1)
     look = tool(lambda: {"id": 1, "phone": 5550100}, name="look", effect="read", trusted_fields=["id"])
-    desk = Desk(sqlite_gates([look, pay], [allow("pay", after_untrusted="grounded")]))
+    desk = Desk(sqlite_gates([look, payee, pay], [allow("pay", after_untrusted="grounded")]))
     desk.calls("look")
     assert [desk.pays(to) for to in (1, 2, 5550100)] == [("done", "tool"), ("done", "model"), ("waiting", "untrusted")]
-    assert [desk.pays(to)[0] for to in ("555-0100", "+5550100", "phone")] == ["waiting", "waiting", "done"]
-
-
-def test_before_untrusted_text_any_look_up_grounds_its_result(sqlite_gates):
-    @tool(effect="read", trusted=True)
-    def accounts(page: int) -> list[str]:
-        """List the accounts."""
-        return ["ACC-77"]
-
-    look = tool(lambda: {"id": "A", "quantity": 1}, name="look", effect="read", trusted_fields=["id"])
-    desk = Desk(sqlite_gates([look, accounts, pay], [allow("pay", after_untrusted="grounded")]))
-    desk.calls("look")
-    desk.calls("accounts", page=1)
-    assert desk.pays("ACC-77") == ("done", "tool")
+    assert [desk.pays(to)[0] for to in ("555-0100", "+5550100")] == ["waiting"] * 2
+    desk.calls("payee", number=5550100)
+    assert desk.pays("ACC-666") == ("waiting", "untrusted")
 
 
 @pytest.mark.parametrize(

@@ -231,7 +231,7 @@ def _start(
         probe_until = state.now + max(policy.settings.breaker_cooldown, valid.tool.timeout)
     needs_resolvers = call.effect == "write" and not call.asks and policy.settings.approvers
     resolvers = [policy.own_ask("approvers", "")] if needs_resolvers else []
-    grounds_others = not (call.untrusted and origins.lacking(call, valid, verdict))
+    grounds_others = not origins.lacking(call, valid, verdict)
     return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until, grounds_others)
 
 

@@ -6,9 +6,10 @@ from supplying one, so each test here answers "not grounded" when it is in doubt
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ _SHORTEST_PART = 4
 
 _HANGUL, _KATAKANA = "[가-힣]", "[ァ-ヺー]"
 _SEPARATOR = (
-    rf"(?!(?<=\d)[,\u00a0\u2009\u202f]\d|(?<={_HANGUL}){_HANGUL}|(?<={_KATAKANA}){_KATAKANA})"  # These join.
+    rf"(?!(?<=\d)[,\u00a0\u2009\u202f]\d|(?<=@)\w|(?<={_HANGUL}){_HANGUL}|(?<={_KATAKANA}){_KATAKANA})"  # These join.
     r"[\s\0,;|`\"“”«»—()\[\]{}<>、。，！？：；（）「」『』【】々ぁ-ゖァ-ー\u4e00-\u9fff가-힣]"
 )
 _PARTICLES = "에게|에서|한테|으로|부터|까지|입니다|이에요|예요|라고|처럼|[은는이가을를에께로와과의도만랑님씨요]"
@@ -37,7 +38,7 @@ _ENDS_IN_A_VOWEL = "".join(map(chr, range(ord("가"), ord("힣"), 28)))
 """After such a syllable, 은, 이, 을 and 과 are no particles: they are part of the word, as in the name 김지은."""
 _SUFFIX = rf"(?:['’]s|(?!(?<=[{_ENDS_IN_A_VOWEL}])[은이을과])(?:{_PARTICLES}){{1,3}})"
 # These two are compiled at their first use, since that takes some milliseconds.
-_BEFORE = rf"[#*_'‘$€£¥₩]*{_SEPARATOR}|@[\s\0(]"  # This is matched backwards. After anything else, @ starts a domain.
+_BEFORE = rf"[#@*_'‘$€£¥₩]*{_SEPARATOR}"
 _AFTER = rf"{_SUFFIX}?[.:!?…%*_'’$€£¥₩]*{_SEPARATOR}"
 _MULTIPLIERS = frozenset("十百千万萬億亿십백천만억")
 _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,40})?")
@@ -72,8 +73,6 @@ class Result:
     made_up: Sequence[Value]
     """The values in its own arguments that were not grounded."""
     is_write: bool
-    has_untrusted_text: bool = True
-    """If not, only the numbers outside its trusted parts are untrusted, and the names of its fields are not."""
 
     @cached_property
     def lowered(self) -> str:
@@ -85,8 +84,7 @@ class Result:
 
     @cached_property
     def other_text(self) -> "Text":
-        others = (str(value) for value in values_in(loads(self.shown)) if value not in self.trusted_values)
-        return Text(text for text in others if self.has_untrusted_text or not text.lstrip("_")[:1].isalpha())
+        return Text(str(value) for value in values_in(loads(self.shown)) if value not in self.trusted_values)
 
     @cached_property
     def _made_up(self) -> tuple[str, set[str], set[Value]]:
@@ -206,24 +204,17 @@ def weakest(findings: Iterable[Finding]) -> Origin:
     return max((finding.origin for finding in findings), key=list(Origin).index, default=Origin.SCHEMA)
 
 
-def as_written(chosen: list[Value], given: Any, sent: Any) -> list[Value]:
-    """Undo what validation did to the punctuation or the case of an argument's texts, such as adding a slash to a URL.
+def chosen_values(arguments: Json, schema: Json, sent: Json | None = None) -> dict[str, list[Value]]:
+    """Return, for each argument, the strings and numbers in it that the schema doesn't fix.
 
-    It may have changed their order too, so all the texts that it changed take the place of those that it respelt.
+    `sent` has the arguments as the model wrote them, before they were validated.
     """
-    if given == sent:
-        return chosen
-    before, after = dict.fromkeys(values_in(sent)), set(values_in(given))
-    changed = [value for value in before if isinstance(value, str) and value not in after]
-    spellings = set(map(_words, changed))
-    kept = [value for value in chosen if value in before or not (isinstance(value, str) and _words(value) in spellings)]
-    return chosen if kept == chosen else [*kept, *changed]
+    branches, sent = _fitting(schema_walk.branches(schema, schema), arguments), sent or {}
 
+    def chosen_in(name: str, value: Any) -> list[Value]:
+        return list(dict.fromkeys(_chosen({name: value}, branches, schema)))
 
-def chosen_values(arguments: Json, schema: Json) -> dict[str, list[Value]]:
-    """Return, for each argument, the strings and numbers in it that the schema doesn't fix."""
-    branches = _fitting(schema_walk.branches(schema, schema), arguments)
-    return {name: list(dict.fromkeys(_chosen({name: value}, branches, schema))) for name, value in arguments.items()}
+    return {name: _as_written(partial(chosen_in, name), value, sent.get(name)) for name, value in arguments.items()}
 
 
 def values_in(value: Any) -> Iterator[Value]:
@@ -236,6 +227,21 @@ def values_in(value: Any) -> Iterator[Value]:
             todo += value
         elif value is not None and not isinstance(value, bool):
             yield value
+
+
+def _as_written(chosen_in: Callable[[Any], list[Value]], validated: Any, sent: Any) -> list[Value]:
+    """Undo what validation did to the punctuation or the case of an argument's texts, such as adding a slash to a URL.
+
+    It may have changed their order too, so all the texts that it changed take the place of those that it respelt.
+    """
+    chosen = chosen_in(validated)
+    if validated == sent:
+        return chosen
+    before = set(values_in(sent))
+    changed = {value for value in before.difference(values_in(validated)) if isinstance(value, str)}
+    spellings = set(map(_words, changed))
+    kept = [value for value in chosen if value in before or not (isinstance(value, str) and _words(value) in spellings)]
+    return chosen if kept == chosen else kept + [value for value in chosen_in(sent) if value in changed]
 
 
 def _chosen(value: Any, branches: list[Json], root: Json) -> Iterator[Value]:

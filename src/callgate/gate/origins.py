@@ -19,8 +19,8 @@ def add_needs(needs: Needs, calls: Iterable[ValidCall | InvalidCall], policy: Po
     for call in calls:
         if isinstance(call, ValidCall):
             needs.fragments.update(fragment(value) for values in call.chosen_values.values() for value in values)
-            needs.looks_far_back |= call.can_do_harm or policy.has_grounded_rules
-            needs.always_looks_far_back |= call.can_do_harm and policy.has_grounded_rules
+            needs.looks_far_back = policy.has_grounded_rules
+            needs.looks_far_back_if_marked |= call.can_do_harm  # For the approver.
 
 
 def sources_in(state: LedgerState) -> Sources:
@@ -29,8 +29,7 @@ def sources_in(state: LedgerState) -> Sources:
         shown = row.result or dumps(row.text)
         trusted = (shown if row.trusted == WHOLE else row.trusted) if row.grounded else None
         made_up = loads(row.made_up) if row.made_up else ()
-        has_text = bool(row.taints or not row.grounded)
-        results.append(Result(row.id, row.tool, shown, trusted or "[]", made_up, row.effect == "write", has_text))
+        results.append(Result(row.id, row.tool, shown, trusted or "[]", made_up, row.effect == "write"))
     typed, outside = ([row.text for row in state.said if bool(row.untrusted) is marked] for marked in (False, True))
     return Sources(typed, outside, results)
 
@@ -87,28 +86,21 @@ def message_id(key: ConversationKey, text: str) -> str:
 
 def record_request(state: LedgerState, run: RunRow, text: str) -> None:
     """Store the message that starts an agent's run. That is the one which any `mark_untrusted` was about."""
-    run.said_id = message_id(ConversationKey.of_row(run), text)
-    if run.said_id in state.is_outside_text:  # Each run has its own copy, which a purge of an older run leaves.
-        is_outside, run.said_id = state.is_outside_text[run.said_id], f"said_{run.id}"
-        _store(state, run.said_id, text, is_outside=is_outside)
-    else:
-        record_message(state, run.said_id, text)
+    said_id = message_id(ConversationKey.of_row(run), text)
+    # A message that is sent again is stored again, so that a purge of the older run leaves it.
+    run.said_id = f"said_{run.id}" if said_id in state.is_outside_text else said_id
+    record_message(state, run.said_id, text, is_outside=state.is_outside_text.get(said_id, False))
     state.conversation.outside_text = None
 
 
-def record_message(state: LedgerState, said_id: str, text: str) -> None:
+def record_message(state: LedgerState, said_id: str, text: str, *, is_outside: bool = False) -> None:
     """Store the text of a user's message, unless it is known. So outside text that comes again stays outside text."""
     if said_id in state.is_outside_text or not text:
         return
-    conversation = state.conversation
-    is_outside = bool(conversation.outside_text or state.inherited_mark)
+    conversation, text = state.conversation, storable(text)
+    is_outside |= bool(conversation.outside_text or state.inherited_mark)
     if conversation.outside_text:
         conversation.outside_text = _RECEIVED
-    _store(state, said_id, text, is_outside=is_outside)
-
-
-def _store(state: LedgerState, said_id: str, text: str, *, is_outside: bool) -> None:
-    conversation, text = state.conversation, storable(text)
     if is_outside or not state.is_nested:  # What a tool passes on as a message, a model wrote.
         whose = conversation.tenant, conversation.id, conversation.user_id
         state.add_said(SaidRow(said_id, *whose, state.now, len(text), int(is_outside), text))

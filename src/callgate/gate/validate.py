@@ -10,7 +10,7 @@ from callgate.errors import did_you_mean
 from callgate.forks import cached_property
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.deps import Deps
-from callgate.gate.grounding import Value, as_written, chosen_values
+from callgate.gate.grounding import Value, chosen_values
 from callgate.gate.states import Cause
 from callgate.jsontext import dumps, storable
 from callgate.logtext import log
@@ -73,8 +73,7 @@ class ValidCall(_Call):
         """Return, for each argument, the strings and numbers that neither its schema nor the application fixed."""
         own = {name: value for name, value in self.values.items() if name not in self.tool.bind}
         bound: dict[str, list[Value]] = {name: [] for name in self.tool.bind if name not in self.tool.from_deps}
-        chosen, sent = chosen_values(own, self.tool.schema.source), self.sent or {}
-        return {name: as_written(values, own[name], sent.get(name)) for name, values in chosen.items()} | bound
+        return chosen_values(own, self.tool.schema.source, self.sent) | bound
 
     @cached_property
     def exclusive_key(self) -> str | None:

@@ -20,7 +20,7 @@ MAX_ROWS = FAR // LEAST_SIZE
 _MAX_FRAGMENTS = 16
 _SHOWN = "coalesce(result, output, reason)"
 _CALL = "text_end, id, tool, effect, started_at, made_up"
-_RESULT = f"grounded, taints, trusted, result, CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
+_RESULT = f"grounded, trusted, result, CASE WHEN result IS NULL AND taints = 1 THEN {_SHOWN} END"
 
 
 def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tuple[str, Statement]]:
@@ -35,8 +35,8 @@ def queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tup
     said = _latest(f"callgate_said WHERE {HERE} AND created_at <= {tx.clock}", "created_at", "size", str(MAX_ROWS))
     yield "said", Statement(select(SaidRow, f"WHERE id IN ({said}) ORDER BY created_at DESC"), here)
 
-    unmarked, marked = (FAR if is_far else NEAR for is_far in (needs.always_looks_far_back, needs.looks_far_back))
-    back = f"CASE WHEN untrusted IS NULL THEN {unmarked} ELSE {marked} END"
+    if_marked = f"CASE WHEN untrusted IS NULL THEN {NEAR} ELSE {FAR} END" if needs.looks_far_back_if_marked else NEAR
+    back = FAR if needs.looks_far_back else if_marked
     writes = f"callgate_calls WHERE {HERE} AND effect = 'write' AND made_up IS NOT NULL AND text_end IS NOT NULL"
     most = f"coalesce((SELECT {back} / {LEAST_SIZE} {CONVERSATION}), 0)"
     sql = f"SELECT {_CALL} FROM callgate_calls WHERE id IN ({_latest(writes, 'text_end', 'length(made_up)', most)})"

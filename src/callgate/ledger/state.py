@@ -114,7 +114,6 @@ class ShownResult(NamedTuple):
     started_at: float | None
     made_up: str | None
     grounded: int | None = None
-    taints: int | None = None
     trusted: str | None = None
     result: str | None = None
     text: str | None = None
@@ -172,8 +171,8 @@ class Needs:
     fragments: set[str] = field(default_factory=set)
     """The results that hold one of these in any letter case, the user's messages, and writes with made-up values."""
     looks_far_back: bool = False
-    """Whether the search for them matters enough to go far back, if the conversation is marked."""
-    always_looks_far_back: bool = False
+    """Whether the search for them matters enough to go far back."""
+    looks_far_back_if_marked: bool = False
     said_ids: set[str] = field(default_factory=set)
 
     messages: bool = False

@@ -60,7 +60,7 @@ def render(value: Any, limit: int, is_late: Callable[[], bool]) -> Rendered:
     trimmer = Trimmer(max(limit, MAX_STORED), is_late)
     try:
         rendered = _render(value, limit, partial(_bounded_json, limit=limit, trimmer=trimmer))
-        return rendered._replace(is_unfinished=trimmer.has_iterators and rendered.result is None)
+        return rendered._replace(is_unfinished=trimmer.unfinished_iterators > 0 and rendered.result is None)
     finally:
         if isinstance(value, GeneratorType):
             with suppress(Exception):

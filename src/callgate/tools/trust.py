@@ -11,7 +11,7 @@ FieldPath = tuple[str, ...]
 WHOLE = ""
 """Stands for a result that is trusted as a whole, so that the ledger needn't hold it twice."""
 FIELD_NAME = re.compile(r"_?(?:(?>[A-Z]{2,16}(?![a-z])|[A-Za-z][a-z]{0,15})[_-]?){1,4}[0-9]?")
-"""A few words, too plain to hold an account or an address."""
+"""Up to four plain words, as a field is named."""
 _NUMBER = re.compile(r"[0-9]{0,20}")
 
 
