@@ -152,23 +152,23 @@ def test_a_result_with_no_json_form_is_committed(sqlite_gates, bank):
 
 
 async def test_a_write_is_unknown_if_the_context_manager_left_before_it_ended(sqlite_gates):
-    left = asyncio.Event()
+    started, left = asyncio.Future(), asyncio.Event()
 
     @asynccontextmanager
     async def session(user):
         with anyio.CancelScope() as scope:
-            yield scope
+            started.add_done_callback(lambda _: scope.cancel())  # As a time-out of its own would.
+            yield
         left.set()
 
     @tool
-    async def pay(ctx: Context) -> bool:
+    async def pay() -> bool:
         """Pay."""
-        ctx.deps.cancel()
+        started.set_result(None)
         return await left.wait()
 
-    assert (
-        await sqlite_gates([pay], [allow("pay")], deps_factory=session).call("pay", {}, user="u")
-    ).state == "unknown"
+    made = await sqlite_gates([pay], [allow("pay")], deps_factory=session).call("pay", {}, user="u")
+    assert made.state == "unknown" and "may not have been committed" in made.reason
 
 
 async def test_a_read_that_runs_elsewhere_is_waited_for_without_entering(sqlite_gates):
