@@ -16,10 +16,11 @@ from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
 from callgate.ledger import audit, exports
 from callgate.ledger import purge as erasing
+from callgate.ledger.rows import EVENT_KINDS
 from callgate.policy.entries import duration, one_of
 
 _TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
-_KINDS = "call, run, late, alert, breaker, untrusted, observed or purge"
+_KINDS = f"{', '.join(EVENT_KINDS[:-1])} or {EVENT_KINDS[-1]}"
 
 
 def register(app: typer.Typer) -> None:

@@ -189,17 +189,17 @@ class Execution:
         # What a factory made is left as after an error once we stop waiting, so a late return says nothing.
         abandoned = None if deps.factory else self.abandoned
         attempt = await self._invoke(tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned)
-        ended = attempt
+        unfinished = None
         if attempt.returned:
             if not (tool.verify or deps.factory):
                 self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
             await self._render(attempt.value, deadline - time.monotonic())  # A generator may still use `deps`.
             if deps.factory and self._rendered.is_unfinished:
-                ended = Attempt(error=Unfinished("Its result, such as a generator, could not be read to its end."))
+                unfinished = Unfinished("Its result, such as a generator, could not be read to its end.")
         elif not isinstance(attempt.error, ToolError):
             self._may_have_happened |= not attempt.refusal
             self.call.log_failure(tool.name, attempt)
-        failure = await deps.leave(ended) or (None if ended is attempt else ended.error)
+        failure = await deps.leave(Attempt(error=unfinished) if unfinished else attempt) or unfinished
         if failure and self.is_write:
             self._may_have_happened = True
             return Attempt(error=failure)

@@ -235,7 +235,7 @@ def _as_written(chosen_in: Callable[[Any], list[Value]], validated: Any, sent: A
     It may have changed their order too, so all the texts that it changed take the place of those that it respelt.
     """
     chosen = chosen_in(validated)
-    if validated == sent:
+    if sent is None or validated == sent:
         return chosen
     before = set(values_in(sent))
     changed = {value for value in before.difference(values_in(validated)) if isinstance(value, str)}

@@ -221,6 +221,9 @@ class CallRow(Row):
     exclusive_key: str | None = None
 
 
+EVENT_KINDS = ("call", "run", "late", "alert", "breaker", "untrusted", "observed", "purge")
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class EventRow(Row):
     table = "callgate_events"
@@ -230,7 +233,7 @@ class EventRow(Row):
     position: int
     time: float
     kind: str
-    """`call`, `run`, `late`, `alert`, `breaker`, `untrusted`, `observed` or `purge`."""
+    """One of `EVENT_KINDS`."""
     outcome: str
     request_id: str
     tenant: str

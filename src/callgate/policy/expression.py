@@ -25,6 +25,7 @@ MAX_CHARACTERS = 100_000
 _SAMPLES = {"string": '""', "int": "1", "uint": "1u", "double": "1.0", "bool": "true", "bytes": 'b""', "dyn": "dyn(1)"}
 _SAMPLES |= {"list": "[]", "map": "{}", "timestamp": "timestamp(0)", "duration": 'duration("1s")'}
 _RESULTS = {"when": ("true or false", "BOOL", "DYN"), "sum": ("a number", "INT", "UINT", "DOUBLE", "DYN")}
+MISSING_KEY = re.compile(r'Key not found in map : "(\w+)"')
 _KEYWORDS = ("facts", "now")
 _EXTENSION = re.compile(r"\b(math|cel)\s*\.")
 _TIME_FORMS = {
@@ -166,7 +167,7 @@ class Expression:
             return message + ". A time among the facts is text: write timestamp(facts.NAME)" * is_time
         if message.startswith("String to Timestamp"):
             return f"timestamp() takes {_TIME_FORMS['timestamp']}, so give a datetime among the facts its zone"
-        missing = re.fullmatch(r'Key not found in map : "(\w+)"', message)
+        missing = MISSING_KEY.fullmatch(message)
         if missing and re.search(rf"\b{missing[1]}\b", self.text):
             return message
         return re.split(r"[^A-Za-z -]", message)[0].strip()

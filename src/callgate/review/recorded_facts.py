@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from callgate.policy import Limit, Policy, Rule
-from callgate.policy.expression import Expression, RuleInput, Undecided
+from callgate.policy.expression import MISSING_KEY, Expression, RuleInput, Undecided
 from callgate.tools.secrets import MASK
 
 
@@ -30,7 +30,7 @@ def _lacking(expression: Expression, given: RuleInput) -> str | None:
     except Undecided as error:
         if not expression.is_cel:
             return "a fact" if "KeyError" in str(error) else None
-        key = re.fullmatch(r'Key not found in map : "(\w+)"', str(error))
+        key = MISSING_KEY.fullmatch(str(error))
         if key and not re.search(rf"\b(args|user)\.{key[1]}\b", expression.text):
             return f"the fact {key[1]}"
     return None

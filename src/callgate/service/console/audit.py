@@ -11,12 +11,11 @@ from callgate.errors import ConfigError
 from callgate.gate.states import State
 from callgate.ledger import Ledger, exports
 from callgate.ledger.reports import EventSearch
-from callgate.ledger.rows import EventRow
+from callgate.ledger.rows import EVENT_KINDS, EventRow
 from callgate.service.console.search import page_of
 from callgate.service.console.site import Visit
 
 _FIELDS = ("q", "user", "tool", "state", "kind", "run", "rule", "since", "until")
-_KINDS = ("call", "run", "late", "alert", "breaker", "untrusted", "observed", "purge")
 _FORMATS = {"csv": (exports.csv_lines, "text/csv"), "jsonl": (exports.json_lines, "application/x-ndjson")}
 _BATCH = 500
 _STATES = [str(state) for state in State if state != State.PROPOSED]
@@ -25,7 +24,9 @@ _STATES = [str(state) for state in State if state != State.PROPOSED]
 async def show(visit: Visit) -> Response:
     found = await page_of(visit, _search(visit).stretch)
     filters, paged = {name: visit.query(name) for name in _FIELDS}, visit.query("before") is not None
-    return await visit.render("audit.html", found=found, filters=filters, paged=paged, states=_STATES, kinds=_KINDS)
+    return await visit.render(
+        "audit.html", found=found, filters=filters, paged=paged, states=_STATES, kinds=EVENT_KINDS
+    )
 
 
 async def export(visit: Visit) -> Response:
