@@ -21,6 +21,7 @@ class Replayer:
     def __init__(self, domain, ledger, policy=EVERY_WRITE_ALLOWED, trusted_fields=None, facts=None):
         self._instructions, self._facts = domain.instructions, facts
         self._latest_calls: dict[str, RecordedCall] = {}
+        self._latest_facts: dict[str, dict] = {}
         tools = []
         for name, tool in domain.tools.items():
             options = {"effect": tool["effect"]}
@@ -52,11 +53,15 @@ class Replayer:
 
     def _give_reply(self, conversation_id, recorded, asked):
         self._latest_calls[conversation_id] = recorded
+        self._latest_facts.pop(conversation_id, None)
         scripted = call(recorded.tool, recorded.arguments).with_id(recorded.id)
         return [recorded.text, scripted] if recorded.text else scripted
 
     async def _give_facts(self, arguments, ctx):
-        return self._facts(self._latest_calls[ctx.conversation])
+        # Once for each call: recorded times are moved to the present, and an approval binds them.
+        if ctx.conversation not in self._latest_facts:
+            self._latest_facts[ctx.conversation] = self._facts(self._latest_calls[ctx.conversation])
+        return self._latest_facts[ctx.conversation]
 
     async def _give_result(self, arguments, ctx):
         recorded = self._latest_calls[ctx.conversation]

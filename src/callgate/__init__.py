@@ -8,7 +8,7 @@ from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, N
 from callgate.gate import Call, Gate, Run
 from callgate.markup import render_html
 from callgate.models import Model
-from callgate.policy import allow, ask, deny, limit, settings
+from callgate.policy import allow, ask, confirm, deny, limit, settings
 from callgate.tools import Context, Tool, ToolError, http_tool, sql_tool, tool
 from callgate.user import User
 
@@ -36,6 +36,7 @@ __all__ = [
     "User",
     "allow",
     "ask",
+    "confirm",
     "deny",
     "http_tool",
     "limit",

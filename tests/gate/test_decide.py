@@ -18,7 +18,7 @@ from callgate.gate.validate import validate
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import BreakerRow, ConversationRow, UserRow
 from callgate.policy import Policy
-from callgate.policy.verdict import write_asks
+from callgate.policy.asks import GivenApproval, write_approvals, write_asks
 
 NOW, USER = 1000.0, User("u")
 
@@ -74,7 +74,8 @@ def approved(*shown):
 
     def step(case):
         asks = [each for place, each in enumerate(case.proposal.verdict.asks) if not shown or place in shown]
-        call_is("approved", approver="lead", approver_roles='["lead", "approver"]', asks=write_asks(asks))(case)
+        approvals = write_approvals([GivenApproval(User("lead", ["lead", "approver"]), 0, None)])
+        call_is("approved", approver="lead", approvals=approvals, asks=write_asks(asks))(case)
 
     return step
 

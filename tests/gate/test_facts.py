@@ -89,7 +89,7 @@ def test_a_tool_error_denies_with_its_text_and_marks_as_any_error_does(gates, tr
 
 
 def test_a_failure_skips_a_new_call_and_keeps_an_approval(gates, caplog):
-    shop = Shop()
+    shop = Shop(summary="Refund {args.cents}")
     gate = gates([shop.refund])
     agent = Agent(ScriptedModel(call("refund", cents=1), "Done."), gate)
     run, one = agent.run_sync("Refund.", user="u"), reply(("refund", {"cents": 2}))

@@ -140,7 +140,7 @@ def test_a_policy_file(sqlite_gates, tmp_path, saved):
         ("1h30m", "soon", "expires must be a time"),
         ('"conversation"', '"chat"', "limit 1: per must be one of"),
         ("max = 1", 'max = "1"', "max must be a number"),
-        ("max = 1", "max = 1\napprovers = []", "belongs at the top of the file"),
+        ("max = 1", "max = 1\nstaff = []", "belongs at the top of the file"),
         ("[[limit]]", "[limit]", "double brackets"),
         ("[[limit]]", "[[limits]]", "Did you mean 'limit'?"),
         ('["lead"]', "[]", "approvers must be a name"),
@@ -242,7 +242,11 @@ def test_who_may_answer(gates):
     gate = gates(TOOLS, [ask("refund", approvers=["lead", "boss"]), ask("refund", approvers="finance")])
     both = ["lead", "finance"]
     waiting = send(gate, user=User("u", both))
-    for by, error in [(LEAD, NotPermitted), (User("u", both), NotPermitted), (User("x", both, "other"), NotFound)]:
+    for by, error in [
+        (User("x", "clerk"), NotPermitted),
+        (User("u", both), NotPermitted),
+        (User("x", both, "other"), NotFound),
+    ]:
         assert gate.pending_sync(by) == []
         with pytest.raises(error):
             gate.approve_sync(waiting.id, by=by)
@@ -257,8 +261,7 @@ def test_who_may_answer(gates):
 def test_self_approval_needs_every_rule_to_say_so(sqlite_gates):
     gate = sqlite_gates(TOOLS, [ask("refund", self_approval=True), ask("refund", "args.order == 2")])
     assert gate.approve_sync(send(gate, 1).id, by="u").state == "approved"
-    with pytest.raises(NotPermitted):
-        gate.approve_sync(send(gate, 2).id, by="u")
+    assert gate.approve_sync(send(gate, 2).id, by="u").state == "waiting"
 
 
 def test_an_approval_expires_answered_or_not(gates, pass_time):
@@ -279,7 +282,7 @@ def test_an_approval_expires_answered_or_not(gates, pass_time):
         (TOOLS, [deny("refund")], None, "denied"),
         (TOOLS, [ask("refund"), limit("refund", 0)], None, "denied"),
         (TOOLS, [ask("refund", approvers="finance")], None, "waiting"),
-        ([tool(refund.function, idempotent=True)], None, None, "denied"),
+        ([tool(refund.function, idempotent=True)], None, None, "waiting"),
         ([lookup], None, None, "denied"),
         (TOOLS, [deny("refund", '!("staff" in user.roles)')], None, "done"),
         (TOOLS, [deny("refund", '!("staff" in user.roles)')], lambda user: User(user.id), "denied"),

@@ -88,8 +88,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         return [self._locate(_context(state)).run_id] if state.get_interruptions() else []
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
-        rules = self._runtime.policy.rules_for(tool.name)
-        may_ask = tool.effect == "write" or any(rule.then == "ask" for rule in rules)
+        may_ask = tool.effect == "write" or self._runtime.policy.may_ask(tool.name)
 
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
             if not (may_ask or tool.sends_out(parsed)):

@@ -56,7 +56,7 @@ def has_untold_calls(state: LedgerState) -> bool:
 def close_turn(state: LedgerState) -> None:
     """Store a result for each call of the last message, as each stands now, unless that has been done."""
     if lacks_results(last := state.messages[-1]):
-        calls = state.calls_of(last.run_id, last.step)
+        calls = state.calls_of_step(last.run_id, last.step)
         for call in calls:
             call.told = call.state if call.state in OPEN else None
         state.add_messages(results_after(last, calls))

@@ -187,10 +187,10 @@ class RunLoop:
         self._run = pipeline.run or self._run
         self._requester.mark_saved(stored)
         self.writes += ownership.started_writes(calls.values())
-        return list(calls.values())
+        return _in_reply(calls)
 
     async def _resume_calls(self, calls: list[CallRow]) -> list[CallRow]:
-        resumed = list((await self._pipeline().resume(calls)).values()) if calls else []
+        resumed = _in_reply(await self._pipeline().resume(calls)) if calls else []
         self.writes += ownership.started_writes(resumed)
         return resumed
 
@@ -252,7 +252,7 @@ class RunLoop:
 
         def pause(state: LedgerState) -> Run | list[CallRow]:
             if any(state.calls[call.id].state != call.state for call in seen):
-                return [state.calls[call.id] for call in seen]
+                return state.calls_of_step(self._run.id, seen[0].step)
             run = state.run(self._run.id)
             ownership.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
             if not needs_person:  # An approved call could not be decided just now, so any process may try again.
@@ -318,3 +318,8 @@ class RunLoop:
     def _wire_choice(self) -> str | None:
         choice = self._choice()
         return choice and self._tools.catalogue.wire_names.get(choice, choice)
+
+
+def _in_reply(calls: dict[str, CallRow]) -> list[CallRow]:
+    """Return a pipeline's calls in the reply's order, with any that an approver made in place of the model's."""
+    return sorted((call for call in calls.values() if call.state != State.REPLACED), key=lambda call: call.position)

@@ -47,6 +47,7 @@ class Claim(NamedTuple):
     def needs(self) -> Needs:
         needs = needs_to_end(self.run_id)
         needs.last_run = needs.messages = needs.untold_calls = True
+        needs.pauses = self.message is None
         if self.message:
             needs.said_ids.add(origins.message_id(self.lease.key, untrusted.typed_text(self.message.content)))
         return needs
@@ -82,7 +83,7 @@ def claim_run(claim: Claim, state: LedgerState) -> ClaimedRun | Run:
     state.record(run, "run", "resumed" if found else "started")
     if claim.message and not found:
         _store_message(state, run, claim, claim.message)
-    calls, has_untold_calls = state.calls_of(run.id, run.steps), history.has_untold_calls(state)
+    calls, has_untold_calls = state.calls_of_step(run.id, run.steps), history.has_untold_calls(state)
     writes = started_writes(state.calls_of(run.id))
     return ClaimedRun(run, state.conversation, state.messages, calls, writes, has_untold_calls, is_new=not found)
 
@@ -112,7 +113,7 @@ def release(state: LedgerState, run: RunRow, status: Status, reason: str | None)
 
 def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str) -> None:
     """End a run between two replies, leaving none of its calls without a result for the model."""
-    calls = state.calls_of(run.id, run.steps)
+    calls = state.calls_of_step(run.id, run.steps)
     for call in calls:
         # A cancel doesn't stop a write that has started. Its owner records it, or else its lease expires.
         goes_on = cause == Cause.CANCELLED and call.effect == "write"
@@ -188,10 +189,17 @@ def _check_is_same(state: LedgerState, run: RunRow, claim: Claim) -> None:
 
 def _needs_work(state: LedgerState, run: RunRow) -> bool:
     if run.status == Status.WAITING:
-        for call in state.calls_of(run.id, run.steps):
+        for call in (calls := state.calls_of_step(run.id, run.steps)):
             expire_if_overdue(state, call)
-        return run.due_at is not None
+        return run.due_at is not None and not _is_paused(state, calls)
     return run.status == Status.FAILED or (run.status == Status.RUNNING and not _has_live_owner(state, run))
+
+
+def _is_paused(state: LedgerState, calls: list[CallRow]) -> bool:
+    """Tell whether a pause still holds each call that could go on, so that another try would only add audit events."""
+    approved = [call for call in calls if call.state == State.APPROVED]
+    due = [call for call in approved if call.effect != "write"] + [c for c in approved if c.effect == "write"][:1]
+    return bool(due) and all(call.held == Cause.PAUSED and state.pause_of(call.tool) for call in due)
 
 
 def _has_live_owner(state: LedgerState, run: RunRow) -> bool:
@@ -212,6 +220,6 @@ def _take_over_conversation(state: LedgerState, run_id: str) -> None:
         interrupt(state, last, Status.FAILED, Cause.LEASE, "The process that ran it stopped.")
     elif last.owner:
         # The calls' leases end with the run's, or the former owner could still record one on time.
-        for call in state.calls_of(last.id, last.steps):
+        for call in state.calls_of_step(last.id, last.steps):
             if call.state == State.RUNNING and call.owner == last.owner:
                 call.lease_until = 0.0

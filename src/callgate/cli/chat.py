@@ -17,7 +17,7 @@ from callgate.cli.hints import Hints, offer, roles_for
 from callgate.errors import Conflict
 from callgate.gate import Call, Run
 from callgate.ledger.rows import new_id
-from callgate.policy.verdict import objection
+from callgate.policy.asks import objection
 from callgate.spelling import is_same_person
 from callgate.user import User
 
@@ -143,7 +143,7 @@ class _Chat:
     def _ask(self, call: Call) -> bool:
         """Whether the call was answered."""
         display.card(call)
-        if why := objection(call.asks, self.approver, call.user):
+        if why := objection(call.asks, self.approver, self.user):
             terminal.say((why, "yellow"), f" To answer here, start the chat with {self._missing_flags(call)}.")
         elif answer := self._read_answer():
             try:

@@ -18,6 +18,7 @@ from callgate.gate import Run
 from callgate.gate.gate import runtime_of
 from callgate.jsontext import storable
 from callgate.models import Model
+from callgate.policy.asks import stand_in_approvers
 from callgate.user import User
 
 _CUT_OFF = "The model's reply was cut off or refused"
@@ -124,11 +125,12 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
 
 
 async def _answered(agent: Agent, run: Run, user: User, approve: bool) -> Run:
-    """Answer each waiting call as someone who may, and go on."""
+    """Answer each waiting call as people who may, and go on."""
     for call in run.waiting:
-        approver = User(f"{user.id[:100]}-approver", [role for ask in call.asks for role in ask.roles], user.tenant)
-        if approve:
-            await agent.gate.approve(call.id, by=approver)
-        else:
-            await agent.gate.reject(call.id, by=approver, reason="The approver said no.")
+        approvers = stand_in_approvers(call.asks, user)
+        if not approve:
+            await agent.gate.reject(call.id, by=approvers[-1], reason="The approver said no.")
+        for approver in approvers if approve else ():
+            if (await agent.gate.approve(call.id, by=approver)).state != "waiting":
+                break
     return await agent.resume(run.id)

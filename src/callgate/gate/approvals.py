@@ -1,17 +1,20 @@
-"""What a person has to look at, and their answers. None of it needs the application's tools or policy."""
+"""What a person has to look at, and their answers. Only an approval with changes needs the application's tools."""
 
 from collections.abc import Callable
+from typing import Any
 
-from callgate.errors import ConfigError, Conflict, NotFound, NotPermitted
+from callgate.errors import ConfigError, Conflict, NotFound
+from callgate.gate.answers import add_approval, awaits, check_is_as_seen, check_may_answer
 from callgate.gate.recovery import skip_stranded_writes, sweep
+from callgate.gate.replacement import Replacement
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import PENDING, Cause, State
-from callgate.gate.transitions import expire_if_overdue, move
+from callgate.gate.transitions import expire_if_overdue, move, record_event
 from callgate.gate.views import Call, call_view
-from callgate.jsontext import dumps, storable
+from callgate.jsontext import storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.rows import CallRow
-from callgate.policy.verdict import objection, read_asks
+from callgate.policy.asks import is_requester
 from callgate.user import User
 
 _MAX_REASON = 2000
@@ -19,40 +22,57 @@ _MAX_REASON = 2000
 
 async def pending(runtime: Runtime, by: User | None) -> list[Call]:
     await sweep(runtime)
-    calls = await runtime.ledger.read(lambda tx: queries.open_calls(tx, None if by is None else by.tenant or ""))
-    return [call_view(call) for call in calls if call.state in PENDING and not (by and objection_to(call, by))]
+    tenant = None if by is None or runtime.policy.is_staff(by) else by.tenant or ""
+    calls = await runtime.ledger.read(lambda tx: queries.open_calls(tx, tenant))
+    return [call_view(call) for call in calls if call.state in PENDING and (by is None or awaits(call, by))]
 
 
-def objection_to(call: CallRow, by: User) -> str | None:
-    """Say why this user may not answer for a call of their tenant, or return None."""
-    return objection(read_asks(call.asks), by, call.user_id, resolves=call.state == State.UNKNOWN)
+async def approve(
+    runtime: Runtime,
+    call_id: str,
+    by: User,
+    reason: str | None,
+    *,
+    arguments: Any = None,
+    seen_at: float | None = None,
+) -> Call:
+    """Approve a call, with any changes to its `arguments`. `seen_at` is when the approver was shown it."""
+    found, reason = await _find(runtime, call_id, by), checked_reason(reason)
+    replacement = None
+    if arguments is not None and found.state == State.WAITING:
+        check_may_answer(found, by)  # Before any of the application's code runs for them.
+        replacement = await Replacement.prepare(runtime, found, arguments)
+    if arguments is not None and seen_at is None:
+        seen_at = found.asked_at
+
+    def answer(state: LedgerState, call: CallRow) -> CallRow | None:
+        check_may_answer(call, by)
+        check_is_as_seen(call, seen_at)
+        if replacement:
+            return replacement.take_place_of(state, call, by, reason)
+        if arguments is not None and found.state != State.WAITING:
+            raise Conflict(f"Call {call.id} has only just asked for approval. Look at it again.")
+        add_approval(state, call, by, reason)
+        return None
+
+    return await _answer(runtime, found, State.WAITING, answer, replacement.needs() if replacement else Needs())
 
 
-async def approve(runtime: Runtime, call_id: str, by: User, reason: str | None, seen_at: float | None = None) -> Call:
-    """Approve a call. `seen_at` is when the approver was shown it, where that is known."""
+async def reject(runtime: Runtime, call_id: str, by: User, reason: str | None, note: str | None = None) -> Call:
+    found, reason, note = await _find(runtime, call_id, by), checked_reason(reason), checked_reason(note, "note")
 
     def answer(state: LedgerState, call: CallRow) -> None:
-        _check_may_answer(call, by)
-        if seen_at is not None and seen_at < _waiting_since(call):
-            raise Conflict(f"Call {call.id} has asked for approval again since you saw it. Look at it again.")
-        call.approver, call.approver_roles = by.id, dumps(by.roles)
-        move(state, call, State.APPROVED, Cause.ANSWER, _checked_reason(reason))
-
-    return await _answer(runtime, call_id, by, State.WAITING, answer, Needs())
-
-
-async def reject(runtime: Runtime, call_id: str, by: User, reason: str | None) -> Call:
-    def answer(state: LedgerState, call: CallRow) -> None:
-        is_withdrawal = by.id == call.user_id  # Whoever caused a call may withdraw it.
+        is_withdrawal = is_requester(by, call.requester)  # Whoever caused a call may withdraw it.
         if not is_withdrawal:
-            _check_may_answer(call, by)
+            check_may_answer(call, by)
         call.approver = by.id
         call.block_seconds = runtime.policy.settings.block_after_alert or call.block_seconds
-        given = _checked_reason(reason) or ("The user withdrew it." if is_withdrawal else None)
-        move(state, call, State.REJECTED, Cause.ANSWER, given)
+        move(state, call, State.REJECTED, Cause.ANSWER, reason or ("The user withdrew it." if is_withdrawal else None))
+        if note:
+            record_event(state, call, "note", "added", note, by=by.id, cause=Cause.ANSWER)
         skip_stranded_writes(state)
 
-    return await _answer(runtime, call_id, by, State.WAITING, answer, Needs(calls_in_states={State.PROPOSED}))
+    return await _answer(runtime, found, State.WAITING, answer, Needs(calls_in_states={State.PROPOSED}))
 
 
 async def resolve(runtime: Runtime, call_id: str, by: User, happened: bool, reason: str | None) -> Call:
@@ -60,53 +80,47 @@ async def resolve(runtime: Runtime, call_id: str, by: User, happened: bool, reas
         raise ConfigError(f"happened must be True or False, not {happened!r}.")
 
     def answer(state: LedgerState, call: CallRow) -> None:
-        _check_may_answer(call, by)
+        check_may_answer(call, by)
         finding = "took effect" if happened else "did not happen"
-        call.output = f"A person checked: it {finding}. {_checked_reason(reason) or ''}".rstrip()
+        call.output = f"A person checked: it {finding}. {checked_reason(reason) or ''}".rstrip()
         move(state, call, State.DONE if happened else State.FAILED, Cause.RESOLVED, call.output, by=by.id)
 
-    return await _answer(runtime, call_id, by, State.UNKNOWN, answer, Needs())
+    return await _answer(runtime, await _find(runtime, call_id, by), State.UNKNOWN, answer, Needs())
+
+
+def checked_reason(text: str | None, name: str = "reason") -> str | None:
+    """Return what a person wrote beside their answer, in the form that is stored."""
+    if text is not None and (not isinstance(text, str) or len(text) > _MAX_REASON):
+        raise ConfigError(f"A {name} must be text of at most {_MAX_REASON:,} characters.")
+    return storable(text).strip() or None if text else None
+
+
+async def _find(runtime: Runtime, call_id: str, by: User) -> CallRow:
+    found = await runtime.ledger.read(lambda tx: queries.call(tx, call_id))
+    if not runtime.policy.serves(by, found.tenant):
+        raise NotFound(f"There is no call {call_id!r:.80}.")
+    return found
 
 
 async def _answer(
     runtime: Runtime,
-    call_id: str,
-    by: User,
+    found: CallRow,
     expected: State,
-    answer: Callable[[LedgerState, CallRow], None],
+    answer: Callable[[LedgerState, CallRow], CallRow | None],
     needs: Needs,
 ) -> Call:
-    """Give an answer, if the call is still in the state that takes it."""
-    found = await runtime.ledger.read(lambda tx: queries.call(tx, call_id))
-    if found.tenant != (by.tenant or ""):
-        raise NotFound(f"There is no call {call_id!r:.80}.")
+    """Give an answer, if the call is still in the state that takes it. `answer` may return a call in its place."""
     needs.calls.add(found.id)
 
     def answer_in_time(state: LedgerState) -> tuple[bool, CallRow]:
         call = state.calls[found.id]
         expire_if_overdue(state, call)  # This is committed even though the answer then comes too late.
-        if is_in_time := call.state == expected:
-            answer(state, call)
-        return is_in_time, call
+        if call.state != expected:
+            return False, call
+        return True, answer(state, call) or call
 
     async with awaiting_alerts():
         is_in_time, call = await runtime.transact(ConversationKey.of_row(found), needs, answer_in_time, durable=True)
     if not is_in_time:
         raise Conflict(f"Call {call.id} is {call.state}, not {expected}, so it takes no such answer.")
     return call_view(call)
-
-
-def _waiting_since(call: CallRow) -> float:
-    # The margin covers the rounding of that sum.
-    return (call.expires_at or 0) - min(ask.expires for ask in read_asks(call.asks)) - 1e-4
-
-
-def _check_may_answer(call: CallRow, by: User) -> None:
-    if why := objection_to(call, by):
-        raise NotPermitted(why)
-
-
-def _checked_reason(reason: str | None) -> str | None:
-    if reason is not None and (not isinstance(reason, str) or len(reason) > _MAX_REASON):
-        raise ConfigError(f"A reason must be text of at most {_MAX_REASON:,} characters.")
-    return storable(reason).strip() or None if reason else None

@@ -4,10 +4,9 @@ Nothing here does I/O or changes anything. A new kind of rule is a check in `dec
 that in `add_needs`; if it runs the application's code, do that in `gather`.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 
-from callgate.gate import limits, origins, repeats
+from callgate.gate import binding, limits, origins, repeats
 from callgate.gate.decisions import FIRST, Ahead, Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
 from callgate.gate.states import Cause, State, Status
@@ -15,14 +14,17 @@ from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
 from callgate.ledger.state import EXCLUSIVE_STATES
-from callgate.policy import Ask, Policy, Verdict
-from callgate.policy.verdict import Observation, approval_covers, asking, read_asks
+from callgate.policy import Policy, Verdict
+from callgate.policy.asks import not_shown, read_approvals, read_asks, unmet
+from callgate.policy.verdict import Observation, asking
 from callgate.tools.arguments import printable
-from callgate.user import User
 
+UNTRUSTED = "untrusted"
+"""The label of the gate's own ask about untrusted text."""
 _MAX_ATTEMPTS = 3
 _RETRY_SECONDS = 3600.0
 """The other side forgets an idempotency key sooner or later. After this long, a person decides."""
+_TOO_SLOW = "A check of this call did not return in time."
 _FAILURES = {
     Cause.FACTS: "The facts that it is decided on could not be fetched. Try again later.",
     Cause.DEPS_FACTORY: "What the tool works with could not be opened. Try again later.",
@@ -34,6 +36,7 @@ def add_needs(needs: Needs, proposal: Proposal, policy: Policy) -> None:
     call = proposal.call
     if isinstance(call, InvalidCall):
         return
+    needs.pauses = True
     needs.breakers.add(call.name)
     limits.add_needs(needs, proposal, policy)
     if call.exclusive_key:
@@ -50,23 +53,44 @@ def decide(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy
         return Hold()
     if ended := _check_turn(call, proposal, ahead) or _check_failure(call, proposal, state, ahead):
         return ended
+    if refused := refusal(call, proposal, state, ahead):
+        return refused
+    valid = proposal.call
+    assert isinstance(valid, ValidCall)
+
+    if not_now := _check_pause(call, state, ahead) or _check_exclusive(call, valid, state, ahead):
+        return not_now
+    verdict = with_all_asks(call, proposal, state, policy)
+    if wait := _check_approvals(call, proposal, verdict):
+        return wait
+    if ahead.waiting:
+        return _behind(ahead.waiting)
+    return _start(call, valid, proposal, verdict, state, policy)
+
+
+def refusal(call: CallRow, proposal: Proposal, state: LedgerState, ahead: Ahead) -> Decision | None:
+    """Return what stops a call whoever approves it: its arguments, its user, a rule, an earlier call or a limit."""
     if refused := _check_validity(call, proposal) or _check_user(proposal, state):
         return refused
     valid, verdict = proposal.call, proposal.verdict
     assert isinstance(valid, ValidCall) and verdict
-
     if verdict.action == "deny":
         return _deny(call, valid, proposal, verdict, state, ahead)
-    if excess := _check_repeat(call, valid, proposal, state) or _check_limits(call, proposal, state):
-        return excess
-    if not ahead.waiting and (busy := _check_exclusive(call, valid, state)):
-        return busy
-    verdict = _with_own_asks(call, valid, verdict, state, policy)
-    if verdict.asks and not _is_approved_for(call, verdict.asks):
-        return Wait(verdict.asks, verdict.rule, verdict.reason)
-    if ahead.waiting:
-        return Hold(ahead.waiting.expires_at)
-    return _start(call, valid, proposal, verdict, state, policy)
+    return _check_repeat(call, valid, proposal, state) or _check_limits(call, proposal, state)
+
+
+def with_all_asks(call: CallRow, proposal: Proposal, state: LedgerState, policy: Policy) -> Verdict:
+    """Add to the rules' asks those of limits, and the gate's own: untrusted text, and calls that this may repeat."""
+    valid, verdict = proposal.call, proposal.verdict
+    assert isinstance(valid, ValidCall) and verdict
+    passed = limits.passed(call, proposal, state, over="ask")
+    added = [policy.ask_of_limit(limit, limits.refusal(limit, call)) for limit in passed]
+    if (call.untrusted or verdict.grounded_rules) and valid.can_do_harm and verdict.action == "allow":
+        lacking = origins.lacking(call, valid, verdict)
+        if not any(rule.after_untrusted is True or (rule.is_grounded and not lacking) for rule in verdict.matched):
+            added.append(policy.own_ask(UNTRUSTED, _untrusted_reason(call, lacking, verdict)))
+    added += [policy.own_ask(label, reason) for label, reason in repeats.doubts(call, valid, state)]
+    return asking([*verdict.asks, *added], verdict.matched) if added else verdict
 
 
 def can_repeat(proposal: Proposal) -> bool:
@@ -74,7 +98,8 @@ def can_repeat(proposal: Proposal) -> bool:
     call, verdict = proposal.call, proposal.verdict
     if isinstance(call, InvalidCall):
         return False
-    return call.can_do_harm or verdict is None or verdict.action != "allow"
+    may_ask = verdict is None or verdict.action != "allow" or any(limit.over == "ask" for limit in proposal.limits)
+    return call.can_do_harm or may_ask
 
 
 def skip_after(earlier: CallRow) -> Refuse:
@@ -88,7 +113,7 @@ def observations(call: CallRow, proposal: Proposal, decision: Decision, state: L
     yield from proposal.verdict.observed if proposal.verdict else ()
     for limit in proposal.limits if isinstance(decision, Start | Wait) else ():
         if limit.observe and limits.is_over(limit, call, proposal, state):
-            yield Observation(limit.name, "deny", limits.refusal(limit, call))
+            yield Observation(limit.name, limit.over, limits.refusal(limit, call))
 
 
 def _check_turn(call: CallRow, proposal: Proposal, ahead: Ahead) -> Refuse | None:
@@ -105,7 +130,7 @@ def _check_failure(call: CallRow, proposal: Proposal, state: LedgerState, ahead:
     if proposal.failure is None:
         return None
     if call.state == State.APPROVED:
-        return Hold()
+        return Hold(None, proposal.failure, _FAILURES[proposal.failure])
     skip = Refuse(State.SKIPPED, proposal.failure, _FAILURES[proposal.failure])
     return _unless_early_or_late(call, proposal, state, ahead) or skip
 
@@ -123,7 +148,7 @@ def _deny(
 def _unless_early_or_late(call: CallRow, proposal: Proposal, state: LedgerState, ahead: Ahead) -> Decision | None:
     """Set aside a refusal that rests on the application's data as it is now, where now is the wrong time to look."""
     if ahead.waiting:  # The write before it may change that data.
-        return Hold(ahead.waiting.expires_at)
+        return _behind(ahead.waiting)
     if isinstance(valid := proposal.call, ValidCall) and call.state == State.PROPOSED:
         # A caller who got no answer tries again, and their own write has changed it. They must hear that it ran.
         repeat = _check_user(proposal, state) or _check_repeat(call, valid, proposal, state)
@@ -136,13 +161,15 @@ def _unless_early_or_late(call: CallRow, proposal: Proposal, state: LedgerState,
 def _check_validity(call: CallRow, proposal: Proposal) -> Refuse | Hold | None:
     given = proposal.call
     timed_out = given.timed_out if isinstance(given, InvalidCall) else proposal.verdict is None
-    if timed_out and call.state == State.APPROVED:
-        return Hold()  # A slow moment must not use up an approval.
+    if timed_out and call.state == State.APPROVED:  # A slow moment must not use up an approval.
+        return Hold(None, Cause.RULE, _TOO_SLOW)
     if isinstance(given, InvalidCall) and call.definition is None:
         return Refuse(State.INVALID, Cause.ARGUMENTS, given.reason)
     if timed_out:
-        return Refuse(State.DENIED, Cause.RULE, "A check of this call did not return in time.", "timeout")
-    if _has_changed(call, given):
+        return Refuse(State.DENIED, Cause.RULE, _TOO_SLOW, "timeout")
+    if isinstance(given, InvalidCall):
+        return Refuse(State.DENIED, Cause.CHANGED, "The tool has changed, and the arguments are no longer valid.")
+    if call.state == State.PROPOSED and _has_changed(call, given):  # An approved one asks again.
         reason = "The tool's definition or a bound value has changed since the call was made."
         return Refuse(State.DENIED, Cause.CHANGED, reason)
     return None
@@ -177,32 +204,41 @@ def _check_repeat(call: CallRow, valid: ValidCall, proposal: Proposal, state: Le
 
 
 def _check_limits(call: CallRow, proposal: Proposal, state: LedgerState) -> Refuse | None:
-    for limit in proposal.limits:
-        if not limit.observe and limits.is_over(limit, call, proposal, state):
-            return Refuse(State.DENIED, Cause.LIMIT, limits.refusal(limit, call), limit.name)
+    for limit in limits.passed(call, proposal, state, over="deny"):
+        return Refuse(State.DENIED, Cause.LIMIT, limits.refusal(limit, call), limit.name)
     return None
 
 
-def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState) -> Refuse | Hold | None:
+def _check_pause(call: CallRow, state: LedgerState, ahead: Ahead) -> Refuse | Hold | None:
+    if (pause := state.pause_of(call.tool)) is None:
+        return None
+    if ahead.waiting and call.created_at < pause.created_at:  # It keeps its place in the queue.
+        return _behind(ahead.waiting)
+    return _not_now(call, Cause.PAUSED, f"An operator has paused {call.tool}. {pause.reason or ''}".rstrip())
+
+
+def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState, ahead: Ahead) -> Refuse | Hold | None:
     """Let one call at a time have the values that the tool's `exclusive` names. A read that has died has none."""
-    for other in (*state.calls_in(*EXCLUSIVE_STATES), *state.elsewhere) if valid.exclusive_key else ():
+    for other in (
+        (*state.calls_in(*EXCLUSIVE_STATES), *state.elsewhere) if valid.exclusive_key and not ahead.waiting else ()
+    ):
         has_died = other.effect == "read" and (other.lease_until or 0) < state.now
         if other.exclusive_key == valid.exclusive_key and other.state in EXCLUSIVE_STATES and not has_died:
             what = "is running" if other.state == State.RUNNING else "has an outcome that a person must check first"
             reason = f"Another call with the same {', '.join(valid.tool.exclusive)} {what}. Try again later."
-            return Hold() if call.state == State.APPROVED else Refuse(State.SKIPPED, Cause.EXCLUSIVE, reason)
+            return _not_now(call, Cause.EXCLUSIVE, reason)
     return None
 
 
-def _with_own_asks(call: CallRow, valid: ValidCall, verdict: Verdict, state: LedgerState, policy: Policy) -> Verdict:
-    """Add the gate's own reasons to ask: untrusted text, and earlier calls that this one may repeat."""
-    own = []
-    if (call.untrusted or verdict.grounded_rules) and valid.can_do_harm and verdict.action == "allow":
-        lacking = origins.lacking(call, valid, verdict)
-        if not any(rule.after_untrusted is True or (rule.is_grounded and not lacking) for rule in verdict.matched):
-            own.append(policy.own_ask("untrusted", _untrusted_reason(call, lacking, verdict)))
-    own += [policy.own_ask(label, reason) for label, reason in repeats.doubts(call, valid, state)]
-    return asking([*verdict.asks, *own], verdict.matched) if own else verdict
+def _not_now(call: CallRow, cause: Cause, reason: str) -> Refuse | Hold:
+    """Skip a new call, and keep an approved one for a later try."""
+    return Hold(None, cause, reason) if call.state == State.APPROVED else Refuse(State.SKIPPED, cause, reason)
+
+
+def _behind(earlier: CallRow) -> Hold:
+    return Hold(
+        earlier.expires_at, Cause.EARLIER_WRITE, f"It runs after {earlier.tool} ({earlier.id}), which has yet to."
+    )
 
 
 def _untrusted_reason(call: CallRow, lacking: Sequence[str], verdict: Verdict) -> str:
@@ -212,11 +248,21 @@ def _untrusted_reason(call: CallRow, lacking: Sequence[str], verdict: Verdict) -
     return f"The model has read {read}.{doubt} Check that the user asked for this."
 
 
-def _is_approved_for(call: CallRow, asks: Sequence[Ask]) -> bool:
-    if call.state != State.APPROVED or call.approver is None:
-        return False
-    approver = User(call.approver, json.loads(call.approver_roles or "[]"))
-    return approval_covers(asks, read_asks(call.asks), approver, call.user_id)
+def _check_approvals(call: CallRow, proposal: Proposal, verdict: Verdict) -> Wait | None:
+    """Let a call go on if nothing asks, or if its approvals meet each ask and were given for what would run now."""
+    wait = Wait(verdict.asks, verdict.rule, verdict.reason)
+    if call.state != State.APPROVED:
+        return wait if verdict.asks else None
+    shown = read_asks(call.asks)
+    if changes := binding.changes_since_asked(call, proposal):
+        names = ", ".join(printable(change.name, 60) for change in changes[:10])
+        reason = f"It was approved, but this has changed since: {names}. {verdict.reason or ''}".rstrip()
+        return (
+            wait._replace(reason=reason, changes=changes) if verdict.asks else Wait(shown, call.rule, reason, changes)
+        )
+    if not_shown(verdict.asks, shown) or unmet(verdict.asks, read_approvals(call.approvals), call.requester):
+        return wait._replace(changes=[binding.Change("asks", [a.rule for a in shown], [a.rule for a in verdict.asks])])
+    return None
 
 
 def _start(
@@ -229,7 +275,8 @@ def _start(
         return Refuse(State.SKIPPED, Cause.BREAKER, reason)
     if breaker and breaker.open_until:
         probe_until = state.now + max(policy.settings.breaker_cooldown, valid.tool.timeout)
-    needs_resolvers = call.effect == "write" and not call.asks and policy.settings.approvers
+    has_resolvers = any(not ask.confirm for ask in read_asks(call.asks))
+    needs_resolvers = call.effect == "write" and not has_resolvers and policy.settings.approvers
     resolvers = [policy.own_ask("approvers", "")] if needs_resolvers else []
     grounds_others = not origins.lacking(call, valid, verdict)
     return Start(Cause.RULE, verdict.rule, None, proposal.amounts, resolvers, probe_until, grounds_others)
@@ -240,7 +287,7 @@ def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hol
     valid, verdict = proposal.call, proposal.verdict
     if not isinstance(valid, ValidCall) or _has_changed(call, valid):
         return Hold()
-    if verdict is None or verdict.action == "deny" or proposal.deny_reason:
+    if verdict is None or verdict.action == "deny" or proposal.deny_reason or state.pause_of(call.tool):
         return Hold()
     if call.attempts >= _MAX_ATTEMPTS or state.run(call.run_id).status == Status.STOPPED:
         return Hold()
@@ -252,7 +299,5 @@ def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hol
     return Hold()
 
 
-def _has_changed(call: CallRow, given: ValidCall | InvalidCall) -> bool:
-    if isinstance(given, InvalidCall):
-        return True
-    return (call.definition, call.fingerprint) != (given.tool.digest, given.fingerprint)
+def _has_changed(call: CallRow, valid: ValidCall) -> bool:
+    return (call.definition, call.fingerprint) != (valid.tool.meaning, valid.fingerprint)

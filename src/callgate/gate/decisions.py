@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from callgate.gate.binding import Change
 from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import OPEN, Cause, State
 from callgate.ledger import LedgerState
@@ -29,8 +30,10 @@ class Wait(NamedTuple):
     """Ask a person."""
 
     asks: Sequence[Ask]
-    rule: str
+    rule: str | None
     reason: str | None
+    changes: Sequence[Change] = ()
+    """What differs from when it was approved."""
 
 
 class Refuse(NamedTuple):
@@ -59,6 +62,9 @@ class Hold(NamedTuple):
 
     until: float | None = None
     """How long a write may stay queued behind one that waits."""
+    cause: Cause | None = None
+    """Why an approved call can't run just now. This and `reason` go into the audit log."""
+    reason: str | None = None
 
 
 Decision = Start | Wait | Refuse | Repeat | Hold
@@ -74,6 +80,8 @@ class Ahead(NamedTuple):
 
     def after(self, write: CallRow, state: LedgerState) -> "Ahead":
         """Return what is ahead of the call that follows this write."""
+        if write.state == State.REPLACED:  # The call in its place counts.
+            return self
         if write.state in (State.WAITING, State.APPROVED):
             return self._replace(waiting=self.waiting or write)
         first = state.calls.get(write.repeats or "")

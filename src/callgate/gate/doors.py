@@ -79,7 +79,8 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     if State.APPROVED in states and State.WAITING not in states:
         # The loop would go on, and nothing would bring it back to this reply.
         raise Conflict("An approved call can't run just now, and stays approved. Handle the response again later.")
-    provider_ids = [calls[each.id].provider_id or "" for each in requested]
+    own = [calls[each.id] for each in requested]
+    provider_ids = [call.provider_id or stands_for(call, calls).provider_id or "" for call in own]
     if items := codec.history_items(reply, provider_ids):
         items += codec.results(results_of(answers, provider_ids))
     return Handled(items, [call_view(answer) for answer in answers], reply.text, run_id)

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from types import MappingProxyType
 from typing import Any, Self
 
 from callgate.blocking import blocking, in_thread
 from callgate.errors import ConfigError, LedgerError, NotPermitted
-from callgate.gate import approvals, doors
+from callgate.gate import approvals, doors, pauses
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
@@ -18,7 +19,7 @@ from callgate.ledger.rows import MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
 from callgate.policy import Policy, PolicySource
-from callgate.policy.entries import one_of
+from callgate.policy.entries import Names, one_of
 from callgate.tools import Tool
 from callgate.user import User, check_name
 from callgate.user_code import takes
@@ -112,20 +113,48 @@ class Gate:
         await doors.user_said(runtime_of(self), ConversationKey.of(User.of(user), conversation), text)
 
     async def pending(self, by: User | str | None = None) -> list[Call]:
-        """List waiting and unknown calls, oldest first: those that `by` may answer, or else every tenant's."""
+        """List waiting and unknown calls, oldest first: those that await `by`'s answer, or else all."""
         return await approvals.pending(runtime_of(self), None if by is None else User.of(by))
 
-    async def approve(self, call_id: str, by: User | str, reason: str | None = None) -> Call:
-        """Let a waiting call run once. It runs when its run is resumed, or the same call is made again."""
-        return await approvals.approve(runtime_of(self), call_id, User.of(by), reason)
+    async def approve(
+        self,
+        call_id: str,
+        by: User | str,
+        reason: str | None = None,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        asked_at: datetime | None = None,
+    ) -> Call:
+        """Approve or confirm a waiting call. Once it has all its approvals, it runs when it is resumed or made again.
 
-    async def reject(self, call_id: str, by: User | str, reason: str | None = None) -> Call:
-        """Refuse or withdraw a waiting call. The model is told `reason`."""
-        return await approvals.reject(runtime_of(self), call_id, User.of(by), reason)
+        With `arguments`, return a new call that has those in place of the first call's, and the others as they were.
+        `asked_at` is that of the `Call` which `by` was shown. If it has asked again since, this raises `Conflict`.
+        """
+        if asked_at is not None and not (isinstance(asked_at, datetime) and asked_at.tzinfo):
+            raise ConfigError("asked_at must be the `asked_at` of the call as it was shown: a time with its zone.")
+        runtime, seen_at = runtime_of(self), asked_at.timestamp() if asked_at else None
+        return await approvals.approve(runtime, call_id, User.of(by), reason, arguments=arguments, seen_at=seen_at)
+
+    async def reject(self, call_id: str, by: User | str, reason: str | None = None, *, note: str | None = None) -> Call:
+        """Refuse or withdraw a waiting call. The model is told `reason`. `note` is for the audit log alone."""
+        return await approvals.reject(runtime_of(self), call_id, User.of(by), reason, note)
 
     async def resolve(self, call_id: str, by: User | str, happened: bool, reason: str | None = None) -> Call:
         """Say what became of an unknown call, after looking at the real system."""
         return await approvals.resolve(runtime_of(self), call_id, User.of(by), happened, reason)
+
+    async def pause(self, tools: Names, by: User | str, reason: str | None = None) -> None:
+        """Stop these tools in every process: for `by`'s tenant, or for all tenants if `by` is staff.
+
+        New calls are skipped, and the model is told `reason`. Waiting and approved calls keep their state.
+        """
+        runtime, by = runtime_of(self), User.of(by)
+        await pauses.pause(runtime, tools, by, reason, everywhere=runtime.policy.is_staff(by))
+
+    async def unpause(self, tools: Names, by: User | str) -> None:
+        """Let paused tools run again."""
+        runtime, by = runtime_of(self), User.of(by)
+        await pauses.unpause(runtime, tools, by, everywhere=runtime.policy.is_staff(by))
 
     async def recover(self) -> list[Call]:
         """Expire old approvals, and settle the unknown calls that `verify` or an idempotent retry can."""
@@ -158,6 +187,8 @@ class Gate:
     approve_sync = blocking(approve)
     reject_sync = blocking(reject)
     resolve_sync = blocking(resolve)
+    pause_sync = blocking(pause)
+    unpause_sync = blocking(unpause)
     recover_sync = blocking(recover)
     get_run_sync = blocking(get_run)
     get_call_sync = blocking(get_call)

@@ -69,6 +69,20 @@ async def gather(
     return proposal._replace(is_past_deadline=time.monotonic() >= deadline, deny_reason=deny_reason)
 
 
+async def gather_alone(
+    call: ValidCall | InvalidCall, policy: Policy, *, deny_reason: str | None = None, now: datetime | None = None
+) -> Proposal:
+    """Gather for a call that is not about to start, and leave its `deps` again."""
+    if isinstance(call, InvalidCall):
+        return await gather(call, policy)
+    try:
+        proposal = await gather(call, policy, deny_reason=deny_reason, now=now)
+        await call.deps.leave()
+        return proposal
+    finally:
+        call.deps.abandon()
+
+
 async def judge(
     call: ValidCall,
     policy: Policy,

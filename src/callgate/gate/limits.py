@@ -1,5 +1,6 @@
 """Holding a call to its limits. Nothing here does I/O or changes anything."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -11,6 +12,7 @@ from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
 from callgate.ledger.state import LimitKey, OldCall
 from callgate.policy import Limit, Policy
+from callgate.policy.entries import Over
 from callgate.policy.expression import RuleInput, Undecided
 from callgate.policy.policy import is_glob, measure
 from callgate.user import User
@@ -28,6 +30,12 @@ def is_over(limit: Limit, call: CallRow, proposal: Proposal, state: LedgerState)
     """Tell whether a call would pass a limit. So does one that a limit which only observes could not measure."""
     key = _key(limit, proposal, call.run_id)
     return not proposal.amounts.keys() >= key.measures or state.used[key] + key.amount_of(proposal.amounts) > limit.max
+
+
+def passed(call: CallRow, proposal: Proposal, state: LedgerState, *, over: Over) -> Iterator[Limit]:
+    """Yield the limits that a call would pass, of those that then deny or of those that then ask."""
+    enforced = (limit for limit in proposal.limits if limit.over == over and not limit.observe)
+    return (limit for limit in enforced if is_over(limit, call, proposal, state))
 
 
 def refusal(limit: Limit, call: CallRow) -> str:

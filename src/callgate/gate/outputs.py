@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from callgate.gate.states import Cause, State, is_error
 from callgate.ledger.rows import CallRow
 from callgate.models.wire import WireResult
+from callgate.policy.asks import read_approvals, read_asks, unmet
 
 _ERASED = "(The result is no longer on record.)"
 _WAITING = (
     "This call is still waiting for approval by a person, and has not run. Tell the user so. "
     "Don't call it again: you will be told the outcome."
 )
+_TO_CONFIRM = (
+    "This call is still waiting for approval: the user must confirm it in the application, and it has not run. "
+    "Ask them to. A yes in this chat doesn't confirm it. Don't call it again: you will be told the outcome."
+)
 _TEXTS: dict[str, str] = {
     State.INVALID: "Error: invalid call, so nothing ran. {reason}",
     State.DENIED: "Error: denied by policy, so nothing ran. {reason}",
     State.REJECTED: "Error: a person rejected this call, so it did not run. {reason}",
+    State.REPLACED: "A person changed this call's arguments, so it did not run. Another call has taken its place.",
     State.EXPIRED: "Error: the request for approval expired, so this call did not run.",
     State.SKIPPED: "Error: this call was skipped and did not run. {reason}",
     State.FAILED: "Error: the call failed. {reason}",
@@ -34,6 +40,17 @@ _TEXTS: dict[str, str] = {
 
 
 def output_of(call: CallRow) -> str:
+    """Return the text for the model. It says so where the call is not the one that the model made."""
+    if call.edits and call.state != State.REPLACED:
+        edits = f"A person changed this call. It has these arguments in place of yours: {call.edits}. Tell the user."
+        return f"{edits}\n{_outcome_of(call)}"
+    return _outcome_of(call)
+
+
+def _outcome_of(call: CallRow) -> str:
+    if call.state == State.WAITING:
+        if any(ask.confirm for ask, _ in unmet(read_asks(call.asks), read_approvals(call.approvals), call.requester)):
+            return _TO_CONFIRM
     if call.state in _TEXTS:
         return _TEXTS[call.state].format(reason=call.reason or "").rstrip()
     if call.output is not None:

@@ -143,6 +143,7 @@ class Pipeline:
             submission=submission,
             validated=self._validated,
             call_ids=[] if submission else list(due),
+            known=queue.calls,
             proposals={call_id: proposal for call_id, proposal in due.items() if proposal},
             outcomes=[execution.outcome for execution in ended if execution.outcome],
             ahead=queue.ahead,

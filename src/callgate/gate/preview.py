@@ -6,12 +6,13 @@ from typing import NamedTuple
 from callgate.gate import submit
 from callgate.gate.decide import add_needs, decide
 from callgate.gate.decisions import FIRST, Decision, Hold, Start
-from callgate.gate.gather import Proposal, gather, judge
+from callgate.gate.gather import Proposal, gather_alone, judge
 from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import UNSTARTED, State
 from callgate.gate.transitions import apply
 from callgate.gate.validate import ValidCall, validate
+from callgate.jsontext import loads
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow
@@ -38,17 +39,12 @@ class Preview(NamedTuple):
         now: datetime | None = None,
     ) -> "Preview":
         """Validate and gather. With `facts`, the tool's own are not fetched."""
-        (call,), deps = submission.calls, runtime.new_deps()
+        (call,) = submission.calls
         ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id)
-        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, deps)
+        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, runtime.new_deps())
         if facts is not None and isinstance(validated, ValidCall):
             return cls(submission, await judge(validated, policy, facts, now), policy)
-        try:
-            proposal = await gather(validated, policy, now=now)
-            await deps.leave()
-        finally:
-            deps.abandon()
-        return cls(submission, proposal, policy)
+        return cls(submission, await gather_alone(validated, policy, now=now), policy)
 
     def needs(self) -> Needs:
         needs = Needs()
@@ -67,7 +63,15 @@ class Preview(NamedTuple):
         earlier = calls[: calls.index(call)]
         for write in earlier:
             ahead = ahead.after(write, state)
+        if self.is_replaced_by(call):
+            return call, Hold(), earlier
         return call, decide(call, self.proposal, state, self.policy, ahead), earlier
+
+    def is_replaced_by(self, call: CallRow) -> bool:
+        """Tell whether this is what an approver made of our call, so that our proposal says nothing about it."""
+        valid = self.proposal.call
+        is_equal = isinstance(valid, ValidCall) and valid.fingerprint == call.fingerprint
+        return bool(call.replaces) and call.id != self.submission.calls[0].id and not is_equal
 
 
 async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.Submission) -> bool:
@@ -77,8 +81,11 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
     """
     preview = await Preview.of(runtime, key, submission, runtime.policy)
 
-    def record_wait(state: LedgerState) -> bool:
+    def record_wait(state: LedgerState) -> bool | CallRow:
         call, decision, earlier = preview.decide(state)
+        if call.state == State.APPROVED and preview.is_replaced_by(call):
+            state.is_discarded = True
+            return call
         if not isinstance(decision, Start):
             apply(state, call, preview.proposal, decision, Lease.nobodys(key))
         is_behind_waiting = any(other.state == State.WAITING for other in earlier)
@@ -87,4 +94,8 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
         state.is_discarded = not waits
         return waits
 
-    return await runtime.transact(key, preview.needs(), record_wait)
+    found = await runtime.transact(key, preview.needs(), record_wait)
+    if isinstance(found, bool):
+        return found
+    replacement = submit.RequestedCall(found.id, found.tool, loads(found.given or "null"))
+    return await must_wait(runtime, key, submission._replace(run_id=found.run_id, calls=[replacement]))

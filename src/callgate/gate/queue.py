@@ -33,12 +33,20 @@ class CallQueue:
 
     def update(self, result: RoundResult) -> None:
         """Take in what a committed round did."""
+        for call in result.calls:
+            if call.state == State.REPLACED and call.repeats and call.repeats not in self.calls:
+                self._put_before(call, call.repeats)
         self.calls |= {call.id: call for call in result.calls}
         self.ahead, self._now = result.ahead, result.now
         self._at_work |= {call.id for call, _ in (*result.to_run, *result.to_verify)}
         self.reads = [read for read in self.reads if read not in result.finished and read not in self._at_work]
         while self._writes and self._writes[0] in result.finished:
             self._writes.popleft()
+
+    def _put_before(self, replaced: CallRow, call_id: str) -> None:
+        line = self._writes if replaced.id in self._writes else self.reads
+        if call_id not in line:
+            line.insert(line.index(replaced.id), call_id)
 
     def put_back(self, call_id: str) -> None:
         """Note that our work on a call has ended, so that the next round looks at it."""

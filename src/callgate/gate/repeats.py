@@ -27,7 +27,7 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
         needs.unheard_fingerprints.add(call.fingerprint)
         if not call.tool.repeatable:
             needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
-            needs.writes_of_other_definitions.add((call.ctx.run_id, call.name, call.tool.digest))
+            needs.writes_of_other_definitions.add((call.ctx.run_id, call.name, call.tool.meaning))
             if call.tool.from_deps and call.arguments and call.given:
                 needs.writes_with_arguments.add((call.ctx.run_id, call.name, call.arguments, call.given))
     if call.business_key and call.plain_key:
@@ -84,9 +84,9 @@ def doubts(call: CallRow, valid: ValidCall, state: LedgerState) -> Iterator[tupl
 
 def is_same(other: CallRow, valid: ValidCall) -> bool:
     """Tell whether an earlier call of the tool asked for the same, even if the tool has had other parameters since."""
-    if other.fingerprint == valid.fingerprint:
+    if valid.fingerprint in (other.fingerprint, other.original_fingerprint):
         return True
-    return other.definition != valid.tool.digest and _sent_the_same(other, valid) and _had_same_deps(other, valid)
+    return other.definition != valid.tool.meaning and _sent_the_same(other, valid) and _had_same_deps(other, valid)
 
 
 def are_of_one_reply(one: CallRow, other: CallRow) -> bool:
@@ -108,7 +108,7 @@ def _of_other_definitions(valid: ValidCall, state: LedgerState) -> list[CallRow]
     return [
         other
         for other in state.calls_in(State.RUNNING, State.UNKNOWN, *_ENDED)
-        if other.tool == valid.name and other.definition != valid.tool.digest
+        if other.tool == valid.name and other.definition != valid.tool.meaning
     ]
 
 

@@ -3,7 +3,7 @@
 It all happens in memory, between `load` and `commit`.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Round(NamedTuple):
     validated: Mapping[str, ValidCall | InvalidCall]
     call_ids: Sequence[str]
     """The calls to look at, in order. With a submission, they are that one's calls instead."""
+    known: Container[str]
+    """All calls that earlier rounds have looked at."""
     proposals: Mapping[str, Proposal]
     outcomes: Sequence[Outcome]
     ahead: Ahead
@@ -71,7 +73,7 @@ def play(round_: Round, state: LedgerState) -> RoundResult:
     """Record the round's outcomes, submit its new calls, and take each call as far as it can go now."""
     for outcome in round_.outcomes:
         outcomes.record_outcome(state, outcome, round_.lease.owner, round_.policy.settings)
-    result = RoundResult([state.calls[call_id] for call_id in round_.call_ids], round_.ahead, state.now)
+    result = RoundResult(_with_replacements(round_, state), round_.ahead, state.now)
     if round_.lease.run_id:
         result.run = runs.renew_lease(state, round_.lease)
         if result.run is None:
@@ -94,6 +96,16 @@ def expire_overdue(state: LedgerState) -> None:
     for call in state.calls_in(State.WAITING, State.APPROVED, State.RUNNING):
         if call.state != State.RUNNING or call.effect == "write":
             expire_if_overdue(state, call)
+
+
+def _with_replacements(round_: Round, state: LedgerState) -> list[CallRow]:
+    """Return the round's calls. One that an approver has just replaced comes after the call in its place."""
+    calls: dict[str, CallRow] = {}
+    for call in map(state.calls.__getitem__, round_.call_ids):
+        if call.state == State.REPLACED and call.repeats and call.repeats not in round_.known:
+            calls[call.repeats] = state.calls[call.repeats]
+        calls[call.id] = call
+    return list(calls.values())
 
 
 def _advance_writes(round_: Round, state: LedgerState, proposals: Mapping[str, Proposal], result: RoundResult) -> None:

@@ -18,6 +18,7 @@ class State(StrEnum):
     REPEAT = auto()
     SKIPPED = auto()
     REJECTED = auto()
+    REPLACED = auto()
     EXPIRED = auto()
     DONE = auto()
     FAILED = auto()
@@ -26,7 +27,7 @@ class State(StrEnum):
 
 MOVES: dict[str, tuple[State, ...]] = {
     State.PROPOSED: (State.INVALID, State.DENIED, State.WAITING, State.RUNNING, State.REPEAT, State.SKIPPED),
-    State.WAITING: (State.APPROVED, State.REJECTED, State.EXPIRED, State.SKIPPED),
+    State.WAITING: (State.APPROVED, State.REJECTED, State.REPLACED, State.EXPIRED, State.SKIPPED),
     State.APPROVED: (State.RUNNING, State.DENIED, State.WAITING, State.EXPIRED, State.SKIPPED),
     State.RUNNING: (State.DONE, State.FAILED, State.NO_EFFECT, State.UNKNOWN),
     State.UNKNOWN: (State.DONE, State.FAILED, State.RUNNING),
@@ -53,18 +54,19 @@ class Cause(StrEnum):
     EXCLUSIVE = auto()  # Another call holds the values that the tool's `exclusive` names.
     BLOCKED = auto()  # The user is blocked after an alert.
     HALTED = auto()  # The provider has stopped the conversation.
-    CHANGED = auto()  # The tool or a bound value is no longer what it was when the call was proposed.
+    CHANGED = auto()  # The tool, an argument or a fact is no longer what it was when the call was made or approved.
     LOAD_USER = auto()  # `load_user` no longer finds the user.
     REPEAT = auto()
     KEY = auto()  # Another user, or a call with other arguments, has taken the business key.
     APPROVAL = auto()  # The call asks again for an approved one, which runs in its place.
     BREAKER = auto()
+    PAUSED = auto()
     BUDGET = auto()
     TOOL_CHOICE = auto()
     REPLY = auto()  # The reply was cut off or refused.
     EARLIER_WRITE = auto()  # A write before it in its reply needed a person's approval, and did not run.
     CANCELLED = auto()
-    ANSWER = auto()  # A person approved or rejected it.
+    ANSWER = auto()  # A person approved, rejected or changed it.
     EXPIRY = auto()
     TOOL = auto()  # The tool returned, raised or timed out.
     VERIFY = auto()

@@ -11,7 +11,7 @@ from callgate.gate.gather import Proposal
 from callgate.gate.grounding import Sources
 from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
-from callgate.gate.transitions import mark_untrusted, move, refuse, update_status
+from callgate.gate.transitions import mark_untrusted, move, refuse, store_arguments, update_status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import digest
 from callgate.ledger import LedgerState, Needs
@@ -124,8 +124,10 @@ def submit(
 
 
 def stands_for(call: CallRow, calls: Mapping[str, CallRow]) -> CallRow:
-    """Return the approved call that runs in this call's place, or else the call itself."""
-    return calls[call.repeats] if call.cause == Cause.APPROVAL and call.repeats else call
+    """Return the call that counts for this one: its replacement, the approved call it asks for, or itself."""
+    while (call.state == State.REPLACED or call.cause == Cause.APPROVAL) and (other := calls.get(call.repeats or "")):
+        call = other
+    return call
 
 
 def join_run(state: LedgerState, run_id: str, user: User, door: Door) -> RunRow:
@@ -146,13 +148,12 @@ def propose(
     call = CallRow(
         call_id, run.id, run.calls, run.steps, run.tenant, run.conversation, run.user_id, given.name, state.now
     )
-    call.given, call.arguments, call.masked, call.logged = given.given, given.arguments, given.masked, given.logged
+    call.given = given.given
+    store_arguments(call, given)
     call.untrusted = state.conversation.untrusted or state.inherited_mark
     call.block_seconds = policy.settings.block_after_alert
     call.queued_until = state.now + DEFAULT_EXPIRY
     if isinstance(given, ValidCall):
-        call.effect, call.definition = given.tool.effect, given.tool.digest
-        call.fingerprint, call.business_key, call.plain_key = given.fingerprint, given.business_key, given.plain_key
         origins.trace(call, given, sources)
     run.calls += 1
     state.add_call(call)
@@ -233,7 +234,7 @@ def _approved_equals(
 
 def _earlier_writes(state: LedgerState, submission: Submission, call: CallRow) -> list[CallRow]:
     """Return the writes that came before a call in its reply, and were submitted before it."""
-    reply = submission.reply
+    reply, call = submission.reply, stands_for(call, state.calls) if call.state == State.REPLACED else call
     if not isinstance(reply, PartOfReply) or call.effect != "write" or call.state not in UNSTARTED:
         return []
     earlier = [other for other in state.calls_of(call.run_id) if other.position < call.position]

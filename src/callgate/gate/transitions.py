@@ -1,21 +1,22 @@
 """Moving calls and runs from state to state, in memory. Each move comes with its audit event and all that follows."""
 
+from functools import partial
 from typing import assert_never
 
 from callgate.errors import Conflict
-from callgate.gate import origins
+from callgate.gate import binding, origins
 from callgate.gate.decide import observations
 from callgate.gate.decisions import Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
 from callgate.gate.outputs import key_taken, repeat_of
 from callgate.gate.repeats import is_queued_before, waits_for_approval
 from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
-from callgate.gate.validate import ValidCall
+from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import dumps, loads
 from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
-from callgate.policy.verdict import write_asks
+from callgate.policy.asks import read_asks, write_asks
 
 WAITING_REASON = "This is waiting for a person's approval."
 """The reason of a waiting run. It may be shown to the customer, so it gives no rule away."""
@@ -27,17 +28,15 @@ _KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOO
 def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decision, lease: Lease) -> None:
     """Carry out the decision on a proposal. A call that starts is claimed under `lease`."""
     if call.state in UNSTARTED and not isinstance(decision, Hold):
-        _record_facts(call, proposal)
+        _record_what_rules_saw(call, proposal)
         _record_observations(state, call, proposal, decision)
     match decision:
         case Start():
             assert isinstance(proposal.call, ValidCall)
             call.exclusive_key = proposal.call.exclusive_key
             _start(state, call, decision, lease)
-        case Wait(asks, rule, reason):
-            call.asks, call.approver, call.approver_roles = write_asks(asks), None, None
-            call.expires_at = state.now + min(ask.expires for ask in asks)
-            move(state, call, State.WAITING, Cause.RULE, reason, rule=rule)
+        case Wait():
+            _ask(state, call, proposal, decision)
         case Refuse():
             refuse(state, call, decision)
         case Repeat(first, cause, reason):
@@ -49,11 +48,22 @@ def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decis
             else:
                 call.output = key_taken(reason)
             move(state, call, State.REPEAT, cause, reason)
-        case Hold(until):
+        case Hold(until, why, explanation):
             if until and call.state == State.PROPOSED:
                 call.queued_until = until
+            if why and why != call.held and call.state == State.APPROVED:
+                call.held = str(why)
+                record_event(state, call, "held", why, explanation)
         case _:
             assert_never(decision)
+
+
+def store_arguments(call: CallRow, given: ValidCall | InvalidCall) -> None:
+    """Put into a call's row its arguments as its tool reads them today, and the digests that follow from those."""
+    call.arguments, call.masked, call.logged = given.arguments, given.masked, given.logged
+    if isinstance(given, ValidCall):
+        call.effect, call.definition = given.tool.effect, given.tool.meaning
+        call.fingerprint, call.business_key, call.plain_key = given.fingerprint, given.business_key, given.plain_key
 
 
 def refuse(state: LedgerState, call: CallRow, refusal: Refuse) -> None:
@@ -79,12 +89,12 @@ def move(
     if to not in MOVES.get(was, ()):
         raise Conflict(f"Call {call.id} is {was}, so it can't become {to}.")
     state.set_state(call, str(to))
-    call.cause, call.reason = str(cause), reason
+    call.cause, call.reason, call.held = str(cause), reason, None
     call.rule = rule or (call.rule if cause in _KEEP_RULE else str(cause))
-    record_event(state, call, "call", to, reason, by=by)
+    record_event(state, call, "call", to, reason, by=by, cause=cause)
     if call.taints:
         mark_untrusted(state, call.tool, call.id)
-    is_first_outcome = was in (*UNSTARTED, State.RUNNING) and to not in (*UNSTARTED, State.RUNNING)
+    is_first_outcome = was in (*UNSTARTED, State.RUNNING) and to not in (*UNSTARTED, State.RUNNING, State.REPLACED)
     if is_first_outcome and cause != Cause.BLOCKED:
         _count_toward_alert(state, call)
     if run.door == Door.AGENT and run.status == Status.WAITING and cause in (Cause.ANSWER, Cause.EXPIRY):
@@ -101,6 +111,7 @@ def record_event(
     *,
     by: str | None = None,
     rule: str | None = None,
+    cause: Cause | None = None,
 ) -> None:
     """Add an audit event about a call."""
     state.record(
@@ -111,7 +122,7 @@ def record_event(
         tool=call.tool,
         arguments=call.logged or call.masked or call.arguments,
         rule=rule or call.rule,
-        cause=call.cause if kind == "call" else None,
+        cause=cause and str(cause),
         reason=reason,
         approver=by or call.approver,
         seconds=None if outcome == State.RUNNING else call.seconds,
@@ -156,11 +167,25 @@ def update_status(state: LedgerState, run: RunRow) -> None:
         set_status(run, Status.RUNNING if run.door == Door.LOOP and run.text is None else Status.DONE)
 
 
-def _record_facts(call: CallRow, proposal: Proposal) -> None:
-    if (given := proposal.given) and given.facts is not None:
-        facts = dumps(given.tool.fact_secrets.mask(given.facts, for_approver=True))
-        if facts != call.facts:
-            call.first_facts, call.facts = call.first_facts or call.facts, facts
+def _record_what_rules_saw(call: CallRow, proposal: Proposal) -> None:
+    if not (given := proposal.given) or not isinstance(valid := proposal.call, ValidCall):
+        return
+    if given.facts is not None and (facts := dumps(binding.shown_facts(proposal))) != call.facts:
+        call.first_facts, call.facts = call.first_facts or call.facts, facts
+    summarise = partial(valid.tool.summarise, valid.values, given.facts, valid.ctx.user)
+    call.summary, logged = summarise(for_approver=True), summarise(for_approver=False)
+    call.logged_summary = None if logged == call.summary else logged
+
+
+def _ask(state: LedgerState, call: CallRow, proposal: Proposal, wait: Wait) -> None:
+    """Have a call wait for what would run now. Any earlier approvals were for something else."""
+    assert isinstance(proposal.call, ValidCall)
+    store_arguments(call, proposal.call)
+    call.bound_facts, call.changes = binding.bound_facts(call, proposal), binding.write_changes(wait.changes)
+    call.asks, call.approvals, call.approver = write_asks(wait.asks), None, None
+    call.asked_at, call.expires_at = state.now, state.now + min(ask.expires for ask in wait.asks)
+    has_changed = any(change.name != "asks" for change in wait.changes)
+    move(state, call, State.WAITING, Cause.CHANGED if has_changed else Cause.RULE, wait.reason, rule=wait.rule)
 
 
 def _record_observations(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decision) -> None:
@@ -177,7 +202,7 @@ def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> Non
         call.grounded = int(start.grounds_others)
         origins.note_start(state, call)
     if start.resolvers:
-        call.asks = write_asks(start.resolvers)
+        call.asks = write_asks([*read_asks(call.asks), *start.resolvers])
     if start.probe_until:
         state.breakers[call.tool].open_until = start.probe_until
     for other in state.calls_with(call.fingerprint) if call.effect == "write" else ():
@@ -185,7 +210,7 @@ def _start(state: LedgerState, call: CallRow, start: Start, lease: Lease) -> Non
             move(state, other, State.SKIPPED, Cause.REPEAT, f"A later call ({call.id}) has run in its place.")
     if call.state == State.RUNNING:  # A read that is taken over stays in its state.
         call.cause = str(start.cause)
-        record_event(state, call, "call", State.RUNNING, start.reason)
+        record_event(state, call, "call", State.RUNNING, start.reason, cause=start.cause)
     else:
         move(state, call, State.RUNNING, start.cause, start.reason, rule=start.rule)
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypedDict, cast
 
 from pydantic import Field, GetPydanticSchema, PlainSerializer, TypeAdapter, WithJsonSchema, computed_field
 
+from callgate.gate.binding import Change, read_changes
 from callgate.gate.hidden import HasHidden, Hidden, hides
 from callgate.gate.outputs import output_of
 from callgate.gate.states import State, is_error
@@ -21,12 +22,12 @@ from callgate.ledger.rows import CallRow, MessageRow, RunRow
 from callgate.models import CODECS, Usage
 from callgate.models.wire import Api, Item, counts
 from callgate.policy import Ask
-from callgate.policy.verdict import read_asks
+from callgate.policy.asks import read_approvals, read_asks
 
 _STAGES = {
     "validate": (State.INVALID,),
     "decide": (State.PROPOSED, State.DENIED),
-    "approve": (State.WAITING, State.APPROVED, State.REJECTED, State.EXPIRED),
+    "approve": (State.WAITING, State.APPROVED, State.REJECTED, State.REPLACED, State.EXPIRED),
     "claim": (State.REPEAT, State.SKIPPED),
     "execute": (State.RUNNING, State.FAILED, State.UNKNOWN),
     "verify": (State.NO_EFFECT,),
@@ -49,6 +50,15 @@ _RunStatus = Literal["running", "waiting", "done", "stopped", "failed"]
 _NOT_IN_JSON = Field(exclude=True)
 
 
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """One person's yes."""
+
+    by: str
+    time: _Time
+    reason: str | None
+
+
 @hides("arguments")
 @dataclass(frozen=True, slots=True)
 class Call(HasHidden):
@@ -60,6 +70,8 @@ class Call(HasHidden):
     """Validated, with defaults and bound values. For an invalid call, what came."""
     masked_arguments: Annotated[Any, Field(serialization_alias="arguments", description="Without secrets.")]
     """The same without secrets: the form to show or log."""
+    summary: str | None = field(repr=False)
+    """The tool's `summary`, filled in without secrets. Show it above the arguments, never in their place."""
     state: str
     reason: str | None
     result: Any = field(repr=False)
@@ -73,8 +85,17 @@ class Call(HasHidden):
     tenant: str | None = field(repr=False)
     step: int = field(repr=False)
     asks: list[Ask] = field(repr=False)
-    """What whoever answers for it must satisfy."""
+    """Whose approval it needs. Each of them must be met."""
+    approvals: list[Approval] = field(repr=False)
+    """Those given since it last asked."""
     approver: str | None = field(repr=False)
+    """Who gave the last approval that it needed, or rejected or changed it."""
+    changes: list[Change] = field(repr=False)
+    """How it differs from what was approved before, or from the call that it replaces."""
+    replaces: str | None = field(repr=False)
+    """The id of the call that an approver changed to make this one."""
+    replaced_by: str | None = field(repr=False)
+    """For a replaced call, the id of the one that goes on in its place."""
     repeats: str | None = field(repr=False)
     """The id of the call that it repeats."""
     untrusted: str | None = field(repr=False)
@@ -86,6 +107,8 @@ class Call(HasHidden):
     observed: dict[str, str] = field(repr=False)
     """What each rule or limit with `observe` would have done, by its name: `ask` or `deny`."""
     created_at: _Time = field(repr=False)
+    asked_at: _Time | None = field(repr=False)
+    """When it last began to wait."""
     expires_at: _Time | None = field(repr=False)
     seconds: float | None = field(repr=False)
     cause: Annotated[str | None, _NOT_IN_JSON] = field(repr=False)
@@ -190,6 +213,7 @@ def call_view(row: CallRow) -> Call:
         tool=row.tool,
         arguments=arguments,
         masked_arguments=_load(row.masked) if row.masked or not row.arguments else arguments,
+        summary=row.summary,
         state=row.state,
         reason=row.reason,
         result=_load(row.result),
@@ -201,14 +225,19 @@ def call_view(row: CallRow) -> Call:
         tenant=row.tenant or None,
         step=row.step,
         asks=read_asks(row.asks),
+        approvals=[Approval(by.id, _time(time), reason) for by, time, reason in read_approvals(row.approvals)],
         approver=row.approver,
-        repeats=row.repeats,
+        changes=read_changes(row.changes),
+        replaces=row.replaces,
+        replaced_by=row.repeats if row.state == State.REPLACED else None,
+        repeats=None if row.state == State.REPLACED else row.repeats,
         untrusted=row.untrusted,
         facts=_load(row.facts) or {},
         origins=_load(row.origins) or {},
         observed=_load(row.observed) or {},
-        created_at=datetime.fromtimestamp(row.created_at, UTC),
-        expires_at=datetime.fromtimestamp(row.expires_at, UTC) if row.expires_at else None,
+        created_at=_time(row.created_at),
+        asked_at=_time(row.asked_at) if row.asked_at else None,
+        expires_at=_time(row.expires_at) if row.expires_at else None,
         seconds=row.seconds,
         cause=row.cause,
         is_error=is_error(row),
@@ -221,21 +250,37 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
         status=cast(_RunStatus, row.status),
         reason=row.reason,
         text=row.text or "",
-        calls=[call_view(call) for call in calls],
+        calls=[call_view(call) for call in in_order(calls)],
         usage=usage_of(row.usage),
         conversation=row.conversation,
         user=row.user_id,
         tenant=row.tenant or None,
         steps=row.steps,
         seconds=row.seconds,
-        created_at=datetime.fromtimestamp(row.created_at, UTC),
+        created_at=_time(row.created_at),
     )
+
+
+def in_order(calls: Iterable[CallRow]) -> list[CallRow]:
+    """Sort a run's calls as the model made them, with each replaced call just before the one in its place."""
+    by_id = {call.id: call for call in calls}
+
+    def place(call: CallRow) -> tuple[int, bool, float]:
+        if call.state != State.REPLACED:
+            return call.position, True, 0.0
+        return by_id.get(call.repeats or "", call).position, False, call.position
+
+    return sorted(by_id.values(), key=place)
 
 
 def message_view(row: MessageRow) -> Message:
     items = json.loads(f"[{row.items}]")
-    text, time = CODECS[cast(Api, row.api)].text(items), _iso(datetime.fromtimestamp(row.created_at, UTC))
+    text, time = CODECS[cast(Api, row.api)].text(items), _iso(_time(row.created_at))
     return Message(role=row.role, text=text, run_id=row.run_id, time=time, items=items)
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 def _load(text: str | None) -> Any:

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from callgate.errors import Conflict, NotPermitted
 from callgate.ledger import limits, sources
 from callgate.ledger.audit import ChainKeys
-from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN
-from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, Row, RunRow, UserRow
-from callgate.ledger.sql import Statement, Transaction, changed_columns, insert, placeholders, select, update
+from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN, PAUSED
+from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, Row, RunRow, UserRow
+from callgate.ledger.sql import Statement, Transaction, changed_columns, delete, insert, placeholders, select, update
 from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, Needs
 
 R = TypeVar("R", bound=Row)
@@ -37,6 +37,7 @@ def load(
         tx.lock([f"user\n{key.tenant}\n{key.user_id}"])
         tx.lock([f"conversation\n{key.tenant}\n{key.conversation}"])  # Two users may both name a new one.
         tx.lock({*needs.business_keys, *needs.plain_keys, *needs.exclusive_keys, *limits.shared_locks(key, needs)})
+        tx.lock(["pauses"] * needs.changes_pauses)
     one_breaker = select(BreakerRow, "WHERE tenant = ? AND tool = ?" + (tx.dialect.for_update if lock else ""))
     for tool in sorted(needs.breakers | needs.new_breakers):
         if tool in needs.new_breakers:
@@ -61,10 +62,10 @@ def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
     # A write that has given up its business key must be stored before the write that takes it.
     for row, loaded in sorted(state.loaded, key=lambda pair: getattr(pair[0], "state", "") in KEY_HOLDING_STATES):
         if isinstance(row, BreakerRow) and not row.failures:
-            tx.queue(Statement("DELETE FROM callgate_breakers WHERE tenant = ? AND tool = ?", [row.tenant, row.tool]))
+            tx.queue(delete(row))
         elif columns := changed_columns(row, loaded):
             tx.queue(update(row, *columns))
-    tx.queue(*map(insert, [*state.added, *state.events]))
+    tx.queue(*map(delete, state.removed), *map(insert, [*state.added, *state.events]))
     if state.events:  # An event's hash covers its time and its salt, so no other transaction can have stored it.
         last, sql = state.events[-1], "SELECT 1 FROM callgate_events WHERE run_id = ? AND position = ? AND hash = ?"
         tx.receipt = Statement(sql, [last.run_id, last.position, last.hash])
@@ -89,6 +90,8 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
 
     yield from limits.queries(tx, key, needs)
     yield from sources.queries(tx, key, needs)
+    if needs.pauses:
+        yield "pauses", Statement(select(PauseRow, f"WHERE {PAUSED}"), [key.tenant])
     if ids := needs.provider_ids:
         sql = f"SELECT provider_id FROM callgate_calls WHERE {HERE} AND provider_id IN {_list(ids)}"
         yield "provider_ids", Statement(sql, [*here, *ids])
@@ -116,6 +119,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
         yield Statement(f"id IN {_list(ids)}", ids)
         yield Statement(f"id IN ({repeated})", ids)
+    for call_id in needs.repeats_of:
+        yield Statement("repeats = ?", [call_id])
     for run_id in needs.calls_of_runs:
         yield Statement("run_id = ?", [run_id])
     for run_and_reply in needs.writes_of_replies:
@@ -129,6 +134,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
 
     if fingerprints := needs.open_fingerprints:
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
+        originals = f"original_fingerprint IN {_list(fingerprints)} AND original_fingerprint IS NOT NULL"
+        yield Statement(f"{HERE} AND {originals}", [*here, *fingerprints])
     if fingerprints := needs.queued_fingerprints:
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
@@ -203,6 +210,7 @@ def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]])
         for values in found["breaker", tool]:
             state.breakers[tool] = keep(BreakerRow(*values), values)
 
+    state.pauses = [keep(PauseRow(*values), values) for values in found.get("pauses", ())]
     state.messages = [MessageRow(*values) for values in found.get("messages", ())]
     state.provider_ids = {provider_id for (provider_id,) in found.get("provider_ids", ())}
     state.open_counts.update({(run_id, name): count for run_id, name, count in found["open_counts"]})

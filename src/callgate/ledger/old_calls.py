@@ -10,7 +10,7 @@ from callgate.tools import Tool
 
 _MARKED = "FROM callgate_calls WHERE logged = ''"
 _UPDATE = (
-    "UPDATE callgate_calls SET arguments = ?, masked = ?, logged = ?, plain_key = ? "
+    "UPDATE callgate_calls SET arguments = ?, masked = ?, logged = ?, plain_key = ?, definition = ? "
     "WHERE id = ? AND logged = ''"  # A purge may have come in between.
 )
 
@@ -34,5 +34,6 @@ def _update_page(tx: Transaction, tool: Tool) -> bool:
             stored = stored._replace(masked=again.masked or again.arguments, logged=again.logged)
         if plain_key:
             plain_key = tool.plain_key(tool.schema.with_defaults(values), tenant) or plain_key
-        tx.queue(Statement(_UPDATE, [*stored, plain_key, call_id]))
+        meaning = tool.meaning if definition == tool.digest else definition
+        tx.queue(Statement(_UPDATE, [*stored, plain_key, meaning, call_id]))
     return bool(rows)

@@ -21,7 +21,8 @@ _PREFIXES = f"WHERE {HERE} AND role = 'prefix' AND items IS NOT NULL"
 _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
     "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
-    "trusted = NULL, text_end = NULL, exclusive_key = NULL"
+    "trusted = NULL, text_end = NULL, exclusive_key = NULL, summary = NULL, logged_summary = NULL, "
+    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL"
 )
 
 
@@ -93,6 +94,10 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
         tx.execute(f"UPDATE callgate_messages SET items = NULL {_PREFIXES}", run.tenant, run.conversation)
         conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
     tx.execute(f"UPDATE callgate_calls SET {_ERASE_CALL} WHERE run_id = ?", run.id)
+    with_approvals = "SELECT id, approvals FROM callgate_calls WHERE run_id = ? AND approvals IS NOT NULL"
+    for call_id, approvals in tx.tuples(with_approvals, run.id):
+        without_reasons = dumps([[*approval[:-1], None] for approval in json.loads(approvals)])
+        tx.execute("UPDATE callgate_calls SET approvals = ? WHERE id = ?", without_reasons, call_id)
     # A repeat in another run quotes the first call's answer.
     quoted = "repeats IS NOT NULL AND repeats IN (SELECT id FROM callgate_calls WHERE run_id = ?)"
     tx.execute(f"UPDATE callgate_calls SET result = NULL, output = NULL WHERE {quoted}", run.id)

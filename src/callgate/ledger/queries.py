@@ -5,7 +5,7 @@ from typing import Any
 
 from callgate.errors import NotFound
 from callgate.jsontext import storable
-from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, RunRow
+from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, RunRow
 from callgate.ledger.sql import Statement, Transaction, select
 from callgate.ledger.state import COUNTED_STATES, EXCLUSIVE_STATES, KEY_HOLDING_STATES, ConversationKey
 
@@ -16,6 +16,7 @@ OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
 HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"
 HOLDS_EXCLUSIVE = f"exclusive_key IS NOT NULL AND state IN {EXCLUSIVE_STATES}"
 COUNTED = f"state IN {COUNTED_STATES}"
+PAUSED = "everywhere = 1 OR everywhere = 0 AND tenant = ?"
 _HAS_DEADLINE = "state IN ('proposed', 'waiting', 'approved', 'running')"
 _DEADLINE = "(CASE state WHEN 'running' THEN lease_until WHEN 'proposed' THEN queued_until ELSE expires_at END)"
 
@@ -80,6 +81,12 @@ def open_breakers(tx: Transaction, tenant: str) -> list[BreakerRow]:
     return tx.rows(BreakerRow, "WHERE tenant = ? AND open_until > 0", tenant)
 
 
+def pauses(tx: Transaction, tenant: str | None) -> list[PauseRow]:
+    """Return the pauses that hold for a tenant, or with None for any tenant, oldest first."""
+    where, values = ("", []) if tenant is None else (f"WHERE {PAUSED}", [tenant])
+    return tx.rows(PauseRow, f"{where} ORDER BY created_at, tools", *values)
+
+
 def due_runs(tx: Transaction) -> list[RunRow]:
     """Return the agents' runs whose owner has died, or whose wait is over."""
     return tx.rows(RunRow, "WHERE due_at IS NOT NULL AND due_at <= ? ORDER BY due_at", tx.now)
@@ -90,7 +97,7 @@ def answered_runs(tx: Transaction, agent: str, after: int | None) -> tuple[list[
     newest = tx.value("SELECT max(id) FROM callgate_events") or 0
     sql = (
         "SELECT DISTINCT run_id FROM callgate_events e WHERE id > ? AND id <= ? "
-        "AND outcome IN ('approved', 'rejected', 'skipped') "
+        "AND outcome IN ('approved', 'rejected', 'replaced', 'skipped') "
         "AND (SELECT agent FROM callgate_runs r WHERE r.id = e.run_id) = ?"
     )
     return [row[0] for row in tx.tuples(sql, newest if after is None else after, newest, agent)], newest

@@ -3,7 +3,10 @@
 import os
 import time
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import ClassVar
+
+from callgate.user import User
 
 
 def new_id(kind: str) -> str:
@@ -157,6 +160,7 @@ class CallRow(Row):
     effect: str | None = None
     provider_id: str | None = None
     definition: str | None = None
+    """Its tool's `meaning`."""
     fingerprint: str | None = None
     business_key: str | None = None
     amounts: str | None = None
@@ -168,8 +172,9 @@ class CallRow(Row):
     asks: str | None = None
     expires_at: float | None = None
     approver: str | None = None
-    approver_roles: str | None = None
+    """Who gave the answer that ended its wait. The user's own confirmation stands here only if nobody else approved."""
     repeats: str | None = None
+    """The call that it repeats. For a replaced call, the one that now goes on in its place."""
     owner: str | None = None
     lease_until: float | None = None
     attempts: int = 0
@@ -219,9 +224,35 @@ class CallRow(Row):
     text_end: int | None = None
     """Its place among the conversation's results: the conversation's `text_length` just after it."""
     exclusive_key: str | None = None
+    approvals: str | None = None
+    """Those given since it last asked."""
+    asked_at: float | None = None
+    summary: str | None = None
+    logged_summary: str | None = None
+    """The summary without the personal numbers that only an approver needs. None where there are none."""
+    bound_facts: str | None = None
+    """A digest of each fact that its approvals bind."""
+    changes: str | None = None
+    """How it differs from what approvers were shown before it last asked."""
+    held: str | None = None
+    """The `Cause` that kept it from running when it was last tried, while it is approved."""
+    replaces: str | None = None
+    """The call that an approver changed to make this one. It took over that call's position and provider id."""
+    original_fingerprint: str | None = None
+    """The fingerprint of the call as the model made it, where this one replaces that."""
+    edits: str | None = None
+    """The arguments that approvers have changed, as the model is told of them."""
+
+    @property
+    def requester(self) -> User:
+        """The user who caused it, by id and tenant alone."""
+        return User(self.user_id, tenant=self.tenant or None)
 
 
-EVENT_KINDS = ("call", "run", "late", "alert", "breaker", "untrusted", "observed", "purge")
+EVENT_KINDS = (
+    *("call", "approval", "note", "held", "run", "late"),
+    *("alert", "breaker", "pause", "untrusted", "observed", "purge"),
+)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -265,6 +296,24 @@ class BreakerRow(Row):
     """Outages in a row."""
     open_until: float
     """0 while it is closed."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class PauseRow(Row):
+    table = "callgate_pauses"
+    key = ("everywhere", "tenant", "tools")
+
+    everywhere: int
+    """Whether it holds for all tenants."""
+    tenant: str
+    tools: str
+    """A name or a glob."""
+    paused_by: str
+    created_at: float
+    reason: str | None
+
+    def covers(self, tool: str) -> bool:
+        return tool == self.tools or fnmatchcase(tool, self.tools)
 
 
 @dataclass(slots=True, eq=False, repr=False)

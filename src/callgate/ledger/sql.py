@@ -144,6 +144,11 @@ def update(row: Row, *columns: str) -> Statement:
     return Statement(sql, [getattr(row, name) for name in (*columns, *row.key)])
 
 
+def delete(row: Row) -> Statement:
+    sql = f"DELETE FROM {row.table} WHERE {' = ? AND '.join(row.key)} = ?"
+    return Statement(sql, [getattr(row, name) for name in row.key])
+
+
 def changed_columns(row: Row, loaded: Sequence[Any]) -> list[str]:
     """Name the columns whose values differ from those that the row was loaded with."""
     table = _table(type(row))

@@ -19,6 +19,7 @@ from callgate.ledger.rows import (
     ConversationRow,
     EventRow,
     MessageRow,
+    PauseRow,
     Row,
     RunRow,
     SaidRow,
@@ -132,6 +133,8 @@ class Needs:
 
     calls: set[str] = field(default_factory=set)
     """These calls, and the calls that they repeat."""
+    repeats_of: set[str] = field(default_factory=set)
+    """The calls that repeat these, or that these have replaced."""
     calls_of_runs: set[str] = field(default_factory=set)
     writes_of_replies: set[tuple[str, str]] = field(default_factory=set)
     """Each is a run's id and a reply's."""
@@ -141,7 +144,10 @@ class Needs:
     """The call whose result first marked the conversation."""
 
     open_fingerprints: set[str] = field(default_factory=set)
-    """The conversation's open calls with these fingerprints, but for those that are only proposed."""
+    """The conversation's open calls with these fingerprints, but for those that are only proposed.
+
+    The calls that have replaced one with such a fingerprint come too.
+    """
     queued_fingerprints: set[str] = field(default_factory=set)
     """The conversation's proposed calls with these fingerprints: one from each reply."""
     unheard_fingerprints: set[str] = field(default_factory=set)
@@ -166,6 +172,10 @@ class Needs:
     """The breakers of these tools, which are locked. A healthy tool has none, so its users share no lock."""
     new_breakers: set[str] = field(default_factory=set)
     """The same, made where there is none yet."""
+    pauses: bool = False
+    """Those that hold for the tenant."""
+    changes_pauses: bool = False
+    """Whether to lock them. A decision takes no such lock."""
     provider_ids: set[str] = field(default_factory=set)
 
     fragments: set[str] = field(default_factory=set)
@@ -209,6 +219,7 @@ class LedgerState:
     """By id, for those of the messages asked about that are stored."""
     results: list[ShownResult] = field(default_factory=list)
     breakers: dict[str, BreakerRow] = field(default_factory=dict)
+    pauses: list[PauseRow] = field(default_factory=list)
     provider_ids: set[str] = field(default_factory=set)
     """Those of the provider ids asked about that the conversation has used."""
     open_counts: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -217,6 +228,7 @@ class LedgerState:
     loaded: list[tuple[Row, tuple[Any, ...]]] = field(default_factory=list)
     """Each row that came from the database, with the values that it had."""
     added: list[Row] = field(default_factory=list)
+    removed: list[Row] = field(default_factory=list)
     events: list[EventRow] = field(default_factory=list)
     is_discarded: bool = False
     """Set this to have none of the changes stored."""
@@ -235,12 +247,18 @@ class LedgerState:
         return [call for state in states for call in self._by_state[state].values()]
 
     def calls_with(self, digest: str | None) -> list[CallRow]:
-        """Return the loaded calls that have this fingerprint, business key or plain key, oldest first."""
+        """Return the loaded calls with this fingerprint, original fingerprint, business key or plain key."""
         return self._by_digest[digest] if digest else []
 
-    def calls_of(self, run_id: str, step: int | None = None) -> list[CallRow]:
-        found = [call for call in self.calls.values() if call.run_id == run_id and step in (None, call.step)]
-        return sorted(found, key=lambda call: call.position)
+    def calls_of(self, run_id: str) -> list[CallRow]:
+        return sorted((call for call in self.calls.values() if call.run_id == run_id), key=lambda call: call.position)
+
+    def calls_of_step(self, run_id: str, step: int | None) -> list[CallRow]:
+        """Return one call for each in a reply of the model's. A replaced call has given its place to another."""
+        return [call for call in self.calls_of(run_id) if call.step == step and call.state != "replaced"]
+
+    def pause_of(self, tool: str) -> PauseRow | None:
+        return next((pause for pause in self.pauses if pause.covers(tool)), None)
 
     def holders_of(self, business_key: str | None) -> list[CallRow]:
         """Return the writes that hold a key, in any conversation. Only a late success makes more than one."""
@@ -273,7 +291,7 @@ class LedgerState:
     def index(self, call: CallRow) -> None:
         """Make a call known to the look-ups above."""
         self.calls[call.id] = self._by_state[call.state][call.id] = call
-        for digest in {call.fingerprint, call.business_key, call.plain_key}:
+        for digest in {call.fingerprint, call.original_fingerprint, call.business_key, call.plain_key}:
             self._by_digest[digest].append(call)
 
     def set_state(self, call: CallRow, state: str) -> None:

@@ -49,8 +49,12 @@ class RemoteTool(Tool):
 
     @cached_property
     def digest(self) -> str:
-        """An approval is for this server's tool, not for another that comes to have its name."""
         return digest([super().digest, self.entry.name, self.definition.get("outputSchema")])
+
+    @cached_property
+    def meaning(self) -> str:
+        """Add the server: an approval is for this server's tool, not for another that comes to have its name."""
+        return digest([super().meaning, self.entry.name])
 
     def result_schema(self) -> dict[str, Any]:
         return dict(self._output_schema)

@@ -1,9 +1,10 @@
 """Whether a call may run: rules and limits, as pure functions."""
 
-from callgate.policy.entries import Limit, Rule, Settings, allow, ask, deny, limit, settings
+from callgate.policy.asks import Ask
+from callgate.policy.entries import Limit, Rule, Settings, allow, ask, confirm, deny, limit, settings
 from callgate.policy.file import PolicySource, read_policy
 from callgate.policy.policy import Policy
-from callgate.policy.verdict import Ask, Verdict
+from callgate.policy.verdict import Verdict
 
 __all__ = [
     "Ask",
@@ -15,6 +16,7 @@ __all__ = [
     "Verdict",
     "allow",
     "ask",
+    "confirm",
     "deny",
     "limit",
     "read_policy",

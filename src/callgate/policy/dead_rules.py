@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from callgate.policy import domains
 from callgate.policy.domains import NUMBERS, Domain
-from callgate.policy.entries import ACTIONS, Rule
+from callgate.policy.entries import RANKS, Rule
 from callgate.policy.expression import RuleInput, Undecided
 from callgate.policy.syntax import ORDERINGS, Node
 from callgate.tools import Tool, schema_walk
@@ -46,7 +46,7 @@ class DeadRules:
         if not self._spend(len(rules)):
             return None
         enforced = [other for other in rules if not other.observe]
-        stronger = [other for other in enforced if ACTIONS.index(other.then) > ACTIONS.index(rule.then)]
+        stronger = [other for other in enforced if RANKS[other.then] > RANKS[rule.then]]
         is_switched_off = any(map(_is_always_true, stronger))
         is_deliberate = is_switched_off or _is_backstop(rule) or rule.when is None or self._uses_of(rule) == {}
         for other in stronger:

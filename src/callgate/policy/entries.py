@@ -17,7 +17,8 @@ from callgate.jsontext import storable
 from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.tables import key_fault, must_be, read_by, read_table
 
-Action = Literal["allow", "ask", "deny"]
+Action = Literal["allow", "ask", "confirm", "deny"]
+Over = Literal["deny", "ask"]
 Scope = Literal["run", "conversation", "user", "tenant", "all"]
 Names = str | Sequence[str]
 Duration = str | float | timedelta
@@ -26,9 +27,14 @@ AfterUntrusted = bool | Literal["grounded"]
 Word = TypeVar("Word", bound=str)
 
 DEFAULT_EXPIRY = 24 * 3600.0
-ACTIONS: tuple[Action, ...] = ("allow", "ask", "deny")
+RANKS: dict[Action, int] = {"allow": 0, "ask": 1, "confirm": 1, "deny": 2}
+"""Of the rules that match a call, those of the highest rank decide it."""
 _SCOPES: tuple[Scope, ...] = ("run", "conversation", "user", "tenant", "all")
-_ACTION_BY_KEY = {"approvers": "ask", "expires": "ask", "self_approval": "ask", "after_untrusted": "allow"}
+_ACTIONS_BY_KEY = {
+    **dict.fromkeys(["approvers", "count", "self_approval"], ("ask",)),
+    "expires": ("ask", "confirm"),
+    "after_untrusted": ("allow",),
+}
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(?<!\d)(\d++(?:\.\d++)?) *+(ms|[smhdw]) *")
 _BARE_NUMBER = re.compile(r"\d{1,12}(\.\d{1,6})?")
@@ -86,7 +92,7 @@ def one_of(key: str, value: Any, words: Sequence[Word]) -> Word:
     raise ConfigError(f"{key} must be one of {', '.join(words)}, not {value!r:.80}.{hints}")
 
 
-def _names(key: str, value: Any) -> tuple[str, ...]:
+def read_names(key: str, value: Any) -> tuple[str, ...]:
     listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
     names: list[Any] = [getattr(item, "name", item) for item in listed]  # A Tool stands for its name.
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
@@ -120,21 +126,23 @@ def _after_untrusted(key: str, value: Any) -> AfterUntrusted:
 
 
 def _argument_names(key: str, value: Any) -> tuple[str, ...]:
-    return () if value in ([], ()) else _names(key, value)
+    return () if value in ([], ()) else read_names(key, value)
 
 
-_Names = Annotated[tuple[str, ...], read_by(_names)]
+_Names = Annotated[tuple[str, ...], read_by(read_names)]
 _Seconds = Annotated[float, read_by(duration)]
+_Count = Annotated[StrictInt, Field(gt=0, le=100), must_be("a whole number from 1 to 100")]
 _Text = Annotated[StrictStr, AfterValidator(storable)]
 
 
 @dataclass(slots=True, eq=False)
 class Rule:
-    then: Annotated[Action, read_by(partial(one_of, words=ACTIONS))]
+    then: Annotated[Action, read_by(partial(one_of, words=list(RANKS)))]
     tools: _Names
     when: Annotated[Expression, read_by(Expression)] | None = None
     reason: _Text | None = None
     approvers: _Names | None = None
+    count: _Count = 1
     expires: _Seconds = DEFAULT_EXPIRY
     self_approval: StrictBool = False
     after_untrusted: Annotated[AfterUntrusted, read_by(_after_untrusted)] = False
@@ -147,6 +155,11 @@ class Rule:
     @property
     def expressions(self) -> list[Expression]:
         return [self.when] if self.when else []
+
+    @property
+    def asks(self) -> bool:
+        """Tell whether it makes a call wait, for an approver or for the call's own user."""
+        return self.then in ("ask", "confirm")
 
     @property
     def is_grounded(self) -> bool:
@@ -169,6 +182,9 @@ class Limit:
     sum: Annotated[Expression, read_by(_measure)] | None = None
     by: Annotated[Expression, read_by(_measure)] | None = None
     together: StrictBool = False
+    over: Annotated[Over, read_by(partial(one_of, words=("deny", "ask")))] = "deny"
+    approvers: _Names | None = None
+    count: _Count = 1
     observe: StrictBool = False
     reason: _Text | None = None
     name: _Text = ""
@@ -204,6 +220,7 @@ class Limit:
 @dataclass(slots=True, eq=False)
 class Settings:
     approvers: _Names = ()
+    staff: _Names = ()
     block_after_alert: _Seconds | None = None
     breaker_failures: Annotated[StrictInt, Field(gt=0), must_be("a whole number above 0")] = 5
     breaker_cooldown: _Seconds = 30.0
@@ -239,6 +256,7 @@ def ask(
     when: Condition | None = None,
     *,
     approvers: Names | None = None,
+    count: int = 1,
     expires: Duration = DEFAULT_EXPIRY,
     self_approval: bool = False,
     observe: bool = False,
@@ -246,10 +264,24 @@ def ask(
     name: str = "",
     **unknown: Any,
 ) -> Rule:
-    """Hold calls until a person with one of the `approvers` roles says yes."""
-    own = dict(
-        then="ask", approvers=approvers, expires=expires, self_approval=self_approval, observe=observe, **unknown
-    )
+    """Hold calls until `count` different people, each with one of the `approvers` roles, say yes."""
+    who = {"approvers": approvers, "count": count, "self_approval": self_approval}
+    own = dict(then="ask", expires=expires, observe=observe, **who, **unknown)
+    return read_rule({"tools": tools, "when": when, "reason": reason, "name": name, **own})
+
+
+def confirm(
+    tools: Names,
+    when: Condition | None = None,
+    *,
+    expires: Duration = DEFAULT_EXPIRY,
+    observe: bool = False,
+    reason: str | None = None,
+    name: str = "",
+    **unknown: Any,
+) -> Rule:
+    """Hold calls until the user who caused them says yes. That user is shown `reason`."""
+    own = dict(then="confirm", expires=expires, observe=observe, **unknown)
     return read_rule({"tools": tools, "when": when, "reason": reason, "name": name, **own})
 
 
@@ -275,6 +307,9 @@ def limit(
     sum: str | None = None,
     by: str | None = None,
     together: bool = False,
+    over: Over = "deny",
+    approvers: Names | None = None,
+    count: int = 1,
     observe: bool = False,
     reason: str | None = None,
     name: str = "",
@@ -283,14 +318,17 @@ def limit(
     """Cap each tool's calls, or the total of the expression `sum`, in a sliding `window` or for good.
 
     With `by`, each value of that expression is counted apart. With `together`, all of the tools share one count.
+    With `over="ask"`, a call past the limit waits for `count` of the `approvers`, and is not denied.
     """
-    counted = {"per": per, "window": window, "sum": sum, "by": by, "together": together}
-    return read_limit(dict(tools=tools, max=max, observe=observe, reason=reason, name=name, **counted, **unknown))
+    counted = {"max": max, "per": per, "window": window, "sum": sum, "by": by, "together": together}
+    past_it = {"over": over, "approvers": approvers, "count": count, "observe": observe, "reason": reason}
+    return read_limit(dict(tools=tools, name=name, **counted, **past_it, **unknown))
 
 
 def settings(
     *,
     approvers: Names | None = None,
+    staff: Names | None = None,
     block_after_alert: Duration | None = None,
     breaker_failures: int = 5,
     breaker_cooldown: Duration = 30,
@@ -300,21 +338,25 @@ def settings(
     for key in unknown:
         raise ConfigError(unknown_key(key, [*_TOP_LEVEL_KEYS, "rule", "limit"]))
     table = {"breaker_failures": breaker_failures, "breaker_cooldown": breaker_cooldown}
-    optional = {"approvers": approvers, "block_after_alert": block_after_alert}
+    optional = {"approvers": approvers, "staff": staff, "block_after_alert": block_after_alert}
     given = {key: value for key, value in optional.items() if value is not None}
-    return read_table(Settings, {**table, **given}, quote_values=True)
+    read = read_table(Settings, {**table, **given}, quote_values=True)
+    if "*" in read.staff:
+        raise ConfigError('staff takes the names of roles, and "*" is none. Name the roles that serve every tenant.')
+    return read
 
 
 def read_rule(table: Mapping[str, Any]) -> Rule:
     """Make a rule from its keys. Some keys are only for rules with a certain action."""
     rule = _read_entry(Rule, table)
-    for key, action in _ACTION_BY_KEY.items():
-        if key in table and rule.then != action:
-            raise ConfigError(f'{key} belongs on a rule with then = "{action}", and this one says "{rule.then}".')
+    for key, actions in _ACTIONS_BY_KEY.items():
+        if key in table and rule.then not in actions:
+            right = " or ".join(f'"{action}"' for action in actions)
+            raise ConfigError(f'{key} belongs on a rule with then = {right}, and this one says "{rule.then}".')
     if rule.ungrounded and not rule.is_grounded:
         raise ConfigError('ungrounded belongs on an allow rule with after_untrusted = "grounded".')
     if rule.observe and rule.then == "allow":
-        raise ConfigError('observe belongs on a limit, or on a rule with then = "deny" or "ask".')
+        raise ConfigError('observe belongs on a limit, or on a rule with then = "deny", "ask" or "confirm".')
     return rule
 
 
@@ -323,6 +365,8 @@ def read_limit(table: Mapping[str, Any]) -> Limit:
     entry = _read_entry(Limit, table)
     if entry.sum is None and table["max"] % 1:
         raise ConfigError(f"max counts calls, so it must be a whole number, not {table['max']!r}.")
+    if entry.over != "ask" and (entry.approvers or entry.count != 1):
+        raise ConfigError(f'{"approvers" if entry.approvers else "count"} belongs on a limit with over = "ask".')
     return entry
 
 

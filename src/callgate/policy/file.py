@@ -1,4 +1,4 @@
-"""The policy file: TOML whose tables are calls of `allow`, `ask`, `deny` and `limit`."""
+"""The policy file: TOML whose tables are calls of `allow`, `ask`, `confirm`, `deny` and `limit`."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ def read_policy(source: PolicySource) -> Iterator[Entry]:
             yield from read_policy(item)
     elif source is not None:
         raise ConfigError(
-            "A policy is a path, or a list of allow(...), ask(...), deny(...) and limit(...), "
+            "A policy is a path, or a list of allow(...), ask(...), confirm(...), deny(...) and limit(...), "
             f"not a {type(source).__name__}."
         )
 

@@ -12,15 +12,16 @@ from typing import Generic, TypeVar
 
 from callgate.errors import ConfigError
 from callgate.jsontext import digest
+from callgate.policy.asks import Ask
 from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
 from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.policy.faults import ERRORS, Fault, KnownTools, find_faults
 from callgate.policy.file import PolicySource, read_policy
-from callgate.policy.verdict import Ask, Observation, Verdict, asking
+from callgate.policy.verdict import Observation, Verdict, asking
 from callgate.spelling import plain_values
 from callgate.tools import Tool
 from callgate.tools.function import to_json_value
-from callgate.user import User
+from callgate.user import APPROVER, User
 
 log = logging.getLogger("callgate")
 Named = TypeVar("Named", Rule, Limit)
@@ -102,6 +103,12 @@ class Policy:
     def rules_for(self, tool: str) -> Sequence[Rule]:
         return self._rules.covering(tool)
 
+    def may_ask(self, tool: str) -> bool:
+        """Tell whether a rule or a limit can make a call of this tool wait."""
+        return any(rule.asks for rule in self.rules_for(tool)) or any(
+            each.over == "ask" for each in self.limits_for(tool)
+        )
+
     def late_fault(self, tool: Tool) -> Fault | None:
         """Return why the policy doesn't fit a tool that turned up or changed after it was loaded."""
         return self._watch.fault_of(self, tool) if self._watch else None
@@ -141,7 +148,7 @@ class Policy:
         for rule in matched:
             if rule.then == "deny":
                 return _denial(rule, rule.reason or f"{rule.name} forbids it.", matched)
-        if asks := [self._ask_of(rule, given.tool.name) for rule in matched if rule.then == "ask"]:
+        if asks := [self._ask_of(rule, given.tool.name) for rule in matched if rule.asks]:
             return asking(asks, matched)
         if matched:
             return Verdict("allow", matched[0].name, None, (), tuple(matched))
@@ -176,18 +183,40 @@ class Policy:
             return tools
         return {name: tool for name, tool in tools.items() if not self.always_denies(tool, user)}
 
+    def is_staff(self, person: User) -> bool:
+        """Tell whether a person sees and answers the calls of every tenant."""
+        return person.tenant is None and not set(self.settings.staff).isdisjoint(person.roles)
+
+    def serves(self, person: User, tenant: str | None) -> bool:
+        """Tell whether a person may have to do with a tenant's calls at all."""
+        return person.tenant == (tenant or None) or self.is_staff(person)
+
+    def is_operator(self, person: User) -> bool:
+        """Tell whether a person has a role with which people answer for the calls of others."""
+        entries: list[Rule | Limit | Settings] = [*self.rules, *self.limits, self.settings]
+        roles = {APPROVER, *self.settings.staff, *(role for entry in entries for role in entry.approvers or ())}
+        return not (roles - {"*"}).isdisjoint(person.roles)
+
+    def ask_of_limit(self, limit: Limit, reason: str) -> Ask:
+        """Return the ask for a call that is past a limit with `over = "ask"`."""
+        identity, approvers = digest([limit.describe(), limit.reason])[:16], limit.approvers or self.settings.approvers
+        return Ask(limit.name, reason, list(approvers), False, DEFAULT_EXPIRY, identity, limit.count)
+
     def own_ask(self, label: str, reason: str) -> Ask:
         """Return an ask that comes from callgate itself and from no rule."""
         return Ask(label, reason, list(self.settings.approvers), False, DEFAULT_EXPIRY)
 
     def _ask_of(self, rule: Rule, tool: str) -> Ask:
-        reason, approvers = rule.reason or f"{rule.name} asks for approval.", rule.approvers or self.settings.approvers
         if tool not in self._identities:
             rules = self.rules_for(tool)
             as_written = [self._as_written[each] for each in rules]
             self._identities[tool] = dict(zip(rules, _identities(as_written), strict=True))
         identity = self._identities[tool][rule]
-        return Ask(rule.name, reason, list(approvers), rule.self_approval, rule.expires, identity)
+        if rule.then == "confirm":
+            reason = rule.reason or "This needs the user's confirmation."
+            return Ask(rule.name, reason, [], False, rule.expires, identity, confirm=True)
+        reason, approvers = rule.reason or f"{rule.name} asks for approval.", rule.approvers or self.settings.approvers
+        return Ask(rule.name, reason, list(approvers), rule.self_approval, rule.expires, identity, rule.count)
 
 
 class _Watch:

@@ -11,8 +11,8 @@ from callgate.gate.validate import ValidCall
 from callgate.ledger import LedgerState
 from callgate.ledger.rows import CallRow
 from callgate.policy import Policy
+from callgate.policy.asks import read_asks
 from callgate.policy.policy import DEFAULT_LIMIT
-from callgate.policy.verdict import read_asks
 from callgate.review.asking import causes_of, is_about_untrusted_text
 from callgate.tools import Tool
 from callgate.user import APPROVER
@@ -41,7 +41,7 @@ def advise(
             yield from _untrusted(tool, tools.get(call.untrusted or ""))
     if proposal.verdict.action == "ask" and not proposal.verdict.matched:
         yield f"To let such calls run with nobody asked, give {tool.name} an allow rule."
-    if any(not ask.approvers for ask in asks):
+    if any(not (ask.approvers or ask.confirm) for ask in asks):
         yield (
             f"Where the policy names no approvers, an approver needs the role {APPROVER}. Name your own roles "
             'with approvers = ["lead"], or let any other user answer with approvers = ["*"].'

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from callgate.gate import origins
+from callgate.gate.decide import UNTRUSTED
 from callgate.gate.gather import Proposal
 from callgate.gate.grounding import GROUNDED
 from callgate.gate.validate import ValidCall
 from callgate.ledger import LedgerState
 from callgate.ledger.rows import CallRow
 from callgate.policy import Ask
-from callgate.policy.verdict import read_asks
+from callgate.policy.asks import read_asks
 from callgate.review.provenance import provenance
 from callgate.tools import Tool
 from callgate.tools.arguments import printable
@@ -25,7 +26,7 @@ class AskCause:
 
 
 def is_about_untrusted_text(ask: Ask) -> bool:
-    return ask.rule == "untrusted" and ask.identity is None  # Only callgate's own asks have no identity.
+    return ask.rule == UNTRUSTED and ask.identity is None  # Only callgate's own asks have no identity.
 
 
 def causes_of(call: CallRow, proposal: Proposal, state: LedgerState, tools: Mapping[str, Tool]) -> Iterator[AskCause]:
@@ -38,7 +39,7 @@ def causes_of(call: CallRow, proposal: Proposal, state: LedgerState, tools: Mapp
             yield from _ungrounded(valid, lacking, state, tools) if lacking else [_no_grounded_rule(call)]
         elif ask.identity is None:
             yield AskCause(call.tool, f"It may repeat an earlier call ({ask.rule}).")
-        elif verdict.matched:
+        elif verdict.matched or ask not in verdict.asks:
             yield AskCause(call.tool, f"{ask.rule} asks.")
         else:
             yield AskCause(call.tool, "No rule allows it.", f"Give {call.tool} an allow rule.")

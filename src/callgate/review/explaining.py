@@ -25,9 +25,9 @@ from callgate.ledger.conversation import load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, new_id
 from callgate.policy import Ask, Policy, PolicySource
+from callgate.policy.asks import read_asks
 from callgate.policy.entries import spell_duration
 from callgate.policy.expression import Undecided
-from callgate.policy.verdict import read_asks
 from callgate.review.advice import advise
 from callgate.review.provenance import provenance
 from callgate.tools import Tool
@@ -168,7 +168,10 @@ def _all_stages(reached: list[tuple[str, str]]) -> list[Line]:
 
 
 def _needs(ask: Ask) -> str:
-    who = f"someone with the role {' or '.join(ask.roles)}" if ask.roles else "any user"
+    if ask.confirm:
+        return f"{ask.rule} needs the user's own confirmation, within {spell_duration(ask.expires)}."
+    people = "someone" if ask.count == 1 else f"{ask.count} different people"
+    who = f"{people} with the role {' or '.join(ask.roles)}" if ask.roles else people.replace("someone", "any user")
     own = "the user who caused it included" if ask.self_approval else "but not the user who caused it"
     return f"{ask.rule} needs {who}, {own}, within {spell_duration(ask.expires)}."
 
@@ -191,7 +194,11 @@ def _limits(call: CallRow, proposal: Proposal, state: LedgerState) -> Iterator[L
     if proposal.verdict and proposal.verdict.action != "deny":
         for limit in proposal.limits:
             verdict = "exceeded" if is_over(limit, call, proposal, state) else "within"
-            yield Line(limit.name, verdict, limit.describe() + _OBSERVES * limit.observe)
+            yield Line(
+                limit.name,
+                verdict,
+                limit.describe() + ", and then it asks" * (limit.over == "ask") + _OBSERVES * limit.observe,
+            )
 
 
 def _origins(call: CallRow, proposal: Proposal, state: LedgerState, tools: Mapping[str, Tool]) -> Iterator[Line]:

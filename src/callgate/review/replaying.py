@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from callgate.blocking import run_blocking
-from callgate.gate import Gate, origins
+from callgate.gate import Gate, binding, origins
 from callgate.gate.decide import add_needs, decide
 from callgate.gate.gate import runtime_of
 from callgate.gate.gather import Proposal, judge
@@ -25,7 +25,7 @@ from callgate.gate.submit import propose
 from callgate.gate.transitions import apply, move
 from callgate.gate.validate import InvalidCall, validate
 from callgate.gate.views import call_view
-from callgate.jsontext import dumps, loads
+from callgate.jsontext import loads
 from callgate.ledger import ConversationKey, LedgerState, Needs
 from callgate.ledger.audit import ChainKeys
 from callgate.ledger.conversation import commit, load
@@ -33,7 +33,7 @@ from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, EventRow, RunRow
 from callgate.ledger.scratch import Move, Scratch, messages, moves
 from callgate.policy import Policy, PolicySource
-from callgate.policy.verdict import read_asks
+from callgate.policy.asks import GivenApproval, read_approvals, read_asks, stand_in_approvers, write_approvals
 from callgate.review.asking import AskCause, causes_of
 from callgate.review.explaining import DECISIONS, policy_for
 from callgate.review.recorded_facts import lacking_facts
@@ -109,6 +109,8 @@ class Replay:
         event, recorded = found.event, found.call
         if recorded.given is None:
             return "purged"
+        if recorded.replaces:
+            return "changed by an approver"
         if recorded.tool not in self._catalogue.tools:
             return "tool gone"
         ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id)
@@ -183,6 +185,9 @@ class _Move:
 
     def decide(self, call: CallRow, proposal: Proposal) -> None:
         endless = Lease.nobodys(ConversationKey.of_row(call), seconds=math.inf)
+        call.bound_facts = binding.bound_facts(
+            call, proposal
+        )  # Where changed facts made it ask again, that is on record.
         apply(self.state, call, proposal, decide(call, proposal, self.state, self.policy), endless)
 
     def compare(self, call: CallRow, proposal: Proposal, *, was_approved: bool) -> Change | None:
@@ -194,7 +199,7 @@ class _Move:
         change = self.change(was, call)
         if call.state == State.WAITING and self.recorded.started_at:
             # It did run, so suppose that someone would have approved it.
-            self._approve(call, None, None)
+            self._approve(call, [])
             self.decide(call, proposal)
         elif call.state == State.WAITING:
             move(self.state, call, State.SKIPPED, Cause.CANCELLED)
@@ -209,9 +214,8 @@ class _Move:
         if event.outcome not in MOVES.get(call.state, ()):
             return
         if event.outcome == State.APPROVED:
-            self._approve(
-                call, event.approver, recorded.approver_roles if event.approver == recorded.approver else None
-            )
+            is_last = event.time >= (recorded.asked_at or 0)
+            self._approve(call, read_approvals(recorded.approvals) if is_last else [])
             return
         if event.outcome == State.WAITING:
             call.expires_at = math.inf  # Its expiry, if it came, is on record.
@@ -255,10 +259,11 @@ class _Move:
             return Trust(bool(recorded.taints), recorded.trusted)
         return tool.trust_in(recorded.result) if recorded.result else Trust(bool(recorded.taints) and not tool.trusted)
 
-    def _approve(self, call: CallRow, approver: str | None, roles: str | None) -> None:
-        """Approve as the recorded approver did; where there is none, as someone who may."""
-        call.approver = approver or ("replay" if call.user_id != "replay" else "another")
-        call.approver_roles = roles or dumps([role for ask in read_asks(call.asks) for role in ask.roles])
+    def _approve(self, call: CallRow, approvals: list[GivenApproval]) -> None:
+        """Approve as the recorded approvers did; where there are none, as people who may."""
+        people = stand_in_approvers(read_asks(call.asks), call.requester)
+        approvals = approvals or [GivenApproval(person, self.state.now, None) for person in people]
+        call.approvals, call.approver = write_approvals(approvals), approvals[-1].by.id if approvals else "replay"
         move(self.state, call, State.APPROVED, Cause.ANSWER)
 
 

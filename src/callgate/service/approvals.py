@@ -53,7 +53,9 @@ async def approve(
     def is_given(call: Call) -> bool:
         return call.approver == by.id and call.state != "rejected"
 
-    give = partial(approvals.approve, service_of(request).runtime, call_id, by, body.reason)
+    def give(first_seen_at: float | None) -> Awaitable[Call]:
+        return approvals.approve(service_of(request).runtime, call_id, by, body.reason, seen_at=first_seen_at)
+
     return await _answer(request, key, call_id, retry, body, by, give, is_given)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from callgate.errors import Conflict, NotPermitted
 from callgate.gate import Call
-from callgate.gate.approvals import objection_to
+from callgate.gate.answers import objection_to
 from callgate.gate.states import Cause, State
 from callgate.gate.transitions import WAITING_REASON
 from callgate.ledger.access import KeyRow

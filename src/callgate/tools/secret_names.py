@@ -30,7 +30,7 @@ _TOKEN_COUNT_HINT = re.compile(
 # These say which thing is meant, and an approver must see that. A `secret_id` or a `token_id` may be the secret itself.
 _NAMES_A_THING = re.compile(
     "(card|pin)s?ids?$"
-    "|(card|pin|cookie|secret|token|key)(name|title|label|type|brand|symbol|amount|count|price|address)$"
+    "|(card|pin|cookie|secret|token|key)(name|title|label|type|brand|symbol|amount|count|index|price|address)$"
 )
 
 

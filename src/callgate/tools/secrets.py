@@ -1,15 +1,17 @@
 """Find the secret arguments of a call, and keep them out of records and messages."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.tools import schema_walk
-from callgate.tools.secret_names import kind_of
+from callgate.tools.secret_names import kind_of, words_of
 
 MASK = "***"
 _SHORTEST_CREDENTIAL = 4
+_MOST_DIGITS_IN_LABEL = 8
+"""As in "Visa 4242, 03/29". A card number has 12 or more."""
 
 
 class Secrets(NamedTuple):
@@ -20,6 +22,8 @@ class Secrets(NamedTuple):
     """The properties that the tool says are not secret, whatever their names."""
     from_deps: frozenset[str] = frozenset()
     """The top-level properties that are bound from `deps`. No message quotes them."""
+    card_labels: frozenset[str] = frozenset()
+    """The facts with a name such as `card` that a summary shows. Each is secret only where it holds a number."""
 
     @classmethod
     def of(cls, schema: schema_walk.Json, mask: Mapping[str, bool]) -> "Secrets":
@@ -40,6 +44,10 @@ class Secrets(NamedTuple):
         cleared = self.cleared.union(mask) - secret
         return self._replace(declared=(self.declared | secret) - cleared, cleared=cleared)
 
+    def with_card_labels(self, names: Iterable[str]) -> "Secrets":
+        """Return a copy in which those of these names that end in "card" may hold a label, such as "Visa 4242"."""
+        return self._replace(card_labels=frozenset(n for n in names if words_of(n)[-1:] == ["card"]) - self.declared)
+
     def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
         """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""
         if not isinstance(key, str) or key in self.cleared:
@@ -56,7 +64,8 @@ class Secrets(NamedTuple):
         masked = {}
         for key, item in value.items():
             is_switch = isinstance(item, bool) and key not in self.declared  # As in `pin=True`, for a message.
-            is_secret = not is_switch and self.is_secret(key, for_approver=for_approver)
+            is_label = key in self.card_labels and _is_label(item)
+            is_secret = not (is_switch or is_label) and self.is_secret(key, for_approver=for_approver)
             masked[key] = MASK if is_secret else self.mask(item, for_approver=for_approver)
         return masked
 
@@ -88,3 +97,7 @@ class Secrets(NamedTuple):
                 yield from self._secret_values(item, inside_secret=inside_secret)
         elif inside_secret and value is not None and not isinstance(value, bool):
             yield str(value)
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str) and sum(map(str.isdigit, value)) <= _MOST_DIGITS_IN_LABEL

@@ -13,8 +13,10 @@ from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
 from callgate.tools import outbound, refusals, trust
 from callgate.tools.schema import Schema
+from callgate.tools.schema_meaning import meaning_of
 from callgate.tools.schema_walk import Json
-from callgate.tools.secrets import Secrets
+from callgate.tools.secrets import MASK, Secrets
+from callgate.tools.summary import Summary
 from callgate.tools.trust import Trust
 from callgate.user import User, check_name
 from callgate.user_code import takes
@@ -56,6 +58,7 @@ class Options(TypedDict, total=False):
     trusted: bool
     trusted_fields: Sequence[str]
     facts: Callable[[Json, Context], Any]
+    summary: str
     exclusive: Sequence[str]
     outbound: bool
     bind: Mapping[str, str]
@@ -120,7 +123,11 @@ class Tool:
                 raise ConfigError(f'mask goes by a fact\'s name, at any depth. Write "facts.{path.rpartition(".")[2]}"')
             self.trusted_fields = trust.read_paths(options.get("trusted_fields", ()))
             self.schema = Schema(parameters, mask)
-            self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts)
+            self.summary = None
+            if (template := options.get("summary")) is not None:
+                self.summary = Summary(template, self.schema.properties)
+            named = [path[-1] for path in self.summary.fact_paths] if self.summary else []
+            self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts).with_card_labels(named)
             self.schema.secrets = self.schema.secrets._replace(from_deps=self.from_deps)
             self._check_options(options)
             self._check_bind()
@@ -156,9 +163,28 @@ class Tool:
 
     @cached_property
     def digest(self) -> str:
-        """Hash the tool's definition. An approval is valid only while this hash stays the same."""
-        flags = [self.effect, self.idempotent, self.repeatable, bool(self._outbound)]
-        return digest([self.name, self.description, self.schema.source, self.bind, self.key, flags])
+        """Hash the tool's definition, word for word."""
+        return digest([self.name, self.description, self.schema.source, self.bind, self.key, self._flags()])
+
+    @cached_property
+    def meaning(self) -> str:
+        """Hash the definition without its wording and its order. An approval holds while this stays the same."""
+        return digest([self.name, meaning_of(self.schema.source), self.bind, self.key, self._flags()])
+
+    def binds_an_id(self, name: str) -> bool:
+        """Tell whether an argument is bound to an id that differs between equal calls."""
+        return self.bind.get(name) in _CHANGING_IDS
+
+    def summarise(self, values: Json, facts: Json | None, user: User, *, for_approver: bool) -> str | None:
+        """Fill in the tool's summary for a call, without secrets."""
+        if self.summary is None:
+            return None
+        shown = {
+            "args": self.schema.secrets.mask(values, for_approver=for_approver) | dict.fromkeys(self.from_deps, MASK),
+            "facts": self.fact_secrets.mask(facts, for_approver=for_approver),
+            "user": Secrets().mask(user.as_dict(), for_approver=for_approver),
+        }
+        return self.summary.render(shown)
 
     def validate(self, arguments: Any, ctx: Context) -> Arguments:
         """Parse and validate the model's arguments, and add the bound values. Raise `Invalid` to refuse them."""
@@ -184,7 +210,7 @@ class Tool:
     def fingerprint(self, values: Json) -> str:
         """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""
         if self.bind:
-            values = {name: value for name, value in values.items() if self.bind.get(name) not in _CHANGING_IDS}
+            values = {name: value for name, value in values.items() if not self.binds_an_id(name)}
         return digest([self.name, values])
 
     def business_key(self, values: Json, tenant: str) -> str | None:
@@ -230,6 +256,9 @@ class Tool:
         """Return the value that `trusted_fields` applies to, and any text that the result has beside it."""
         return result, []
 
+    def _flags(self) -> list[Any]:
+        return [self.effect, self.idempotent, self.repeatable, bool(self._outbound)]
+
     def _as_whole(self, result: str) -> str:
         """Return the trusted parts of a result that is trusted as a whole."""
         return trust.WHOLE
@@ -248,6 +277,8 @@ class Tool:
             raise ConfigError("its handler, `verify` and `facts` must be functions")
         if self.facts and not takes(self.facts, "arguments", "ctx"):
             raise ConfigError("`facts` must take two values, as in def order_facts(arguments, ctx)")
+        if self.summary and self.summary.fact_paths and not self.facts:
+            raise ConfigError("its summary names facts, and it has no `facts` to fetch them")
         if self.trusted and self.trusted_fields:
             raise ConfigError("trusted=True trusts the whole result. Remove it, to trust only the trusted_fields")
         if self.effect not in ("read", "write"):
@@ -271,8 +302,7 @@ class Tool:
             if name not in self.bind and self.schema.may_be_null(name):
                 raise ConfigError(
                     f"its key {name!r} may be null or absent, and would then tell no write from another. "
-                    "Make that argument required, with a type that excludes null, or take it out of `key`. "
-                    "Either change denies the tool's waiting calls, so finish those first"
+                    "Make that argument required, with a type that excludes null, or take it out of `key`"
                 )
 
     def _check_bind(self) -> None:

@@ -163,3 +163,49 @@ ALTER TABLE callgate_runs ADD COLUMN said_id TEXT;
 ALTER TABLE callgate_calls ADD COLUMN exclusive_key TEXT;
 CREATE INDEX callgate_exclusive_keys ON callgate_calls (exclusive_key)
     WHERE exclusive_key IS NOT NULL AND state IN ('running', 'unknown');
+
+-- Several people may approve one call. Format 1 had one approver, whose roles stood in `approver_roles`.
+ALTER TABLE callgate_calls ADD COLUMN approvals TEXT;
+ALTER TABLE callgate_calls ADD COLUMN asked_at DOUBLE PRECISION;
+UPDATE callgate_calls
+    SET approvals = '[["' || replace(replace(approver, '\', '\\'), '"', '\"') || '",' || approver_roles
+        || ',"' || replace(replace(tenant, '\', '\\'), '"', '\"') || '",' || CAST(coalesce(
+            (
+                SELECT max(e.time) FROM callgate_events e
+                WHERE e.run_id = callgate_calls.run_id AND e.call_id = callgate_calls.id AND e.outcome = 'approved'
+            ),
+            created_at
+        ) AS TEXT) || ',null]]'
+    WHERE approver IS NOT NULL AND approver_roles IS NOT NULL;
+ALTER TABLE callgate_calls RENAME COLUMN approver_roles TO unused_approver_roles;
+UPDATE callgate_calls
+    SET asked_at = (
+        SELECT max(e.time) FROM callgate_events e
+        WHERE e.run_id = callgate_calls.run_id AND e.call_id = callgate_calls.id AND e.outcome = 'waiting'
+    )
+    WHERE expires_at IS NOT NULL;
+
+-- What approvers are shown, what their approval binds, and why an approved call has yet to run.
+ALTER TABLE callgate_calls ADD COLUMN summary TEXT;
+ALTER TABLE callgate_calls ADD COLUMN logged_summary TEXT;
+ALTER TABLE callgate_calls ADD COLUMN bound_facts TEXT;
+ALTER TABLE callgate_calls ADD COLUMN changes TEXT;
+ALTER TABLE callgate_calls ADD COLUMN held TEXT;
+
+-- A call that an approver made by changing another.
+ALTER TABLE callgate_calls ADD COLUMN replaces TEXT;
+ALTER TABLE callgate_calls ADD COLUMN original_fingerprint TEXT;
+ALTER TABLE callgate_calls ADD COLUMN edits TEXT;
+CREATE INDEX callgate_replacements ON callgate_calls (original_fingerprint, tenant, conversation)
+    WHERE original_fingerprint IS NOT NULL;
+
+-- The tools that an operator has paused, for one tenant or for all.
+CREATE TABLE callgate_pauses (
+    everywhere INTEGER NOT NULL,
+    tenant TEXT NOT NULL,
+    tools TEXT NOT NULL,
+    paused_by TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL,
+    reason TEXT,
+    PRIMARY KEY (everywhere, tenant, tools)
+);

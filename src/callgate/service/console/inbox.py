@@ -13,11 +13,12 @@ from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
 from callgate.ledger import Transaction, queries, reports
 from callgate.ledger.reports import Pending
-from callgate.policy.verdict import objection, read_asks
+from callgate.policy.asks import objection, read_asks
 from callgate.service.console.identity import Viewer
 from callgate.service.console.scrub import scrubber
 from callgate.service.console.site import Visit
 from callgate.service.visibility import is_put_to, refuse_stranger
+from callgate.user import User
 
 _PAGE = 50
 _SOURCES = 5
@@ -71,7 +72,7 @@ async def answer(visit: Visit) -> Response:
     found = await visit.service.ledger.read(lambda tx: queries.call(tx, call_id))
     refuse_stranger(found, by)
     if choice == "approve":
-        call = await approvals.approve(visit.service.runtime, call_id, by, reason, _seen_at(visit))
+        call = await approvals.approve(visit.service.runtime, call_id, by, reason, seen_at=_seen_at(visit))
     elif choice == "reject":
         call = await gate.reject(call_id, by, reason)
     else:
@@ -89,7 +90,8 @@ def _obstacle(viewer: Viewer, call: Pending) -> str | None:
     """Say why the viewer may not answer for a call. The gate decides again when they try."""
     if "approve" not in viewer.scopes:
         return "Your key may read calls, but not answer them."
-    return objection(read_asks(call.asks), viewer.user, call.user_id, resolves=call.state == "unknown")
+    requester = User(call.user_id, tenant=viewer.user.tenant)
+    return objection(read_asks(call.asks), viewer.user, requester, resolves=call.state == "unknown")
 
 
 def _seen_at(visit: Visit) -> float | None:
