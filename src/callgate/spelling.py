@@ -14,9 +14,18 @@ def plain_spelling(text: str) -> str:
     """Return a text without its letter case, character width, blanks, invisible characters and kinds of dash."""
     if text.isascii():
         return "".join(text.lower().split())
-    visible = "".join(filterfalse(_is_blank, text))
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).casefold())
+    folded = _folded("".join(filterfalse(_is_blank, text)))
     return "".join(_DASHES.sub("-", folded).split())
+
+
+def has_words(text: str, query: str) -> bool:
+    """Tell whether each word of a search stands in a text, in any order, letter case and character width."""
+    folded = _folded(text)
+    return all(word in folded for word in _folded(query).split())
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
 
 
 def is_same_person(one: str, other: str) -> bool:

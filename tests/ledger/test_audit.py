@@ -217,14 +217,14 @@ def test_purge_erases_text_but_not_open_calls_quotas_or_the_chain(gates, ledger,
     waiting = agent.run_sync("OPEN", user="u", conversation="c")
     gate.call_sync("echo", {"text": "OTHER"}, user=User("u", tenant="t"))
     seal = audit.seal(ledger_of(gate))
-    assert purge(ledger_of(gate), older_than=3600).runs == 0
+    assert purge(ledger_of(gate), older_than=3600).purged == 0
     purged = purge(ledger_of(gate), user="u")
     left = everything_in(gate)
-    assert (purged.runs, purged.kept) == (1, 1) and "GONE" not in left and "OPEN" in left and "OTHER" in left
+    assert (purged.purged, purged.kept) == (1, 1) and "GONE" not in left and "OPEN" in left and "OTHER" in left
     assert all(b"GONE" not in path.read_bytes() for path in tmp_path.glob("ledger.db*"))
     gate.approve_sync(waiting.waiting[0].id, by=APPROVER)
     assert agent.resume_sync(waiting.id).status == "done" and "GONE" not in json.dumps(model.requests[-1])
-    assert purge(ledger_of(gate), older_than=0).runs == 2 and "OPEN" not in everything_in(gate)
+    assert purge(ledger_of(gate), older_than=0).purged == 2 and "OPEN" not in everything_in(gate)
     assert gate.call_sync("save", {"n": 1}, user="u").state == "denied"
     assert agent.run_sync("hello", user="u", conversation="c").status == "done" and problems(gate, seal) == []
 

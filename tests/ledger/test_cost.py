@@ -42,7 +42,7 @@ def test_a_purge_of_one_conversation_grows_in_line_with_its_length(tmp_path, mon
             for _ in range(turns):
                 agent.run_sync("Hello.", user="u", conversation="c")
             before = next(steps)
-            assert purge(runtime_of(gate).ledger, user="u").runs == turns
+            assert purge(runtime_of(gate).ledger, user="u").purged == turns
             return next(steps) - before
 
     steps, connect = count(), sqlite.connect

@@ -4,7 +4,7 @@ import pytest
 from faults.shop import append, lines
 
 from callgate import Agent, CallgateError, ConfigError, Context, Gate, allow, tool
-from callgate.agent import history
+from callgate.gate import history
 from callgate.testing import ScriptedModel, call, check_crashes
 
 

@@ -23,7 +23,7 @@ from callgate.blocking import blocking
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
 from callgate.events import Event
-from callgate.gate import Gate, Run
+from callgate.gate import Gate, Run, run_endings
 from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
 from callgate.gate.runtime import CurrentUser, Runtime, awaiting_alerts
@@ -103,7 +103,7 @@ class Agent:
 
     async def cancel(self, run_id: str) -> Run:
         """Stop a run for good, in whichever process it works. Its waiting calls are skipped."""
-        run = await ownership.cancel(runtime_of(self.gate), run_id)
+        run = await run_endings.cancel(runtime_of(self.gate), run_id)
         if at_work := self._at_work.get(run_id):
             loop, task = at_work
             loop.is_cancelled = True
@@ -193,7 +193,7 @@ class Agent:
                 except asyncio.CancelledError:
                     # A cancel can come between the claim and the start of the loop.
                     with suppress(LedgerError):
-                        needs = ownership.needs_to_end(request.run_id)
+                        needs = run_endings.needs_to_end(request.run_id)
                         await runtime.transact(key, needs, partial(ownership.give_back, lease))
                     raise
                 telemetry.describe_run(span, run, request.message and request.message.content)

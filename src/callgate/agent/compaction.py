@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from callgate.agent.history import NOTE, codec_of, items_of
+from callgate.gate.history import NOTE, codec_of, items_of
 from callgate.gate.outputs import output_of
 from callgate.jsontext import dumps
 from callgate.ledger import Transaction, queries

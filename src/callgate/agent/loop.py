@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from callgate.agent import history, output, ownership
+from callgate.agent import output, ownership
 from callgate.agent.budget import Budget
 from callgate.agent.request import Requester
 from callgate.agent.stream import Watcher
 from callgate.agent.tool_selection import ToolSelection
 from callgate.agent.window import Window
 from callgate.errors import LedgerError
-from callgate.gate import runs
+from callgate.gate import history, run_endings, runs
 from callgate.gate.decisions import Refuse
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runs import LeaseLost
@@ -234,8 +234,8 @@ class RunLoop:
             is_answer = reply.stop == "end" or (reply.stop == "refused" and reply.text and schema is None)
             reason = f"The model's reply was cut off or refused ({reply.finish or 'no stop reason'})."
             status = Status.DONE if is_answer else Status.FAILED
-            ownership.release(state, run, status, None if reply.stop == "end" else reason)
-            return ownership.view(state, run)
+            run_endings.release(state, run, status, None if reply.stop == "end" else reason)
+            return run_endings.view(state, run)
 
         if run := await self.transact(Needs(calls_of_runs={self._run.id}), store):
             return run
@@ -254,10 +254,10 @@ class RunLoop:
             if any(state.calls[call.id].state != call.state for call in seen):
                 return state.calls_of_step(self._run.id, seen[0].step)
             run = state.run(self._run.id)
-            ownership.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
+            run_endings.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
             if not needs_person:  # An approved call could not be decided just now, so any process may try again.
                 run.due_at = state.now
-            return ownership.view(state, run)
+            return run_endings.view(state, run)
 
         return await self.transact(Needs(calls_of_runs={self._run.id}), pause)
 
@@ -267,10 +267,10 @@ class RunLoop:
             run = self._check_lease(state)
             runs.save_progress(state, run, self._progress()._replace(messages=[]))
             cause = Cause.INTERRUPTED if status == Status.FAILED else Cause.BUDGET
-            ownership.interrupt(state, run, status, cause, reason or "")
-            return ownership.view(state, run)
+            run_endings.interrupt(state, run, status, cause, reason or "")
+            return run_endings.view(state, run)
 
-        return await self._runtime.transact(self._lease.key, ownership.needs_to_end(self._run.id), end)
+        return await self._runtime.transact(self._lease.key, run_endings.needs_to_end(self._run.id), end)
 
     async def _as_it_is(self) -> Run:
         return await self._runtime.get_run(self._run.id)

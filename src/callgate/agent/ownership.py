@@ -1,17 +1,16 @@
-"""Claiming a run and releasing it. One run of a conversation works at a time."""
+"""Claiming a run. One run of a conversation works at a time."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from callgate.agent import history
 from callgate.errors import Conflict
-from callgate.gate import origins
-from callgate.gate.runtime import Runtime, awaiting_alerts
-from callgate.gate.states import UNSTARTED, Cause, Door, State, Status
-from callgate.gate.transitions import WAITING_REASON, expire_if_overdue, give_up, mark_untrusted, move, set_status
-from callgate.gate.views import Run, run_view
+from callgate.gate import history, origins
+from callgate.gate.run_endings import interrupt, needs_to_end, view
+from callgate.gate.states import Cause, Door, State, Status
+from callgate.gate.transitions import expire_if_overdue, mark_untrusted, set_status
+from callgate.gate.views import Run
 from callgate.jsontext import digest, dumps
-from callgate.ledger import ConversationKey, LedgerState, Needs, queries
+from callgate.ledger import LedgerState, Needs
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, ConversationRow, MessageRow, RunRow
 from callgate.models import untrusted
@@ -100,66 +99,11 @@ def started_writes(calls: Iterable[CallRow]) -> list[str]:
     return [call.id for call in calls if call.effect == "write" and call.attempts]
 
 
-def needs_to_end(run_id: str) -> Needs:
-    """Return what `interrupt` and `view` read from the ledger."""
-    return Needs(runs={run_id}, calls_of_runs={run_id}, last_message=True)
-
-
-def release(state: LedgerState, run: RunRow, status: Status, reason: str | None) -> None:
-    set_status(run, status, reason)
-    run.owner = run.due_at = None
-    state.record(run, "run", status, seconds=run.seconds)
-
-
-def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str) -> None:
-    """End a run between two replies, leaving none of its calls without a result for the model."""
-    calls = state.calls_of_step(run.id, run.steps)
-    for call in calls:
-        # A cancel doesn't stop a write that has started. Its owner records it, or else its lease expires.
-        goes_on = cause == Cause.CANCELLED and call.effect == "write"
-        if call.state == State.RUNNING and call.owner == run.owner and not goes_on:
-            give_up(state, call, cause, reason)
-    states = {call.state for call in calls}
-    if status == Status.FAILED and states & {State.WAITING, State.APPROVED}:
-        # A request for approval, or an approval, is not thrown away.
-        release(state, run, Status.WAITING, WAITING_REASON)
-        run.due_at = state.now if State.APPROVED in states else None
-        return
-    for call in calls:
-        if call.state in UNSTARTED:
-            move(state, call, State.SKIPPED, cause, reason)
-    if state.messages and state.messages[-1].run_id == run.id:
-        history.close_turn(state)
-    release(state, run, status, reason)
-
-
 def give_back(lease: Lease, state: LedgerState) -> None:
     """Release the run of an owner that was cancelled just as it claimed it."""
     run = state.runs.get(lease.run_id or "")
     if run and run.owner == lease.owner:
         interrupt(state, run, Status.FAILED, Cause.INTERRUPTED, "The run was interrupted.")
-
-
-async def cancel(runtime: Runtime, run_id: str) -> Run:
-    """Stop a run for good, and skip its calls that have not started."""
-
-    def stop(state: LedgerState) -> Run:
-        run, reason = state.run(run_id), "The run was cancelled."
-        if run.status not in (Status.DONE, Status.STOPPED):
-            set_status(run, Status.STOPPED)
-            for call in state.calls_of(run.id):
-                if call.state in UNSTARTED:
-                    move(state, call, State.SKIPPED, Cause.CANCELLED, reason)
-            interrupt(state, run, Status.STOPPED, Cause.CANCELLED, reason)
-        return view(state, run)
-
-    found = await runtime.ledger.read(lambda tx: queries.run(tx, run_id))
-    async with awaiting_alerts():
-        return await runtime.transact(ConversationKey.of_row(found), needs_to_end(run_id), stop, durable=True)
-
-
-def view(state: LedgerState, run: RunRow) -> Run:
-    return run_view(run, state.calls_of(run.id))
 
 
 def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserMessage) -> None:
@@ -192,7 +136,9 @@ def _needs_work(state: LedgerState, run: RunRow) -> bool:
         for call in (calls := state.calls_of_step(run.id, run.steps)):
             expire_if_overdue(state, call)
         return run.due_at is not None and not _is_paused(state, calls)
-    return run.status == Status.FAILED or (run.status == Status.RUNNING and not _has_live_owner(state, run))
+    if run.status == Status.FAILED:
+        return run.purged_at is None
+    return run.status == Status.RUNNING and not _has_live_owner(state, run)
 
 
 def _is_paused(state: LedgerState, calls: list[CallRow]) -> bool:

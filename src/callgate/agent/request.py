@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from callgate.agent import compaction, history
+from callgate.agent import compaction
 from callgate.agent.tool_selection import ToolSelection, serialised
 from callgate.agent.window import Prefix, Window
 from callgate.errors import ConfigError
+from callgate.gate import history
 from callgate.gate.runs import StoredReply
 from callgate.jsontext import digest, dumps, storable
 from callgate.ledger import LedgerState, Needs, Transaction

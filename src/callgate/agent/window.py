@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from callgate.agent.history import items_of
+from callgate.gate.history import items_of
 from callgate.gate.views import usage_of
 from callgate.ledger.rows import MessageRow
 from callgate.models import Model

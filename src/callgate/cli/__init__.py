@@ -23,6 +23,7 @@ _FAMILIES = [
     "answering",
     "records",
     "auditing",
+    "purging",
     "reviewing",
     "evaluating",
     "mcp",

@@ -1,7 +1,6 @@
-"""`audit seal`, `audit verify`, `audit export` and `purge`."""
+"""`audit seal`, `audit verify` and `audit export`."""
 
 import re
-import sys
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -9,13 +8,9 @@ from typing import Annotated
 
 import typer
 
-from callgate.blocking import run_blocking
-from callgate.cli import display, exits, loading, options, stdin, terminal
+from callgate.cli import display, exits, loading, options, terminal
 from callgate.errors import ConfigError
-from callgate.gate.gate import runtime_of
-from callgate.gate.recovery import sweep
 from callgate.ledger import audit, exports
-from callgate.ledger import purge as erasing
 from callgate.ledger.rows import EVENT_KINDS
 from callgate.policy.entries import duration, one_of
 
@@ -28,7 +23,6 @@ def register(app: typer.Typer) -> None:
     for command in (seal, verify, export):
         group.command()(command)
     app.add_typer(group, name="audit", rich_help_panel="Look back")
-    app.command(rich_help_panel="Look back")(purge)
 
 
 def seal(
@@ -105,49 +99,6 @@ def export(
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
         found = audit.events(opened, matching)
         terminal.write_file(exports.csv_lines(found) if as_csv else exports.json_lines(found))
-
-
-def purge(
-    named: options.OptionalApp = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Runs that were last active longer ago, such as 90d.")
-    ] = None,
-    user: Annotated[str | None, typer.Option(metavar="ID", help="This user's runs.")] = None,
-    tenant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="In this tenant. A tenant's user needs it.")
-    ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
-    app: options.LedgerApp = None,
-    ledger: options.Ledger = None,
-    as_json: options.Json = False,
-) -> None:
-    """Erase message text, arguments and results, for good. Open calls keep theirs."""
-    if older_than is None and user is None:
-        raise ConfigError("Say what to purge: --older-than AGE, --user ID, or both.")
-    age = None if older_than is None else duration("--older-than", older_than)
-    scope = [user and f"of user {user}", tenant and f"in tenant {tenant}", older_than and f"older than {older_than}"]
-    with loading.open_gate(ledger, options.one_app(named, app)) as gate:
-        runtime = runtime_of(gate)
-        if not yes and sys.stdin and sys.stdin.isatty():
-            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {runtime.ledger.database.name}?")
-        with terminal.spinner("Purging"):
-            run_blocking(sweep(runtime))  # A call that time has ended keeps no run from being purged.
-            purged = erasing.purge(runtime.ledger, older_than=age, user=user, tenant=tenant)
-    if as_json:
-        terminal.print_json(asdict(purged))
-        return
-    terminal.say(f"Purged {display.count(purged.runs, 'run')}.")
-    if purged.kept:
-        terminal.say(f"Kept {display.count(purged.kept, 'run')} still at work or with an open call.")
-    elif user is not None and tenant is None and not purged.runs:
-        terminal.say(("If the user belongs to a tenant, add --tenant.", "dim"))
-
-
-def _confirm(question: str) -> None:
-    terminal.note(f"{question} It can't be undone. [y/N] ", end="")
-    if stdin.read(stdin.open_stream().readline).strip().lower() not in ("y", "yes"):
-        terminal.note("Nothing was erased.")
-        raise typer.Exit(exits.STOPPED)
 
 
 def _moment(flag: str, given: str | None) -> float | None:

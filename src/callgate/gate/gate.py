@@ -9,17 +9,18 @@ from typing import Any, Self
 
 from callgate.blocking import blocking, in_thread
 from callgate.errors import ConfigError, LedgerError, NotPermitted
-from callgate.gate import approvals, doors, pauses
+from callgate.gate import approvals, doors, pauses, purging
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
 from callgate.gate.views import Call, Handled, Message, Run, call_view, message_view
 from callgate.ledger import ConversationKey, Ledger, Transaction, queries
+from callgate.ledger.purge import Purged
 from callgate.ledger.rows import MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
 from callgate.policy import Policy, PolicySource
-from callgate.policy.entries import Names, one_of
+from callgate.policy.entries import Duration, Names, one_of
 from callgate.tools import Tool
 from callgate.user import User, check_name
 from callgate.user_code import takes
@@ -160,6 +161,19 @@ class Gate:
         """Expire old approvals, and settle the unknown calls that `verify` or an idempotent retry can."""
         return await recover_calls(runtime_of(self))
 
+    async def purge(
+        self,
+        user: User | str | None = None,
+        tenant: str | None = None,
+        older_than: Duration | None = None,
+        cancel_open: bool = False,
+    ) -> Purged:
+        """Erase for good the text of the runs that match all that is given. Return how many were `purged` and `kept`.
+
+        A run that is at work or has an open call is kept. With `cancel_open`, it is cancelled first.
+        """
+        return await purging.purge(runtime_of(self), user, tenant, older_than, cancel_open=cancel_open)
+
     async def get_run(self, run_id: str) -> Run:
         return await runtime_of(self).get_run(run_id)
 
@@ -190,6 +204,7 @@ class Gate:
     pause_sync = blocking(pause)
     unpause_sync = blocking(unpause)
     recover_sync = blocking(recover)
+    purge_sync = blocking(purge)
     get_run_sync = blocking(get_run)
     get_call_sync = blocking(get_call)
     history_sync = blocking(history)

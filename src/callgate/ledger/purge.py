@@ -1,12 +1,14 @@
 """Erasing text, arguments and results, while what was decided stays on record and still verifies."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
+from callgate.ledger import queries
 from callgate.ledger.audit import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
@@ -28,17 +30,24 @@ _ERASE_CALL = (
 
 @dataclass(slots=True)
 class Purged:
-    runs: int = 0
+    """How many runs a purge erased, and how many it had to keep."""
+
+    purged: int = 0
     kept: int = 0
     """Runs that matched, but are still at work or have an open call."""
 
 
 def purge(
-    ledger: Ledger, *, older_than: float | None = None, user: str | None = None, tenant: str | None = None
+    ledger: Ledger,
+    *,
+    older_than: float | None = None,
+    user: str | None = None,
+    tenant: str | None = None,
+    on_kept: Callable[[str], object] = str,
 ) -> Purged:
-    """Erase the runs last active more than `older_than` seconds ago, or those of one user, or both at once."""
-    if older_than is None and user is None:
-        raise ConfigError("Say what to purge: an age, a user, or both.")
+    """Erase the runs that match all that is given. `older_than` is the seconds since a run was last active."""
+    if older_than is None and user is None and tenant is None:
+        raise ConfigError("Say what to purge: a user, a tenant, an age, or several of them.")
     cutoff = None if older_than is None else ledger.read_blocking(lambda tx: tx.now) - older_than
     if user is not None:
         tenant = tenant or ""  # The same id in another tenant is another person.
@@ -53,9 +62,19 @@ def purge(
             return purged
         for run in runs:
             erased = ledger.write_blocking(partial(_erase, keys=ledger.chain_keys, found=run))
-            purged.runs += erased
-            purged.kept += not erased
+            purged.purged += erased
+            if not erased:
+                purged.kept += 1
+                on_kept(run.id)
         after = runs[-1].id
+
+
+def purge_runs(ledger: Ledger, run_ids: Iterable[str]) -> Purged:
+    """Try again to erase runs that a purge had to keep."""
+    runs = (ledger.read_blocking(partial(queries.run, run_id=run_id)) for run_id in run_ids)
+    erased = [ledger.write_blocking(partial(_erase, keys=ledger.chain_keys, found=run)) for run in runs]
+    ledger.database.erase_deleted()
+    return Purged(sum(erased), erased.count(False))
 
 
 def _erase_messages(ledger: Ledger, filters: dict[str, object]) -> None:
@@ -108,9 +127,10 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     actor = json.loads(run.actor)
     run.actor = dumps({name: actor[name] for name in ("id", "roles", "tenant")})
     run.text = run.message_digest = run.said_id = None
-    if run.status == "failed":
-        run.status, run.reason = "stopped", "Its text was purged."
+    if run.status == "failed":  # A provider's error may quote the user.
+        run.reason = "Its text was purged."
+    last_active = run.updated_at
     state.record(run, "purge", "purged")
-    run.purged_at = run.updated_at
+    run.purged_at, run.updated_at = state.now, last_active
     commit(tx, state, keys)
     return True

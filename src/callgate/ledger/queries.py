@@ -43,6 +43,12 @@ def conversation(tx: Transaction, tenant: str, name: str) -> ConversationRow | N
     return tx.row(ConversationRow, "WHERE tenant = ? AND id = ?", tenant, name)
 
 
+def tenants_of(tx: Transaction, user_id: str) -> list[str]:
+    """Return the tenants that have a user with this id."""
+    sql = "SELECT tenant FROM callgate_users WHERE id = ? ORDER BY tenant"
+    return [tenant for (tenant,) in tx.tuples(sql, storable(user_id))]
+
+
 def calls_of(tx: Transaction, run_id: str) -> list[CallRow]:
     return tx.rows(CallRow, "WHERE run_id = ? ORDER BY position", run_id)
 

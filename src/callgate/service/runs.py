@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import HTTPException, Request, Response
 
-from callgate.agent import Agent, ownership
+from callgate.agent import Agent
 from callgate.agent.agent import RunOptions
 from callgate.errors import ConfigError, NotFound
-from callgate.gate import Run
+from callgate.gate import Run, run_endings
 from callgate.service import caller, shapes, sse
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
@@ -58,7 +58,7 @@ async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
     """Stop a run for good, on whichever instance it works. Its waiting calls are skipped."""
     service = service_of(request)
     await caller.visible_run(request, key, run_id)
-    run = await (service.agent.cancel(run_id) if service.agent else ownership.cancel(service.runtime, run_id))
+    run = await (service.agent.cancel(run_id) if service.agent else run_endings.cancel(service.runtime, run_id))
     return Json(run.as_dict())
 
 

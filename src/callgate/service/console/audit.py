@@ -13,7 +13,7 @@ from callgate.ledger import Ledger, exports
 from callgate.ledger.reports import EventSearch
 from callgate.ledger.rows import EVENT_KINDS, EventRow
 from callgate.service.console.search import page_of
-from callgate.service.console.site import Visit
+from callgate.service.console.site import Route, Visit
 
 _FIELDS = ("q", "user", "tool", "state", "kind", "run", "rule", "since", "until")
 _FORMATS = {"csv": (exports.csv_lines, "text/csv"), "jsonl": (exports.json_lines, "application/x-ndjson")}
@@ -65,3 +65,9 @@ def _time(visit: Visit, name: str) -> float | None:
     except ValueError:
         raise ConfigError(f"{name} must be a time such as 2026-01-31T09:00, which is read as UTC.") from None
     return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+ROUTES = (
+    Route("GET", "/audit", "audit", show),
+    Route("GET", "/audit/export", "audit", export),
+)

@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from callgate.errors import ConfigError, NotPermitted
 from callgate.ledger import Transaction, access
+from callgate.policy import Policy
 from callgate.user import User
 from callgate.user_code import call_hook
 
@@ -26,10 +27,20 @@ class Viewer:
     user: User
     scopes: frozenset[str]
     has_session: bool = False
+    sees_all_tenants: bool = False
+    """Whether they are staff, or have an audit key with no tenant. Whose calls they may answer is the policy's word."""
 
     @property
     def tenant(self) -> str:
         return self.user.tenant or ""
+
+    @property
+    def only_tenant(self) -> str | None:
+        """The tenant to which their lists are confined, or None."""
+        return None if self.sees_all_tenants else self.tenant
+
+    def sees(self, tenant: str) -> bool:
+        return self.only_tenant in (None, tenant)
 
 
 def new_secret() -> str:
@@ -68,17 +79,21 @@ def _same_origin(service: "Service", request: Request) -> bool:
 
 async def viewer_of(service: "Service", request: Request) -> Viewer | None:
     if user := await _named_by_host(service, request) or _named_by_proxy(service, request):
-        return Viewer(user, frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"]))
+        scopes = frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"])
+        return Viewer(user, scopes, sees_all_tenants=service.runtime.policy.is_staff(user))
     if secret := secret_of(request):
-        return await service.ledger.read(lambda tx: _in_session(tx, secret))
+        return await service.ledger.read(lambda tx: _in_session(tx, secret, service.runtime.policy))
     return None
 
 
-def _in_session(tx: Transaction, secret: str) -> Viewer | None:
+def _in_session(tx: Transaction, secret: str, policy: Policy) -> Viewer | None:
     # The key is looked up every time, so revoking it ends its sessions on every instance.
     key_id = access.session_key_id(tx, secret)
     key = access.active_key(tx, key_id) if key_id else None
-    return Viewer(key.user, frozenset(key.scopes), has_session=True) if key else None
+    if key is None:
+        return None
+    sees_all_tenants = policy.is_staff(key.user) or (key.tenant is None and "audit" in key.scopes)
+    return Viewer(key.user, frozenset(key.scopes), has_session=True, sees_all_tenants=sees_all_tenants)
 
 
 async def _named_by_host(service: "Service", request: Request) -> User | None:

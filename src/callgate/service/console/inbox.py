@@ -16,7 +16,7 @@ from callgate.ledger.reports import Pending
 from callgate.policy.asks import objection, read_asks
 from callgate.service.console.identity import Viewer
 from callgate.service.console.scrub import scrubber
-from callgate.service.console.site import Visit
+from callgate.service.console.site import Route, Visit
 from callgate.service.visibility import is_put_to, refuse_stranger
 from callgate.user import User
 
@@ -136,3 +136,10 @@ def _card(tx: Transaction, viewer: Viewer, call: Pending) -> Card:
         read=[(source.tool, scrub(call_view(source).output)) for source in sources],
         more_read=more,
     )
+
+
+ROUTES = (
+    Route("GET", "", "any", show),
+    Route("GET", "/", "any", show),
+    Route("POST", "/calls/{call_id}", "approve", answer),
+)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from callgate.errors import ConfigError
 from callgate.ledger import Transaction, audit, queries, reports
 from callgate.ledger.reports import Move
-from callgate.service.console.site import Visit
+from callgate.service.console.site import Route, Visit
 from callgate.service.console.wording import OUTCOMES
 
 _GROUP_OF = {state: group for group, states in OUTCOMES.items() for state in states}
@@ -114,3 +114,6 @@ def _place(seconds: float) -> float:
     """Where a latency lies on its axis, in percent."""
     within = min(max(seconds, _FASTEST), _SLOWEST)
     return round(100 * math.log(within / _FASTEST) / math.log(_SLOWEST / _FASTEST), 2)
+
+
+ROUTES = (Route("GET", "/overview", "audit", show),)

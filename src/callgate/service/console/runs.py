@@ -17,7 +17,7 @@ from callgate.models import Usage
 from callgate.service.console.identity import Viewer
 from callgate.service.console.scrub import scrubber
 from callgate.service.console.search import page_of
-from callgate.service.console.site import Visit
+from callgate.service.console.site import Route, Visit
 from callgate.service.visibility import has_asked, is_put_to
 
 _STATUSES = ("running", "waiting", "done", "stopped", "failed")
@@ -147,3 +147,9 @@ def _entry(message: MessageRow) -> Entry:
     text = message_view(message)["text"] if message.items else None
     usage = usage_of(message.usage) if message.usage else None
     return Entry(message.role, message.created_at, text, message.step, message.seconds, usage)
+
+
+ROUTES = (
+    Route("GET", "/runs", "audit", show_all),
+    Route("GET", "/runs/{run_id:path}", "any", show),
+)

@@ -7,7 +7,7 @@ from starlette.responses import RedirectResponse, Response
 from callgate.jsontext import storable
 from callgate.ledger import Transaction, access
 from callgate.service.console import identity
-from callgate.service.console.site import Visit
+from callgate.service.console.site import Route, Visit
 
 
 async def form(visit: Visit) -> Response:
@@ -56,3 +56,10 @@ def _go_to(visit: Visit, wanted: str) -> Response:
 def _ours(wanted: str) -> str:
     """`wanted` if it is one of our pages, else the inbox."""
     return wanted if re.fullmatch(r"/(runs|audit|overview)(/[\w%:@~-][\w%:@~.-]*)?(\?[!-~]*)?", wanted, re.A) else ""
+
+
+ROUTES = (
+    Route("GET", "/sign-in", None, form),
+    Route("POST", "/sign-in", None, sign_in),
+    Route("POST", "/sign-out", "any", sign_out),
+)

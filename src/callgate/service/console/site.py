@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import jinja2
@@ -28,6 +28,7 @@ _HERE = Path(__file__).parent
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _STATUS = {ConfigError: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
 _MAX_QUERY = 500
+_MAX_FIELDS = 500
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -68,6 +69,9 @@ class Visit:
     def run_url(self, run_id: str) -> str:
         return self.url(f"/runs/{quote(run_id, safe='')}")
 
+    def call_url(self, call_id: str) -> str:
+        return self.url(f"/calls/{quote(call_id, safe='')}")
+
     def query(self, name: str) -> str | None:
         value = self.request.query_params.get(name, "").strip()
         if len(value) > _MAX_QUERY:
@@ -87,13 +91,21 @@ class Visit:
         return self.request.headers.get("x-console-version") == version
 
     async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
-        shared = {"url": self.url, "run_url": self.run_url, "viewer": self.signed_in, "assets": _asset_version()}
-        shared["csrf"] = identity.csrf_token(self.secret)
+        shared: dict[str, Any] = {"url": self.url, "run_url": self.run_url, "call_url": self.call_url}
+        shared |= {"viewer": self.signed_in, "assets": _asset_version(), "csrf": identity.csrf_token(self.secret)}
         # In a thread: arguments of a megabyte would hold up the runs on this loop.
         return HTMLResponse(await in_thread(_templates().get_template(template).render, shared | values), status)
 
 
 Page = Callable[[Visit], Awaitable[Response]]
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    needs: str | None
+    """A scope. None is open to all, and "any" to anyone who is signed in."""
+    page: Page
 
 
 def endpoint(service: "Service", page: Page, needs: str | None) -> Callable[[Request], Awaitable[Response]]:
@@ -122,7 +134,7 @@ async def _admit(visit: Visit, needs: str | None) -> Response | None:
         if visit.signed_in is None:
             return _to_sign_in(visit)
     if request.method == "POST":
-        async with request.form(max_files=0, max_fields=10) as form:
+        async with request.form(max_files=0, max_fields=_MAX_FIELDS) as form:
             visit.form = {name: str(value) for name, value in form.items()}
         identity.check_csrf(visit.service, request, visit.form.get("csrf", ""))
     if needs not in (None, "any") and needs not in visit.viewer.scopes:
@@ -181,7 +193,9 @@ async def not_found(visit: Visit) -> Response:
 
 @cache
 def _asset(name: str) -> bytes:
-    return (_HERE / "static" / name).read_bytes()
+    """Return a static file, followed by the files of its kind that belong to single pages."""
+    main = _HERE / "static" / name
+    return b"\n".join(path.read_bytes() for path in [main, *sorted(set(main.parent.glob(f"*{main.suffix}")) - {main})])
 
 
 @cache
