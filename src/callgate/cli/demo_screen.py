@@ -6,12 +6,13 @@ from pathlib import Path
 
 import typer
 
-from callgate.cli import display, exits, terminal
+from callgate.cli import exits, terminal
 from callgate.examples import scenes
 from callgate.examples.scenes import Played
 from callgate.gate import Call, Run
 from callgate.gate.grounding import Origin
 from callgate.ledger import Ledger, audit
+from callgate.origin_words import ORIGIN_WORDS
 
 _LABEL, _WIDEST = 11, 100
 _COLOURS = {"done": "green", "approved": "green", "waiting": "yellow", "repeat": "yellow"}
@@ -72,7 +73,7 @@ def _call(call: Call, played: Played) -> None:
 def _origins(call: Call) -> None:
     chosen = {name: origin for name, origin in call.origins.items() if origin != Origin.SCHEMA}
     if chosen:
-        _row("origins", "; ".join(f"{name} {display.ORIGINS[origin]}" for name, origin in chosen.items()), "blue")
+        _row("origins", "; ".join(f"{name} {ORIGIN_WORDS[origin]}" for name, origin in chosen.items()), "blue")
 
 
 def _after_approval(played: Played) -> None:

@@ -8,6 +8,7 @@ from callgate.cli import terminal
 from callgate.cli.terminal import Part, sign, visible
 from callgate.gate import Call
 from callgate.gate.grounding import GROUNDED, Origin
+from callgate.origin_words import ORIGIN_WORDS
 
 _GOOD, _OPEN, _BAD, _IDLE = ("✓", "green"), ("●", "yellow"), ("✗", "red"), ("○", "dim")
 _LOOKS = {
@@ -17,14 +18,6 @@ _LOOKS = {
 }
 _GLANCE = 100
 _WOULD_HAVE = {"ask": "asked for approval", "deny": "denied it"}
-ORIGINS: dict[str, str] = {
-    Origin.SCHEMA: "fixed by the application",
-    Origin.USER: "typed by the user",
-    Origin.TOOL: "from a trusted field",
-    Origin.MODEL: "with no source found",
-    Origin.UNTRUSTED: "from untrusted text",
-}
-"""Each origin in words that can follow a value or its name."""
 
 
 def mark(state: str) -> Part:
@@ -68,7 +61,7 @@ def card(call: Call) -> None:
 def evidence(call: Call) -> list[Part]:
     """Return a line for each ungrounded argument, for the facts, and for each rule that only observed the call."""
     doubts = [(name, origin) for name, origin in call.origins.items() if origin not in GROUNDED]
-    lines: list[Part] = [(f"\n{shorten(name)} {ORIGINS[origin]}", _style(origin)) for name, origin in doubts]
+    lines: list[Part] = [(f"\n{shorten(name)} {ORIGIN_WORDS[origin]}", _style(origin)) for name, origin in doubts]
     if call.facts:
         facts = ", ".join(f"{name}={_value(value)}" for name, value in call.facts.items())
         lines.append((f"\nfacts: {shorten(facts, 3 * _GLANCE)}", "dim"))
@@ -76,7 +69,7 @@ def evidence(call: Call) -> list[Part]:
 
 
 def _doubt(origin: str | None) -> Part:
-    return "" if origin is None or origin in GROUNDED else (f"  ({ORIGINS[origin]})", _style(origin))
+    return "" if origin is None or origin in GROUNDED else (f"  ({ORIGIN_WORDS[origin]})", _style(origin))
 
 
 def _style(origin: str) -> str:
