@@ -18,7 +18,7 @@ OUTCOMES = {
     "done": ("done",),
     "open": ("proposed", "waiting", "approved", "running"),
     "refused": ("invalid", "denied", "rejected", "expired"),
-    "not run": ("repeat", "skipped"),
+    "not run": ("repeat", "skipped", "replaced"),
     "failed": ("failed", "no_effect"),
     "unknown": ("unknown",),
 }
