@@ -9,10 +9,11 @@ from pydantic import AwareDatetime
 
 from callgate.errors import Conflict, NotPermitted
 from callgate.gate import Call, approvals
+from callgate.gate.answers import awaits
 from callgate.gate.recovery import sweep
 from callgate.gate.states import PENDING, Cause
 from callgate.gate.views import call_view
-from callgate.ledger import audit, exports, queries
+from callgate.ledger import Transaction, audit, exports, queries
 from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow
 from callgate.service import caller, shapes
@@ -20,7 +21,7 @@ from callgate.service.auth import AnyKey, Approver, Auditor, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.shapes import Json
 from callgate.service.state import service_of
-from callgate.service.visibility import for_customer, is_put_to, may_read, refuse_stranger
+from callgate.service.visibility import for_customer, may_read, refuse_stranger
 from callgate.user import User
 
 router = api_router("approvals")
@@ -32,14 +33,15 @@ async def list_pending(request: Request, key: AnyKey) -> Json:
     service = service_of(request)
     is_personal = "approve" in key.scopes and "delegate" not in key.scopes
 
-    def is_listed(call: CallRow) -> bool:
-        if is_personal and not (call.tenant == (key.tenant or "") and is_put_to(call, key.user)):
-            return False
-        return call.state in PENDING and may_read(key, call)
+    def listed(tx: Transaction) -> list[CallRow]:
+        calls = [call for call in queries.open_calls(tx, key.tenant) if call.state in PENDING]
+        if is_personal:
+            return [call for call in calls if policy.serves(key.user, call.tenant) and awaits(call, key.user)]
+        return [call for call in calls if may_read(tx, key, call, policy)]
 
+    policy = service.runtime.policy
     await sweep(service.runtime)
-    calls = await service.ledger.read(partial(queries.open_calls, tenant=key.tenant))
-    return Json({"calls": [call_view(call).as_dict() for call in calls if is_listed(call)]})
+    return Json({"calls": [call_view(call).as_dict() for call in await service.ledger.read(listed)]})
 
 
 @router.post("/calls/{call_id}/approve", response_model=Call)
@@ -150,8 +152,8 @@ async def _answer(
     service = service_of(request)
     attempt = await caller.attempt(request, key, retry, body.model_dump())
     found = await service.ledger.read(lambda tx: queries.call(tx, call_id))
-    refuse_stranger(found, by)
-    is_hidden = not may_read(key, found)
+    refuse_stranger(found, by, service.runtime.policy)
+    is_hidden = not await caller.is_readable(request, key, found)
     if is_hidden and by.id != key.name and found.tenant == (by.tenant or ""):  # A delegate, naming the call's user.
         raise NotPermitted("This call is not one that this key may answer.")
     try:

@@ -58,16 +58,21 @@ def approver(key: KeyRow, given: Person | str | None) -> User:
 
 async def visible_run(request: Request, key: KeyRow, run_id: str) -> RunRow:
     run = await service_of(request).ledger.read(lambda tx: queries.run(tx, run_id))
-    if not sees(key, run.tenant):
+    if not sees(key, run.tenant, service_of(request).runtime.policy):
         raise NotFound(f"There is no run {run_id!r:.80}.")
     return run
 
 
 async def visible_call(request: Request, key: KeyRow, call_id: str) -> CallRow:
     call = await service_of(request).ledger.read(lambda tx: queries.call(tx, call_id))
-    if not may_read(key, call):
+    if not await is_readable(request, key, call):
         raise NotFound(f"There is no call {call_id!r:.80}.")
     return call
+
+
+async def is_readable(request: Request, key: KeyRow, call: CallRow) -> bool:
+    service = service_of(request)
+    return await service.ledger.read(lambda tx: may_read(tx, key, call, service.runtime.policy))
 
 
 class Attempt(NamedTuple):
