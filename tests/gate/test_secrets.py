@@ -115,3 +115,24 @@ def test_a_key_or_a_value_from_deps_under_a_validation_alias_is_refused():
     for options in ({"key": ["dbUrl"]}, {"bind": {"dbUrl": "deps.url"}}):
         with pytest.raises(ConfigError, match="make its validation_alias an alias"):
             tool(act, **options)
+
+
+ORDINARY_TEXT = "Order 1 of 11 costs 123.50 or 1,123 or 12.3, ships 2026-12-30 as A1234 to Opener Street, open daily."
+ERROR_TEXTS = {
+    ORDINARY_TEXT: ORDINARY_TEXT,
+    "4242 4242 4242 4242, 4242-4242-4242-4242 or x4242424242424242,123.": "***, *** or x***,***.",
+    "\uff14\uff12\uff14\uff12\u00a04242\u20134242\r\n4242": "***",
+    "cvv123, (123), '\\n123' and 코드는 123입니다": "cvv***, (***), '\\n***' and 코드는 ***입니다",
+    "The code 987 654 and the word Open.": "The code *** and the word ***.",
+    'pä"ss wörd1, p\\u00e4\\"ss w\\u00f6rd1 and ?p=p%C3%A4%22ss+w%C3%B6rd1': "***, *** and ?p=***",
+}
+
+
+def test_an_error_text_loses_each_spelling_of_a_secret_and_nothing_else(sqlite_gates):
+    def refuse(*_):
+        raise ToolError(" | ".join(ERROR_TEXTS))
+
+    secrets = {"card": "4242424242424242", "cvv": 123, "pin": 1, "otp": "987654", "pins": ["2026", "Open"]}
+    gate = sqlite_gates([Tool.from_schema("act", "", {}, refuse)], [allow("*")])
+    failed = gate.call_sync("act", secrets | {"password": 'pä"ss wörd1'}, user="u")
+    assert failed.reason.split(" | ") == list(ERROR_TEXTS.values())

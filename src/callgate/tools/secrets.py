@@ -1,14 +1,14 @@
 """Find the secret arguments of a call, and keep them out of records and messages."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.tools import schema_walk
+from callgate.tools.scrubbing import MASK as MASK
+from callgate.tools.scrubbing import Scrubber, texts_in
 from callgate.tools.secret_names import kind_of, words_of
 
-MASK = "***"
 _SHORTEST_CREDENTIAL = 4
 _MOST_DIGITS_IN_LABEL = 8
 """As in "Visa 4242, 03/29". A card number has 12 or more."""
@@ -70,33 +70,19 @@ class Secrets(NamedTuple):
         return masked
 
     def scrub(self, text: str, arguments: Any) -> str:
-        """Mask the values of secret arguments in `text`, including their `repr` and JSON spellings."""
-        # Masking a value from `deps` that is as short as "eu" would only garble the text.
-        bound = [arguments.get(name) for name in self.from_deps]
-        long = [value for value in self._secret_values(bound, inside_secret=True) if len(value) >= _SHORTEST_CREDENTIAL]
-        spellings = {
-            spelling
-            for secret in (*self._secret_values(arguments, inside_secret=False), *long)
-            for spelling in (
-                secret,
-                repr(secret)[1:-1],
-                repr(secret.encode())[2:-1],
-                json.dumps(secret)[1:-1],
-            )
-        }
-        for spelling in sorted(spellings - {""}, key=len, reverse=True):
-            text = text.replace(spelling, MASK)
-        return text
+        """Mask the values of secret arguments in `text`, in any spelling that `Scrubber` knows."""
+        # Masking a value from `deps` that is as short as "eur" would only garble the text.
+        bound = texts_in([arguments.get(name) for name in self.from_deps])
+        credentials = [value for value in bound if len(value) >= _SHORTEST_CREDENTIAL]
+        return Scrubber([*self._secret_values(arguments), *credentials])(text)
 
-    def _secret_values(self, value: Any, *, inside_secret: bool) -> Iterator[str]:
+    def _secret_values(self, value: Any) -> Iterator[str]:
         if isinstance(value, dict):
             for key, item in value.items():
-                yield from self._secret_values(item, inside_secret=inside_secret or self.is_secret(key))
+                yield from texts_in(item) if self.is_secret(key) else self._secret_values(item)
         elif isinstance(value, list):
             for item in value:
-                yield from self._secret_values(item, inside_secret=inside_secret)
-        elif inside_secret and value is not None and not isinstance(value, bool):
-            yield str(value)
+                yield from self._secret_values(item)
 
 
 def _is_label(value: Any) -> bool:
