@@ -8,7 +8,7 @@ import pytest
 from faults.forms import LONG, short_form_on
 from faults.shop import LEAD, PATIENCE, append, audit_problems, lines
 
-from callgate import Conflict, Gate, User, allow, limit, tool
+from callgate import Conflict, Gate, User, allow, ask, limit, tool
 
 PROCESSES = 16
 pytestmark = pytest.mark.parametrize("attempt", range(5 if LONG else 1))
@@ -73,6 +73,45 @@ def test_one_approval_lets_one_direct_call_through(shop, race, attempt):
         assert race(shop.gate, pay).count("done") == 1
         assert pay(gate) in ("waiting", "repeat")
     assert shop.effects() == [("pay", 7)]
+
+
+def answer_and_call_again(answer):
+    """Make a racer's work: answer the one waiting call, and then make that call again as its caller would."""
+
+    def work(gate, number):
+        try:
+            answered = answer(gate, User(f"lead{number}", ["approver"]), number).state
+        except Conflict:
+            answered = "too late"
+        gate.call_sync("open_ticket", {"order": 7}, user="u", ref="r")
+        return answered
+
+    return work
+
+
+def test_of_many_approvers_exactly_three_count(desk, race, tmp_path, attempt):
+    with desk(rule := ask("*", count=3)) as gate:
+        waiting = gate.call_sync("open_ticket", {"order": 7}, user="u", ref="r")
+        # Each person answers from two processes at once.
+        work = answer_and_call_again(lambda gate, by, n: gate.approve_sync(waiting.id, User(f"p{n // 2}", by.roles)))
+        assert Counter(race(lambda: desk(rule), work)) == {"waiting": 2, "approved": 1, "too late": 13}
+        assert len({each.by for each in gate.get_call_sync(waiting.id).approvals}) == 3
+    assert lines(tmp_path / "tickets") == ["7 0"]
+
+
+def test_of_approvals_changes_and_rejections_one_wins(desk, race, tmp_path, attempt):
+    def answer(gate, by, number):
+        if number % 4 == attempt % 4:
+            return gate.reject_sync(waiting.id, by)
+        return gate.approve_sync(waiting.id, by, arguments={"cents": number} if number % 3 else None)
+
+    with desk(rule := ask("*")) as gate:
+        waiting = gate.call_sync("open_ticket", {"order": 7}, user="u", ref="r")
+        answers = race(lambda: desk(rule), answer_and_call_again(answer))
+        last = gate.get_run_sync(waiting.run_id).calls[-1]
+    (winner,) = [number for number, state in enumerate(answers) if state != "too late"]
+    assert (last.approver, last.state) == (f"lead{winner}", "done" if answers[winner] == "approved" else "rejected")
+    assert lines(tmp_path / "tickets") == [f"7 {winner if winner % 3 else 0}"] * (last.state == "done")
 
 
 def test_a_quota_of_one_ticket(desk, race, tmp_path, attempt):

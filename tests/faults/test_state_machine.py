@@ -66,6 +66,7 @@ class Promises(RuleBasedStateMachine):
         self.pass_time, self.totals, self.fault = pass_time, totals, None
         self.effects, self.keys, self.approved, self.calls, self.histories = [], set(), {}, {}, {}
         self.needs_approval, self.tainted, self.turns, self.runs = set(), set(), [], []
+        self.paused, self.ran_while_paused = set(), []
         self.gate = Gate(self.tools(), POLICY, url)
         self.ledger = runtime_of(self.gate).ledger
 
@@ -75,6 +76,7 @@ class Promises(RuleBasedStateMachine):
             async def function(ctx: Context, order: Literal[1, 2, 3]) -> int:
                 """Change something."""
                 fault, self.fault = self.fault, None
+                self.ran_while_paused += [name] * (name in self.paused)
                 if fault in ("refuses", "breaks before"):
                     raise ToolError("No.") if fault == "refuses" else ValueError()
                 if name != "charge" or ctx.idempotency_key not in self.keys:
@@ -180,6 +182,26 @@ class Promises(RuleBasedStateMachine):
             )
 
     @precondition(lambda self: self.in_state("waiting"))
+    @rule(pick=picks, order=st.sampled_from([1, 2, 3]), crash=crashes)
+    def approve_with_changes(self, pick, order, crash):
+        row = (waiting := self.in_state("waiting"))[pick % len(waiting)]
+
+        def change():
+            with suppress(Conflict):  # It has expired.
+                self.gate.approve_sync(row.id, LEAD, arguments={"order": order})
+
+        self.act(change, crash)
+        after = self.gate.get_call_sync(row.id)
+        after = self.gate.get_call_sync(after.replaced_by) if after.replaced_by else after
+        if after.state == "approved":
+            self.approved[after.id] = after.expires_at.timestamp()
+
+    @rule(name=st.sampled_from(["pay", "save", "stock"]), is_paused=st.booleans())
+    def pause(self, name, is_paused):
+        (self.gate.pause_sync if is_paused else self.gate.unpause_sync)(name, LEAD)
+        (self.paused.add if is_paused else self.paused.discard)(name)
+
+    @precondition(lambda self: self.in_state("waiting"))
     @rule(pick=picks)
     def reject(self, pick):
         with suppress(Conflict):
@@ -215,6 +237,7 @@ class Promises(RuleBasedStateMachine):
             if row.tool == "pay" or (row.id not in before and row.conversation in self.tainted):
                 self.needs_approval.add(row.id)
         self.tainted |= {row.conversation for row in rows if (row.tool, row.state) == ("mail", "done")}
+        assert self.ran_while_paused == []
         self.check_effects()
         self.check_histories()
 

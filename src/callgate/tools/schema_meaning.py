@@ -1,58 +1,71 @@
-"""Reduce a JSON Schema to what it means, so that rewording or reordering it changes nothing."""
+"""Reduce a JSON Schema to what it means, so that rewording or reordering it, or renaming a model, changes nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 from callgate import pointers
 from callgate.jsontext import digest
 from callgate.tools.schema_walk import Json
 
-_WORDING = {"title", "description", "examples", "$comment"}
+_WORDING = {"title", "description", "examples", "$comment", "discriminator"}
 _DEFINITIONS = {"$defs", "definitions"}
-_ONE_SCHEMA = {"items", "additionalProperties", "additionalItems", "unevaluatedProperties", "unevaluatedItems"}
-_ONE_SCHEMA |= {"propertyNames", "contains", "contentSchema", "not", "if", "then", "else"}
+_SCHEMAS = {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
+_SCHEMAS |= {"additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"}
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
 _SCHEMA_SETS = {"allOf", "anyOf", "oneOf"}
 _VALUE_SETS = {"required", "enum", "type"}
+_MAX_ROUNDS = 32
 
 
-def meaning_of(root: Json) -> list[Any]:
-    """Return the schema without its wording, and then each schema that it refers to, whatever that is named."""
-    targets: dict[str, int] = {"#": 0}
-    found: list[Any] = [root]
+def meaning_of(root: Json) -> list[str]:
+    """Return a digest of the schema and of each part that it refers to.
 
-    def number(reference: str) -> int | str:
-        if reference not in targets:
+    A reference stands for the digest of its target. References may form a cycle, so the digests are computed in rounds,
+    each from those of the round before, until a round tells no more parts apart.
+    """
+    ignored = _WORDING if _uses_anchors(root) else _WORDING | _DEFINITIONS
+    parts: list[tuple[str, Any]] = [("#", root)]
+    digests = {"#": ""}
+
+    def follow(reference: str) -> str:
+        if reference not in digests:
             if (target := pointers.resolve(reference, root)) is None:
                 return reference
-            targets[reference] = len(found)
-            found.append(target)
-        return targets[reference]
+            parts.append((reference, target))
+            digests[reference] = ""
+        return digests[reference]
 
-    def reduce(node: Any) -> Any:
-        if isinstance(node, list):
-            return [reduce(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        kept = sorted(node.keys() - _WORDING - {"discriminator"} - (_DEFINITIONS if has_only_pointers else set()))
-        return {key: reduce_keyword(key, node[key]) for key in kept if key != "required" or node[key]}
+    for _ in range(_MAX_ROUNDS):
+        new = {reference: digest(_reduce(part, ignored, follow)) for reference, part in parts}  # `parts` may grow.
+        if len(set(new.values())) == len(set(digests.values())):
+            break
+        digests = new
+    return [new["#"], *sorted(set(new.values()))]
 
-    def reduce_keyword(key: str, value: Any) -> Any:
+
+def _reduce(node: Any, ignored: set[str], follow: Callable[[str], str]) -> Any:
+    if isinstance(node, list):
+        return [_reduce(item, ignored, follow) for item in node]
+    if not isinstance(node, dict):
+        return node
+    reduced = {}
+    for key, value in node.items():
+        if key in ignored or (key == "required" and not value):
+            continue
         if key == "$ref" and isinstance(value, str):
-            return number(value)
-        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            return {name: reduce(value[name]) for name in sorted(value)}
-        if key in _SCHEMA_SETS | _VALUE_SETS and isinstance(value, list):
-            return sorted(map(digest, reduce(value) if key in _SCHEMA_SETS else value))
-        return reduce(value) if key in _ONE_SCHEMA or key == "prefixItems" else value
-
-    has_only_pointers = not _uses_anchors(root)
-    return [reduce(node) for node in found]  # `found` grows meanwhile.
+            value = follow(value)
+        elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            value = {name: _reduce(inner, ignored, follow) for name, inner in value.items()}
+        elif key in _SCHEMAS or key in _SCHEMA_SETS:
+            value = _reduce(value, ignored, follow)
+        is_set = (key in _SCHEMA_SETS or key in _VALUE_SETS) and isinstance(value, list)
+        reduced[key] = sorted(map(digest, value)) if is_set else value
+    return reduced
 
 
 def _uses_anchors(node: Any) -> bool:
     """Tell whether a definition may be reached in another way than by a JSON pointer from the root."""
     if isinstance(node, dict):
-        return not node.keys().isdisjoint({"$anchor", "$dynamicAnchor", "$id"}) or any(
-            map(_uses_anchors, node.values())
-        )
+        has_anchor = not node.keys().isdisjoint({"$anchor", "$dynamicAnchor", "$dynamicRef", "$id"})
+        return has_anchor or any(map(_uses_anchors, node.values()))
     return isinstance(node, list) and any(map(_uses_anchors, node))

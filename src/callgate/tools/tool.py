@@ -98,6 +98,7 @@ class Tool:
         description: str,
         parameters: Json,
         handler: Callable[[Any, Context], Any],
+        /,
         **options: Unpack[Options],
     ) -> None:
         self.name = check_name("A tool's name", name)
