@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from datetime import tzinfo
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
@@ -17,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 
 from callgate.blocking import in_thread
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
-from callgate.service.console import identity, wording
+from callgate.service.console import identity, wording, zones
 from callgate.service.console.identity import Viewer
 
 if TYPE_CHECKING:
@@ -61,6 +62,18 @@ class Visit:
     def from_script(self) -> bool:
         return self.request.headers.get("x-requested-with") == "console"
 
+    @property
+    def zone(self) -> tzinfo:
+        return zones.of_reader(self.request)
+
+    @property
+    def here(self) -> str:
+        """The address of this page within the console, to come back to. It is empty for a POST."""
+        if self.request.method != "GET":
+            return ""
+        path = quote(self.request.scope["path"]).removeprefix(self.url()).removeprefix("/console")
+        return f"{path}?{self.request.url.query}".rstrip("?")
+
     def url(self, path: str = "", /, **query: Any) -> str:
         """A link to one of our pages, wherever the application is mounted."""
         given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
@@ -86,6 +99,18 @@ class Visit:
             pass
         raise ConfigError(f"{name} must be a number, as in the page's own links.")
 
+    def time(self, name: str, *, is_end: bool = False) -> float | None:
+        """Read a time from the query: in the zone that its form named as `zone`, or else in the reader's."""
+        if (text := self.query(name)) is None:
+            return None
+        return zones.read_time(name, text, zones.named(self.query("zone")) or self.zone, is_end=is_end)
+
+    def set_cookie(self, response: Response, name: str, value: str, *, seconds: int | None = None) -> None:
+        request = self.request
+        forwarded = self.service.from_trusted_proxy(request) and request.headers.get("x-forwarded-proto") == "https"
+        secure = forwarded or request.scope["scheme"] == "https"
+        response.set_cookie(name, value, seconds, path=self.url(), secure=secure, httponly=True, samesite="lax")
+
     def is_current(self, version: str) -> bool:
         """Whether the page's script asks for what it shows already."""
         return self.request.headers.get("x-console-version") == version
@@ -93,8 +118,15 @@ class Visit:
     async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
         shared: dict[str, Any] = {"url": self.url, "run_url": self.run_url, "call_url": self.call_url}
         shared |= {"viewer": self.signed_in, "assets": _asset_version(), "csrf": identity.csrf_token(self.secret)}
+        follows_browser = self.signed_in and self.request.method == "GET" and not zones.chosen(self.request)
+        shared |= {"zone_name": str(self.zone), "follows_browser": follows_browser, "this_page": self.here}
         # In a thread: arguments of a megabyte would hold up the runs on this loop.
-        return HTMLResponse(await in_thread(_templates().get_template(template).render, shared | values), status)
+        return HTMLResponse(await in_thread(_render, template, shared | values, self.zone), status)
+
+
+def _render(template: str, values: dict[str, Any], zone: tzinfo) -> str:
+    zones.of_page.set(zone)
+    return _templates().get_template(template).render(values)
 
 
 Page = Callable[[Visit], Awaitable[Response]]
@@ -119,7 +151,7 @@ def endpoint(service: "Service", page: Page, needs: str | None) -> Callable[[Req
         # A refused POST may be another site's, which comes without our cookie and must not replace it.
         is_page = request.method == "GET" and isinstance(response, HTMLResponse)
         if visit.secret != brought and (is_page or (brought and response.status_code == 303)):
-            _set_cookie(visit, response)
+            visit.set_cookie(response, identity.COOKIE, visit.secret)
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         return response
@@ -146,18 +178,7 @@ async def _admit(visit: Visit, needs: str | None) -> Response | None:
 def _to_sign_in(visit: Visit) -> Response:
     if visit.from_script:
         return JSONResponse({"message": "You are signed out. Sign in again in another tab, then retry."}, 401)
-    wanted = ""
-    if visit.request.method == "GET":
-        path = quote(visit.request.scope["path"]).removeprefix(visit.url()).removeprefix("/console")
-        wanted = f"{path}?{visit.request.url.query}".rstrip("?")
-    return RedirectResponse(visit.url("/sign-in", next=wanted), 303)
-
-
-def _set_cookie(visit: Visit, response: Response) -> None:
-    request = visit.request
-    forwarded = visit.service.from_trusted_proxy(request) and request.headers.get("x-forwarded-proto") == "https"
-    secure = forwarded or request.scope["scheme"] == "https"
-    response.set_cookie(identity.COOKIE, visit.secret, path=visit.url(), secure=secure, httponly=True, samesite="lax")
+    return RedirectResponse(visit.url("/sign-in", next=visit.here), 303)
 
 
 async def _failure(visit: Visit, error: Exception) -> Response:
@@ -214,5 +235,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(wording.FILTERS)
+    environment.filters.update(wording.FILTERS | zones.FILTERS)
     return environment
