@@ -9,6 +9,9 @@ from callgate.ledger import Transaction, access
 from callgate.service.console import identity
 from callgate.service.console.site import Route, Visit
 
+# No part of the path may lead upward, which a browser also takes `%2e%2e` to do.
+_PAGE = re.compile(r"(?!/sign-)(/(?!(\.|%2e){1,2}([/?]|$))[\w%:@~.-]+)*/?(\?[!-~]*)?", re.ASCII | re.IGNORECASE)
+
 
 async def form(visit: Visit) -> Response:
     wanted = visit.request.query_params.get("next", "")
@@ -54,8 +57,8 @@ def _go_to(visit: Visit, wanted: str) -> Response:
 
 
 def _ours(wanted: str) -> str:
-    """`wanted` if it is one of our pages, else the inbox."""
-    return wanted if re.fullmatch(r"/(runs|audit|overview)(/[\w%:@~-][\w%:@~.-]*)?(\?[!-~]*)?", wanted, re.A) else ""
+    """Return `wanted` if it is an address within the console, or else that of the inbox."""
+    return wanted if _PAGE.fullmatch(wanted) else ""
 
 
 ROUTES = (

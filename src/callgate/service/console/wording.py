@@ -1,16 +1,16 @@
-"""How values read on a page. No invisible or direction-changing character reaches one as it is."""
+"""How values read on a page. No character that can deceive a reader reaches one as it is."""
 
 import json
 import re
 from datetime import UTC, datetime
-from itertools import groupby
 from typing import Any
 
 from markupsafe import Markup
 
-from callgate.invisible import is_hidden, visible
+from callgate.invisible import ORDINARY_SPACES, replace_deceptive, visible
+from callgate.origin_words import ORIGIN_WORDS
 
-_BEYOND_ASCII = re.compile("[^\t\n -~]+")
+_ODD_SPACES = re.compile(f"[{ORDINARY_SPACES}]+")
 _TAGS = range(0xE0020, 0xE007F)
 """Invisible twins of ASCII, which a model can read."""
 
@@ -26,38 +26,31 @@ OUTCOMES = {
 _TONES = {state: group.replace(" ", "-") for group, states in OUTCOMES.items() for state in states}
 _TONES |= {"closed": "done", "opened": "failed", "raised": "failed", "blocked": "failed", "late_success": "failed"}
 _WOULD_HAVE = {"ask": "would have asked", "deny": "would have denied"}
-_ORIGINS = {
-    "schema": "fixed by the application",
-    "user": "typed by the user",
-    "tool": "from a trusted field",
-    "model": "no source found",
-    "untrusted": "from untrusted text",
-}
 
 
 def show(value: object) -> Markup:
-    """Text as HTML, with each invisible or direction-changing character spelt out, in an isolate of its own."""
-    escaped = str(Markup.escape("" if value is None else str(value)))
-    return Markup(f"<bdi>{_BEYOND_ASCII.sub(_reveal, escaped)}</bdi>")
+    """Return text as HTML, in an isolate of its own, with each character that can deceive spelt out."""
+    marked = replace_deceptive(str(Markup.escape("" if value is None else str(value))), _mark)
+    return Markup(f"<bdi>{_ODD_SPACES.sub(_mark_space, marked)}</bdi>")
 
 
 def spelt_out(value: object) -> object:
     """Spell out those characters where no markup can stand, as in an attribute. Each value on a page passes here."""
-    return visible(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
+    return replace_deceptive(value, visible) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def hides(value: Any) -> bool:
-    """Whether a JSON value holds a character that `show` has to spell out."""
+    """Tell whether a JSON value holds a character that `show` has to spell out."""
     if isinstance(value, dict):
         return any(map(hides, [*value, *value.values()]))
     if isinstance(value, list):
         return any(map(hides, value))
-    return isinstance(value, str) and any(map(is_hidden, set("".join(_BEYOND_ASCII.findall(value)))))
+    return isinstance(value, str) and replace_deceptive(value, visible) != value
 
 
-def _reveal(match: re.Match[str]) -> str:
-    runs = groupby(match[0], is_hidden)
-    return "".join(_mark("".join(run)) if hidden else "".join(run) for hidden, run in runs)
+def _mark_space(spaces: re.Match[str]) -> str:
+    """Underline spaces that a system would tell from ASCII's. They raise no alarm."""
+    return f'<span class="space" title="U+{ord(spaces[0][0]):04X}, not a plain space">{spaces[0]}</span>'
 
 
 def _mark(hidden: str) -> str:
@@ -115,7 +108,7 @@ def would_have(action: str) -> str:
 
 
 def origin(name: str) -> str:
-    return _ORIGINS.get(name, name)
+    return ORIGIN_WORDS.get(name, name)
 
 
 FILTERS = {
