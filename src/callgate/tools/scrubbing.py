@@ -89,6 +89,18 @@ def texts_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def masked_texts(value: Any, masked: Any) -> Iterator[str]:
+    """Yield each string and number of a JSON value that its masked copy hides."""
+    if masked == MASK:
+        yield from texts_in(value)
+    elif isinstance(value, dict) and isinstance(masked, dict):
+        for name in value.keys() & masked.keys():
+            yield from masked_texts(value[name], masked[name])
+    elif isinstance(value, list) and isinstance(masked, list):
+        for item, masked_item in zip(value, masked, strict=False):
+            yield from masked_texts(item, masked_item)
+
+
 def _spellings_of(value: str) -> set[str]:
     if value.isascii() and value.isalnum():
         return {value}

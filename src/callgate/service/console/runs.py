@@ -1,155 +1,167 @@
-"""The list of runs, and each run's timeline."""
+"""The list of runs with its search, and the page of one run."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
 from callgate.errors import NotFound
-from callgate.gate.states import cause_of
-from callgate.gate.views import Call, call_view, message_view, usage_of
-from callgate.ledger import Transaction, queries, reports
-from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow
+from callgate.gate.states import OPEN, Status
+from callgate.gate.views import usage_of
+from callgate.ledger import Transaction, queries, reports, turns
+from callgate.ledger.reports import Stretch
+from callgate.ledger.rows import EventRow, RunRow
+from callgate.ledger.run_search import LATEST_CALLS, NO_WORK, Listed, RunFilter
 from callgate.models import Usage
-from callgate.service.console.identity import Viewer
-from callgate.service.console.scrub import scrubber
+from callgate.service.console import conversations, timeline
+from callgate.service.console.run_access import access_to
+from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.search import page_of
 from callgate.service.console.site import Route, Visit
-from callgate.service.visibility import has_asked, is_put_to
+from callgate.spelling import has_words
 
-_STATUSES = ("running", "waiting", "done", "stopped", "failed")
-_STAGES = ("validate", "decide", "approve", "claim", "execute", "verify", "record")
-_MAX_CALLS = 500
-_TOOLS_IN_LIST = 3
+_FILTERS = ("q", "user", "tenant", "status", "tool", "call")
+_FAILED = ("failed", "no_effect", "unknown")
+_REFUSED = ("invalid", "denied", "rejected", "expired")
+_GROUPS = {"failed": _FAILED, "refused": _REFUSED, "not run": ("skipped", "repeat")}
+"""The choices of a filter that stand for several states."""
+_STATUSES = ("running", "waiting", "done", "failed", "unknown", "refused", "not run", "stopped")
+_CALL_STATES = ("waiting", "approved", "done", "failed", "unknown", "refused", "denied", "rejected", "expired")
+_RUNS_AT_ONCE = 500
+"""How many runs' messages a search by text holds in memory."""
+_CALLS_IN_ROW = 3
+_EXCERPT = 160
+
+
+class Row(NamedTuple):
+    """One run in the list."""
+
+    run: RunRow
+    outcome: str
+    message: str
+    calls: list[tuple[str, str]]
+    """The tool and the state of its first calls, or of those that went wrong."""
+    records: list[EventRow]
+    """The pauses or marks of a run that did no work."""
+    usage: Usage
+
+    @property
+    def is_purged(self) -> bool:
+        return turns.is_purged(self.run)
 
 
 @dataclass(frozen=True, slots=True)
-class Tracked:
-    call: Call
-    output: str
-    events: list[EventRow]
+class _TextSearch:
+    runs: RunFilter
+    words: str
 
-    @property
-    def stages(self) -> list[tuple[str, str]]:
-        """Each stage, and whether the call has `passed` it, had it `spared`, is `at` it or has it `ahead`."""
-        at, marks = _STAGES.index(self.call.stage), []
-        for index, stage in enumerate(_STAGES):
-            if index >= at:
-                marks.append((stage, "at" if index == at else "ahead"))
-            else:
-                marks.append((stage, "spared" if stage == "approve" and not self.call.expires_at else "passed"))
-        return marks
-
-
-@dataclass(slots=True)
-class Entry:
-    """A user's message, a note to the model, or one step with its calls."""
-
-    role: str
-    time: float
-    text: str | None = ""
-    """None once purged."""
-    step: int | None = None
-    seconds: float | None = None
-    usage: Usage | None = None
-    calls: list[Tracked] = field(default_factory=list)
+    def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[Listed]:
+        found = self.runs.stretch(tx, before, _RUNS_AT_ONCE)
+        said = turns.said_for(tx, [each.run for each in found.rows])
+        scrubber_of = cache(partial(conversation_scrubber, tx))
+        matches: list[Listed] = []
+        for each in found.rows:
+            run = each.run
+            if len(matches) >= limit and run.created_at < (reached := matches[-1].run.created_at):
+                return Stretch(matches, reached, reached)
+            text = "\n".join(message.text for message in said[run.id])
+            # A match on a secret would let someone guess it. The first test saves masking most texts.
+            if has_words(text, self.words) and has_words(scrubber_of(run.tenant, run.conversation)(text), self.words):
+                matches.append(each)
+        return Stretch(matches, found.cursor, found.reached)
 
 
 async def show_all(visit: Visit) -> Response:
-    filters = {"user": visit.query("user"), "status": visit.query("status")}
-    found = await page_of(visit, reports.RunSearch(visit.viewer.tenant, **filters).stretch)
-    rows = await visit.service.ledger.read(
-        lambda tx: [(run, usage_of(run.usage), reports.tools_of(tx, run.id, _TOOLS_IN_LIST)) for run in found.rows]
+    filters, viewer = {name: visit.query(name) for name in _FILTERS}, visit.viewer
+    if viewer.only_tenant is not None:
+        filters["tenant"] = None
+    words = filters["q"]
+    runs = RunFilter(
+        tenant=filters["tenant"] or viewer.only_tenant,
+        user=filters["user"],
+        outcomes=_states(filters["status"]),
+        tool=filters["tool"],
+        call_states=_states(filters["call"]),
+        needs_message=words is not None,
     )
-    paged = visit.query("before") is not None
-    return await visit.render("runs.html", found=found, rows=rows, filters=filters, statuses=_STATUSES, paged=paged)
+    found = await page_of(visit, _TextSearch(runs, words).stretch if words else runs.stretch)
+    return await visit.render(
+        "runs.html",
+        found=found,
+        rows=await visit.service.ledger.read(lambda tx: _rows(tx, found.rows, words)),
+        filters=filters,
+        statuses=_STATUSES,
+        call_states=_CALL_STATES,
+        paged=visit.query("before") is not None,
+    )
+
+
+def _states(choice: str | None) -> tuple[str, ...]:
+    return _GROUPS.get(choice, (choice,)) if choice else ()
+
+
+def _rows(tx: Transaction, found: list[Listed], words: str | None) -> list[Row]:
+    said = turns.said_for(tx, [each.run for each in found])
+    scrubber_of = cache(partial(conversation_scrubber, tx))
+    rows = []
+    for run, outcome in found:
+        texts = [scrubber_of(run.tenant, run.conversation)(message.text) for message in reversed(said[run.id])]
+        calls = turns.tools_of(tx, run)
+        # What went wrong must not hide behind "+2".
+        notable = sorted(range(len(calls)), key=lambda index: calls[index][1] == "done")[:_CALLS_IN_ROW]
+        events = reports.last_events(tx, run.id, _CALLS_IN_ROW) if outcome == NO_WORK else []
+        records = [event for event in events if event.kind != "purge"]
+        shown = [calls[index] for index in sorted(notable)]
+        rows.append(Row(run, outcome, _excerpt(texts, words), shown, records, usage_of(run.usage)))
+    return rows
+
+
+def _excerpt(texts: list[str], words: str | None) -> str:
+    """Return the first passage that holds the search's first word, or else the start of the first text."""
+    word, half = "".join((words or "").split()[:1]), _EXCERPT // 2
+    places = ((text, at) for text in texts for at in range(0, len(text), half // 2))
+    matches = ((text, at) for text, at in places if has_words(text[at : at + half], word))
+    text, start = next(matches, (texts[0] if texts else "", 0))
+    start = 0 if start <= half else start
+    return "…" * (start > 0) + " ".join(text[start : start + _EXCERPT].split()) + "…" * (start + _EXCERPT < len(text))
 
 
 async def show(visit: Visit) -> Response:
-    run_id, viewer = visit.request.path_params["run_id"], visit.viewer
+    run_id, service = visit.request.path_params["run_id"], visit.service
 
     def load(tx: Transaction) -> dict[str, Any] | None:
         run = queries.run(tx, run_id)
-        calls = reports.last_calls(tx, run.id, _MAX_CALLS)
-        if (shown := _shown_to(viewer, run, calls)) is None:
+        calls = reports.last_calls(tx, run.id, LATEST_CALLS)
+        if (access := access_to(tx, visit.viewer, run, calls, service.runtime.policy)) is None:
             raise NotFound(f"There is no run {run_id!r:.80}.")
-        version = f"{run.status}-{run.steps}-{run.events}"
+        version = f"{run.status}-{run.steps}-{run.calls}-{run.events}"
         if visit.is_current(version):
             return None
-        messages = queries.messages(tx, run.tenant, run.conversation, run.id) if run.door == "agent" else []
-        if "audit" not in viewer.scopes:  # A note may give the outcome of a call that was put to others.
-            messages = [message for message in messages if message.role != "note"]
-        events = reports.last_events(tx, run.id, 6 * _MAX_CALLS)
-        entries = _timeline(viewer, run, messages, shown, events, scrubber(calls))
-        live = run.status in ("running", "waiting", "failed") or any(call.state == "unknown" for call in calls)
-        counts = {"left_out": run.calls - len(calls), "of_others": len(calls) - len(shown)}
-        return {"run": run, "entries": entries, "version": version, "live": live, **counts}
+        may_go_on = run.status in (Status.RUNNING, Status.WAITING) or (
+            run.status == Status.FAILED and not run.purged_at
+        )
+        return {
+            "run": run,
+            "timeline": timeline.read(tx, service.ledger.chain_keys, run, access),
+            "version": version,
+            "live": may_go_on or any(call.state in OPEN for call in calls),
+            "left_out": run.calls - len(calls),
+            "of_others": len(calls) - len(access.calls),
+        }
 
-    if (found := await visit.service.ledger.read(load)) is None:
+    if (found := await service.ledger.read(load)) is None:
         return Response(status_code=204)
     run = found["run"]
+    conversation_url = conversations.url_of(visit, run.tenant, run.conversation, run=run.id)
     return await visit.render(
-        "run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor), cause_of=cause_of
+        "run.html", **found, usage=usage_of(run.usage), actor=json.loads(run.actor), conversation_url=conversation_url
     )
-
-
-def _shown_to(viewer: Viewer, run: RunRow, calls: list[CallRow]) -> list[CallRow] | None:
-    """Return the calls that the viewer may see, or None if they may not see the run.
-
-    An approver sees a run that asks or once asked something of them, less the calls that were put to others.
-    """
-    if run.tenant != viewer.tenant:
-        return None
-    if "audit" in viewer.scopes:
-        return calls
-    theirs = {call.id for call in calls if is_put_to(call, viewer.user)}
-    hidden = {call.id for call in calls if has_asked(call)} - theirs
-    return [call for call in calls if not {call.id, call.repeats} & hidden] if theirs else None
-
-
-def _timeline(
-    viewer: Viewer,
-    run: RunRow,
-    messages: list[MessageRow],
-    calls: list[CallRow],
-    events: list[EventRow],
-    scrub: Callable[[str], str],
-) -> list[Entry]:
-    entries = [_entry(message) for message in messages if message.role in ("user", "assistant", "note")]
-    steps = {entry.step: entry for entry in entries if entry.role == "assistant"}
-    events_of = defaultdict(list)
-    for event in events:
-        events_of[event.call_id].append(event)
-    for row in calls:
-        if row.step not in steps:  # The caller has its own loop, so the model's turns aren't stored.
-            steps[row.step] = Entry("calls", row.created_at, step=row.step)
-            entries.append(steps[row.step])
-        steps[row.step].calls.append(_tracked(viewer, row, events_of[row.id], scrub))
-    if run.text and not messages:
-        entries.append(Entry("assistant", run.updated_at, run.text, run.steps))
-    for entry in entries:
-        entry.text = entry.text and scrub(entry.text)
-    return entries
-
-
-def _tracked(viewer: Viewer, row: CallRow, events: list[EventRow], scrub: Callable[[str], str]) -> Tracked:
-    call = call_view(row)
-    # The viewer may be a customer who confirms their own call, and another call's facts may be a stranger's record.
-    if "audit" not in viewer.scopes and not is_put_to(row, viewer.user):
-        call, events = replace(call, facts={}, origins={}), [event for event in events if event.kind != "observed"]
-    return Tracked(call, scrub(call.output), events)
-
-
-def _entry(message: MessageRow) -> Entry:
-    text = message_view(message)["text"] if message.items else None
-    usage = usage_of(message.usage) if message.usage else None
-    return Entry(message.role, message.created_at, text, message.step, message.seconds, usage)
 
 
 ROUTES = (
     Route("GET", "/runs", "audit", show_all),
     Route("GET", "/runs/{run_id:path}", "any", show),
+    Route("GET", "/conversations/{conversation:path}", "audit", conversations.show),
 )

@@ -12,3 +12,6 @@ function updateRun(page) {
 }
 
 if (byId("run")?.hasAttribute("data-live")) keepFresh("run", updateRun, 1000);
+
+// After Back, a browser may restore what was typed later, above the rows of the earlier search.
+addEventListener("pageshow", (event) => event.persisted && byId("run-search")?.reset());

@@ -1,0 +1,135 @@
+"""Reading what users wrote, by run and by conversation. No query here grows with a conversation's length."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from callgate.jsontext import loads, storable
+from callgate.ledger.queries import HERE, where
+from callgate.ledger.rows import MessageRow, RunRow, SaidRow
+from callgate.ledger.run_search import LATEST_CALLS, Listed, listed
+from callgate.ledger.sql import Statement, Transaction, placeholders
+from callgate.models.untrusted import typed_text
+
+_MESSAGES_OF_RUN = 20
+_IDS_AT_ONCE = 500
+# The latest message up to a run's start, and the others since the run before it. A pause or a mark is no such run.
+_LEADING_TO = (
+    f"SELECT id FROM (SELECT id, created_at FROM callgate_said WHERE {HERE} AND created_at <= ? "
+    f"ORDER BY created_at DESC LIMIT {_MESSAGES_OF_RUN}) latest "
+    f"WHERE created_at >= (SELECT max(created_at) FROM callgate_said WHERE {HERE} AND created_at <= ?) "
+    f"OR created_at > coalesce((SELECT created_at FROM callgate_runs WHERE {HERE} AND created_at < ? "
+    "AND (door <> 'call' OR calls > 0) ORDER BY created_at DESC LIMIT 1), 0) ORDER BY created_at DESC"
+)
+_DURING = (
+    f"SELECT id FROM callgate_said WHERE {HERE} AND created_at > ? "
+    "AND created_at <= (SELECT created_at FROM callgate_calls WHERE run_id = ? ORDER BY position DESC LIMIT 1) "
+    f"ORDER BY created_at DESC LIMIT {_MESSAGES_OF_RUN}"
+)
+
+
+class Window(NamedTuple):
+    """A page of a conversation, oldest first."""
+
+    runs: list[Listed]
+    said: list[SaidRow]
+    """The messages that started no agent's run."""
+    earlier: float | None
+    """The `before` of the page before this one, if there is one."""
+
+
+def said_for(tx: Transaction, runs: Sequence[RunRow]) -> dict[str, list[SaidRow]]:
+    """Return the user's messages for each run's id, oldest first.
+
+    An agent's run has the one that started it. The ledger ties no message to any other run, so that has the messages
+    that led up to it in its conversation, and those that came before its last call.
+    """
+    ids = {run.id: [run.said_id] if run.said_id else [] for run in runs}
+    others = [run for run in runs if run.door != "agent" and not is_purged(run) and (run.calls or run.steps)]
+    if others:
+        results = iter(tx.send(*(statement for run in others for statement in _messages_around(run))))
+        for run in others:
+            leading, during = next(results), next(results)
+            ids[run.id] = [row[0] for row in reversed([*during.rows, *leading.rows])]
+    wanted = list({said_id for each in ids.values() for said_id in each})
+    rows = {
+        row.id: row
+        for some in _batches(wanted)
+        for row in tx.rows(SaidRow, f"WHERE id IN ({placeholders(len(some))})", *some)
+    }
+    found = {run_id: [rows[said_id] for said_id in each if said_id in rows] for run_id, each in ids.items()}
+    # Runs of ledger format 1, and those that a tool started, have their message only in the model's history.
+    lacking = {run.id: run for run in runs if run.door == "agent" and not found[run.id]}
+    for some in _batches(list(lacking)):
+        conditions = f"WHERE run_id IN ({placeholders(len(some))}) AND role = 'user' AND items IS NOT NULL"
+        for message in tx.rows(MessageRow, conditions, *some):
+            found[message.run_id] = [_as_said(lacking[message.run_id], message)]
+    return found
+
+
+def is_purged(run: RunRow) -> bool:
+    """Tell whether a run was purged, and no call has joined it since."""
+    return run.purged_at is not None and run.updated_at <= run.purged_at
+
+
+def messages_of(tx: Transaction, run: RunRow) -> list[MessageRow]:
+    """Return what the user, the model and callgate's notes said in an agent's run, in order."""
+    if run.door != "agent":
+        return []
+    # Sorted here: an ORDER BY would tempt the planner to walk the whole conversation.
+    found = tx.rows(MessageRow, "WHERE run_id = ? AND role IN ('user', 'assistant', 'note')", run.id)
+    return sorted(found, key=lambda message: message.position)
+
+
+def tools_of(tx: Transaction, run: RunRow) -> list[tuple[str, str]]:
+    """Return the tool and the state of a run's latest calls, in order."""
+    sql = "SELECT tool, state FROM callgate_calls WHERE run_id = ? ORDER BY position DESC LIMIT ?"
+    return tx.tuples(sql, run.id, LATEST_CALLS)[::-1] if run.calls else []
+
+
+def run_in(tx: Transaction, tenant: str, conversation: str, run_id: str) -> RunRow | None:
+    run = tx.row(RunRow, "WHERE id = ?", storable(run_id))
+    return run if run and (run.tenant, run.conversation) == (tenant, conversation) else None
+
+
+def window(tx: Transaction, tenant: str, conversation: str, before: float | None, size: int) -> Window:
+    """Return the last `size` turns before a time. Those that share a time count as one."""
+    times = _times(tx, tenant, conversation, {"created_at < ?": before}, "DESC", size + 1)
+    earlier = times[size - 1] if len(times) > size else None
+    here = {"tenant = ?": tenant, "conversation = ?": conversation}
+    sql, values = where({**here, "created_at < ?": before, "created_at >= ?": earlier})
+    runs = listed(tx, f"{sql} ORDER BY created_at", *values)
+    of_agents = {each.run.said_id for each in runs}
+    said = tx.rows(SaidRow, f"{sql} ORDER BY created_at", *values)
+    return Window(runs, [message for message in said if message.id not in of_agents], earlier)
+
+
+def time_after(tx: Transaction, tenant: str, conversation: str, start: float, turns: int) -> float | None:
+    """Return the `before` of a page that ends with this many turns from `start`; or None for the last page."""
+    times = _times(tx, tenant, conversation, {"created_at >= ?": start}, "ASC", turns + 1)
+    return times[turns] if len(times) > turns else None
+
+
+def _times(
+    tx: Transaction, tenant: str, conversation: str, bound: dict[str, float | None], order: str, limit: int
+) -> list[float]:
+    sql, values = where({"tenant = ?": tenant, "conversation = ?": conversation, **bound})
+    query = f"SELECT DISTINCT created_at FROM {{}} {sql} ORDER BY created_at {order} LIMIT ?"
+    results = tx.send(*(Statement(query.format(kind.table), [*values, limit]) for kind in (RunRow, SaidRow)))
+    return sorted({row[0] for result in results for row in result.rows}, reverse=order == "DESC")[:limit]
+
+
+def _messages_around(run: RunRow) -> tuple[Statement, Statement]:
+    start = [run.tenant, run.conversation, run.created_at]
+    return Statement(_LEADING_TO, start * 3), Statement(_DURING, [*start, run.id])
+
+
+def _as_said(run: RunRow, message: MessageRow) -> SaidRow:
+    try:
+        text = storable(typed_text(loads(f"[{message.items}]")[0].get("content")))
+    except (ValueError, LookupError, AttributeError):  # One damaged row must not hide a whole list of runs.
+        text = ""
+    return SaidRow(run.id, run.tenant, run.conversation, run.user_id, message.created_at, len(text), 0, text)
+
+
+def _batches(ids: list[str]) -> list[list[str]]:
+    return [ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE)]
