@@ -132,7 +132,7 @@ def test_schemathesis_finds_no_server_error(desk, tmp_path):
     site = desk.serve(rate_limit=10**6)
     site.waiting_call()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    answers = "/(approve|reject|resolve)$"
+    answers = "/(approve|reject|resolve|pause|unpause|pauses)$"
     running = [
         subprocess.Popen(
             [

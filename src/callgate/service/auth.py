@@ -64,6 +64,7 @@ def needs(*scopes: str) -> Any:
 
 Runner = Annotated[KeyRow, needs("run")]
 Approver = Annotated[KeyRow, needs("approve")]
+ApproverOrRunner = Annotated[KeyRow, needs("approve", "run")]
 Auditor = Annotated[KeyRow, needs("audit")]
 Reader = Annotated[KeyRow, needs("run", "audit")]
 AnyKey = Annotated[KeyRow, needs(*access.SCOPES)]

@@ -6,16 +6,19 @@ from typing import Annotated, NamedTuple
 from fastapi import Header, HTTPException, Request
 
 from callgate.errors import NotFound, NotPermitted
+from callgate.gate import Call
 from callgate.jsontext import digest
 from callgate.ledger import Transaction, access, queries
 from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.service.shapes import Person, UserIn
 from callgate.service.state import service_of
-from callgate.service.visibility import may_read, sees
+from callgate.service.visibility import sees, view_for
 from callgate.user import APPROVER, User
 
 _REMEMBERED = 30 * 24 * 3600
+_ROUNDING = 1e-5
+"""Adding and then subtracting `_REMEMBERED` must not make a time later."""
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -63,16 +66,16 @@ async def visible_run(request: Request, key: KeyRow, run_id: str) -> RunRow:
     return run
 
 
-async def visible_call(request: Request, key: KeyRow, call_id: str) -> CallRow:
-    call = await service_of(request).ledger.read(lambda tx: queries.call(tx, call_id))
-    if not await is_readable(request, key, call):
+async def visible_call(request: Request, key: KeyRow, call_id: str) -> tuple[CallRow, Call]:
+    """Return a call's row, and as much of it as the key may be shown."""
+
+    def look(tx: Transaction) -> tuple[CallRow, Call]:
+        row = queries.call(tx, call_id)
+        if view := view_for(tx, key, row, service_of(request).runtime.policy):
+            return row, view
         raise NotFound(f"There is no call {call_id!r:.80}.")
-    return call
 
-
-async def is_readable(request: Request, key: KeyRow, call: CallRow) -> bool:
-    service = service_of(request)
-    return await service.ledger.read(lambda tx: may_read(tx, key, call, service.runtime.policy))
+    return await service_of(request).ledger.read(look)
 
 
 class Attempt(NamedTuple):
@@ -97,7 +100,7 @@ async def attempt(request: Request, key: KeyRow, idempotency_key: str | None, as
     earlier = await service_of(request).ledger.write(partial(_remember, name=name, fingerprint=fingerprint, ref=ref))
     if earlier is None:
         return Attempt(ref, digest([idempotency_key, ref]))
-    first_seen_at = earlier.expires_at - _REMEMBERED
+    first_seen_at = earlier.expires_at - _REMEMBERED - _ROUNDING
     if earlier.fingerprint == fingerprint:
         return Attempt(earlier.ref, digest([idempotency_key, earlier.ref]), first_seen_at)
     if earlier.fingerprint == digest([name, *whole]):  # As ledger format 1 stored it.

@@ -2,7 +2,7 @@
 
 from fastapi import HTTPException, Request, Response
 
-from callgate.gate.views import Call, as_json_values, call_view
+from callgate.gate.views import Call, as_json_values
 from callgate.models import CODECS, ModelError, api_of
 from callgate.models.wire import Api
 from callgate.service import caller, shapes
@@ -42,7 +42,8 @@ async def call(request: Request, key: Runner, body: shapes.CallIn, retry: Idempo
 
 @router.get("/calls/{call_id}", response_model=Call)
 async def get_call(request: Request, key: AnyKey, call_id: str) -> Json:
-    return Json(call_view(await caller.visible_call(request, key, call_id)).as_dict())
+    _, view = await caller.visible_call(request, key, call_id)
+    return Json(view.as_dict())
 
 
 @router.post("/replies", response_model=shapes.Handled)

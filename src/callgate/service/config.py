@@ -57,6 +57,7 @@ class ToolTable(Table):
     url: str
     verify_url: str | None = None
     facts_url: str | None = None
+    summary: str | None = None
     parameters: Any = {"type": "object", "additionalProperties": False}
     secret_env: str | None = None
     headers_env: dict[str, Any] = {}

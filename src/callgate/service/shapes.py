@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from callgate.gate import Call
@@ -82,13 +82,48 @@ class Said(_In):
 class Withdrawal(_In):
     reason: str | None = Field(default=None, max_length=2000)
 
+    def as_asked(self) -> dict[str, Any]:
+        """Return what tells this request from others with its Idempotency-Key, as the ledger has always stored it."""
+        members = self.model_dump(mode="json")
+        return {name: value for name, value in members.items() if value is not None or name in ("reason", "by")}
+
 
 class Answer(Withdrawal):
     by: Person | Name | None = Field(default=None, description="Who answers, for a key with the scope `delegate`.")
 
 
+class ApprovalIn(Answer):
+    by: Person | Name | None = Field(
+        default=None,
+        description="Who answers, for a key with the scope `delegate`. For a `run` key, the user who confirms.",
+    )
+    arguments: dict[str, Any] | None = Field(
+        default=None, description="Arguments to change. The others stay, and the answer is a new call."
+    )
+    asked_at: AwareDatetime | None = Field(
+        default=None, strict=False, description="That of the call as it was shown. If it has asked again since, 409."
+    )
+
+
+class Rejection(Answer):
+    note: str | None = Field(default=None, max_length=2000, description="For the audit log alone.")
+
+
 class Finding(Answer):
     happened: bool
+
+
+class UnpauseIn(_In):
+    tools: Annotated[list[Name], Field(min_length=1, max_length=200)] | Name = Field(description="Names or globs.")
+    by: Person | Name | None = Field(default=None, description="Who acts, for a key with the scope `delegate`.")
+
+    @property
+    def names(self) -> list[str]:
+        return [self.tools] if isinstance(self.tools, str) else self.tools
+
+
+class PauseIn(UnpauseIn):
+    reason: str | None = Field(default=None, max_length=2000, description="The model is told this.")
 
 
 class Problem(BaseModel):
@@ -112,6 +147,19 @@ class Handled(BaseModel):
 
 class Calls(BaseModel):
     calls: list[Call]
+
+
+class Pause(BaseModel):
+    tools: str = Field(description="A name or a glob.")
+    tenant: str | None
+    all_tenants: bool
+    by: str
+    reason: str | None
+    created_at: AwareDatetime
+
+
+class Pauses(BaseModel):
+    pauses: list[Pause]
 
 
 class Tools(BaseModel):

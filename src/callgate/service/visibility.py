@@ -7,6 +7,7 @@ from callgate.gate import Call
 from callgate.gate.answers import objection_to
 from callgate.gate.states import Cause, State
 from callgate.gate.transitions import WAITING_REASON
+from callgate.gate.views import call_view
 from callgate.ledger import Transaction, queries
 from callgate.ledger.access import KeyRow
 from callgate.ledger.rows import CallRow
@@ -31,7 +32,14 @@ def may_read(tx: Transaction, key: KeyRow, call: CallRow, policy: Policy) -> boo
     if "delegate" not in key.scopes:
         return is_approver_of(tx, call, key.user, policy)
     anyone = User(call.id, key.user.roles)  # A delegate may name anyone, so its own name doesn't count.
-    return is_put_to(call, anyone) or any(is_put_to(first, anyone) for first in _replaced_by(tx, call))
+    return is_put_to(call, anyone) or any(is_put_to(first, anyone) for first in calls_replaced_by(tx, call))
+
+
+def view_for(tx: Transaction, key: KeyRow, call: CallRow, policy: Policy) -> Call | None:
+    """Return as much of a call as a key may read, or None."""
+    if may_read(tx, key, call, policy):
+        return call_view(call)
+    return for_customer(call_view(call)) if "delegate" not in key.scopes and is_to_confirm(call, key.user) else None
 
 
 def is_approver_of(tx: Transaction, call: CallRow, user: User, policy: Policy) -> bool:
@@ -43,7 +51,7 @@ def is_approver_of(tx: Transaction, call: CallRow, user: User, policy: Policy) -
         return False
     if is_put_to(call, user):
         return True
-    if any(first.approver == user.id and is_put_to(first, user) for first in _replaced_by(tx, call)):
+    if any(first.approver == user.id and is_put_to(first, user) for first in calls_replaced_by(tx, call)):
         return True
     if is_requester(user, call.requester):
         return False
@@ -84,7 +92,7 @@ def refuse_stranger(call: CallRow, user: User, policy: Policy | None = None) -> 
     is_served = policy.serves(user, call.tenant) if policy else call.tenant == (user.tenant or "")
     if not is_served or is_requester(user, call.requester):
         return  # The gate hides another tenant's call, and lets a user confirm or withdraw their own.
-    if why := objection_to(call, user):
+    if not is_put_to(call, user) and (why := objection_to(call, user)):
         raise NotPermitted(why)
     if not has_asked(call):
         raise Conflict(f"Call {call.id} has not asked for an answer.")
@@ -109,7 +117,7 @@ def for_customer(call: Call) -> Call:
     )
 
 
-def _replaced_by(tx: Transaction, call: CallRow) -> list[CallRow]:
+def calls_replaced_by(tx: Transaction, call: CallRow) -> list[CallRow]:
     """Return the calls that were changed to make this one, the latest first."""
     earlier = []
     while call.replaces:
