@@ -14,7 +14,7 @@ from service.bank import Bank
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.worker import Replayer
 
-from callgate import Agent, ConfigError, Conflict, LedgerError, User, allow, ask, temporal
+from callgate import Agent, ConfigError, Conflict, LedgerError, User, allow, ask, confirm, temporal, tool
 from callgate.testing import ScriptedModel, call, http_error
 
 NEVER = 3600
@@ -232,6 +232,50 @@ async def test_a_waiting_run_is_not_polled_and_yet_goes_on_without_a_signal(clie
     await agent.gate.approve(waiting.id, LEAD)
     async with temporal.worker(client, agent):
         assert await handle.result() == "done"
+
+
+async def test_a_run_sleeps_through_answers_that_are_not_the_last_and_through_a_pause(client, gates, monkeypatch):
+    monkeypatch.setattr(temporal, "_TICK_SECONDS", 0.01)
+    looks, vendor, paid, look = [], {"iban": "OLD"}, [], temporal.due_runs
+    monkeypatch.setattr(temporal, "due_runs", lambda *given: looks.append(1) or look(*given))
+
+    @tool(trusted=True, facts=lambda arguments, ctx: dict(vendor))
+    def pay(cents: int) -> int:
+        """Pay the vendor."""
+        paid.append((cents, vendor["iban"]))
+        return cents
+
+    gate, fay = gates([pay], [confirm("pay"), ask("pay", approvers="lead", count=2)]), User("fay", ["lead"])
+    agent = Agent(ScriptedModel(call("pay", cents=9), lambda asked: asked.results[0]), gate, name=uuid4().hex)
+
+    async def falls_asleep():
+        """Wait until the worker has looked at the ledger several times, and the workflow has done nothing."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                before, enough = await stored(handle), len(looks) + 3
+                await happens(lambda enough=enough: len(looks) >= enough)
+                history = await handle.fetch_history()
+                if before == await stored(handle) and history.events[-1].HasField("timer_started_event_attributes"):
+                    return await activities_of(handle)
+
+    async with temporal.worker(client, agent):
+        handle = await temporal.start(client, agent, "Pay", user="u", run_id=agent.name, poll=0.01)
+        first = await waiting_call(agent, handle)
+        await gate.approve(first.id, LEAD)
+        assert await falls_asleep() == 1
+        changed = await gate.approve(first.id, fay, arguments={"cents": 5})
+        vendor["iban"] = "NEW"
+        for person in ("u", LEAD):
+            await gate.approve(changed.id, person)
+        await happens(lambda: gate.pending_sync())
+
+        await gate.pause("pay", LEAD)
+        for person in (fay, "u", LEAD):
+            await gate.approve(changed.id, person)
+        assert await falls_asleep() == await falls_asleep() and paid == []
+        await gate.unpause("pay", LEAD)
+        assert await handle.result() == "done"
+    assert paid == [(5, "NEW")] and '{"cents":5}' in (await gate.get_run(agent.name)).text
 
 
 async def test_a_worker_that_stops_lets_its_write_end_and_keeps_its_heartbeat(client, tmp_path, monkeypatch):

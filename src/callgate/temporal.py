@@ -6,18 +6,18 @@ Its history gets a run's id and status, and never a message, an argument or a re
 import asyncio
 import logging
 import time
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.agent.agent import Agent, Message, due_runs, record_run, resume_found
 from callgate.agent.handover import hand_over
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
-from callgate.gate import Run
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Transaction, queries
 from callgate.sigterm import stopping_on_sigterm
@@ -88,7 +88,9 @@ class AgentRun:
             if progress.status in ("done", "stopped") or failures == _FAILURES:
                 return progress.status
             seconds = 4.0**failures if failures else progress.seconds or job.poll
-            if not (progress.status == "waiting" and progress.seconds):  # An answer makes a worker wake us.
+            if not (
+                progress.status == "waiting" and progress.seconds
+            ):  # A worker wakes us for an answer or an unpause.
                 seconds = min(seconds, job.poll)
             with suppress(TimeoutError):
                 await workflow.wait_condition(lambda: self._woken, timeout=seconds)
@@ -145,7 +147,7 @@ def worker(client: Client, agent: Agent, *, task_queue: str | None = None, **opt
 
 
 class _Worker(Worker):
-    """Also wakes the workflows whose calls were answered, and takes SIGTERM as the order to shut down."""
+    """Also wakes the workflows whose calls were answered or unpaused, and takes SIGTERM as the order to shut down."""
 
     def __init__(self, client: Client, agent: Agent, **options: Any) -> None:
         super().__init__(client, **options)
@@ -161,23 +163,37 @@ class _Worker(Worker):
 
     async def _wake_answered(self) -> None:
         """Ask the ledger what has changed, so that a run costs nothing while it waits."""
-        newest: int | None = None
-
-        def look(tx: Transaction, with_due: bool) -> tuple[set[str], int]:
-            answered, last = queries.answered_runs(tx, self._agent.name, newest)
-            due = due_runs(self._agent, tx) if with_due else []
-            return {*answered, *(run.id for run in due if run.status == "waiting")}, last
-
+        seen = _Seen()
         for tick in count():
             try:
-                # The due runs include those answered while no worker ran, and those whose signal was lost.
-                ledger = runtime_of(self._agent.gate).ledger
-                run_ids, newest = await ledger.read(partial(look, with_due=tick % _TICKS_TO_RETRY == 0))
+                look = partial(seen.next, agent=self._agent, with_due=tick % _TICKS_TO_RETRY == 0)
+                run_ids, after = await runtime_of(self._agent.gate).ledger.read(look)
                 for run_id in run_ids:
                     await wake(self.client, run_id)
+                seen = after
             except (CallgateError, RPCError) as error:
                 log.warning("Answered runs will be woken later: %s", error)
             await asyncio.sleep(_TICK_SECONDS)
+
+
+class _Seen(NamedTuple):
+    """The ledger as it was when a worker last woke its workflows."""
+
+    newest_event: int | None = None
+    pauses: Set[tuple[str, str, float]] = frozenset()
+    due: Set[tuple[str, float | None]] = frozenset()
+    """The waiting runs that were due, and since when. One that a pause holds stays so, and is not woken again."""
+
+    def next(self, tx: Transaction, agent: Agent, with_due: bool) -> tuple[set[str], "_Seen"]:
+        """Return the runs for which something has changed since, and what is there to see now."""
+        answered, newest_event = queries.answered_runs(tx, agent.name, self.newest_event)
+        pauses, due = {(each.tenant, each.tools, each.created_at) for each in queries.pauses(tx, None)}, self.due
+        has_unpaused = not self.pauses <= pauses
+        if with_due or has_unpaused:  # These include the runs that were answered while no worker ran.
+            due = {(run.id, run.due_at) for run in due_runs(agent, tx) if run.status == "waiting"}
+        # A run that is no longer due may have gone on in another process, and its workflow must hear of that.
+        changed = due | self.due if has_unpaused else due ^ self.due
+        return {*answered, *(run_id for run_id, _ in changed)}, _Seen(newest_event, pauses, due)
 
 
 def _workflow_of(run_id: str) -> str:
@@ -189,10 +205,9 @@ def _queue_of(agent: Agent) -> str:
 
 
 async def _resume(agent: Agent, run_id: str) -> Progress:
-    lease = runtime_of(agent.gate).ledger.leases.seconds
-    beating, work = asyncio.create_task(_beat()), asyncio.create_task(resume_found(agent, run_id))
+    beating, work = asyncio.create_task(_beat()), asyncio.create_task(_go_on(agent, run_id))
     try:
-        run = await asyncio.shield(work)
+        return await asyncio.shield(work)
     except asyncio.CancelledError:
         # Either way a write that has started ends first, and the heartbeats go on until then.
         if activity.is_worker_shutdown():
@@ -208,8 +223,6 @@ async def _resume(agent: Agent, run_id: str) -> Progress:
         # From the application's own code, such as `instructions`. Its text may hold anything.
         log.error("Run %s was interrupted by %s.", run_id, type(error).__name__)
         return Progress("failed", None)
-    else:
-        return Progress(run.status, lease / 2 if run.status == "running" else _until_expiry(run))
     finally:
         beating.cancel()
     raise failure  # Out here, so that no other error is chained to it and stored.
@@ -222,6 +235,12 @@ async def _beat() -> None:
         await asyncio.sleep(timeout.total_seconds() / 4)
 
 
-def _until_expiry(run: Run) -> float | None:
-    ends = [call.expires_at.timestamp() for call in run.waiting if call.expires_at]
-    return max(min(ends) - time.time(), 0) + 0.5 if ends else None
+async def _go_on(agent: Agent, run_id: str) -> Progress:
+    ledger, run = runtime_of(agent.gate).ledger, await resume_found(agent, run_id)
+    if run.status == "running":
+        return Progress(run.status, ledger.leases.seconds / 2)
+    approved = [call for call in run.calls if call.state == "approved"]
+    pauses = await ledger.read(partial(queries.pauses, tenant=run.tenant or "")) if approved else []
+    paused = [call for call in approved if any(pause.covers(call.tool) for pause in pauses)]
+    ends = [call.expires_at.timestamp() for call in (*run.waiting, *paused) if call.expires_at]
+    return Progress(run.status, max(min(ends) - time.time(), 0) + 0.5 if ends else None)

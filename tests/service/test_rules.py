@@ -29,6 +29,7 @@ name = "send"
 description = "Send the money."
 url = "/send"
 facts_url = "/facts"
+summary = "Send to {{args.account}}, which is {{facts.status}}"
 exclusive = ["account"]
 parameters = {{ type = "object", properties = {{ account.type = "string" }} }}
 """

@@ -82,7 +82,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
 def shown(call: Call) -> dict[str, Any]:
     """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
     details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
-    return {"callgate_id": call.id, "run_id": call.run_id, **details}
+    return {"callgate_id": call.id, "run_id": call.run_id, "summary": call.summary, **details}
 
 
 def read_strictly(text: str | None) -> dict[str, Any] | str:

@@ -3,12 +3,13 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, read_strictly
+from callgate.adapters.write_order import WriteOrder
 from callgate.errors import NotFound, needs_extra
 from callgate.gate import Gate, doors, framework_door
 from callgate.gate.framework_door import FrameworkReply
@@ -40,7 +41,14 @@ with needs_extra("openai-agents"):
 
 Ctx = RunContextWrapper[Any]
 Paused = RunResult | RunResultStreaming | RunState[Any]
-_HELD = "This call is approved, but could not run just now. Make the same call again later to run it."
+_NOT_RUN: dict[str, str] = {
+    State.APPROVED: "This call is approved, but could not run just now. Make the same call again later to run it.",
+    State.WAITING: (
+        "This call is still waiting for approval by a person, and has not run. Tell the user so. "
+        "Once it is approved, make the same call again to run it."
+    ),
+}
+_BEHIND = "This call has not run, because a write before it has yet to. After that one, make the same call again."
 
 
 class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
@@ -55,7 +63,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         run_id: str | Callable[[Ctx], str] | None = None,
     ) -> None:
         super().__init__(gate, user=user, conversation=conversation, run_id=run_id)
-        self._queues: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+        self._orders: WeakValueDictionary[tuple[int, str, int], WriteOrder] = WeakValueDictionary()
 
     @property
     def tools(self) -> list[Any]:
@@ -94,16 +102,23 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
             if not (may_ask or tool.sends_out(parsed)):
                 return False
             origin, arguments = self._locate_call(ctx), read_strictly(json.dumps(parsed))
-            async with self._queue(tool, origin):
-                return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
+            if tool.effect == "write":
+                await self._order_of(origin).begin_turn(call_id)
+            return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> str:
             origin, given = self._locate_call(ctx), read_strictly(text)
-            async with self._queue(tool, origin):
-                call, output = await framework_door.call(
-                    self._runtime, origin, ctx.tool_call_id, tool.name, given, runs_earlier_writes=False
-                )
-            return _HELD if call.state == State.APPROVED else output  # The SDK can't pause once it has started a tool.
+            if tool.effect != "write":
+                return await self._run(origin, ctx.tool_call_id, tool.name, given)
+            async with (order := self._order_of(origin)).running:
+                try:
+                    if await framework_door.is_behind_a_write(
+                        self._runtime, origin, ctx.tool_call_id, tool.name, given
+                    ):
+                        return _BEHIND
+                    return await self._run(origin, ctx.tool_call_id, tool.name, given)
+                finally:
+                    order.end_turn(ctx.tool_call_id)
 
         offer = openai_function(definition)
         made = FunctionTool(
@@ -118,6 +133,13 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
         return made
 
+    async def _run(self, origin: FrameworkReply, call_id: str, name: str, arguments: Any) -> str:
+        """The SDK can't pause once it has started a tool, so the model must come back to a call that has not run."""
+        call, output = await framework_door.call(
+            self._runtime, origin, call_id, name, arguments, runs_earlier_writes=False
+        )
+        return _NOT_RUN.get(call.state, output)
+
     def _locate(self, ctx: Ctx) -> FrameworkReply:
         """A run has no id, so it is known by its input; within one, the SDK lets no call id repeat."""
         items: list[Any] = ctx.turn_input
@@ -130,11 +152,8 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         """Add what the user typed. Only inside a run can we tell whether it is the outermost one."""
         return self._locate(ctx)._replace(said=_typed_texts(ctx.turn_input) if _is_outermost_run() else ())
 
-    def _queue(self, tool: Tool, origin: FrameworkReply) -> AbstractAsyncContextManager[None]:
-        """The SDK starts a reply's calls in order and then runs them side by side. A lock is first come first."""
-        if tool.effect != "write":
-            return nullcontext()
-        return self._queues.setdefault((id(asyncio.get_running_loop()), origin.run_id), asyncio.Lock())
+    def _order_of(self, origin: FrameworkReply) -> WriteOrder:
+        return self._orders.setdefault((id(asyncio.get_running_loop()), origin.run_id, origin.step), WriteOrder())
 
 
 @dataclass(frozen=True)

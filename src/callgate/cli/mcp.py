@@ -27,8 +27,8 @@ Config = Annotated[str | None, _option("--config", "FILE", f"An mcpServers file.
 Policy = Annotated[str | None, _option("--policy", "FILE", "A policy file. Without one, reads run and writes ask.")]
 Lock = Annotated[str | None, _option("--lock", "FILE", "The lock file. Else NAME.lock.json beside NAME.json.")]
 UserId = Annotated[str | None, _option("--user", "ID", "Whom the client acts for. Else the app's `user`, or mcp-user.")]
-Approver = Annotated[str | None, _option("--approver", "NAME", "Who confirms in the client. Else your login name.")]
-Confirm = Annotated[bool, typer.Option(help="Ask in the client about calls whose rules name no approvers.")]
+Approver = Annotated[str | None, _option("--approver", "NAME", "Who approves in the client. Else your login name.")]
+Confirm = Annotated[bool, typer.Option(help="Ask in the client: to confirm, or where rules name no approvers.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Begin without servers that take longer to start.")]
 Check = Annotated[bool, typer.Option("--check", help="Write nothing, and fail if a tool differs from its pin.")]
 PinLedger = Annotated[str | None, _option("--ledger", "URL", "With no MCP file: accept what this ledger holds back.")]
@@ -60,6 +60,7 @@ def mcp(
 
     from callgate.cli.loading import gate_of, load
     from callgate.mcp.client_pipe import ClientPipe
+    from callgate.mcp.confirm import AT_THE_CLIENT
     from callgate.mcp.proxy import Proxy
 
     if app and (config or policy or lock):
@@ -70,7 +71,7 @@ def mcp(
         default = (loaded and loaded.user) or User("mcp-user")
         acting = options.acting_user(default, user, role, tenant, email, attr)
         conversation = conversation or f"mcp:{acting.id}"
-        person = f"{options.approver(approver, None, None).id} (MCP client)" if confirm else None
+        person = options.approver(approver, None, None).id + AT_THE_CLIENT if confirm else None
         proxy = Proxy(gate, acting, conversation, person)
         terminal.note(f"Serving {len(gate.tools)} tools to {acting.id}, in the conversation {conversation}.")
         asyncio.run(proxy.serve(pipe))

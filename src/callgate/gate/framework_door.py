@@ -8,11 +8,12 @@ from callgate.gate.doors import arguments_as_text, run_pipeline
 from callgate.gate.preview import must_wait as submission_must_wait
 from callgate.gate.repeats import are_of_one_reply
 from callgate.gate.runtime import Runtime
-from callgate.gate.states import Cause, Door
+from callgate.gate.states import UNSTARTED, Cause, Door, State
 from callgate.gate.submit import PartOfReply, RequestedCall, Submission, stands_for
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
-from callgate.ledger import ConversationKey, queries
+from callgate.ledger import ConversationKey, Transaction, queries
+from callgate.ledger.rows import CallRow
 from callgate.ledger.sources import MAX_ROWS
 from callgate.user import User
 
@@ -88,3 +89,20 @@ async def must_wait(
     """Tell whether a call, or a write before it, waits for a person. Nothing runs, and only a wait is recorded."""
     submission = reply.submission(provider_id, name, arguments, runs_earlier_writes=True)
     return await submission_must_wait(runtime, reply.key, submission)
+
+
+async def is_behind_a_write(
+    runtime: Runtime, reply: FrameworkReply, provider_id: str | None, name: str, arguments: Any
+) -> bool:
+    """Tell whether a write is on record, and queued behind another of its reply that has not started."""
+
+    def look(tx: Transaction) -> bool:
+        own = tx.row(CallRow, "WHERE id = ?", reply.call_id(provider_id, name, arguments))
+        if own and own.state == State.REPLACED:
+            own = queries.call(tx, own.repeats or "")
+        if own is None or own.state not in UNSTARTED:
+            return False
+        before = "WHERE run_id = ? AND reply = ? AND position < ? AND effect = 'write'"
+        return any(other.state in UNSTARTED for other in tx.rows(CallRow, before, own.run_id, own.reply, own.position))
+
+    return await runtime.ledger.read(look)

@@ -19,6 +19,7 @@ from callgate.policy.entries import one_of
 from callgate.textfile import MAX_BYTES, read_text
 from callgate.tools import Tool
 from callgate.tools.secrets import Secrets
+from callgate.tools.summary import Summary
 from callgate.urls import split_http_url
 from callgate.user import check_name
 
@@ -219,8 +220,10 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
         "properties": {str(name): {"type": "string"} for name in named},
         "required": list({*keys}),
     }
+    if "summary" in options:
+        Summary(options["summary"], ())  # Which arguments and facts it may name is known only with its tool.
     try:
-        Tool("any", "", schema, print, **{name: value for name, value in options.items() if name != "on_error"})
+        Tool("any", "", schema, print, **{name: options[name] for name in options.keys() - {"on_error", "summary"}})
     except ConfigError as error:
         raise ConfigError(str(error).removeprefix("Tool 'any': ")) from None
     return options

@@ -12,7 +12,7 @@ log = logging.getLogger("callgate.mcp")
 
 TOOL_OPTIONS = (
     *("effect", "trusted", "outbound", "idempotent", "repeatable", "key", "bind", "mask", "timeout", "max_result"),
-    *("on_error", "trusted_fields", "facts", "exclusive"),
+    *("on_error", "trusted_fields", "facts", "exclusive", "summary"),
 )
 _LAUNCH = ("type", "command", "args", "env", "env_file", "cwd", "url", "headers", "disabled", "enabled")
 _OURS = ("prefix", "allow", "exclude", "tools", "trust_annotations", "pin", "required", "start_timeout")

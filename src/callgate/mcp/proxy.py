@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -14,16 +15,25 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from callgate import __version__
-from callgate.errors import CallgateError, Conflict
-from callgate.gate import Call, Gate, doors
+from callgate.errors import CallgateError, Conflict, NotPermitted
+from callgate.gate import Call, Gate, confirmations, doors
 from callgate.gate.gate import runtime_of
 from callgate.gate.interruptions import UNHEARD_SECONDS
+from callgate.gate.states import Cause
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey
 from callgate.ledger.rows import new_id
 from callgate.mcp.client_pipe import ClientPipe
-from callgate.mcp.confirm import NO_FIELDS, Questions, Tickets, question_for
-from callgate.mcp.replies import BROKEN_OFF, STALE_ANSWER, definition_of, error_result, late_result, result_of
+from callgate.mcp.confirm import NO_FIELDS, Question, Questions, Tickets, lacks_confirmation, question_for
+from callgate.mcp.replies import (
+    BROKEN_OFF,
+    STALE_ANSWER,
+    asked_again_result,
+    definition_of,
+    error_result,
+    late_result,
+    result_of,
+)
 from callgate.mcp.session import fits_protocol
 from callgate.user import APPROVER, User
 
@@ -31,6 +41,10 @@ log = logging.getLogger("callgate.mcp")
 Reply = types.CallToolResult | types.InputRequiredResult
 _CHANGE_POLL_SECONDS = 0.2
 _TICKET_SECONDS = 24 * 3600
+_TO_CONFIRM_ELSEWHERE = (
+    "%s waits for its user, who can't be asked in this client. "
+    "They can confirm it in the console, or on this ledger with: callgate approve %s %s"
+)
 
 
 class Proxy:
@@ -122,35 +136,48 @@ class Proxy:
         call = await self._call(name, arguments, earlier)
         if earlier and call.state == "done":
             return late_result(call, self._gate.tools.get(name), modern=_is_modern(ctx))
-        question = self._approver and question_for(call, ctx.session.client_capabilities)
-        if not question:
-            return call
-        if _is_modern(ctx):
-            return self._questions.put(question, request, call.id)
-        try:
-            action = (await ctx.session.elicit_form(question, NO_FIELDS, ctx.request_id)).action
-        except (MCPError, ValidationError):
-            return call
-        return await self._act_on(call.id, action, name, arguments)
-
-    async def _act_on(self, call_id: str, action: str, name: str, arguments: dict[str, Any]) -> Call:
-        assert self._approver
-        with suppress(Conflict):  # It was answered elsewhere, or has expired.
-            if action == "accept":
-                await self._gate.approve(call_id, self._approver, "Confirmed in the MCP client.")
-            elif action == "decline":
-                await self._gate.reject(call_id, self._approver, "Declined in the MCP client.")
-        call = await self._gate.get_call(call_id)
-        if call.state == "approved" and action == "accept":
-            return await self._call(name, arguments)
-        if call.state not in ("waiting", "approved"):
-            self._waiting.take(digest([name, arguments]))  # The client hears the outcome now.
+        question = self._approver and question_for(call, self._user, self._approver, ctx.session.client_capabilities)
+        if question and _is_modern(ctx):
+            return self._questions.put(question, request)
+        if question and (action := await _elicit(ctx, question)):
+            return await self._act_on(question, action, name, arguments)
+        if call.state == "waiting" and lacks_confirmation(call):
+            log.warning(_TO_CONFIRM_ELSEWHERE, call.id, call.id, _flags_for(self._user))
         return call
+
+    async def _act_on(self, question: Question, action: str, name: str, arguments: dict[str, Any]) -> Call | Reply:
+        with suppress(Conflict, NotPermitted):  # It was answered elsewhere, has expired, or now asks something else.
+            if action == "accept":
+                await self._accept(question)
+            elif action == "decline":
+                declined = await self._as_it_is(question.call)
+                await self._gate.reject(declined.id, question.by, "Declined in the MCP client.")
+        call = await self._as_it_is(question.call)
+        if call.state == "approved" and action == "accept":
+            call = await self._call(name, arguments)
+        elif call.state not in ("waiting", "approved"):
+            self._waiting.take(digest([name, arguments]))  # The client hears the outcome now.
+        is_as_shown = (call.id, call.asked_at) == (question.call.id, question.call.asked_at)
+        return asked_again_result(call) if call.state == "waiting" and not is_as_shown else call
+
+    async def _accept(self, question: Question) -> None:
+        call, reason = question.call, "Confirmed in the MCP client."
+        if question.is_confirmation:
+            seen_at = call.asked_at.timestamp() if call.asked_at else None
+            await confirmations.confirm(self._runtime, call.id, question.by, reason, seen_at=seen_at)
+        else:
+            await self._gate.approve(call.id, question.by, reason, asked_at=call.asked_at)
+
+    async def _as_it_is(self, shown: Call) -> Call:
+        """Return a call as it is now, or the one that an approver has put in its place."""
+        call = await self._gate.get_call(shown.id)
+        return await self._gate.get_call(call.replaced_by) if call.replaced_by else call
 
     async def _call(self, name: str, arguments: dict[str, Any], earlier: str | None = None) -> Call:
         """Make the call, or go on with the one that an equal request left waiting or unheard."""
         request = digest([name, arguments])
-        ref = earlier or self._waiting.take(request) or new_id("ref")
+        # While its tool is held back or its server is down, going on with an approved call would deny it.
+        ref = earlier or (name in self._gate.tools and self._waiting.take(request)) or new_id("ref")
         # In a task of its own, which goes on after a cancel until a write that has started is recorded.
         work = doors.call(
             runtime_of(self._gate), name, arguments, self._user, self._key, None, ref, is_ref_private=True
@@ -165,13 +192,25 @@ class Proxy:
             if self._is_write(name):
                 self._unheard.keep(request, ref, UNHEARD_SECONDS)
             raise
-        if call.state == "waiting":
+        if call.state in ("waiting", "approved"):
             self._waiting.keep(request, ref, _TICKET_SECONDS)
-        elif call.state == "repeat" and call.repeats:  # Such as of a call from before a restart.
+        elif call.cause == Cause.REPEAT and call.repeats:  # Such as of a call from before a restart.
             first = await self._gate.get_call(call.repeats)
-            if first.state == "waiting" and first.arguments == call.arguments:
+            if first.state == "waiting":
                 return first
         return call
+
+
+async def _elicit(ctx: Any, question: Question) -> str | None:
+    """Ask as the revisions with a handshake do. Return the person's action, or None if the client can't ask."""
+    try:
+        return str((await ctx.session.elicit_form(question.text, NO_FIELDS, ctx.request_id)).action)
+    except (MCPError, ValidationError):
+        return None
+
+
+def _flags_for(user: User) -> str:
+    return shlex.join(["--by", user.id, *(["--tenant", user.tenant] if user.tenant else [])])
 
 
 def _is_modern(ctx: Any) -> bool:

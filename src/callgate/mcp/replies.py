@@ -5,6 +5,7 @@ from typing import Any
 from mcp import types
 
 from callgate.gate import Call
+from callgate.mcp.confirm import lacks_confirmation
 from callgate.mcp.remote import RemoteTool, text_of
 from callgate.tools import Tool
 
@@ -18,9 +19,17 @@ _WAITING = (
     "This call has not run: it is waiting for a person's approval, as {id}.{why} Tell the user so. "
     "Once it is approved, make the same call again with the same arguments, and it will run once."
 )
+_TO_CONFIRM = (
+    "This call has not run: it is waiting for approval, as {id}, and the user must confirm it. A yes in this chat "
+    "doesn't. Tell them so, with that id. Once they have, make the same call again with the same arguments."
+)
+_ASKED_AGAIN = (
+    "This call has not run: it has changed since it was shown, so it is waiting for approval again, as {id}. "
+    "Tell the user so, and make the same call again with the same arguments to have it shown anew."
+)
 _AFTER_UNTRUSTED = " This conversation holds untrusted text."
 _LATE = "This is the result of an earlier, equal call whose answer did not reach you. It did not run a second time."
-_APPROVED = "This call is approved and has not run yet. Make the same call again to run it."
+_APPROVED = "This call is approved and has not run yet. Tell the user so, and make the same call again later to run it."
 
 
 def definition_of(tool: Tool, name: str) -> dict[str, Any]:
@@ -36,9 +45,10 @@ def definition_of(tool: Tool, name: str) -> dict[str, Any]:
 def result_of(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolResult:
     if call.state == "waiting":
         # Not the call's reason, which is written for the approver.
-        return error_result(_WAITING.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else ""))
+        text = _TO_CONFIRM if lacks_confirmation(call) else _WAITING
+        return _not_run(call, text.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else ""))
     if call.state == "approved":
-        return error_result(_APPROVED)
+        return _not_run(call, _APPROVED)
     if call.state != "done" and not (call.state == "repeat" and call.result is not None):
         return error_result(call.output)
     content, structured = _parts(call, tool)
@@ -54,8 +64,21 @@ def late_result(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToo
     return result
 
 
+def asked_again_result(call: Call) -> types.CallToolResult:
+    return _not_run(call, _ASKED_AGAIN.format(id=call.id))
+
+
 def error_result(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=True)
+
+
+def _not_run(call: Call, text: str) -> types.CallToolResult:
+    return error_result("\n".join([*_edits(call), text]))
+
+
+def _edits(call: Call) -> list[str]:
+    """Return the line with which the output of a changed call begins: it tells the model what a person changed."""
+    return call.output.split("\n", 1)[:1] if call.replaces else []
 
 
 def _parts(call: Call, tool: Tool | None) -> tuple[list[Any], Any]:
@@ -67,5 +90,6 @@ def _parts(call: Call, tool: Tool | None) -> tuple[list[Any], Any]:
         return told, None if "\n[truncated: " in call.output else call.result
     blocks = call.result["content"]
     if len(text_of(call.result)) <= tool.max_result:
-        return blocks or told, call.result.get("structuredContent")
+        edits = [{"type": "text", "text": text} for text in _edits(call)]
+        return edits + blocks if blocks else told, call.result.get("structuredContent")
     return told + [block for block in blocks if "text" not in block.get("resource", block)], None
