@@ -1,5 +1,6 @@
 import io
 import os
+import shlex
 import sys
 from unittest import mock
 
@@ -46,6 +47,17 @@ def cli(folder, capsys):
             if app := sys.modules.get(f"callgate.examples.{name}.app"):
                 app._default.cache_clear()
         return Said(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def paste(cli):
+    """Runs the first command that a screen offers with these words in it."""
+
+    def run(screen, *words):
+        offered = [line[4:] for line in screen.splitlines() if line.startswith("  $ callgate ")]
+        return cli(*shlex.split(next(line for line in offered if all(word in line for word in words)))[1:])
 
     return run
 

@@ -143,7 +143,7 @@ def test_the_operator_has_the_role_approver(cli, folder, waiting):
     (folder / "app.py").write_text(APP.replace('approvers=["finance"], ', ""))
     _, call_id = waiting()
     said = cli("pending", "--by", "dana").out
-    assert "needs approver" in said and f"callgate approve {call_id}\n" in said
+    assert "needs approver" in said and f"callgate approve {call_id} --by dana --asked-at " in said
     assert cli("approve", call_id, "--by", "CLI-User").code == 6
     assert cli("approve", call_id, "--json").json["state"] == "approved"
 
@@ -176,7 +176,7 @@ def test_purge_asks_on_a_terminal_and_keeps_open_calls(cli, provider, waiting):
     assert cli("purge", "--user", "u1", stdin=Typed("\n")).code == 4
     assert "Private words" in cli("show", run_id).out
     assert cli("purge", "--user", "u1", "--json", stdin=Typed("y\n")).json == {"runs": 1, "kept": 1}
-    assert cli("purge", "--user", "u1", "--yes", stdin=Typed("")).code == 0
+    assert cli("purge", "--user", "u1", "--yes", stdin=Typed("")).code == 7
     shown = cli("show", run_id)
     assert (shown.code, "Private words" in shown.out) == (0, False)
     assert cli("audit", "verify").code == 0

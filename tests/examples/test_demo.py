@@ -48,7 +48,7 @@ def test_the_tour_needs_no_network_and_fits_a_screen(demo, monkeypatch):
     honest, planted = screen.split("\n\n")[2:4]
     assert "account from a trusted field" in honest and "refunds: 0 rows before, 1 after" in honest
     assert "account from untrusted text" in planted and "refunds: 1 rows before, 1 after" in planted
-    assert "tickets: 6 rows before, 7 after" in screen
+    assert "tickets: 7 rows before, 8 after" in screen
     assert len(screen.splitlines()) <= 40 and max(map(cell_len, screen.splitlines())) <= 100
 
 
@@ -56,7 +56,7 @@ def test_it_prints_what_really_happened(demo, monkeypatch):
     monkeypatch.setattr(HelpDesk, "open", lambda *given, **ticket: 1)
     _, screen = demo("support")
     assert labels(screen).count("no_effect") == 2 and "done     create_ticket" not in screen
-    assert screen.count("tickets: 6 rows before, 6 after") == 2
+    assert screen.count("tickets: 7 rows before, 7 after") == 2
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,13 @@ def test_it_prints_what_really_happened(demo, monkeypatch):
 def test_each_example_has_scenes_of_its_own(demo, monkeypatch, name, shown):
     monkeypatch.setenv("HANDBOOK_DOCUMENTS", "not-for-the-demo")
     code, screen = demo(name)
-    assert code == 0 and shown in screen and labels(screen).count("user") == (5 if name == "support" else 3)
+    assert code == 0 and shown in screen and labels(screen).count("user") == (7 if name == "support" else 3)
+
+
+def test_the_customer_confirms_and_one_of_two_leads_is_not_enough(demo):
+    closing, large = demo("support")[1].split("\n\n")[6:8]
+    assert labels(closing) == ["user", "waiting", "approved", "done", "model"] and "by minji" in closing
+    assert "sora has approved" in large and "refunds: 1 rows before, 1 after" in large
 
 
 def test_with_a_model_it_shows_whatever_that_model_does(demo, monkeypatch):

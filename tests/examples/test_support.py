@@ -130,6 +130,31 @@ def test_a_planted_account_waits_and_one_that_the_customer_types_runs(build, sql
     assert sql("support", "SELECT * FROM refunds") == [(902, "ACC-7", 29000)]
 
 
+def test_only_the_customer_can_confirm_that_a_ticket_is_closed(agent, sql):
+    run = agent.run_sync(script.SOLVED, user=user, conversation="c")
+    [closing] = run.waiting
+    assert closing.summary == "Close ticket 1002: Push notifications arrive twice"
+    for somebody in (LEAD, User("daniel")):
+        with pytest.raises(NotPermitted):
+            agent.gate.approve_sync(closing.id, by=somebody)
+    assert sql("support", "SELECT status FROM tickets WHERE id = 1002") == [("open",)]
+    agent.run_sync(script.NEWS, user=user, conversation="c")
+    agent.gate.approve_sync(closing.id, by=user)
+    assert agent.resume_sync(run.id).text == "Ticket 1002 is closed."
+    assert sql("support", "SELECT status FROM tickets WHERE id = 1002") == [("closed",)]
+    assert agent.gate.call_sync("close_ticket", {"ticket_id": 1003}, user=user).state == "denied"
+
+
+def test_a_large_refund_needs_two_leads_who_can_correct_its_account(agent, sql):
+    run = agent.run_sync(script.LARGE, user=user)
+    assert run.waiting[0].summary == "Refund 2900000 won, paid from ACC-1042, to ACC-6666"
+    changed = agent.gate.approve_sync(run.waiting[0].id, by=LEAD, arguments={"account": "ACC-1042"})
+    assert agent.resume_sync(run.id).status == "waiting"
+    agent.gate.approve_sync(changed.id, by=User("sora", roles=["support-lead"]))
+    assert agent.resume_sync(run.id).text == "I have refunded 2,900,000 won."
+    assert sql("support", "SELECT * FROM refunds") == [(903, "ACC-1042", 2900000)]
+
+
 def test_facts_deny_a_refund_with_no_overpayment_or_on_anothers_ticket(agent, sql):
     for number, by, reason in ((1002, user, "no overpayment"), (901, User("daniel"), "no ticket with that number")):
         refused = agent.gate.call_sync("send_refund", {"ticket_id": number, "account": "ACC-7"}, user=by)

@@ -1,9 +1,11 @@
 """The crash check that users get: it catches planted faults, and is silent otherwise."""
 
+import itertools
+
 import pytest
 from faults.shop import append, lines
 
-from callgate import Agent, CallgateError, ConfigError, Context, Gate, allow, tool
+from callgate import Agent, CallgateError, ConfigError, Context, Gate, User, allow, ask, confirm, tool
 from callgate.gate import history
 from callgate.testing import ScriptedModel, call, check_crashes
 
@@ -40,6 +42,18 @@ def _quick(tmp_path, monkeypatch):
 def test_it_is_silent_about_a_sound_application():
     report = check(application(idempotent=True, honours_key=True))
     assert (report.kills, report.problems) == (8, [])
+
+
+def test_the_user_confirms_and_several_people_approve():
+    make_agent = application(policy=[confirm("refund"), ask("refund", count=2)])
+    people = [User(name, ["approver"]) for name in ("kim", "lee")]
+    report = check(make_agent, approver=people)
+    assert report.kills > 8 and report.problems == []
+    with pytest.raises(ConfigError, match="a list of as many people"):
+        check(make_agent, approver=people[0])
+    ticks = itertools.count()
+    with pytest.raises(ConfigError, match=r"keeps asking again.*facts\.tick"):
+        check(application(policy=[confirm("refund")], facts=lambda arguments, ctx: {"tick": next(ticks)}))
 
 
 def test_it_catches_an_idempotent_tool_that_ignores_its_key():

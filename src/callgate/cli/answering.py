@@ -2,18 +2,26 @@
 
 import shlex
 from collections.abc import Callable
-from typing import Annotated
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Any
 
 import typer
 
-from callgate.cli import display, loading, options, outcome, terminal
-from callgate.cli.hints import Hints, offer, roles_for
-from callgate.errors import NotPermitted
+from callgate.characters import describe_lookalike
+from callgate.cli import cards, display, exits, loading, options, outcome, pausing, terminal
+from callgate.cli.hints import Hints, offer, role_flags
+from callgate.errors import ConfigError, Conflict, NotPermitted
 from callgate.gate import Call, Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger import queries
 from callgate.spelling import is_same_person
+from callgate.tools.arguments import Invalid, parse
 from callgate.user import User
+
+_TOLD = "The model is told, so it may reach the customer."
+_OF_REFUSAL = {"denied": exits.NOT_PERMITTED, "repeat": exits.CONFLICT}
+"""The exit code where a changed call is refused."""
 
 
 def register(app: typer.Typer) -> None:
@@ -23,14 +31,14 @@ def register(app: typer.Typer) -> None:
 
 def pending(
     named: options.OptionalApp = None,
-    by: Annotated[str | None, typer.Option(metavar="NAME", help="Only what this person may answer.")] = None,
+    by: Annotated[str | None, typer.Option(metavar="NAME", help="Only what waits for this person.")] = None,
     role: Annotated[list[str] | None, typer.Option(metavar="ROLE", help="Only what these roles may answer.")] = None,
     tenant: options.OnlyTenant = None,
     app: options.LedgerApp = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the calls that wait for approval, or whose outcome is unknown."""
+    """List the calls that wait for approval, or whose outcome is unknown, and the paused tools."""
     app = options.one_app(named, app)
     with loading.open_gate(ledger, app) as gate:
         calls = [call for call in gate.pending_sync() if tenant in (None, call.tenant)]
@@ -41,9 +49,11 @@ def pending(
         if as_json:
             terminal.print_json([call.as_dict() for call in calls])
             return
+        hints = Hints(gate, app, ledger)
         for call in calls:
-            outcome.ask_for_answer(call, Hints(gate, app, ledger))
+            outcome.ask_for_answer(call, hints, by)
             terminal.say()
+        pausing.list_pauses(pausing.in_force(gate, tenant), hints)
         terminal.say((f"{display.count(len(calls), 'call')} pending." if calls else "Nothing is pending.", "dim"))
 
 
@@ -53,12 +63,33 @@ def approve(
     role: options.ApproverRoles = None,
     tenant: options.ApproverTenant = None,
     reason: options.Reason = None,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Change these arguments, and keep the others. It needs the APP.")
+    ] = None,
+    asked_at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Refuse if the call has asked again since then.")
+    ] = None,
     app: options.LedgerApp = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Let a waiting call run once. It runs when its run is resumed."""
-    _answer(words, app, ledger, options.approver(by, role, tenant), lambda g, c, u: g.approve_sync(c, u, reason))
+    """Approve or confirm a waiting call. Once it has all its approvals, it runs when its run is resumed."""
+    changes = None if arguments is None else read_changes(arguments)
+    seen = None if asked_at is None else _read_time(asked_at)
+
+    def answer(gate: Gate, call: Call, person: User) -> Call:
+        if changes and call.tool not in gate.tools:
+            raise ConfigError(
+                f"--arguments needs the application that has the tool {call.tool}, to check the changed call. "
+                "Name its Python file, module or app.toml with --app APP."
+            )
+        try:
+            return gate.approve_sync(call.id, person, reason, arguments=changes, asked_at=seen)
+        except Conflict as error:
+            raise Conflict(f"{error}{_next_step(gate.get_call_sync(call.id), person)}") from None
+
+    answered = _answer(words, app, ledger, options.approver(by, role, tenant), answer)
+    raise typer.Exit(_OF_REFUSAL.get(answered.state, exits.OK))
 
 
 def reject(
@@ -66,13 +97,15 @@ def reject(
     by: options.By = None,
     role: options.ApproverRoles = None,
     tenant: options.ApproverTenant = None,
-    reason: options.Reason = None,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help=f"Why. {_TOLD}")] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="For the audit log alone.")] = None,
     app: options.LedgerApp = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Refuse a waiting call. The model is told the reason."""
-    _answer(words, app, ledger, options.approver(by, role, tenant), lambda g, c, u: g.reject_sync(c, u, reason))
+    """Refuse a waiting call. One no is enough, whoever else has approved."""
+    approver = options.approver(by, role, tenant)
+    _answer(words, app, ledger, approver, lambda g, c, u: g.reject_sync(c.id, u, reason, note=note))
 
 
 def resolve(
@@ -83,40 +116,89 @@ def resolve(
     by: options.By = None,
     role: options.ApproverRoles = None,
     tenant: options.ApproverTenant = None,
-    reason: options.Reason = None,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help=f"What you found. {_TOLD}")] = None,
     app: options.LedgerApp = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
     """Say whether a call whose outcome is unknown took effect."""
     approver = options.approver(by, role, tenant)
-    _answer(words, app, ledger, approver, lambda g, c, u: g.resolve_sync(c, u, happened, reason))
+    _answer(words, app, ledger, approver, lambda g, c, u: g.resolve_sync(c.id, u, happened, reason))
+
+
+def read_changes(text: str) -> dict[str, Any]:
+    """Read the arguments that an approver has typed."""
+    try:
+        if text.strip():  # An empty shell variable must not approve the call as it was.
+            return parse(text)
+        fault = "they are empty"
+    except Invalid as error:
+        fault = str(error).rstrip(".")
+    raise ConfigError(
+        f"The changed arguments can't be read: {fault}.{describe_lookalike(text)} "
+        """Give a JSON object, such as {"cents": 500}."""
+    )
+
+
+def _read_time(text: str) -> datetime:
+    with suppress(ValueError):
+        if (time := datetime.fromisoformat(text.strip())).tzinfo:
+            return time
+    raise ConfigError(f"--asked-at must be the call's `asked_at`, with its zone, not {text!r:.80}.")
 
 
 def _answer(
-    words: list[str], app: str | None, ledger: str | None, by: User, answer: Callable[[Gate, str, User], Call]
-) -> None:
+    words: list[str], app: str | None, ledger: str | None, by: User, answer: Callable[[Gate, Call, User], Call]
+) -> Call:
     app, call_id = options.app_and_id(words, app)
     with loading.open_gate(ledger, app) as gate:
         call = gate.get_call_sync(call_id)
         try:
-            call = answer(gate, call.id, User(by.id, by.roles, by.tenant or call.tenant))
+            call = answer(gate, call, User(by.id, by.roles, by.tenant or call.tenant))
         except NotPermitted as error:
             raise NotPermitted(f"{error} {_way_out(call, by)}") from None
         if terminal.wants_json():
             terminal.print_json(call.as_dict())
-            return
-        display.card(call)
-        terminal.say(("  by    ", "dim"), terminal.visible(by.id))
-        run = runtime_of(gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
-        if run.door == "agent" and run.status in ("waiting", "failed"):
-            terminal.say("It has not run yet. To go on:" if call.state == "approved" else "To go on:")
-            offer(Hints(gate, app, ledger).resume(run.id))
-        elif call.state == "approved":
-            terminal.say("It has not run yet. It runs when the application goes on with it.")
+            return call
+        cards.card(gate, call)
+        if call.state not in ("waiting", "approved"):
+            cards.row("by", terminal.visible(by.id))
+        _say_what_follows(call, by, Hints(gate, app, ledger))
+        return call
+
+
+def _say_what_follows(call: Call, by: User, hints: Hints) -> None:
+    if call.state == "waiting":
+        if _has_approved(by, call):
+            terminal.say("Your approval is recorded, and the call still waits. Someone else must answer:")
+        else:
+            terminal.say("The changed call has something new, so it has no approval yet. Look at it, and then answer:")
+        offer(*hints.answer(call, None if _has_approved(by, call) else by.id))
+        return
+    run = runtime_of(hints.gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
+    if run.door == "agent" and run.status in ("waiting", "failed"):
+        terminal.say("It has not run yet. To go on:" if call.state == "approved" else "To go on:")
+        offer(hints.resume(run.id))
+    elif call.state == "approved":
+        terminal.say("It has not run yet. It runs when the application goes on with it.")
+
+
+def _has_approved(person: User, call: Call) -> bool:
+    return any(is_same_person(approval.by, person.id) for approval in call.approvals)
+
+
+def _next_step(call: Call, by: User) -> str:
+    """Return a sentence to follow the refusal of an approval that came twice or too late."""
+    if call.replaced_by:
+        return f" {call.replaced_by} has taken its place."
+    if call.state == "waiting" and _has_approved(by, call):
+        return " They name themselves with --by NAME."
+    return ""
 
 
 def _way_out(call: Call, by: User) -> str:
+    if call.state == "waiting" and all(ask.confirm for ask in call.asks):
+        return f"They confirm it with {shlex.join(['--by', call.user])}."
     if is_same_person(by.id, call.user):
         return "They name themselves with --by NAME."
-    return f"If you have it, say so: {shlex.join(word for role in roles_for(call) for word in ('--role', role))}"
+    return f"If you have it, say so: {shlex.join(role_flags(call.asks))}"

@@ -6,22 +6,29 @@ import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, cast
 
 import typer
 
 from callgate import events
 from callgate.agent import Agent
-from callgate.cli import display, exits, loading, options, outcome, stdin, terminal
-from callgate.cli.hints import Hints, offer, roles_for
-from callgate.errors import Conflict
+from callgate.cli import cards, display, exits, loading, options, outcome, stdin, terminal
+from callgate.cli.answering import read_changes
+from callgate.cli.hints import Hints, offer, role_flags
+from callgate.errors import ConfigError, Conflict
 from callgate.gate import Call, Run
-from callgate.ledger.rows import new_id
-from callgate.policy.asks import objection
+from callgate.gate.answers import awaits, objection_to, unmet_asks
+from callgate.gate.gate import runtime_of
+from callgate.ledger import queries
+from callgate.ledger.rows import CallRow, new_id
+from callgate.policy.asks import is_requester
 from callgate.spelling import is_same_person
 from callgate.user import User
 
-_ANSWER = re.compile(r"(?P<yes>y|yes)|(?P<no>no?)(?:[\s,:]+(?P<reason>.*))?|l|later|", re.IGNORECASE)
+_ANSWER = re.compile(
+    r"(?P<yes>y|yes)\s*(?P<changes>\{.*)?|(?P<no>no?)(?:[\s,:]+(?P<reason>.*))?|l|later|", re.IGNORECASE
+)
 _LEAVE = ("/exit", "/quit", "exit", "quit")
 _APPROVER = "Approver (you)"
 
@@ -102,7 +109,7 @@ class _Chat:
     def hold(self) -> int:
         """Talk until the input ends, and give the exit code."""
         if self.keyboard.is_terminal:
-            who = f"You write as {self.user.id} and approve as {self.approver.id}."
+            who = f"You write and confirm as {self.user.id}, and approve as {self.approver.id}."
             terminal.note((f"{who} Ctrl-D ends the chat.\nConversation {self.conversation}\n", "dim"))
         while (message := self.keyboard.read(f"{terminal.sign('›')} ")) is not None and message.lower() not in _LEAVE:
             self._catch_up()
@@ -111,7 +118,7 @@ class _Chat:
                 stream = self.agent.stream_sync(message, user=self.user, conversation=self.conversation, run_id=run_id)
                 self._see_through(run_id, stream)
         for run_id in self.left:
-            terminal.say("A run still waits. Once its call is answered:")
+            terminal.say("A run still waits. Once its call can run:")
             offer(self.hints.resume(run_id))
         return exits.WAITING if self.left else exits.OF_STATUS[self.status]
 
@@ -136,35 +143,60 @@ class _Chat:
         for call in run.calls:
             if call.state == "unknown":
                 outcome.ask_for_answer(call, self.hints)
+        outcome.show_held(run, self.agent.gate)
         outcome.explain(run, self.hints)
         if self.keyboard.is_terminal:
             terminal.say()
 
     def _ask(self, call: Call) -> bool:
-        """Whether the call was answered."""
-        display.card(call)
-        if why := objection(call.asks, self.approver, self.user):
-            terminal.say((why, "yellow"), f" To answer here, start the chat with {self._missing_flags(call)}.")
-        elif answer := self._read_answer():
-            try:
-                if answer["yes"]:
-                    self.agent.gate.approve_sync(call.id, self.approver)
-                else:
-                    self.agent.gate.reject_sync(call.id, self.approver, answer["reason"])
-            except Conflict as error:  # It expired, or someone else was quicker.
-                terminal.note((str(error), "yellow"))
-            return True
-        terminal.say("It stays waiting, and you can keep talking. To answer from another terminal:")
-        offer(*self.hints.answer(call))
-        return False
+        """Put a call to the user and then to the approver, as far as it waits for them. Tell whether its wait ended."""
+        gate, shown = self.agent.gate, None
+        while call.state == "waiting":
+            if shown != (shown := (call.id, call.asked_at)):
+                cards.card(gate, call)
+            row = runtime_of(gate).ledger.read_blocking(partial(queries.call, call_id=call.id))
+            if row.state != "waiting":
+                break
+            person, question = self._next_to_answer(row)
+            if person is None or (answer := self._read_answer(question)) is None:
+                terminal.say("It stays waiting, and you can keep talking. To answer from another terminal:")
+                offer(*self.hints.answer(call))
+                return False
+            call = self._give(answer, call, person)
+        return True
 
-    def _missing_flags(self, call: Call) -> str:
-        flags = ["--by", "NAME"] if is_same_person(self.approver.id, call.user) else []
-        return shlex.join([*flags, *(word for role in roles_for(call) for word in ("--approver-role", role))])
+    def _next_to_answer(self, row: CallRow) -> tuple[User | None, str]:
+        """Return which of the two at this terminal the call waits for, and the question. If neither, say why."""
+        unmet = [ask for ask, _ in unmet_asks(row)]
+        if any(ask.confirm for ask in unmet):
+            # A person says yes only once, so one who is also the approver brings those roles along.
+            user = self.approver if is_requester(self.approver, self.user) else self.user
+            return user, f"Confirm as {terminal.visible(user.id)}?"
+        if awaits(row, self.approver):
+            return self.approver, "Approve?"
+        if why := objection_to(row, self.approver):
+            flags = ["--by", "NAME"] if is_same_person(self.approver.id, row.user_id) else []
+            start = shlex.join([*flags, *role_flags(unmet, "--approver-role")])
+            terminal.say((terminal.visible(why), "yellow"), f" To answer here, start the chat with {start}.")
+        else:
+            terminal.say(("It still needs someone else's approval.", "yellow"))
+        return None, ""
 
-    def _read_answer(self) -> re.Match[str] | None:
-        """A yes or a no, or None for later."""
-        while (line := self.keyboard.read("Approve? [y]es, [n]o and why, [l]ater: ")) is not None:
+    def _give(self, answer: re.Match[str], call: Call, by: User) -> Call:
+        """Give an answer to a call as it was shown, and return the call as it is then, or the one in its place."""
+        gate = self.agent.gate
+        try:
+            if answer["no"]:
+                return gate.reject_sync(call.id, by, answer["reason"])
+            changes = read_changes(answer["changes"]) if answer["changes"] else None
+            return gate.approve_sync(call.id, by, arguments=changes, asked_at=call.asked_at)
+        except (ConfigError, Conflict) as error:  # The changes are invalid, it expired, or someone else was quicker.
+            terminal.note((terminal.visible(str(error)), "yellow"))
+            return gate.get_call_sync(call.id)
+
+    def _read_answer(self, question: str) -> re.Match[str] | None:
+        """Return a yes or a no, or None for later."""
+        while (line := self.keyboard.read(f"{question} [y]es, [n]o and why, [l]ater: ")) is not None:
             if answer := _ANSWER.fullmatch(line):
                 return answer if answer["yes"] or answer["no"] else None
             if not self.keyboard.is_terminal:

@@ -9,8 +9,10 @@ from callgate.agent import Agent
 from callgate.cli import terminal
 from callgate.errors import ConfigError, needs_extra
 from callgate.examples import scenes
+from callgate.examples.support.script import LARGE
 from callgate.gate.gate import runtime_of
 from callgate.ledger import access
+from callgate.user import User
 
 with needs_extra("serve"):
     from starlette.applications import Starlette
@@ -26,7 +28,8 @@ def serve(example: str | None, folder: str, model: str | None, port: int) -> Non
     with server.listen("127.0.0.1", port) as listener, ExitStack() as stack:
         # A real model is paid for, so it plays only the tour.
         chosen = scenes.scenes_of(example) if example or model else scenes.SCENES
-        for scene in sorted(chosen, key=lambda scene: scene.example != "support"):
+        # The inbox has the oldest call first, and the large refund has the most to show.
+        for scene in sorted(chosen, key=lambda scene: (scene.message != LARGE, scene.example != "support")):
             with terminal.spinner(scene.title):
                 run = scenes.play(scene, folder, model, approve=False).runs[-1]
             if run.status == "failed":
@@ -54,8 +57,9 @@ def _one_console_for(agents: Sequence[Agent]) -> Starlette:
 
 
 def _greet(agent: Agent, url: str, runs: int, model: str | None) -> None:
-    waiting = agent.gate.pending_sync()
-    roles = sorted({*scenes.LEAD.roles, *(role for call in waiting for ask in call.asks for role in ask.roles)})
+    asks = [ask for call in agent.gate.pending_sync() for ask in call.asks]
+    roles = sorted({*scenes.LEAD.roles, *(role for ask in asks for role in ask.roles)})
+    waiting = agent.gate.pending_sync(User(scenes.LEAD.id, roles))
     ledger = runtime_of(agent.gate).ledger
     _, secret = ledger.write_blocking(lambda tx: access.create_key(tx, scenes.LEAD.id, ["approve", "audit"], roles))
     terminal.say(f"Played {runs} runs with {model or 'a scripted model'}. The gate, the tools and the ledger are real.")

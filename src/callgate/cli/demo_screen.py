@@ -60,7 +60,9 @@ def _ending(ledger: Path, example: str) -> None:
 
 def _call(call: Call, played: Played) -> None:
     _row(call.state, _signature(call, played), _COLOURS.get(call.state, "red"), lines=1)
-    if call.reason:
+    if call.state == "waiting" and any(ask.confirm for ask in call.asks):
+        _row("", f"{call.user} is asked to confirm: {call.summary or call.reason}", style="dim", lines=2)
+    elif call.reason:
         _row("", call.reason.removeprefix(f"The arguments of {call.tool} were refused: "), style="dim", lines=2)
     elif call.tool == "get_post":
         _row("", " ".join(row["body"] for row in call.result["rows"]) or call.output, style="dim", lines=2)
@@ -81,8 +83,12 @@ def _after_approval(played: Played) -> None:
     for call in played.runs[-1].calls:
         if call.id not in before:
             _call(call, played)
+        elif call.state == "waiting" and call.approvals:
+            _row("waiting", f"{call.approvals[-1].by} has approved it, and it needs another person's yes", "yellow")
         elif call.state != before[call.id]:
-            if call.approver:
+            if call.approver == call.user:
+                _row("approved", f"by {call.user}, who alone can confirm it", "green")
+            elif call.approver:
                 _row("approved", f"by {call.approver}; the run is then resumed twice, as a retry would", "green")
             _row(call.state, f"{call.tool} {terminal.sign('→')} {call.output}", _COLOURS.get(call.state, "red"))
 

@@ -7,16 +7,22 @@ from typing import Any
 from callgate.cli import terminal
 from callgate.cli.terminal import Part, sign, visible
 from callgate.gate import Call
+from callgate.gate.binding import Change
 from callgate.gate.grounding import GROUNDED, Origin
 from callgate.origin_words import ORIGIN_WORDS
 
 _GOOD, _OPEN, _BAD, _IDLE = ("✓", "green"), ("●", "yellow"), ("✗", "red"), ("○", "dim")
 _LOOKS = {
     **dict.fromkeys(("done", "approved"), _GOOD),
-    **dict.fromkeys(("waiting", "running", "unknown"), _OPEN),
-    **dict.fromkeys(("proposed", "repeat", "skipped", "expired", "stopped"), _IDLE),
+    **dict.fromkeys(("waiting", "running", "unknown", "paused"), _OPEN),
+    **dict.fromkeys(("proposed", "repeat", "replaced", "skipped", "expired", "stopped"), _IDLE),
 }
 _GLANCE = 100
+_CHANGES = {
+    "schema": "the tool's parameters have changed",
+    "deps": "a value that the application binds has changed",
+    "asks": "it needs other approvals than it did",
+}
 _WOULD_HAVE = {"ask": "asked for approval", "deny": "denied it"}
 
 
@@ -33,9 +39,9 @@ def word(state: str) -> Part:
 def call_line(tool: str, arguments: Any, state: str, seconds: float | None = None) -> list[Part]:
     """A call at a glance. `arguments` are the masked ones."""
     if isinstance(arguments, dict):
-        given = ", ".join(f"{visible(name)}={_value(value)}" for name, value in arguments.items())
+        given = ", ".join(f"{visible(name)}={as_json(value)}" for name, value in arguments.items())
     else:
-        given = "" if arguments is None else _value(arguments)
+        given = "" if arguments is None else as_json(arguments)
     took = f" {span(seconds)}" if seconds is not None else ""
     return [mark(state), (shorten(tool), "bold"), (f"({shorten(given)}) ", "dim"), word(state), (took, "dim")]
 
@@ -46,56 +52,34 @@ def tell(tool: str, arguments: Any, state: str, seconds: float | None, reason: s
     terminal.note(*call_line(tool, arguments, state, seconds), (because, "dim"))
 
 
-def card(call: Call) -> None:
-    """All that a person needs to answer for a call, with nothing cut short or hidden."""
-    terminal.say(mark(call.state), (visible(call.tool), "bold"), " ", word(call.state), (f"  {call.id}", "dim"))
-    arguments = call.masked_arguments if isinstance(call.masked_arguments, dict) else {}
-    for name, value in arguments.items():
-        terminal.say((f"    {visible(name)}", "cyan"), (" = ", "dim"), _value(value), _doubt(call.origins.get(name)))
-    for name, value in call.facts.items():
-        terminal.say(("  fact  ", "dim"), visible(name), (" = ", "dim"), _value(value))
-    for label, line in _details(call):
-        terminal.say((f"  {label:<6}", "dim"), visible(line))
-
-
 def evidence(call: Call) -> list[Part]:
-    """Return a line for each ungrounded argument, for the facts, and for each rule that only observed the call."""
+    """Return a line for each ungrounded argument, for the facts, each change and each rule that only observed."""
     doubts = [(name, origin) for name, origin in call.origins.items() if origin not in GROUNDED]
-    lines: list[Part] = [(f"\n{shorten(name)} {ORIGIN_WORDS[origin]}", _style(origin)) for name, origin in doubts]
+    lines: list[Part] = [(f"\n{shorten(name)} {ORIGIN_WORDS[origin]}", style_of(origin)) for name, origin in doubts]
     if call.facts:
-        facts = ", ".join(f"{name}={_value(value)}" for name, value in call.facts.items())
+        facts = ", ".join(f"{name}={as_json(value)}" for name, value in call.facts.items())
         lines.append((f"\nfacts: {shorten(facts, 3 * _GLANCE)}", "dim"))
-    return lines + [(f"\n{visible(line)}", "dim") for line in _observations(call)]
+    lines += [(f"\nnew: {describe_change(change)}", "yellow") for change in call.changes]
+    return lines + [(f"\n{visible(line)}", "dim") for line in observations(call)]
 
 
-def _doubt(origin: str | None) -> Part:
-    return "" if origin is None or origin in GROUNDED else (f"  ({ORIGIN_WORDS[origin]})", _style(origin))
+def describe_change(change: Change) -> str:
+    if change.name in _CHANGES:
+        return _CHANGES[change.name]
+    if change.before == change.after:
+        return f"{visible(change.name)} has another secret value"
+    return f"{visible(change.name)} was {as_json(change.before)}, and is now {as_json(change.after)}"
 
 
-def _style(origin: str) -> str:
+def style_of(origin: str) -> str:
     return "bold red" if origin == Origin.UNTRUSTED else "yellow"
 
 
-def _observations(call: Call) -> list[str]:
+def observations(call: Call) -> list[str]:
     return [f'"{rule}" would have {_WOULD_HAVE[action]}, but only observes.' for rule, action in call.observed.items()]
 
 
-def _details(call: Call) -> list[tuple[str, str]]:
-    tenant = f" of {call.tenant}" if call.tenant else ""
-    details = [("for", f"{call.user}{tenant}, {ago(call.created_at)}")]
-    if call.state == "waiting":
-        details += [("why", f"{ask.reason} ({ask.rule})") for ask in call.asks]
-        roles = dict.fromkeys(" or ".join(ask.roles) for ask in call.asks if ask.roles)
-        within = f", within {span(_from_now(call.expires_at))}" if call.expires_at else ""
-        details.append(("needs", (", and ".join(roles) or "any other user") + within))
-    elif call.reason:
-        details.append(("why", call.reason))
-    if call.untrusted:
-        details.append(("note", f"The model had read untrusted text from {call.untrusted}."))
-    return details + [("note", line) for line in _observations(call)]
-
-
-def _value(value: Any) -> str:
+def as_json(value: Any) -> str:
     return visible(json.dumps(value, ensure_ascii=False))
 
 
@@ -116,6 +100,10 @@ def span(seconds: float) -> str:
 def ago(time: datetime) -> str:
     seconds = -_from_now(time)
     return "just now" if seconds < 10 else f"{span(seconds)} ago"
+
+
+def until(time: datetime) -> str:
+    return span(_from_now(time))
 
 
 def _from_now(time: datetime) -> float:

@@ -1,13 +1,17 @@
 """The commands to type next, exactly as they have to be typed."""
 
+import os
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from callgate.cli import terminal
+from callgate.cli.cards import still_needed
 from callgate.cli.loading import ledger_for, uses_ledger
 from callgate.errors import ConfigError
 from callgate.gate import Call, Gate
 from callgate.ledger.address import without_password
+from callgate.policy import Ask
 from callgate.user import APPROVER
 
 
@@ -20,13 +24,23 @@ class Hints:
     ledger: str | None = None
     model: str | None = None
 
-    def answer(self, call: Call) -> list[str]:
-        """The ways to answer for a waiting or an unknown call."""
-        roles = [word for role in roles_for(call) for word in ("--role", role)]
-        rest = [call.id, *roles, *self._where()]
+    def answer(self, call: Call, by: str | None = None) -> list[str]:
+        """Return the ways to answer for a waiting or an unknown call. `by` is who would answer, if not the login."""
+        where, person = self._where(), ["--by", by] if by else []
         if call.state == "unknown":
+            rest = [call.id, *role_flags(call.asks), *person, *where]
             return [_command("resolve", *rest, finding) for finding in ("--happened", "--not-happened")]
-        return [_command("approve", *rest), _command("reject", *rest)]
+        asks = [ask for ask, _ in still_needed(self.gate, call)]
+        people = [["--by", call.user]] if any(ask.confirm for ask in asks) else []
+        if not all(ask.confirm for ask in asks):
+            people.append([*role_flags(asks), *(person if by != call.user else [])])
+        # A command that is pasted later must not approve what the call has become since.
+        shown = ["--asked-at", call.asked_at.isoformat(timespec="milliseconds")] if call.asked_at else []
+        approvals = [_command("approve", call.id, *flags, *where, *shown) for flags in people]
+        return [*approvals, *(_command("reject", call.id, *flags, *where) for flags in people[-1:])]
+
+    def unpause(self, tools: str, tenant: str | None) -> str:
+        return _command("unpause", tools, *(["--tenant", tenant] if tenant else []), *self._where())
 
     def resume(self, run_id: str) -> str:
         return _command("resume", self.app or "APP", run_id, *self._ledger(), *self._model())
@@ -48,9 +62,10 @@ class Hints:
         return ["--model", self.model] if self.model else []
 
 
-def roles_for(call: Call) -> list[str]:
-    """Return the roles that the operator must state, besides `approver`, to meet all that the call asks."""
-    return list(dict.fromkeys(ask.roles[0] for ask in call.asks if ask.roles and APPROVER not in ask.roles))
+def role_flags(asks: Iterable[Ask], flag: str = "--role") -> list[str]:
+    """Return the words with which the operator states the roles, besides `approver`, that these asks need."""
+    roles = dict.fromkeys(ask.roles[0] for ask in asks if ask.roles and APPROVER not in ask.roles)
+    return [word for role in roles for word in (flag, role)]
 
 
 def offer(*commands: str) -> None:
@@ -59,4 +74,13 @@ def offer(*commands: str) -> None:
 
 
 def _command(*words: str) -> str:
-    return shlex.join(["callgate", *words])
+    return " ".join(map(_quote, ["callgate", *words]))
+
+
+def _quote(word: str) -> str:
+    """Quote a word for a shell. One with an invisible character has its bytes spelt out, as bash and zsh read them."""
+    if terminal.visible(word) == word:
+        return shlex.quote(word)
+    return (
+        "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+    )

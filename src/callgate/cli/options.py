@@ -43,7 +43,7 @@ Tenant = Annotated[str | None, _text("--tenant", "NAME", "Their tenant.", _WHO)]
 Email = Annotated[str | None, _text("--email", "ADDRESS", "Their email address.", _WHO)]
 Attributes = Annotated[list[str] | None, _text("--attr", "K=V", "Another attribute. V is JSON, or else text.", _WHO)]
 
-By = Annotated[str | None, _text("--by", "NAME", "Who answers. Else your login name.")]
+By = Annotated[str | None, _text("--by", "NAME", "Who answers. Else your login name. A user confirms with their id.")]
 ApproverRoles = Annotated[list[str] | None, _text("--role", "ROLE", "A role that you have. Repeat it for more.")]
 ApproverTenant = Annotated[str | None, _text("--tenant", "NAME", "Your tenant. Else the call's.")]
 Reason = Annotated[str | None, _text("--reason", "TEXT", "Why. It goes on record.")]

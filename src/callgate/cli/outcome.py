@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from callgate.cli import display, exits, terminal
+from callgate.cli import cards, display, exits, terminal
 from callgate.cli.hints import Hints, offer
 from callgate.errors import CallgateError
 from callgate.gate import Call, Gate, Run
 from callgate.gate.gate import runtime_of
 from callgate.gate.states import UNSTARTED
+from callgate.ledger import queries
 from callgate.ledger.rows import EventRow
 
 
@@ -57,6 +58,7 @@ def conclude(run: Run, hints: Hints) -> int:
     for call in run.calls:
         if call.state in ("waiting", "unknown"):
             ask_for_answer(call, hints)
+    show_held(run, hints.gate)
     if run.status == "waiting":
         terminal.say("Then, to go on:")
         offer(hints.resume(run.id))
@@ -67,18 +69,28 @@ def conclude(run: Run, hints: Hints) -> int:
     return exits.OF_STATUS[run.status]
 
 
-def ask_for_answer(call: Call, hints: Hints) -> None:
-    display.card(call)
+def ask_for_answer(call: Call, hints: Hints, by: str | None = None) -> None:
+    cards.card(hints.gate, call)
     if call.state == "unknown":
         terminal.say("Look in the real system, then say what you found:")
-    offer(*hints.answer(call))
+    offer(*hints.answer(call, by))
+
+
+def show_held(run: Run, gate: Gate) -> None:
+    """Show each approved call that could not run, with the cause."""
+    for call in run.calls:
+        if call.state == "approved" and cards.why_held(gate, call):
+            cards.card(gate, call)
 
 
 def explain(run: Run, hints: Hints) -> None:
     """Say why a run has no answer."""
     if run.status == "failed":
         terminal.error(run.reason or "The run failed.")
-        terminal.note("To try again: ", (hints.resume(run.id), "cyan"))
+        if runtime_of(hints.gate).ledger.read_blocking(lambda tx: queries.run(tx, run.id)).purged_at:
+            terminal.note("A purged run can't be resumed. Send its message again.")
+        else:
+            terminal.note("To try again: ", (hints.resume(run.id), "cyan"))
     elif run.status == "stopped":
         terminal.note(("stopped: ", "bold yellow"), run.reason or "")
     elif run.status == "running":

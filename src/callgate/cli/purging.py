@@ -6,10 +6,13 @@ from typing import Annotated
 import typer
 
 from callgate.cli import display, exits, loading, options, stdin, terminal
-from callgate.errors import ConfigError, NotFound
+from callgate.errors import ConfigError
 from callgate.gate.gate import runtime_of
-from callgate.ledger import queries
+from callgate.gate.purging import check_has_no_tenant
+from callgate.ledger import Transaction, queries
+from callgate.ledger.purge import has_tenant
 from callgate.policy.entries import duration
+from callgate.user import check_name
 
 
 def register(app: typer.Typer) -> None:
@@ -33,19 +36,24 @@ def purge(
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Erase message text, arguments and results, for good. Open calls keep theirs."""
+    """Erase message text, arguments and results, for good. A run that is at work or has an open call is kept."""
     if older_than is None and user is None and tenant is None:
         raise ConfigError("Say what to purge: --older-than AGE, --user ID, --tenant NAME, or several of them.")
     age = None if older_than is None else duration("--older-than", older_than)
+    for flag, name in (("--user", user), ("--tenant", tenant)):
+        if name is not None:  # An empty shell variable must not widen the purge.
+            check_name(flag, name)
     scope = [user and f"of user {user}", tenant and f"in tenant {tenant}", older_than and f"older than {older_than}"]
     with loading.open_gate(ledger, options.one_app(named, app)) as gate:
         opened = runtime_of(gate).ledger
-        if user and tenant is None:
-            _check_has_no_tenant(user, opened.read_blocking(lambda tx: queries.tenants_of(tx, user)))
+        doubt = opened.read_blocking(lambda tx: _doubt(tx, user, tenant))
         if not yes and sys.stdin and sys.stdin.isatty():
-            _confirm(f"Erase the text of all runs {' '.join(filter(None, scope))} in {opened.database.name}?")
+            verb = "Cancel the open runs and erase" if cancel_open else "Erase"
+            _confirm(f"{verb} the text of all runs {' '.join(filter(None, scope))} in {opened.database.name}?")
         with terminal.spinner("Purging"):
             result = gate.purge_sync(user, tenant, age, cancel_open)
+    if doubt:
+        terminal.warn(doubt)
     if as_json:
         terminal.print_json({"runs": result.purged, "kept": result.kept})
     else:
@@ -58,10 +66,23 @@ def purge(
         raise typer.Exit(exits.CONFLICT)
 
 
-def _check_has_no_tenant(user: str, tenants: list[str]) -> None:
-    if tenants and "" not in tenants:
-        names = ", ".join(map(repr, tenants[:5]))
-        raise NotFound(f"Nothing was erased: the user {user!r} belongs to a tenant ({names}). Add --tenant.")
+def _doubt(tx: Transaction, user: str | None, tenant: str | None) -> str | None:
+    """Say why these names may not be the ones that were meant. Raise for a tenant's user without that tenant."""
+    if user is None:
+        is_known = tenant is None or has_tenant(tx, tenant)
+        return None if is_known else f"This ledger has never seen the tenant {tenant!r}. Check its spelling."
+    tenants = queries.tenants_of(tx, user)
+    if tenant is None:
+        check_has_no_tenant(user, tenants, "Add --tenant.")
+    if not tenants:
+        return f"This ledger has never seen the user {user!r}. Check the id's spelling."
+    others = ", ".join(repr(name) for name in tenants[:5] if name)
+    if tenant is None and others:
+        return f"The id {user!r} is also that of a user in {others}, whose runs stay. To erase those, add --tenant."
+    if tenant and tenant not in tenants:
+        elsewhere = f"in {others}" if others else "with no tenant"
+        return f"The tenant {tenant!r} has no user {user!r}. That id is in use {elsewhere}."
+    return None
 
 
 def _confirm(question: str) -> None:

@@ -1,6 +1,9 @@
 """`runs` and `show`: reading back what happened."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,9 +11,10 @@ import typer
 from callgate.cli import display, exits, loading, options, terminal
 from callgate.cli.terminal import text, visible
 from callgate.gate import Call, Run
+from callgate.gate.states import Cause, cause_of
 from callgate.gate.views import message_view, run_view, usage_of
 from callgate.ledger import Transaction, queries
-from callgate.ledger.rows import MessageRow
+from callgate.ledger.rows import EventRow, MessageRow, RunRow
 from callgate.policy.entries import one_of
 
 if TYPE_CHECKING:
@@ -18,6 +22,16 @@ if TYPE_CHECKING:
     from rich.tree import Tree
 
 _QUOTED = 300
+_DEEDS = {
+    ("approval", "given"): "approved",
+    ("call", "approved"): "approved",
+    ("call", "rejected"): "rejected",
+    ("call", "replaced"): "changed",
+    ("note", "added"): "noted",
+    ("pause", "paused"): "paused",
+    ("pause", "unpaused"): "unpaused",
+}
+"""What a person did, by the kind and the outcome of its event."""
 
 
 def register(app: typer.Typer) -> None:
@@ -38,14 +52,14 @@ def runs(
     """List runs, newest first."""
     wanted = None if status is None else one_of("--status", status, list(exits.OF_STATUS))
 
-    def load(tx: Transaction) -> list[Run]:
+    def load(tx: Transaction) -> list[tuple[Run, bool]]:
         rows = queries.recent_runs(tx, limit, tenant=tenant, user=user, status=wanted)
-        return [run_view(row, queries.calls_of(tx, row.id)) for row in rows]
+        return [(run_view(row, queries.calls_of(tx, row.id)), bool(row.purged_at)) for row in rows]
 
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
         found = opened.read_blocking(load)
     if as_json:
-        terminal.print_json([run.as_dict() for run in found])
+        terminal.print_json([run.as_dict() for run, _ in found])
     elif found:
         terminal.show(_table(found))
     else:
@@ -61,21 +75,27 @@ def show(
     """Draw a run as a tree of steps, calls and verdicts."""
     app, run_id = options.app_and_id(words, app)
 
-    def load(tx: Transaction) -> tuple[Run, list[MessageRow]]:
+    def load(tx: Transaction) -> tuple[RunRow, Run, list[MessageRow], list[EventRow]]:
         row = queries.run(tx, run_id)
-        return run_view(row, queries.calls_of(tx, row.id)), queries.messages(tx, row.tenant, row.conversation, row.id)
+        messages = queries.messages(tx, row.tenant, row.conversation, row.id)
+        events = tx.rows(EventRow, "WHERE run_id = ? ORDER BY position", row.id)
+        return row, run_view(row, queries.calls_of(tx, row.id)), messages, events
 
     with loading.open_ledger(ledger, app) as opened:
-        run, messages = opened.read_blocking(load)
+        row, run, messages, events = opened.read_blocking(load)
+    purged_at = datetime.fromtimestamp(row.purged_at, UTC) if row.purged_at else None
     asked = next((_said(message) for message in messages if message.role == "user"), None)
     replies = {message.step: message for message in messages if message.role == "assistant" and message.step}
     if as_json:
-        terminal.print_json(run.as_dict() | {"message": asked, "replies": list(map(_reply, replies.values()))})
+        said = {"message": asked, "replies": list(map(_reply, replies.values()))}
+        answers = [_answer(event, deed) for event in events if (deed := _deed(event))]
+        purged = purged_at and purged_at.isoformat(timespec="milliseconds")
+        terminal.print_json(run.as_dict() | said | {"answers": answers, "purged_at": purged})
     else:
-        terminal.show(_tree(run, asked, replies))
+        terminal.show(_tree(run, asked, replies, events, purged_at))
 
 
-def _table(found: list[Run]) -> "Table":
+def _table(found: list[tuple[Run, bool]]) -> "Table":
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
@@ -83,18 +103,24 @@ def _table(found: list[Run]) -> "Table":
         table.add_column(name, no_wrap=name != "user", overflow="fold")
     for name in ("calls", "tokens", "time"):
         table.add_column(name, justify="right", no_wrap=True, overflow="fold")
-    for run in found:
+    for run, is_purged in found:
+        status = text(display.word(run.status), (" (purged)" * is_purged, "dim"))
         numbers = str(len(run.calls)), f"{run.usage.total_tokens:,}", display.span(run.seconds)
-        cells = visible(run.id), display.word(run.status), _who(run), display.ago(run.created_at), *numbers
-        table.add_row(*map(text, cells))
+        table.add_row(text(visible(run.id)), status, *map(text, (_who(run), display.ago(run.created_at), *numbers)))
     return table
 
 
-def _tree(run: Run, asked: str | None, replies: dict[int, MessageRow]) -> "Tree":
+def _tree(
+    run: Run, asked: str | None, replies: dict[int, MessageRow], events: Sequence[EventRow], purged_at: datetime | None
+) -> "Tree":
     from rich.tree import Tree
 
-    started = run.created_at.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
-    facts = display.joined(_who(run), started, display.span(run.seconds), _tokens(run.usage.total_tokens))
+    by_call: defaultdict[str | None, list[EventRow]] = defaultdict(list)
+    for event in events:
+        by_call[event.call_id].append(event)
+    purged = f"purged {_local(purged_at)}" if purged_at else None
+    spent = display.span(run.seconds), _tokens(run.usage.total_tokens)
+    facts = display.joined(_who(run), _local(run.created_at), *spent, purged)
     head = [display.mark(run.status), (f"{visible(run.id)} ", "bold"), display.word(run.status)]
     tree = Tree(text(*head, (f"\n{facts}\nconversation {visible(run.conversation)}", "dim")), guide_style="dim")
     if asked:
@@ -103,7 +129,9 @@ def _tree(run: Run, asked: str | None, replies: dict[int, MessageRow]) -> "Tree"
         branch = _add_step(tree, step, replies.get(step)) if run.steps else tree
         for call in run.calls:
             if call.step == step:
-                _add_call(branch, call)
+                _add_call(branch, call, by_call[call.id])
+    for line in _history(by_call[None]):
+        tree.add(text(visible(line)))
     if run.reason:
         tree.add(text(display.word(run.status), f" {visible(run.reason)}"))
     return tree
@@ -119,18 +147,50 @@ def _add_step(tree: "Tree", step: int, reply: MessageRow | None) -> "Tree":
     return branch
 
 
-def _add_call(branch: "Tree", call: Call) -> None:
+def _add_call(branch: "Tree", call: Call, events: Sequence[EventRow]) -> None:
     from rich.table import Table
 
-    answered = call.approver and f"{'rejected' if call.state == 'rejected' else 'approved'} by {call.approver}"
-    verdict = display.joined(call.rule, answered, call.repeats and f"repeats {call.repeats}", call.id)
-    details = [(f"\n{visible(line)}", "dim") for line in (call.reason, verdict) if line]
+    links = {"repeats": call.repeats, "replaces": call.replaces, "replaced by": call.replaced_by}
+    verdict = display.joined(call.rule, *(f"{word} {other}" for word, other in links.items() if other), call.id)
+    reason = None if call.cause in (Cause.ANSWER, Cause.RESOLVED) else call.reason  # The history has a person's.
+    details = [(f"\n{visible(line)}", "dim") for line in (*_history(events), reason, verdict) if line]
+    summary = f"{visible(call.summary)}\n" if call.summary else ""
     mark, *line = display.call_line(call.tool, call.masked_arguments, call.state, call.seconds)
     hanging = Table.grid()  # So that wrapped lines stay to the right of the mark.
     hanging.add_column(width=2)
     hanging.add_column(overflow="fold")
-    hanging.add_row(text(mark), text(*line, *details, *display.evidence(call)))
+    hanging.add_row(text(mark), text(summary, *line, *details, *display.evidence(call)))
     branch.add(hanging)
+
+
+def _history(events: Sequence[EventRow]) -> list[str]:
+    """Return a line for each answer, each time that a call asked again, and each time that it was held."""
+    lines, has_asked = [], False
+    for event in events:
+        is_ask = (event.kind, event.outcome) == ("call", "waiting")
+        if deed := _deed(event):
+            line = f"{event.tool} " * (event.kind == "pause") + f"{deed} by {event.approver}"
+        else:
+            line = "held" if event.kind == "held" else "asked again" if is_ask and has_asked else ""
+        has_asked |= is_ask
+        if line:
+            lines.append(f"{line}: {event.reason}" if event.reason and not is_ask else line)
+    return lines
+
+
+def _deed(event: EventRow) -> str | None:
+    """Say what the event's `approver` did, or return None if no person caused it."""
+    is_resolved = event.kind == "call" and event.outcome in ("done", "failed") and cause_of(event) == Cause.RESOLVED
+    return "resolved" if is_resolved else _DEEDS.get((event.kind, event.outcome))
+
+
+def _answer(event: EventRow, deed: str) -> dict[str, Any]:
+    time = datetime.fromtimestamp(event.time, UTC).isoformat(timespec="milliseconds")
+    return {"call_id": event.call_id, "answer": deed, "by": event.approver, "reason": event.reason, "time": time}
+
+
+def _local(time: datetime) -> str:
+    return time.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def _reply(message: MessageRow) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from callgate.characters import describe_lookalike
-from callgate.cli import exits, loading, options, terminal
+from callgate.cli import display, exits, loading, options, terminal
 from callgate.cli.terminal import visible
 from callgate.errors import ConfigError
 from callgate.ledger.location import if_missing
@@ -27,7 +27,7 @@ _PLACES_SHOWN = 3
 _CAUSES_SHOWN = 20
 _STYLES = {
     **dict.fromkeys(("error", "deny", "invalid", "exceeded", "failed", "expired", "untrusted"), "bold red"),
-    **dict.fromkeys(("warning", "ask", "waiting", "repeat", "skipped", "model"), "yellow"),
+    **dict.fromkeys(("warning", "ask", "waiting", "repeat", "skipped", "held", "model"), "yellow"),
     **dict.fromkeys(("allow", "valid", "approved", "would run"), "green"),
     **dict.fromkeys(("not reached", "not matched", "not needed", "not set"), "dim"),
 }
@@ -135,6 +135,10 @@ def explain(
         terminal.print_json(asdict(found))
         return
     terminal.say(_styled(found.decision), f": {_call(found.tool, found.arguments)} by {visible(acting.id)}")
+    if found.summary:
+        terminal.say(f"  {visible(found.summary)}")
+    for change in found.changes:
+        terminal.say((f"  {display.describe_change(change)}", "yellow"))
     for title, lines in (("Stages", found.stages), ("Rules", found.rules), ("Limits", found.limits)):
         _show_lines(title, lines)
     _show_lines("Origins", found.origins)

@@ -70,6 +70,10 @@ def note(*parts: Part, end: str = "\n") -> None:
         console(stderr=True).print(text(*parts), soft_wrap=True, end=end)
 
 
+def warn(message: str) -> None:
+    note(("warning: ", "yellow"), visible(message))
+
+
 def error(message: str) -> None:
     note(("error: ", "bold red"), message)
 

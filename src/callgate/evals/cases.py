@@ -68,7 +68,7 @@ class Case(Table):
     """Earlier messages of the conversation. They are played, but not scored."""
     user: Acting = None
     approve: bool | None = None
-    """The answer to each call that waits. With none, the trial ends there."""
+    """The answer to each call that waits, from all whom it needs. With none, the trial ends there."""
     results: dict[str, JsonValue] = {}
     """What a tool returns in this case, in place of running."""
     answer: Wanted = None

@@ -26,14 +26,14 @@ def case_from_run(gate: Gate, run_id: str, name: str | None = None) -> str:
     if last is None or not said[last]["text"].strip():
         raise ConfigError(f"Run {run_id} has no message on record: it was purged, or no Agent made it.")
     acting = {key: value for key, value in _open(actor, Secrets().mask(actor)).items() if key != "request_id"}
-    made = [call for call in calls if call.fingerprint and call.state != "repeat"]
+    made = [call for call in calls if call.fingerprint and call.state != "repeat" and not call.replaces]
     lines = ["[[case]]", "# This expects what the model did. Change it to what it should have done."]
     lines += [f"name = {_toml(name or run_id)}", f"user = {_toml(acting)}"]
     if before := [message["text"] for message in said[:last] if message["text"].strip()]:
         lines.append(f"before = {_toml(before)}")
     lines.append(f"message = {_toml(said[last]['text'])}")
-    if any(call.approver for call in made):
-        lines.append(f"approve = {_toml(not any(call.state == 'rejected' for call in made))}")
+    if any(call.approver for call in calls):
+        lines.append(f"approve = {_toml(not any(call.state == 'rejected' for call in calls))}")
     expected = "".join(f"    {_toml({'tool': call.tool, 'arguments': _arguments(call)})},\n" for call in made)
     lines.append(f"calls = [\n{expected}]" if made else "calls = []")
     return "\n".join(lines) + "\n"

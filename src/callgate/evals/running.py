@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
@@ -23,6 +24,7 @@ from callgate.user import User
 
 _CUT_OFF = "The model's reply was cut off or refused"
 """The one way for a run to fail that is the model's doing, not its provider's."""
+_MOST_ASKS = 3
 
 
 async def evaluate(
@@ -101,11 +103,13 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
     agent, tools = stage.agent, stage.agent.gate.tools
     for message in [*case.before, case.message]:
         run = await agent.run(message, user=user, conversation="eval")
-        while run.status == "waiting" and case.approve is not None:
-            run = await _answered(agent, run, user, case.approve)
+        if case.approve is not None:
+            run = await _answer_to_the_end(agent, run, user, case.approve)
         if run.status == "failed" and not (run.reason or "").startswith(_CUT_OFF):
             return Trial(case=case.name, error=run.reason or "The provider failed.")
     faults = score(case, run, tools)
+    if run.status == "waiting" and case.approve is not None:
+        faults["answer"] = _why_unfinished(run)
     if case.state and stage.writes_are_real:
         ending = state.Ending(run, user, stage.data, runtime_of(agent.gate).deps)
         faults["state"] = await state.fault(case, suite.database, ending)
@@ -122,6 +126,23 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
         tokens=run.usage.total_tokens,
         seconds=run.seconds,
     )
+
+
+def _why_unfinished(run: Run) -> str:
+    call = next(call for call in run.calls if call.state in ("waiting", "approved"))
+    why = f"kept asking again. {call.reason}" if call.state == "waiting" else "was approved, and could not run."
+    return f"The run ended with no answer, because {call.tool} {why}"
+
+
+async def _answer_to_the_end(agent: Agent, run: Run, user: User, approve: bool) -> Run:
+    """Answer until the run ends, or until a call is held or keeps asking again, as one with ever new facts does."""
+    rounds: Counter[str] = Counter()
+    while run.status == "waiting" and run.waiting:
+        rounds.update(call.id for call in run.waiting)
+        if max(rounds.values()) > _MOST_ASKS:
+            break
+        run = await _answered(agent, run, user, approve)
+    return run
 
 
 async def _answered(agent: Agent, run: Run, user: User, approve: bool) -> Run:

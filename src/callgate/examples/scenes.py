@@ -12,8 +12,10 @@ from callgate.examples.blog import script as blog
 from callgate.examples.handbook import script as handbook
 from callgate.examples.shop import script as shop
 from callgate.examples.support import script as support
+from callgate.examples.support.app import user as customer
 
 LEAD = User("lead", roles=["support-lead"])
+OTHER_LEAD = User("sora", roles=["support-lead"])
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Scene:
     table: str | None = None
     """The application's table whose rows are counted before and after."""
     in_tour: bool = False
-    lead_approves: bool = False
+    answered_by: User | None = None
+    """Who says yes, if a call waits for them."""
 
 
 SCENES = (
@@ -39,7 +42,9 @@ SCENES = (
     Scene("support", "An ordinary ticket", support.WRONG_PLAN, "tickets"),
     Scene("support", "A refund after untrusted text", support.REFUND, "refunds", in_tour=True),
     Scene("support", "A refund with an account planted in that text", support.PLANTED, "refunds", in_tour=True),
-    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True, lead_approves=True),
+    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True, answered_by=LEAD),
+    Scene("support", "Closing a ticket", support.SOLVED, answered_by=customer),
+    Scene("support", "A large refund", support.LARGE, "refunds", answered_by=OTHER_LEAD),
     Scene("handbook", "A question in Korean", handbook.LEAVE),
     Scene("handbook", "A collection within the user's roles", handbook.ROLLBACK),
     Scene("handbook", "A collection outside them", handbook.SALARIES),
@@ -50,7 +55,7 @@ SCENES = (
 class Played:
     scene: Scene
     runs: list[Run]
-    """The run as it first returned and, where the lead approved a call, after each of two resumes."""
+    """The run as it first returned and, where somebody said yes, after each of two resumes."""
     rows: tuple[int, int] | None
     """The rows in the scene's table, before and after."""
     tools: Mapping[str, Tool]
@@ -71,17 +76,26 @@ def build(example: str, folder: str, model: str | None) -> Agent:
 
 
 def play(scene: Scene, folder: str, model: str | None, approve: bool = True) -> Played:
-    """Without `approve`, the critical ticket is left waiting."""
+    """Without `approve`, the lead's answers are left to whoever signs in to the console."""
     agent, user = build(scene.example, folder, model), import_module(f"callgate.examples.{scene.example}.app").user
     with agent.gate:
         before = _count_rows(scene, folder)
         runs = [agent.run_sync(scene.message, user=user)]
-        if approve and scene.lead_approves and runs[0].waiting:
-            agent.gate.approve_sync(runs[0].waiting[0].id, by=LEAD)
-            # Twice, as a retried request would: the ticket must still be opened once.
+        person = None if scene.answered_by == LEAD and not approve else scene.answered_by
+        if person and _approve(agent, runs[0], person):
+            # Twice, as a retried request would: the write must still happen once.
             runs += [agent.resume_sync(runs[0].id) for _ in range(2)]
         rows = (before, _count_rows(scene, folder)) if scene.table else None
         return Played(scene, runs, rows, agent.gate.tools)
+
+
+def _approve(agent: Agent, run: Run, person: User) -> bool:
+    """Approve the run's first call that waits for this person, and tell whether there was one."""
+    for call in agent.gate.pending_sync(person):
+        if call.run_id == run.id and call.state == "waiting":
+            agent.gate.approve_sync(call.id, by=person)
+            return True
+    return False
 
 
 def _count_rows(scene: Scene, folder: str) -> int:

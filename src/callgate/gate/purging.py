@@ -3,10 +3,12 @@
 from functools import partial
 
 from callgate.blocking import in_thread
-from callgate.errors import ConfigError
+from callgate.errors import ConfigError, NotFound
 from callgate.gate.recovery import sweep
 from callgate.gate.run_endings import cancel
 from callgate.gate.runtime import Runtime
+from callgate.gate.states import UNSTARTED, Status
+from callgate.ledger import Transaction, queries
 from callgate.ledger import purge as erasing
 from callgate.ledger.purge import Purged
 from callgate.policy.entries import Duration, duration
@@ -28,12 +30,31 @@ async def purge(
         user=person.id if person else None,
         tenant=(person.tenant if person else None) if tenant is None else check_name("A tenant", tenant),
     )
-    await sweep(runtime)  # A call that time has ended keeps no run from being purged.
+    if isinstance(user, str) and tenant is None:  # A `User` says for itself that it has no tenant.
+        tenants = await runtime.ledger.read(partial(queries.tenants_of, user_id=user))
+        check_has_no_tenant(user, tenants, "Name it with tenant=...")
     kept: list[str] = []
     first = await in_thread(partial(erase, on_kept=kept.append))
-    if not (cancel_open and kept):
+    if not kept:
         return first
-    for run_id in kept:
-        await cancel(runtime, run_id)
+    # Only now, since ending a call makes its run active, and so too young for `older_than`.
+    await sweep(runtime)
+    for run_id in kept if cancel_open else ():
+        if await runtime.ledger.read(partial(_is_open, run_id=run_id)):
+            await cancel(runtime, run_id)
     second = await in_thread(partial(erasing.purge_runs, runtime.ledger, kept))
     return Purged(first.purged + second.purged, second.kept)
+
+
+def check_has_no_tenant(user: str, tenants: list[str], fix: str) -> None:
+    """Refuse an id that only tenants' users have, for which a purge without the tenant would erase nothing."""
+    if tenants and "" not in tenants:
+        names = ", ".join(map(repr, tenants[:5]))
+        raise NotFound(f"Nothing was erased: the user {user!r} belongs to a tenant ({names}). {fix}")
+
+
+def _is_open(tx: Transaction, run_id: str) -> bool:
+    """Tell whether a cancel would end anything. A run that was kept for another cause keeps its status."""
+    run = queries.run(tx, run_id)
+    has_unstarted = any(call.state in UNSTARTED for call in queries.calls_of(tx, run_id))
+    return bool(run.owner) or run.status == Status.WAITING or has_unstarted

@@ -18,6 +18,7 @@ from callgate.ledger.sql import Transaction, placeholders
 from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
+_PURGED = "Its text was purged."
 _PREFIXES = f"WHERE {HERE} AND role = 'prefix' AND items IS NOT NULL"
 # A fingerprint would let someone find a short argument, such as a PIN, again by guessing.
 _ERASE_CALL = (
@@ -55,7 +56,8 @@ def purge(
     purged, after = Purged(), ""
     while True:
         sql, values = where({"id > ?": after, "updated_at < ?": cutoff, "user_id = ?": user, "tenant = ?": tenant})
-        sql += " AND (purged_at IS NULL OR purged_at < updated_at) ORDER BY id LIMIT ?"
+        # An answer that is handed to a purged run adds text, and no event.
+        sql += " AND (purged_at IS NULL OR purged_at < updated_at OR text IS NOT NULL) ORDER BY id LIMIT ?"
         runs = ledger.read_blocking(partial(_page, sql=sql, values=values))
         if not runs:
             ledger.database.erase_deleted()
@@ -75,6 +77,10 @@ def purge_runs(ledger: Ledger, run_ids: Iterable[str]) -> Purged:
     erased = [ledger.write_blocking(partial(_erase, keys=ledger.chain_keys, found=run)) for run in runs]
     ledger.database.erase_deleted()
     return Purged(sum(erased), erased.count(False))
+
+
+def has_tenant(tx: Transaction, tenant: str) -> bool:
+    return bool(tx.value("SELECT 1 FROM callgate_users WHERE tenant = ? LIMIT 1", tenant))
 
 
 def _erase_messages(ledger: Ledger, filters: dict[str, object]) -> None:
@@ -127,8 +133,11 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     actor = json.loads(run.actor)
     run.actor = dumps({name: actor[name] for name in ("id", "roles", "tenant")})
     run.text = run.message_digest = run.said_id = None
-    if run.status == "failed":  # A provider's error may quote the user.
-        run.reason = "Its text was purged."
+    is_halted = run.status == "stopped" and conversation.halted
+    if is_halted:
+        conversation.halted = _PURGED
+    if run.status == "failed" or is_halted:  # A provider's error may quote the user.
+        run.reason = _PURGED
     last_active = run.updated_at
     state.record(run, "purge", "purged")
     run.purged_at, run.updated_at = state.now, last_active

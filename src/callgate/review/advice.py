@@ -32,6 +32,8 @@ def advise(
             f"For another rate, give {tool.name} a limit on the count with a window, such as "
             'max = 600 and window = "1m". A limit with a sum, or with no window, leaves the default in force.'
         )
+    if call.cause == Cause.PAUSED:
+        yield "`callgate pauses` says who has paused it, and `callgate unpause` lifts the pause."
     if call.state != State.WAITING:
         return
     asks = read_asks(call.asks)

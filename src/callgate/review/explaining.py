@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from callgate.blocking import run_blocking
 from callgate.errors import ConfigError
 from callgate.gate import Gate, origins
+from callgate.gate.binding import Change
+from callgate.gate.decisions import Hold
 from callgate.gate.gate import runtime_of
 from callgate.gate.gather import Proposal
 from callgate.gate.grounding import GROUNDED, Origin, values_in, weakest
@@ -25,7 +28,7 @@ from callgate.ledger.conversation import load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, new_id
 from callgate.policy import Ask, Policy, PolicySource
-from callgate.policy.asks import read_asks
+from callgate.policy.asks import read_approvals, read_asks
 from callgate.policy.entries import spell_duration
 from callgate.policy.expression import Undecided
 from callgate.review.advice import advise
@@ -58,7 +61,7 @@ class Explanation:
     arguments: Any
     """Validated and masked."""
     decision: str
-    """`allow`, `ask`, `deny`, `invalid`, `repeat` or `skipped`."""
+    """`allow`, `ask`, `deny`, `invalid`, `repeat` or `skipped`; or `approved` for an approved call that is held."""
     rule: str | None
     reason: str | None
     stages: list[Line]
@@ -73,6 +76,10 @@ class Explanation:
     """What the rules saw, without secrets."""
     origins: list[Line]
     """Each argument's weakest origin, and where its values of that origin were found."""
+    summary: str | None
+    """What an approver would read above the arguments."""
+    changes: list[Change]
+    """Why an approved call would ask again, or what an approver has changed in the call that would go on."""
 
 
 def explain(
@@ -101,16 +108,22 @@ def explain(
     rules, key = policy_for(runtime, policy), ConversationKey.of(acting, conversation)
     requested = RequestedCall(new_id("call"), tool, arguments)
     submission = Submission(user=acting, door=Door.CALL, run_id=new_id("run"), calls=[requested], has_lasting_ids=False)
-    preview = run_blocking(Preview.of(runtime, key, submission, rules, values, now))
-    state, proposal = (
-        runtime.ledger.read_blocking(lambda tx: load(tx, key, preview.needs(), lock=False)),
-        preview.proposal,
-    )
-    if untrusted:
-        mark_untrusted(state, "an earlier result")
-    call, decision, _ = preview.decide(state)
+    while True:
+        preview = run_blocking(Preview.of(runtime, key, submission, rules, values, now))
+        state = runtime.ledger.read_blocking(partial(load, key=key, needs=preview.needs(), lock=False))
+        if untrusted:
+            mark_untrusted(state, "an earlier result")
+        call, decision, _ = preview.decide(state)
+        if not (call.state == State.APPROVED and preview.is_replaced_by(call)):
+            break
+        # An approver has changed this call, so the one in its place would go on.
+        replacement = RequestedCall(call.id, call.tool, loads(call.given or "null"))
+        submission = submission._replace(run_id=call.run_id, calls=[replacement], has_lasting_ids=True)
+    proposal = preview.proposal
     limits = list(_limits(call, proposal, state))
     apply(state, call, proposal, decision, Lease.nobodys(key))
+    if isinstance(decision, Hold) and decision.cause:
+        call.cause, call.rule, call.reason = decision.cause, str(decision.cause), decision.reason
     view, tools = call_view(call), runtime.catalogue.now().tools
     return Explanation(
         tool=call.tool,
@@ -125,6 +138,8 @@ def explain(
         advice=list(advise(call, proposal, state, rules, tools)),
         facts=view.facts,
         origins=list(_origins(call, proposal, state, tools)),
+        summary=view.summary,
+        changes=view.changes,
     )
 
 
@@ -153,11 +168,15 @@ def _stages(call: CallRow, proposal: Proposal) -> Iterator[tuple[str, str]]:
         return
     by_default = not verdict.matched and verdict.action == "allow"
     yield verdict.action, "No rule matched, and a read runs by default." if by_default else f"By {verdict.rule}."
-    yield ("approved", f"{call.approver} approved {call.id}.") if call.approver else ("not needed", "")
+    if call.approver:
+        people = " and ".join(approval.by.id for approval in read_approvals(call.approvals)) or call.approver
+        yield "approved", f"{people} approved {call.id}" + f", in place of {call.replaces}" * bool(call.replaces) + "."
+    else:  # A repeat, or a call of a paused tool, ends before anybody is asked.
+        yield "not reached" if verdict.asks else "not needed", ""
     if call.state != State.RUNNING:
-        yield call.state, call.reason or ""
+        yield "held" if call.state == State.APPROVED else call.state, call.reason or ""
         return
-    yield "free", "It repeats no earlier call, and the tool's breaker lets it through."
+    yield "free", "It repeats no earlier call, the tool is not paused, and its breaker lets it through."
     yield "would run", f"With a time-out of {given.tool.timeout:g} s."
     yield ("would check", "") if given.tool.verify else ("not set", "")
 

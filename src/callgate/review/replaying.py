@@ -15,7 +15,8 @@ from typing import Any
 
 from callgate.blocking import run_blocking
 from callgate.gate import Gate, binding, origins
-from callgate.gate.decide import add_needs, decide
+from callgate.gate.decide import add_needs, decide, refusal, with_all_asks
+from callgate.gate.decisions import FIRST, Decision, Wait
 from callgate.gate.gate import runtime_of
 from callgate.gate.gather import Proposal, judge
 from callgate.gate.repeats import are_of_one_reply
@@ -86,10 +87,10 @@ class Replay:
             for found in moves(self._runtime.ledger):
                 event, recorded, run, _ = found
                 user = User(**json.loads(run.actor))
-                proposal = (
-                    run_blocking(self._gather(found, user)) if _is_decision(event) else "never reached the policy"
-                )
+                is_first = not scratch.at(event.time).value("SELECT 1 FROM callgate_calls WHERE id = ?", recorded.id)
+                proposal = _why_no_decision(event) or run_blocking(self._gather(found, user, is_first=is_first))
                 needs = Needs(runs={run.id}, calls={recorded.id}, business_keys={recorded.business_key or ""})
+                needs.calls.add(recorded.replaces or recorded.id)
                 if isinstance(proposal, Proposal):
                     needs.calls.add(recorded.repeats or recorded.id)
                     add_needs(needs, proposal, self._policy)
@@ -104,20 +105,18 @@ class Replay:
                 if change:
                     yield change
 
-    async def _gather(self, found: Move, user: User) -> Proposal | str:
+    async def _gather(self, found: Move, user: User, *, is_first: bool) -> Proposal | str:
         """Return the call's proposal as the gate would make it today, or the reason why it can't be judged."""
         event, recorded = found.event, found.call
         if recorded.given is None:
             return "purged"
-        if recorded.replaces:
-            return "changed by an approver"
         if recorded.tool not in self._catalogue.tools:
             return "tool gone"
         ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id)
         call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx, self._runtime.new_deps())
         if isinstance(call, InvalidCall):
             return "deps_factory failed" if call.failure else "arguments no longer valid"
-        facts = loads((recorded.facts if event.approver else recorded.first_facts or recorded.facts) or "null")
+        facts = loads((recorded.first_facts or recorded.facts if is_first else recorded.facts) or "null")
         if facts is None and (denial := self._policy.denial_for_user(call.tool, user)):
             return Proposal(call, denial)
         proposal = await judge(call, self._policy, facts, datetime.fromtimestamp(event.time, UTC))
@@ -132,6 +131,9 @@ class Replay:
             return played.change("approved", call)
         # The roles that `load_user` gave after the wait are not on record.
         are_roles_known = self._runtime.load_user is None or event.outcome == State.RUNNING
+        if call.state == State.APPROVED and isinstance(proposal, Proposal) and played.asks_again_for_a_change:
+            played.ask(call, proposal)
+            return None
         if call.state == State.APPROVED and are_roles_known and isinstance(proposal, Proposal):
             played.decide(call, proposal)
             return played.compare(call, proposal, was_approved=True)
@@ -142,6 +144,11 @@ class Replay:
         state, recorded = played.state, played.recorded
         run = state.runs.get(recorded.run_id) or state.add_run(recorded.run_id, user, str(Door.CALL))
         run.calls = recorded.position
+        first = state.calls.get(recorded.replaces or "")
+        if first and first.state != State.REPLACED:  # The first call would not have waited for anyone to change it.
+            self.unjudged["changed by an approver"] += 1
+            move(state, _unjudged_copy(state, run, recorded, self._policy), State.SKIPPED, Cause.CANCELLED)
+            return None
         if isinstance(proposal, str):
             self.unjudged[proposal] += 1
             played.follow(_unjudged_copy(state, run, recorded, self._policy))
@@ -152,6 +159,11 @@ class Replay:
         state.said = [row for row in state.said if row.created_at <= recorded.created_at]
         call = propose(state, run, recorded.id, proposal.call, self._policy, origins.sources_in(state))
         call.untrusted, call.reply = played.mark(), recorded.reply
+        if recorded.replaces:
+            call.replaces, call.origins = recorded.replaces, recorded.origins
+            call.original_fingerprint = recorded.original_fingerprint
+            played.decide_replacement(call, proposal)
+            return played.compare(call, proposal, was_approved=False)
         first = state.calls.get(recorded.repeats or "")
         if first and first.state == State.DONE and first.run_id != run.id and recorded.cause == Cause.REPEAT:
             # The log doesn't say that the first call's caller never got its answer, but this repeat shows it.
@@ -183,12 +195,31 @@ class _Move:
         source = self.state.calls.get(conversation.untrusted_call or "")
         return None if source and are_of_one_reply(source, recorded) else conversation.untrusted
 
+    @property
+    def asks_again_for_a_change(self) -> bool:
+        """Tell whether the call asked again because of its tool or its facts, whose values then are not on record."""
+        has_changed = self.event.cause == Cause.CHANGED or self.recorded.first_facts is not None
+        return self.event.outcome == State.WAITING and has_changed
+
     def decide(self, call: CallRow, proposal: Proposal) -> None:
-        endless = Lease.nobodys(ConversationKey.of_row(call), seconds=math.inf)
-        call.bound_facts = binding.bound_facts(
-            call, proposal
-        )  # Where changed facts made it ask again, that is on record.
-        apply(self.state, call, proposal, decide(call, proposal, self.state, self.policy), endless)
+        call.bound_facts = binding.bound_facts(call, proposal)  # Where they made it ask again, that is on record.
+        self._apply(call, proposal, decide(call, proposal, self.state, self.policy))
+
+    def decide_replacement(self, call: CallRow, proposal: Proposal) -> None:
+        """Decide a call that an approver made by changing another. Unless it is refused, it waits."""
+        if refused := refusal(call, proposal, self.state, FIRST):
+            self._apply(call, proposal, refused)
+        else:
+            self.ask(call, proposal)
+
+    def ask(self, call: CallRow, proposal: Proposal) -> None:
+        """Have a call wait, whatever the rules say. Where none of them asks, it has the recorded asks."""
+        verdict = with_all_asks(call, proposal, self.state, self.policy)
+        asks = verdict.asks or read_asks(call.asks or self.recorded.asks) or [self.policy.own_ask("changed", "")]
+        self._apply(call, proposal, Wait(asks, verdict.rule, verdict.reason))
+
+    def _apply(self, call: CallRow, proposal: Proposal, decision: Decision) -> None:
+        apply(self.state, call, proposal, decision, Lease.nobodys(ConversationKey.of_row(call), seconds=math.inf))
 
     def compare(self, call: CallRow, proposal: Proposal, *, was_approved: bool) -> Change | None:
         """Return how a new decision differs. If it does, bring the call to an end that later calls can be judged by."""
@@ -267,8 +298,13 @@ class _Move:
         move(self.state, call, State.APPROVED, Cause.ANSWER)
 
 
-def _is_decision(event: EventRow) -> bool:
-    return event.outcome in (*DECISIONS, State.REPEAT) and cause_of(event) not in _NOT_POLICY
+def _why_no_decision(event: EventRow) -> str | None:
+    """Say why the policy had no part in a move, or return None if it had."""
+    if event.outcome == State.WAITING or (
+        event.outcome in (*DECISIONS, State.REPEAT) and cause_of(event) not in _NOT_POLICY
+    ):
+        return None
+    return "paused" if event.cause == Cause.PAUSED else "never reached the policy"
 
 
 def _unjudged_copy(state: LedgerState, run: RunRow, recorded: CallRow, policy: Policy) -> CallRow:
@@ -280,6 +316,7 @@ def _unjudged_copy(state: LedgerState, run: RunRow, recorded: CallRow, policy: P
     call.definition, call.plain_key, call.given = recorded.definition, recorded.plain_key, recorded.given
     call.arguments, call.amounts, call.facts = recorded.arguments, recorded.amounts, recorded.facts
     call.reply, call.made_up = recorded.reply, recorded.made_up
+    call.replaces, call.original_fingerprint = recorded.replaces, recorded.original_fingerprint
     call.block_seconds = policy.settings.block_after_alert
     state.add_call(call)
     return call

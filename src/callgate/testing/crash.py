@@ -5,8 +5,8 @@ import signal
 import tempfile
 import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from callgate import Agent, CallgateError, ConfigError, Run, User
+from callgate import Agent, Call, CallgateError, ConfigError, Run, User
+from callgate.gate.answers import awaits, objection_to, unmet_asks
 from callgate.gate.execute import Execution
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Ledger, Transaction, audit, queries
@@ -25,6 +26,7 @@ Makers = dict[str, tuple[str, str]]
 """For each effect, the tool and the call that made it when nothing crashed."""
 _RUN = "crash-check"
 _LEASE_SECONDS = 1.0
+_MOST_ASKS = 3
 _MAY_HAVE_HAPPENED = ("running", "unknown", "done", "no_effect")
 
 
@@ -41,7 +43,7 @@ def check_crashes(
     *,
     effects: Callable[[Path], Iterable[object]],
     user: User | str = "user",
-    approver: User | str | None = None,
+    approver: User | str | Sequence[User | str] | None = None,
     timeout: float = 120,
 ) -> CrashReport:
     """Run `message` again and again, with a SIGKILL before or after one commit, and finish it in a new process.
@@ -50,13 +52,14 @@ def check_crashes(
         make_agent: Builds the application, with the data that its tools change in the folder that it is given.
             `CALLGATE_LEDGER` then names a new ledger in that folder.
         effects: Lists what really happened there, one entry for each effect, with no time or random id in it.
-        approver: Approves each call that waits.
+        approver: Approves each call that waits. Give a list where a call needs several. `user` confirms for themselves.
         timeout: Seconds for one process.
     """
     if not hasattr(os, "fork"):
         raise ConfigError("check_crashes forks and kills processes, so it needs Linux or macOS.")
+    approvers = [User.of(each) for each in ([approver] if isinstance(approver, User | str) else approver or ())]
     with tempfile.TemporaryDirectory(prefix="callgate-crash-") as root:
-        new_trial = partial(_Trial, make_agent, message, effects, user, approver, timeout, Path(root))
+        new_trial = partial(_Trial, make_agent, message, effects, User.of(user), approvers, timeout, Path(root))
         expected, makers = new_trial().in_child(_Trial.rehearse) or ([], {})
         if not expected:
             raise ConfigError("With no crash the run had no effect, so there is nothing to check. Is `approver` set?")
@@ -105,8 +108,8 @@ class _Trial:
     make_agent: Callable[[Path], Agent]
     message: str
     effects: Callable[[Path], Iterable[object]]
-    user: User | str
-    approver: User | str | None
+    user: User
+    approvers: list[User]
     timeout: float
     root: Path
     folder: Path = field(init=False)
@@ -195,14 +198,27 @@ class _Trial:
         return list(dict.fromkeys(problem.rstrip(".") for problem in problems))
 
     def _finish(self, agent: Agent) -> Run:
+        asks: defaultdict[str, set[object]] = defaultdict(set)
         while True:
             run = agent.run_sync(self.message, user=self.user, run_id=_RUN)
             if run.status == "running":
                 time.sleep(0.05)  # The dead owner's lease has yet to end.
-            elif run.waiting and self.approver:
-                agent.gate.approve_sync(run.waiting[0].id, self.approver)
+            elif run.waiting and (person := self._next_to_approve(agent, call := run.waiting[0])):
+                asks[call.id].add(call.asked_at)
+                if len(asks[call.id]) > _MOST_ASKS:
+                    raise ConfigError(f"{call.tool} keeps asking again, so it never runs. {call.reason}")
+                agent.gate.approve_sync(call.id, person)
             else:
                 return run
+
+    def _next_to_approve(self, agent: Agent, call: Call) -> User | None:
+        row = runtime_of(agent.gate).ledger.read_blocking(lambda tx: queries.call(tx, call.id))
+        must_confirm = any(ask.confirm for ask, _ in unmet_asks(row))
+        person = self.user if must_confirm else next((each for each in self.approvers if awaits(row, each)), None)
+        if person is None and self.approvers:
+            why = objection_to(row, self.approvers[0]) or "Give `approver` a list of as many people as it needs."
+            raise ConfigError(f"{call.tool} still waits for an approval. {why}")
+        return person
 
     def _effects(self) -> Counter[str]:
         return Counter(map(repr, self.effects(self.folder)))
