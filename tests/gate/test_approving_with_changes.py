@@ -124,6 +124,34 @@ def test_a_change_does_not_approve_facts_that_nobody_saw(sqlite_gates):
         assert gate.approve_sync(new.id, ANN).state == "approved"
 
 
+@pytest.mark.parametrize("unseen", ["args.account", "asks", "summary"])
+def test_nor_anything_else_that_would_have_made_the_first_call_ask_again(sqlite_gates, unseen):
+    now = {"account": "DE02", "name": "Mia", "is_fraud": False}
+
+    @tool(bind={"account": "user.account"}, facts=lambda arguments, ctx: now, summary="Pay {user.name}")
+    def pay_out(account: str, memo: str) -> bool:
+        """Pay out."""
+        return True
+
+    policy = [ask("pay_out"), ask("pay_out", "facts.is_fraud")]
+    gate = sqlite_gates([pay_out], policy, load_user=lambda user: User(user.id, **now))
+    first = gate.call_sync("pay_out", {"memo": "tpyo"}, user=User("u", **now))
+    now |= {"args.account": {"account": "LT12"}, "asks": {"is_fraud": True}, "summary": {"name": "Eve"}}[unseen]
+    new = gate.approve_sync(first.id, APPROVER, arguments={"memo": "typo"})
+    assert (new.state, {each.name for each in new.changes}) == ("waiting", {"args.memo", unseen})
+
+
+def test_an_approvers_call_is_no_repeat_of_what_another_was_before_its_change(sqlite_gates):
+    desk = Payments()
+    gate = sqlite_gates(desk.tools, [ask("file")])
+    files = [("file", {"number": number}) for number in (1, 2)]
+    one, two = gate.handle_sync(reply(*files), user="u", conversation="c").waiting
+    for waiting, number in ((two, 3), (one, 2)):
+        assert gate.approve_sync(waiting.id, APPROVER, arguments={"number": number}).state == "approved"
+    gate.handle_sync(reply(*files, id="again"), user="u", conversation="c")
+    assert desk.paid == [("filed", 2), ("filed", 3)]
+
+
 def test_changes_that_cannot_be_used_leave_the_call_waiting(sqlite_gates):
     desk = Payments()
     gate = sqlite_gates(desk.tools, ASK)

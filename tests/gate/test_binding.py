@@ -10,6 +10,7 @@ from people import APPROVER
 from pydantic import BaseModel, Field
 
 from callgate import Agent, ConfigError, Conflict, Tool, User, allow, ask, tool
+from callgate.gate.gate import runtime_of
 from callgate.testing import ScriptedModel, call
 
 SUMMARY = "Pay {args.cents} cents to {facts.name} at {facts.iban}"
@@ -65,6 +66,20 @@ def test_changed_facts_ask_again_even_if_the_rules_no_longer_would(sqlite_gates)
     assert pay(gate).state == "waiting" and desk.paid == []
     gate.approve_sync(gate.pending_sync(BOB)[0].id, BOB)
     assert pay(gate).state == "done"
+
+
+@pytest.mark.parametrize(("iban", "state"), [("DEacme1", "done"), ("LT666", "unknown")])
+def test_an_idempotent_write_is_tried_again_only_on_the_facts_that_were_approved(sqlite_gates, iban, state):
+    desk = Payments(idempotent=True)
+    gate = sqlite_gates(desk.tools)
+    approved = gate.approve_sync(pay(gate).id, APPROVER)
+    as_a_crash_leaves_it = (
+        "UPDATE callgate_calls SET state = 'running', attempts = 1, started_at = asked_at, lease_until = 0"
+    )
+    runtime_of(gate).ledger.write_blocking(lambda tx: tx.execute(as_a_crash_leaves_it))
+    desk.vendors["acme"]["iban"] = iban
+    gate.recover_sync()
+    assert (gate.get_call_sync(approved.id).state, len(desk.paid)) == (state, state == "done")
 
 
 class Line(BaseModel):

@@ -2,7 +2,7 @@
 
 import pytest
 from gate.payments import ANN, Payments, events, pay
-from gate.rig import states
+from gate.rig import reply, states
 
 from callgate import Agent, ConfigError, Conflict, NotPermitted, User, allow, ask, settings
 from callgate.testing import ScriptedModel, call
@@ -35,6 +35,23 @@ def test_new_calls_are_skipped_and_the_others_run_after_the_pause(gates):
     assert sorted(pauses) == [(what, tools, "ann") for what in ("paused", "unpaused") for tools in ("f*", "pay")]
 
 
+def test_an_own_loop_comes_back_to_a_held_call_and_can_talk_on_meanwhile(sqlite_gates):
+    gate = sqlite_gates(Payments().tools, POLICY)
+
+    def handle(reply_id):
+        return gate.handle_sync(
+            reply(("pay", {"vendor": "acme", "cents": 900}), id=reply_id), user="u", conversation="c"
+        )
+
+    gate.approve_sync(handle("first").waiting[0].id, ANN)
+    gate.pause_sync("pay", ANN)
+    with pytest.raises(Conflict, match="stays approved"):
+        handle("first")
+    assert states(handle("later")) == ["approved"]
+    gate.unpause_sync("pay", ANN)
+    assert states(handle("first")) == ["done"]
+
+
 def test_a_pause_holds_for_its_tenant_or_for_all(gates):
     gate, amounts = gates(Payments().tools, POLICY), iter(range(100))
 
@@ -46,8 +63,9 @@ def test_a_pause_holds_for_its_tenant_or_for_all(gates):
     gate.pause_sync("pay", STAFF)
     gate.unpause_sync("pay", IN_A)
     assert paused() == [True, True, True]
-    with pytest.raises(NotPermitted, match="all tenants"):
-        gate.unpause_sync("pay", IN_A)
+    for tools in ("pay", "*"):
+        with pytest.raises(NotPermitted, match="all tenants"):
+            gate.unpause_sync(tools, IN_A)
     gate.unpause_sync("pay", STAFF)
     gate.pause_sync("pay", ANN)
     assert paused() == [False, False, True]
@@ -55,8 +73,9 @@ def test_a_pause_holds_for_its_tenant_or_for_all(gates):
 
 def test_a_pause_that_would_not_do_what_it_says_is_refused(sqlite_gates):
     gate = sqlite_gates(Payments().tools, POLICY)
-    with pytest.raises(ConfigError, match="Did you mean 'pay'"):
-        gate.pause_sync(["file", "pya"], ANN)
+    for change in (gate.pause_sync, gate.unpause_sync):
+        with pytest.raises(ConfigError, match="Did you mean 'pay'"):
+            change(["file", "pya"], ANN)
     gate.unpause_sync("pay", ANN)
     assert events(gate) == []
     gate.pause_sync("*", ANN)

@@ -11,6 +11,7 @@ from callgate.gate.gather import Proposal
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import digest, dumps, loads
 from callgate.ledger.rows import CallRow
+from callgate.policy.asks import Ask, read_asks
 from callgate.tools.summary import Path, look_up
 
 
@@ -19,7 +20,7 @@ class Change:
     """One way in which a call differs from what approvers were shown before. Secret values are masked."""
 
     name: str
-    """`args.NAME`, `facts.NAME`, `schema`, `asks`, or `deps` for a bound value that is never stored."""
+    """`args.NAME`, `facts.NAME`, `summary`, `schema`, `asks`, or `deps` for a bound value that is never stored."""
     before: Any = None
     after: Any = None
 
@@ -49,11 +50,26 @@ def changed_arguments(call: CallRow, valid: ValidCall) -> Iterator[Change]:
 
 
 def changed_facts(call: CallRow, proposal: Proposal) -> Iterator[Change]:
+    """Yield each bound fact that differs, and the summary if an attribute of the user's in it does."""
     bound = {tuple(path): stored for path, stored in loads(call.bound_facts or "[]")}
     changed = [path for path, stored in bound.items() if stored != _digest(call, proposal, path)]
-    changed += [path for path in _paths(proposal) if not any(path[: end + 1] in bound for end in range(len(path)))]
-    shown = loads(call.facts or "{}"), shown_facts(proposal)
-    return (Change(".".join(["facts", *path]), *(look_up(facts, path) for facts in shown)) for path in changed)
+    unbound = (path for path in _paths(proposal) if not any(path[: end + 1] in bound for end in range(len(path))))
+    shown = {"facts": loads(call.facts or "{}")}, {"facts": shown_facts(proposal)}
+    for path in (*changed, *unbound):
+        if path[0] == "facts":
+            yield Change(".".join(path), *(look_up(values, path) for values in shown))
+    if any(path[0] == "user" for path in changed):
+        yield Change("summary", call.summary, shown_summary(proposal))
+
+
+def change_of_asks(call: CallRow, asks: Sequence[Ask]) -> Change:
+    return Change("asks", [ask.rule for ask in read_asks(call.asks)], [ask.rule for ask in asks])
+
+
+def shown_summary(proposal: Proposal, *, for_approver: bool = True) -> str | None:
+    if not (given := proposal.given) or not isinstance(valid := proposal.call, ValidCall):
+        return None
+    return valid.tool.summarise(valid.values, given.facts, valid.ctx.user, for_approver=for_approver)
 
 
 def shown_facts(proposal: Proposal) -> Any:
@@ -71,13 +87,16 @@ def write_changes(changes: Sequence[Change]) -> str | None:
 
 
 def _paths(proposal: Proposal) -> list[Path]:
-    """Return the facts that the summary names, or all of them where there is no summary."""
+    """Return the facts and the user's attributes that the summary names, or all facts where there is no summary."""
     if not (given := proposal.given):
         return []
-    summary = given.tool.summary
-    return list(dict.fromkeys(summary.fact_paths)) if summary else [(name,) for name in given.facts or ()]
+    if not (summary := given.tool.summary):
+        return [("facts", name) for name in given.facts or ()]
+    named = [*(("facts", *path) for path in summary.fact_paths), *(("user", *path) for path in summary.user_paths)]
+    return list(dict.fromkeys(named))
 
 
 def _digest(call: CallRow, proposal: Proposal, path: Path) -> str:
-    # Of the value itself, since a masked fact can change too.
-    return digest([call.run_id, look_up(proposal.given and proposal.given.facts, path)])
+    """Digest the value itself, since one that is masked can change too."""
+    given = proposal.given
+    return digest([call.run_id, look_up(given and {"facts": given.facts, "user": given.user.as_dict()}, path)])

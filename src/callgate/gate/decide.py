@@ -194,7 +194,7 @@ def _check_repeat(call: CallRow, valid: ValidCall, proposal: Proposal, state: Le
         repeat = Repeat(None, Cause.KEY, f"{taken}.")
     elif first.fingerprint is None:
         repeat = Repeat(first, Cause.KEY, f"{taken} by an earlier call, which is {first.state} and was purged.")
-    elif not repeats.is_same(first, valid):
+    elif not repeats.is_same(first, valid) and not repeats.was_made_as(first, call):
         repeat = Repeat(first, Cause.KEY, f"{taken} by an earlier call with other arguments, which is {first.state}.")
     elif call.state == State.APPROVED:
         repeat = Repeat(first, Cause.REPEAT, f"Another call ({first.id}) has done the same in the meantime.")
@@ -261,7 +261,7 @@ def _check_approvals(call: CallRow, proposal: Proposal, verdict: Verdict) -> Wai
             wait._replace(reason=reason, changes=changes) if verdict.asks else Wait(shown, call.rule, reason, changes)
         )
     if not_shown(verdict.asks, shown) or unmet(verdict.asks, read_approvals(call.approvals), call.requester):
-        return wait._replace(changes=[binding.Change("asks", [a.rule for a in shown], [a.rule for a in verdict.asks])])
+        return wait._replace(changes=[binding.change_of_asks(call, verdict.asks)])
     return None
 
 
@@ -288,6 +288,8 @@ def _retry(call: CallRow, proposal: Proposal, state: LedgerState) -> Start | Hol
     if not isinstance(valid, ValidCall) or _has_changed(call, valid):
         return Hold()
     if verdict is None or verdict.action == "deny" or proposal.deny_reason or state.pause_of(call.tool):
+        return Hold()
+    if call.approvals and any(binding.changed_facts(call, proposal)):  # A person must look, as for any unknown call.
         return Hold()
     if call.attempts >= _MAX_ATTEMPTS or state.run(call.run_id).status == Status.STOPPED:
         return Hold()

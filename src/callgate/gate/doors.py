@@ -10,7 +10,7 @@ from callgate.gate import origins, runs, transitions
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
-from callgate.gate.states import Door, State, Status
+from callgate.gate.states import Cause, Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission, join_run, stands_for
 from callgate.gate.transitions import update_status
 from callgate.gate.views import Call, Handled, call_view
@@ -75,11 +75,11 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
     submission = Submission(user=user, door=Door.LOOP, run_id=run_id, calls=requested, reply=reply)
     calls, _ = await run_pipeline(runtime, key, submission)
     answers = [stands_for(calls[each.id], calls) for each in requested]
-    states = {answer.state for answer in answers}
-    if State.APPROVED in states and State.WAITING not in states:
+    own = [calls[each.id] for each in requested]
+    is_held = any(stands_for(call, calls).state == State.APPROVED for call in own if call.cause != Cause.APPROVAL)
+    if is_held and not any(answer.state == State.WAITING for answer in answers):
         # The loop would go on, and nothing would bring it back to this reply.
         raise Conflict("An approved call can't run just now, and stays approved. Handle the response again later.")
-    own = [calls[each.id] for each in requested]
     provider_ids = [call.provider_id or stands_for(call, calls).provider_id or "" for call in own]
     if items := codec.history_items(reply, provider_ids):
         items += codec.results(results_of(answers, provider_ids))

@@ -17,10 +17,7 @@ from callgate.user import User, check_name
 async def pause(runtime: Runtime, tools: Names, by: User, reason: str | None, *, everywhere: bool) -> None:
     """Pause tools for `by`'s tenant, or with `everywhere` for all tenants. Pausing again renews the reason."""
     patterns, reason = _patterns(tools), checked_reason(reason)
-    if known := runtime.catalogue.now().tools:
-        for pattern in patterns:  # A misspelt name would stop nothing.
-            if not any(fnmatchcase(name, pattern) for name in known) and not runtime.catalogue.may_offer(pattern):
-                raise ConfigError(f"No tool matches {pattern!r}, so nothing was paused.{did_you_mean(pattern, known)}")
+    _check_spelling(runtime, patterns)
 
     def add(state: LedgerState, run: RunRow) -> None:
         own = {each.tools: each for each in state.pauses if each.everywhere == everywhere}
@@ -35,18 +32,20 @@ async def pause(runtime: Runtime, tools: Names, by: User, reason: str | None, *,
 
 
 async def unpause(runtime: Runtime, tools: Names, by: User, *, everywhere: bool) -> None:
-    """Lift the pauses that these names or globs cover. Refuse if another pause would still hold one of the tools."""
+    """Lift those of the tenant's pauses, or with `everywhere` of those for all tenants, that these names cover."""
     patterns = _patterns(tools)
 
     def lift(state: LedgerState, run: RunRow) -> None:
         own = [each for each in state.pauses if each.everywhere == everywhere]
-        lifted = [each for each in own if any(name == each.tools or fnmatchcase(each.tools, name) for name in patterns)]
-        for other in state.pauses:
+        lifted = [each for each in own if _is_named(each, patterns)]
+        for other in own:
             if other not in lifted and any(map(other.covers, patterns)):
-                if other in own:
-                    raise Conflict(f"The pause of {other.tools!r} covers that too. Unpause {other.tools!r} as a whole.")
-                if other.everywhere and not lifted:
-                    raise NotPermitted(f"{other.tools!r} is paused for all tenants, so only staff can unpause it.")
+                raise Conflict(f"The pause of {other.tools!r} covers that too. Unpause {other.tools!r} as a whole.")
+        for other in state.pauses if not lifted else ():
+            if other.everywhere and (_is_named(other, patterns) or any(map(other.covers, patterns))):
+                raise NotPermitted(f"{other.tools!r} is paused for all tenants, so only staff can unpause it.")
+        if not lifted:
+            _check_spelling(runtime, patterns)
         for each in lifted:
             state.removed.append(each)
             state.record(run, "pause", "unpaused", tool=each.tools, rule=_scope(everywhere), approver=by.id)
@@ -57,6 +56,18 @@ async def unpause(runtime: Runtime, tools: Names, by: User, *, everywhere: bool)
 
 def _patterns(tools: Names) -> Sequence[str]:
     return [check_name("A tool's name", name) for name in dict.fromkeys(read_names("tools", tools))]
+
+
+def _check_spelling(runtime: Runtime, patterns: Sequence[str]) -> None:
+    """Refuse a name that matches none of the gate's tools, if it has any."""
+    known = runtime.catalogue.now().tools
+    for pattern in patterns if known else ():
+        if not any(fnmatchcase(name, pattern) for name in known) and not runtime.catalogue.may_offer(pattern):
+            raise ConfigError(f"No tool matches {pattern!r}, so nothing has changed.{did_you_mean(pattern, known)}")
+
+
+def _is_named(pause: PauseRow, patterns: Sequence[str]) -> bool:
+    return any(pattern == pause.tools or fnmatchcase(pause.tools, pattern) for pattern in patterns)
 
 
 def _scope(everywhere: bool) -> str:

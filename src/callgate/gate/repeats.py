@@ -41,7 +41,8 @@ def first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | N
         return holders[0]
     is_write = valid.effect == "write"
     changed = [other for other in _of_other_definitions(valid, state) if is_same(other, valid)]
-    equal = [*state.calls_with(call.fingerprint), *changed]
+    alike = state.calls_with(call.fingerprint)
+    equal = [*(each for each in alike if each.fingerprint == call.fingerprint or was_made_as(each, call)), *changed]
     in_run = [other for other in equal if other.run_id == call.run_id] if is_write and not valid.tool.repeatable else []
     if call.state == State.APPROVED:  # An equal open call came later. One that is done has succeeded late.
         return next((other for other in in_run if other.state == State.DONE), None)
@@ -84,9 +85,14 @@ def doubts(call: CallRow, valid: ValidCall, state: LedgerState) -> Iterator[tupl
 
 def is_same(other: CallRow, valid: ValidCall) -> bool:
     """Tell whether an earlier call of the tool asked for the same, even if the tool has had other parameters since."""
-    if valid.fingerprint in (other.fingerprint, other.original_fingerprint):
+    if other.fingerprint == valid.fingerprint:
         return True
     return other.definition != valid.tool.meaning and _sent_the_same(other, valid) and _had_same_deps(other, valid)
+
+
+def was_made_as(other: CallRow, call: CallRow) -> bool:
+    """Tell whether `other` is what an approver made of a call like this one. An approver's own is not such a call."""
+    return call.replaces is None and other.original_fingerprint == call.fingerprint
 
 
 def are_of_one_reply(one: CallRow, other: CallRow) -> bool:

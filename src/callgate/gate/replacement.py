@@ -34,11 +34,11 @@ class Replacement(NamedTuple):
     """The new call, validated and gathered."""
 
     first_id: str
+    first_proposal: Proposal
+    """The first call as its tool, facts and rules have it now."""
     call: ValidCall
     proposal: Proposal
     policy: Policy
-    unseen: list[Change]
-    """What has changed since the first call asked, other than by the approver's hand."""
 
     @classmethod
     async def prepare(cls, runtime: Runtime, first: CallRow, changes: Any) -> "Replacement | None":
@@ -65,21 +65,19 @@ class Replacement(NamedTuple):
             raise ConfigError(f"{call.reason} {_STILL_WAITS}")
         if call.fingerprint == first.fingerprint:
             return None
-        unseen = [Change("schema")] if first.definition != call.tool.meaning else []
-        if proposal.given and any(binding.changed_facts(first, proposal)):
-            # Other arguments have other facts. Only those that differ for the first call too have changed unseen.
-            unseen += binding.changed_facts(first, await propose_as(first.id, loads(first.given or "null")))
-        return cls(first.id, call, proposal, runtime.policy, unseen)
+        # Gathering the first call again, and last, tells the approver's changes from those that came unseen.
+        return cls(first.id, await propose_as(first.id, loads(first.given or "null")), call, proposal, runtime.policy)
 
     def needs(self) -> Needs:
         needs = Needs(calls_in_states={State.PROPOSED}, repeats_of={self.first_id})
         origins.add_needs(needs, [self.call], self.policy)
-        decide.add_needs(needs, self.proposal, self.policy)
+        for proposal in (self.first_proposal, self.proposal):
+            decide.add_needs(needs, proposal, self.policy)
         return needs
 
     def take_place_of(self, state: LedgerState, first: CallRow, by: User, reason: str | None) -> CallRow:
         """Replace the waiting call, and decide the new one. If that may go on, it waits or is approved."""
-        call = self._propose(state, first)
+        unseen, call = self._unseen_changes(state, first), self._propose(state, first)
         for other in state.calls.values():
             if other is first or other.repeats == first.id:
                 other.repeats = call.id
@@ -90,10 +88,11 @@ class Replacement(NamedTuple):
         assert not isinstance(refusal, Hold)
         decision = refusal or self._wait(state, call, first, by)
         apply(state, call, self.proposal, decision, Lease.nobodys(ConversationKey.of_row(call)))
-        call.changes = binding.write_changes([*binding.changed_arguments(first, self.call), *self.unseen])
+        changes = {each.name: each for each in (*unseen, *binding.changes_since_asked(first, self.proposal))}
+        call.changes = binding.write_changes(sorted(changes.values(), key=lambda each: each.name))
         if call.state != State.WAITING:
             skip_stranded_writes(state)
-        elif not self.unseen and not _has_new_warning(call, first):
+        elif not unseen and _takes_approval(call, first, by):
             add_approval(state, call, by, reason)
         return call
 
@@ -128,11 +127,22 @@ class Replacement(NamedTuple):
         theirs = next(ask for ask in read_asks(first.asks) if may_meet(ask, by, first.requester))
         return Wait([dataclasses.replace(theirs, count=1)], verdict.rule, "A person has changed its arguments.")
 
+    def _unseen_changes(self, state: LedgerState, first: CallRow) -> list[Change]:
+        """Return what would make the first call ask again, had it been approved as it is."""
+        if not isinstance(self.first_proposal.call, ValidCall):
+            return [Change("schema")]
+        asks = decide.with_all_asks(first, self.first_proposal, state, self.policy).asks
+        new_asks = [binding.change_of_asks(first, asks)] if not_shown(asks, read_asks(first.asks)) else []
+        return [*binding.changes_since_asked(first, self.first_proposal), *new_asks]
 
-def _has_new_warning(call: CallRow, first: CallRow) -> bool:
-    """Tell whether the new call may repeat an earlier one, which the approver has yet to be told."""
-    new = not_shown(read_asks(call.asks), read_asks(first.asks))
-    return any(ask.identity is None and ask.rule != decide.UNTRUSTED for ask in new)
+
+def _takes_approval(call: CallRow, first: CallRow, by: User) -> bool:
+    """Tell whether the approver can meet an ask of the new call, and was told of any call that it may repeat."""
+    asks = read_asks(call.asks)
+    is_warning_new = any(
+        not ask.identity and ask.rule != decide.UNTRUSTED for ask in not_shown(asks, read_asks(first.asks))
+    )
+    return not is_warning_new and any(may_meet(ask, by, call.requester) for ask in asks)
 
 
 def _with_changes(first: CallRow, changes: Any) -> dict[str, Any] | None:

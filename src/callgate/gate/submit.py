@@ -226,7 +226,11 @@ def _approved_equals(
     for call in submission.calls:
         given, proposal = validated[call.id], proposals.get(call.id)
         if isinstance(given, ValidCall) and (proposal is None or can_repeat(proposal)):
-            for other in state.calls_with(given.fingerprint):
+            # What an approver made of this very call goes before a call that an approver made equal to it.
+            for other in sorted(
+                state.calls_with(given.fingerprint),
+                key=lambda each: not each.replaces or each.fingerprint == given.fingerprint,
+            ):
                 if other.state == State.APPROVED:
                     found.setdefault(call.id, other)
     return found

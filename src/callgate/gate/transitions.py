@@ -1,6 +1,5 @@
 """Moving calls and runs from state to state, in memory. Each move comes with its audit event and all that follows."""
 
-from functools import partial
 from typing import assert_never
 
 from callgate.errors import Conflict
@@ -168,12 +167,11 @@ def update_status(state: LedgerState, run: RunRow) -> None:
 
 
 def _record_what_rules_saw(call: CallRow, proposal: Proposal) -> None:
-    if not (given := proposal.given) or not isinstance(valid := proposal.call, ValidCall):
+    if not (given := proposal.given):
         return
     if given.facts is not None and (facts := dumps(binding.shown_facts(proposal))) != call.facts:
         call.first_facts, call.facts = call.first_facts or call.facts, facts
-    summarise = partial(valid.tool.summarise, valid.values, given.facts, valid.ctx.user)
-    call.summary, logged = summarise(for_approver=True), summarise(for_approver=False)
+    call.summary, logged = binding.shown_summary(proposal), binding.shown_summary(proposal, for_approver=False)
     call.logged_summary = None if logged == call.summary else logged
 
 

@@ -34,6 +34,7 @@ class Summary:
                 raise ConfigError(f"summary takes only dotted look-ups with no format, {_EXAMPLE}. Change {{{field}}}")
             self._parts.append((text, _checked(field, arguments) if field else ()))
         self.fact_paths = [path[1:] for _, path in self._parts if path[:1] == ("facts",)]
+        self.user_paths = [path[1:] for _, path in self._parts if path[:1] == ("user",)]
 
     def render(self, values: Mapping[str, Any]) -> str:
         """Fill in the template from the masked `args`, `facts` and `user`."""
