@@ -168,3 +168,12 @@ async def test_a_tool_that_is_always_denied_is_not_offered(app, provider):
     provider.add(lambda asked: " ".join(asked.tools))
     offered = app.answer(await app.say("go")).split()
     assert len(offered) == 5 and "wipe" not in offered
+
+
+@pytest.mark.parametrize("apps", ALL[:1], indirect=True)
+async def test_a_write_that_a_guardrail_stops_holds_up_no_later_one(app, provider, desk):
+    agents = import_module("agents")
+    refuse = agents.ToolInputGuardrail(lambda data: agents.ToolGuardrailFunctionOutput.reject_content("No notes."))
+    next(each for each in app.agent.tools if each.name == "note").tool_input_guardrails = [refuse]
+    provider.add([call("reserve", order=1), call("note", text="a"), call("reserve", order=2)], results)
+    assert json.loads(app.answer(await app.say("go"))) == ["1001", "No notes.", "1002"]

@@ -178,8 +178,9 @@ def test_a_note_reaches_the_audit_log_alone_and_a_limit_asks(office):
     calls = [office.app.post("/v1/calls", json=here).json() for _ in range(4)]
     assert [each["state"] for each in calls] == ["done", "done", "done", "waiting"]
     (fay,) = office.finance("fay")
-    approve(fay, calls[-1])
-    assert office.app.post("/v1/calls", json=here).json()["state"] == "done"
+    approve(fay, calls[-1], arguments={"cents": 2})
+    repeated = office.app.post("/v1/calls", json=here).json()
+    assert (repeated["replaces"], repeated["result"]) == (calls[-1]["id"], 2)
 
     first = office.start("pay 500")
     rejected = fay.post(f"/v1/calls/{first['id']}/reject", json={"reason": "Not today.", "note": "FRAUD"})

@@ -133,7 +133,8 @@ def bank(tmp_path, monkeypatch):
 
 
 def test_an_http_tool_is_asked_for_its_facts_and_gets_them_with_the_call(bank):
-    assert bank.send(account="ACC-1").state == "done"
+    made = bank.send(account="ACC-1")
+    assert (made.state, made.summary) == ("done", "Send to ACC-1, which is open")
     asked, sent = (each.json for each in bank.received)
     assert (asked["type"], asked["arguments"], "facts" in asked) == ("tool.facts", {"account": "ACC-1"}, False)
     assert sent == asked | {"type": "tool.call", "facts": {"status": "open"}}

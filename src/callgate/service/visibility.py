@@ -121,5 +121,6 @@ def calls_replaced_by(tx: Transaction, call: CallRow) -> list[CallRow]:
     """Return the calls that were changed to make this one, the latest first."""
     earlier = []
     while call.replaces:
-        earlier.append(call := queries.call(tx, call.replaces))
+        call = queries.call(tx, call.replaces)
+        earlier.append(call)
     return earlier
