@@ -2,7 +2,6 @@
 
 import re
 import time
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from callgate.cli import display, exits, loading, options, terminal
 from callgate.errors import ConfigError
 from callgate.ledger import audit, exports
 from callgate.ledger.rows import EVENT_KINDS
+from callgate.ledger.verification import Report
 from callgate.policy.entries import duration, one_of
 
 _TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
@@ -49,21 +49,32 @@ def verify(
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check that no event was edited, removed or reordered."""
+    """Check the events, and that the calls and messages are as the events recorded them."""
     if named and sealed is None and audit.SEAL.search(named):
         named, sealed = None, named
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened, terminal.spinner("Verifying"):
         report = audit.verify(opened, sealed)
     if as_json:
-        terminal.print_json({"ok": not report.problems, **asdict(report)})
-    elif report.problems:
-        for problem in report.problems:
-            terminal.say(display.mark("failed"), terminal.visible(problem))
+        terminal.print_json(report.as_dict())
     else:
-        checked = f"{display.count(report.events, 'event')} of {display.count(report.runs, 'run')}"
-        caveat = " The seal matches." if sealed else " Only a --seal can show a removed run."
-        terminal.say(display.mark("done"), f"Verified {checked}.", (caveat, "dim"))
+        _show(report)
     raise typer.Exit(exits.UNVERIFIED if report.problems else exits.OK)
+
+
+def _show(report: Report) -> None:
+    for problem in report.problems:
+        terminal.say(display.mark("failed"), terminal.visible(problem))
+    counts = (report.events, "event"), (report.calls, "call"), (report.runs, "run")
+    checked = "{} and {} of {}".format(*(display.count(*each) for each in counts))
+    state = " The log is signed." * report.is_signed + " The seal matches." * bool(report.seal_matches)
+    if not report.problems:
+        terminal.say(display.mark("done"), f"Verified {checked}.{state}")
+    else:
+        terminal.say(f"Checked {checked}{'' if report.is_complete else ', and stopped at so many problems'}.{state}")
+    for heading, sentences in (("Covered", report.covers()), ("Not covered", report.limits())):
+        terminal.say((f"{heading}:", "dim"))
+        for sentence in sentences:
+            terminal.say((f"  {sentence}", "dim"))
 
 
 def export(

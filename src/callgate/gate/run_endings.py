@@ -1,12 +1,42 @@
 """Releasing, interrupting and cancelling a run, so that none of its calls is left without a result."""
 
+import re
+from enum import StrEnum, auto
+
 from callgate.gate import history
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNSTARTED, Cause, State, Status
 from callgate.gate.transitions import WAITING_REASON, give_up, move, set_status
 from callgate.gate.views import Run, run_view
+from callgate.jsontext import loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.rows import RunRow
+from callgate.models import ModelError
+from callgate.tools.scrubbing import MASK, Scrubber, texts_in
+
+_MAX_REASON = 1000
+_LONG_NUMBER = re.compile(r"(?<![\w-])\d(?:[ -]?\d){11,}")
+"""A card's or an account's number, which a user may have typed although no call has had it."""
+
+
+class Ending(StrEnum):
+    """Why a run failed or stopped. Its audit event has this as its cause and its rule."""
+
+    PROVIDER_UNAVAILABLE = auto()  # An outage, a time-out or a rate limit outlasted the retries.
+    PROVIDER_REFUSED = auto()  # The key, the quota or the request is wrong.
+    CONTEXT_OVERFLOW = auto()
+    HALTED = auto()  # The provider has stopped the conversation.
+    REPLY = auto()  # The model's reply was cut off or refused.
+    INSTRUCTIONS = auto()
+    BUDGET = auto()
+    CANCELLED = auto()
+    LEASE = auto()
+    INTERRUPTED = auto()
+
+    @classmethod
+    def of(cls, error: ModelError) -> "Ending":
+        kinds = {"transient": cls.PROVIDER_UNAVAILABLE, "overflow": cls.CONTEXT_OVERFLOW, "halt": cls.HALTED}
+        return kinds.get(error.kind, cls.PROVIDER_REFUSED)
 
 
 def needs_to_end(run_id: str) -> Needs:
@@ -14,13 +44,30 @@ def needs_to_end(run_id: str) -> Needs:
     return Needs(runs={run_id}, calls_of_runs={run_id}, last_message=True)
 
 
-def release(state: LedgerState, run: RunRow, status: Status, reason: str | None) -> None:
+def release(state: LedgerState, run: RunRow, status: Status, reason: str | None, ending: Ending | None = None) -> None:
+    """Give up a run's lease. A run that fails or stops has an `ending`, and its event says why."""
     set_status(run, status, reason)
     run.owner = run.due_at = None
-    state.record(run, "run", status, seconds=run.seconds)
+    if status in (Status.FAILED, Status.STOPPED):
+        cause, why = str(ending or Ending.REPLY), _without_secrets(state, reason)
+        state.record(run, "run", status, seconds=run.seconds, cause=cause, rule=cause, reason=why)
+    else:
+        state.record(run, "run", status, seconds=run.seconds)
 
 
-def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str) -> None:
+def _without_secrets(state: LedgerState, reason: str | None) -> str | None:
+    """Mask what a provider's error may quote from the conversation."""
+    secrets = set[str]()
+    for call in state.calls.values():
+        if call.arguments and (shown := call.logged or call.masked):
+            secrets |= set(texts_in(loads(call.arguments))) - set(texts_in(loads(shown)))
+    masked = _LONG_NUMBER.sub(MASK, Scrubber(secrets)(storable(reason or "")))
+    return masked[:_MAX_REASON] or None
+
+
+def interrupt(
+    state: LedgerState, run: RunRow, status: Status, cause: Cause, reason: str, ending: Ending | None = None
+) -> None:
     """End a run between two replies, leaving none of its calls without a result for the model."""
     calls = state.calls_of_step(run.id, run.steps)
     for call in calls:
@@ -39,7 +86,7 @@ def interrupt(state: LedgerState, run: RunRow, status: Status, cause: Cause, rea
             move(state, call, State.SKIPPED, cause, reason)
     if state.messages and state.messages[-1].run_id == run.id:
         history.close_turn(state)
-    release(state, run, status, reason)
+    release(state, run, status, reason, ending or Ending(cause))
 
 
 async def cancel(runtime: Runtime, run_id: str) -> Run:

@@ -35,7 +35,8 @@ def json_lines(found: Iterable[EventRow]) -> Iterator[str]:
 
 
 def csv_lines(found: Iterable[EventRow]) -> Iterator[str]:
-    yield _csv(COLUMNS)
+    # Without the byte order mark, a spreadsheet reads the file in its system's own encoding.
+    yield "\ufeff" + ",".join(COLUMNS) + "\r\n"
     for event in found:
         yield _csv(map(_cell, as_dict(event).values()))
 

@@ -1,17 +1,17 @@
-"""The console's queries. Each is for one tenant, and reads a bounded stretch of an index however large the ledger is.
+"""The console's queries. Each reads a bounded stretch of an index however large the ledger is.
 
 Calls and events have no index for searching, since each one would slow every call. A search walks back from the
 newest row a stretch at a time instead, and says where it stopped.
 """
 
-import re
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from callgate.ledger import queries
 from callgate.ledger.queries import OPEN, where
-from callgate.ledger.rows import CallRow, EventRow, RunRow
+from callgate.ledger.rows import BreakerRow, CallRow, EventRow, RunRow
 from callgate.ledger.sql import Transaction
 
 R = TypeVar("R")
@@ -20,8 +20,9 @@ STRETCH = 50_000
 _CONVERSATION_STRETCH = 2000
 _SKEW = 60.0
 """Events are numbered in the order of their times, give or take a transaction's wait for a lock."""
-_SEARCHED = ("request_id", "conversation", "user_id", "run_id", "call_id", "tool", "rule", "approver", "ip")
-_TEXT = " || ' ' || ".join(f"coalesce({column}, '')" for column in (*_SEARCHED, "arguments", "reason"))
+_TEXT_STRETCH = 2000
+"""The same for a search of text, which Python does, since SQLite knows the letter case of ASCII alone."""
+_TEXT_PAGE = 200
 
 
 class Pending(NamedTuple):
@@ -42,6 +43,21 @@ class Move(NamedTuple):
     state: str
     time: float
     seconds: float | None
+
+
+class FailedRuns(NamedTuple):
+    """The runs that have failed or stopped for one cause, and not gone on since."""
+
+    status: str
+    cause: str | None
+    runs: int
+    latest: EventRow
+
+
+class OpenCalls(NamedTuple):
+    state: str
+    tool: str
+    calls: int
 
 
 class Observed(NamedTuple):
@@ -124,8 +140,9 @@ class RunSearch:
 
 @dataclass(frozen=True, slots=True)
 class EventSearch:
-    tenant: str
-    text: str | None = None
+    tenant: str | None
+    """None stands for all tenants, here and in the functions below."""
+    has_text: Callable[[EventRow], bool] | None = None
     user: str | None = None
     tool: str | None = None
     state: str | None = None
@@ -139,16 +156,16 @@ class EventSearch:
         """Search back from the event with the id `before`."""
         first, last = self.bounds(tx)
         last = last if before is None else min(last, int(before) - 1)
-        floor = first if self.run else max(first, last - STRETCH + 1)
-        events = self._between(tx, floor, last, "DESC", limit + 1)
+        floor = first if self.run else max(first, last - self._stretch + 1)
+        events = self._between(tx, floor, last, limit + 1, newest=True)
         if len(events) > limit:
             return Stretch(events[:limit], events[limit - 1].id, events[limit - 1].time)
         return Stretch(events, floor, _time_at(tx, floor)) if floor > first else Stretch(events)
 
     def onward(self, tx: Transaction, first: int, last: int, limit: int) -> tuple[list[EventRow], int]:
         """Return, for an export, the events from the id `first`, oldest first, and the id to go on from."""
-        ceiling = last if self.run else min(last, first + STRETCH - 1)
-        events = self._between(tx, first, ceiling, "", limit)
+        ceiling = last if self.run else min(last, first + self._stretch - 1)
+        events = self._between(tx, first, ceiling, limit, newest=False)
         return events, (events[-1].id or 0) + 1 if len(events) == limit else ceiling + 1
 
     def bounds(self, tx: Transaction) -> tuple[int, int]:
@@ -159,7 +176,21 @@ class EventSearch:
             last if self.until is None else _first_id_after(tx, self.until + _SKEW, last) - 1,
         )
 
-    def _between(self, tx: Transaction, first: int, last: int, order: str, limit: int) -> list[EventRow]:
+    @property
+    def _stretch(self) -> int:
+        return min(STRETCH, _TEXT_STRETCH) if self.has_text else STRETCH
+
+    def _between(self, tx: Transaction, first: int, last: int, limit: int, *, newest: bool) -> list[EventRow]:
+        if self.has_text is None:
+            return self._filtered(tx, first, last, limit, newest=newest)
+        found: list[EventRow] = []
+        while len(found) < limit and (page := self._filtered(tx, first, last, _TEXT_PAGE, newest=newest)):
+            found += filter(self.has_text, page)
+            reached = page[-1].id or 0
+            first, last = (first, reached - 1) if newest else (reached + 1, last)
+        return found[:limit]
+
+    def _filtered(self, tx: Transaction, first: int, last: int, limit: int, *, newest: bool) -> list[EventRow]:
         filters: dict[str, Any] = {
             "id >= ?": first,
             "id <= ?": last,
@@ -172,34 +203,65 @@ class EventSearch:
             "run_id = ?": self.run,
             "time >= ?": self.since,
             "time < ?": self.until,
-            f"lower({_TEXT}) LIKE lower(?) ESCAPE '!'": self.text and "%" + re.sub("[!%_]", r"!\g<0>", self.text) + "%",
         }
         sql, values = where(filters)
         column = "position" if self.run else "id"
-        return tx.rows(EventRow, f"{sql} ORDER BY {column} {order} LIMIT ?", *values, limit)
+        return tx.rows(EventRow, f"{sql} ORDER BY {column} {'DESC' if newest else ''} LIMIT ?", *values, limit)
 
 
-def moves_since(tx: Transaction, tenant: str, since: float) -> tuple[list[Move], float]:
+def moves_since(tx: Transaction, tenant: str | None, since: float) -> tuple[list[Move], float]:
     """Return each call's latest move, and the time from which none is missing: `since`, or later if very many."""
-    first, since = _start_of_period(tx, since)
-    found = tx.tuples(
-        "SELECT call_id, tool, outcome, time, seconds FROM callgate_events "
-        "WHERE id >= ? AND tenant = ? AND kind = 'call' AND time >= ? ORDER BY id DESC LIMIT ?",
-        *(first, tenant, since, STRETCH),
-    )
+    sql, values, since = _in_period(tx, tenant, "call", since)
+    columns = "call_id, tool, outcome, time, seconds"
+    found = tx.tuples(f"SELECT {columns} FROM callgate_events {sql} ORDER BY id DESC LIMIT ?", *values, STRETCH)
     latest = {row[0]: row for row in reversed(found)}
     return [Move(*row) for row in latest.values()], found[-1][3] if len(found) == STRETCH else since
 
 
-def observed_since(tx: Transaction, tenant: str, since: float) -> list[Observed]:
+def observed_since(tx: Transaction, tenant: str | None, since: float) -> list[Observed]:
     """Count the calls that each observing rule or limit would have stopped, the highest count first."""
-    first, since = _start_of_period(tx, since)
-    found = tx.tuples(
-        "SELECT rule, outcome, count(DISTINCT call_id) FROM callgate_events "
-        "WHERE id >= ? AND tenant = ? AND kind = 'observed' AND time >= ? GROUP BY rule, outcome",
-        *(first, tenant, since),
-    )
+    sql, values, _ = _in_period(tx, tenant, "observed", since)
+    columns = "rule, outcome, count(DISTINCT call_id)"
+    found = tx.tuples(f"SELECT {columns} FROM callgate_events {sql} GROUP BY rule, outcome", *values)
     return sorted((Observed(*row) for row in found), key=lambda each: (-each.calls, each))
+
+
+def failed_runs_since(tx: Transaction, tenant: str | None, since: float) -> list[FailedRuns]:
+    """Group the runs that have failed or stopped by their cause: failed ones first, and then the highest count."""
+    sql, values, _ = _in_period(tx, tenant, "run", since)
+    went_on = "SELECT 1 FROM callgate_events l WHERE l.run_id = e.run_id AND l.position > e.position AND l.kind = 'run'"
+    found = tx.tuples(
+        f"SELECT outcome, cause, count(*), max(id) FROM callgate_events e {sql} "
+        f"AND outcome IN ('failed', 'stopped') AND NOT EXISTS ({went_on}) GROUP BY outcome, cause",
+        *values,
+    )
+    groups = [
+        FailedRuns(status, cause, runs, tx.rows(EventRow, "WHERE id = ?", last)[0])
+        for status, cause, runs, last in found
+    ]
+    return sorted(groups, key=lambda group: (group.status, -group.runs, group.cause or ""))
+
+
+def open_calls(tx: Transaction, tenant: str | None) -> list[OpenCalls]:
+    """Count the open calls by state and tool, the highest count first."""
+    sql, values = where({"tenant = ?": tenant})
+    # The empty texts keep the planner from an index of all calls by tool.
+    columns = "state || '', tool || '', count(*)"
+    found = tx.tuples(f"SELECT {columns} FROM callgate_calls {sql} AND {OPEN} GROUP BY 1, 2", *values)
+    return sorted((OpenCalls(*row) for row in found), key=lambda each: (-each.calls, each))
+
+
+def open_breakers(tx: Transaction, tenant: str | None, limit: int) -> tuple[list[BreakerRow], int]:
+    """Return the open breakers with the most outages, and how many are open in all."""
+    sql, values = where({"tenant = ?": tenant, "open_until > ?": 0})
+    found = tx.rows(BreakerRow, f"{sql} ORDER BY failures DESC, tenant, tool LIMIT ?", *values, limit)
+    return found, tx.value(f"SELECT count(*) FROM callgate_breakers {sql}", *values)
+
+
+def _in_period(tx: Transaction, tenant: str | None, kind: str, since: float) -> tuple[str, list[Any], float]:
+    """Return the condition for a period's events of one kind, its values, and when the period really starts."""
+    first, since = _start_of_period(tx, since)
+    return *where({"id >= ?": first, "tenant = ?": tenant, "kind = ?": kind, "time >= ?": since}), since
 
 
 def _start_of_period(tx: Transaction, since: float) -> tuple[int, float]:

@@ -103,6 +103,8 @@ class RunRow(Row):
     """Digests that tell its agent from others that have no name."""
     said_id: str | None = None
     """The text of the message that started it, if it is an agent's. Runs of ledger format 1 have none."""
+    unchained: str | None = None
+    """A hash, and digests of the messages stored since its last event. Its next event takes them into the chain."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -141,6 +143,8 @@ class SaidRow(Row):
     untrusted: int
     """Whether it holds text that the user did not write, and so grounds nothing."""
     text: str
+    hash: str | None = None
+    """Its own, since it may belong to no run, and so to no chain."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -283,7 +287,9 @@ class EventRow(Row):
     """Stands in the chain for the four fields above, which a purge erases."""
     hash: str = ""
     cause: str | None = None
-    """Why a call moved: a `Cause`. Events from ledger format 1 have none."""
+    """Why a call moved (a `Cause`), or a run failed or stopped (an `Ending`). Ledger format 1 has none."""
+    vouches: str | None = None
+    """A digest, made with `salt`, of each part of its call and its run that has changed since their last event."""
 
 
 @dataclass(slots=True, eq=False, repr=False)

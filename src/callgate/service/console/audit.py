@@ -1,31 +1,38 @@
 """Searching and exporting the audit log."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
 from starlette.responses import Response, StreamingResponse
 
 from callgate.errors import ConfigError
-from callgate.gate.states import State
 from callgate.ledger import Ledger, exports
 from callgate.ledger.reports import EventSearch
-from callgate.ledger.rows import EVENT_KINDS, EventRow
-from callgate.service.console.search import page_of
+from callgate.ledger.rows import EventRow
+from callgate.service.console import event_wording
+from callgate.service.console.search import page_of, tenant_of
 from callgate.service.console.site import Route, Visit
+from callgate.spelling import has_words
 
-_FIELDS = ("q", "user", "tool", "state", "kind", "run", "rule", "since", "until")
+_FIELDS = ("q", "user", "tool", "state", "kind", "run", "rule", "since", "until", "zone")
 _FORMATS = {"csv": (exports.csv_lines, "text/csv"), "jsonl": (exports.json_lines, "application/x-ndjson")}
 _BATCH = 500
-_STATES = [str(state) for state in State if state != State.PROPOSED]
 
 
 async def show(visit: Visit) -> Response:
-    found = await page_of(visit, _search(visit).stretch)
-    filters, paged = {name: visit.query(name) for name in _FIELDS}, visit.query("before") is not None
+    search = _search(visit)
+    found = await page_of(visit, search.stretch)
+    fields = (*_FIELDS, "tenant") if visit.viewer.sees_all_tenants else _FIELDS
     return await visit.render(
-        "audit.html", found=found, filters=filters, paged=paged, states=_STATES, kinds=EVENT_KINDS
+        "audit.html",
+        found=found,
+        search=search,
+        filters={name: visit.query(name) for name in fields},
+        paged=visit.query("before") is not None,
+        outcomes=event_wording.OUTCOMES,
+        kinds=event_wording.KINDS,
+        wording_of=event_wording.describe,
     )
 
 
@@ -53,18 +60,12 @@ def _in_batches(lines: Iterator[str]) -> Iterator[str]:
 
 def _search(visit: Visit) -> EventSearch:
     text, user, tool, state, kind, run, rule = map(visit.query, _FIELDS[:7])
-    since, until = _time(visit, "since"), _time(visit, "until")
-    return EventSearch(visit.viewer.tenant, text, user, tool, state, kind, run, since, until, rule)
+    since, until = visit.time("since"), visit.time("until", is_end=True)
 
+    def has_text(event: EventRow) -> bool:
+        return has_words(event_wording.searched_text(event), text or "")
 
-def _time(visit: Visit, name: str) -> float | None:
-    if (text := visit.query(name)) is None:
-        return None
-    try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise ConfigError(f"{name} must be a time such as 2026-01-31T09:00, which is read as UTC.") from None
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return EventSearch(tenant_of(visit), has_text if text else None, user, tool, state, kind, run, since, until, rule)
 
 
 ROUTES = (

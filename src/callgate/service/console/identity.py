@@ -29,6 +29,7 @@ class Viewer:
     has_session: bool = False
     sees_all_tenants: bool = False
     """Whether they are staff, or have an audit key with no tenant. Whose calls they may answer is the policy's word."""
+    may_pause: bool = False
 
     @property
     def tenant(self) -> str:
@@ -80,7 +81,8 @@ def _same_origin(service: "Service", request: Request) -> bool:
 async def viewer_of(service: "Service", request: Request) -> Viewer | None:
     if user := await _named_by_host(service, request) or _named_by_proxy(service, request):
         scopes = frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"])
-        return Viewer(user, scopes, sees_all_tenants=service.runtime.policy.is_staff(user))
+        policy = service.runtime.policy
+        return Viewer(user, scopes, sees_all_tenants=policy.is_staff(user), may_pause=policy.is_operator(user))
     if secret := secret_of(request):
         return await service.ledger.read(lambda tx: _in_session(tx, secret, service.runtime.policy))
     return None
@@ -93,7 +95,10 @@ def _in_session(tx: Transaction, secret: str, policy: Policy) -> Viewer | None:
     if key is None:
         return None
     sees_all_tenants = policy.is_staff(key.user) or (key.tenant is None and "audit" in key.scopes)
-    return Viewer(key.user, frozenset(key.scopes), has_session=True, sees_all_tenants=sees_all_tenants)
+    may_pause = "approve" in key.scopes and policy.is_operator(key.user)
+    return Viewer(
+        key.user, frozenset(key.scopes), has_session=True, sees_all_tenants=sees_all_tenants, may_pause=may_pause
+    )
 
 
 async def _named_by_host(service: "Service", request: Request) -> User | None:

@@ -1,15 +1,22 @@
-"""The overview: outcomes over time, outcomes and latency for each tool, observing rules, open breakers and alerts."""
+"""The overview: what is failing, outcomes over time and for each tool, latency, observing rules and alerts."""
 
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
 from callgate.errors import ConfigError
-from callgate.ledger import Transaction, audit, queries, reports
+from callgate.gate.run_endings import Ending
+from callgate.gate.states import State
+from callgate.ledger import Transaction, audit, notices, queries, reports
 from callgate.ledger.reports import Move
+from callgate.ledger.rows import CallRow
+from callgate.service.console import event_wording
+from callgate.service.console.scrub import conversation_scrubber
+from callgate.service.console.search import tenant_of
 from callgate.service.console.site import Route, Visit
 from callgate.service.console.wording import OUTCOMES
 
@@ -17,6 +24,9 @@ _GROUP_OF = {state: group for group, states in OUTCOMES.items() for state in sta
 _MAX_TOOLS = 40
 _MAX_OBSERVED = 40
 _MAX_ALERTS = 10
+_MAX_TROUBLES = 10
+"""Of each kind."""
+_FAILING = ("failed", "unknown")
 _FASTEST, _SLOWEST = 1e-4, 1e2
 """The ends of the latency axis, in seconds. It is logarithmic."""
 
@@ -43,11 +53,22 @@ class Segment(NamedTuple):
 class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     seconds: list[float] = field(default_factory=list)
+    last_failure: Move | None = None
 
     def add(self, move: Move) -> None:
-        self.outcomes[_GROUP_OF[move.state]] += 1
+        self.outcomes[_GROUP_OF.get(move.state, "not run")] += 1
         if move.seconds is not None:
             self.seconds.append(move.seconds)
+        if _GROUP_OF.get(move.state) in _FAILING and (not self.last_failure or move.time >= self.last_failure.time):
+            self.last_failure = move
+
+    @property
+    def failures(self) -> int:
+        return sum(self.outcomes[group] for group in _FAILING)
+
+    @property
+    def ran(self) -> int:
+        return self.failures + self.outcomes["done"]
 
     @property
     def calls(self) -> int:
@@ -67,17 +88,34 @@ class Tally:
         return self.seconds[math.ceil(len(self.seconds) * percent / 100) - 1] if self.seconds else None
 
 
+class FailingTool(NamedTuple):
+    name: str
+    tally: Tally
+    cause: str | None
+    """Why its latest failure happened."""
+
+
 async def show(visit: Visit) -> Response:
-    name, tenant = visit.query("period") or "24h", visit.viewer.tenant
+    name, tenant, zone = visit.query("period") or "24h", tenant_of(visit), visit.zone
     if name not in _PERIODS:
         raise ConfigError(f"period must be one of {', '.join(_PERIODS)}.")
-    found = await visit.service.ledger.read(lambda tx: _gather(tx, tenant, _PERIODS[name]))
-    return await visit.render("overview.html", **found, period=name, periods=_PERIODS, groups=OUTCOMES, place=_place)
+    found = await visit.service.ledger.read(lambda tx: _gather(tx, tenant, _PERIODS[name], zone))
+    return await visit.render(
+        "overview.html",
+        **found,
+        period=name,
+        periods=_PERIODS,
+        typed_tenant=visit.query("tenant") if visit.viewer.sees_all_tenants else None,
+        groups=OUTCOMES,
+        place=_place,
+        ending=event_wording.ending,
+    )
 
 
-def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:
-    width = period.seconds_a_bar
-    since = (tx.now // width + 1 - period.bars) * width
+def _gather(tx: Transaction, tenant: str | None, period: Period, zone: tzinfo) -> dict[str, Any]:
+    width, offset = period.seconds_a_bar, datetime.fromtimestamp(tx.now, zone).utcoffset()
+    ahead = offset.total_seconds() if offset else 0  # A bar starts on the reader's full hour.
+    since = ((tx.now + ahead) // width + 1 - period.bars) * width - ahead
     moves, complete_from = reports.moves_since(tx, tenant, since)
     total, bars = Tally(), [Tally() for _ in range(period.bars)]
     tools: dict[str, Tally] = defaultdict(Tally)
@@ -85,23 +123,54 @@ def _gather(tx: Transaction, tenant: str, period: Period) -> dict[str, Any]:
         bar = bars[min(int((move.time - since) // width), period.bars - 1)]
         for tally in (total, bar, tools[move.tool]):
             tally.add(move)
-    busiest = sorted(tools.items(), key=lambda item: (-item[1].calls, item[0]))
+    ranked = sorted(tools.items(), key=lambda item: (-item[1].failures / (item[1].ran or 1), -item[1].calls, item[0]))
     observed = reports.observed_since(tx, tenant, complete_from)
     return {
+        **_troubles(tx, tenant, since, ranked),
         "now": tx.now,
+        "since": since,
         "total": total,
         "bars": [(since + index * width, bar) for index, bar in enumerate(bars)],
         "axis": _round_up(max(bar.calls for bar in bars)),
         "cut_at": complete_from if complete_from > since else None,
-        "tools": busiest[:_MAX_TOOLS],
-        "other_tools": len(busiest[_MAX_TOOLS:]),
+        "tools": ranked[:_MAX_TOOLS],
+        "other_tools": len(ranked[_MAX_TOOLS:]),
+        "other_failing": sum(bool(tally.failures) for _, tally in ranked[_MAX_TOOLS:]),
         "observed": observed[:_MAX_OBSERVED],
         "other_observed": len(observed[_MAX_OBSERVED:]),
         "counted_from": complete_from,
-        "pending": Counter(call.state for call in reports.pending(tx, tenant)),
-        "breakers": queries.open_breakers(tx, tenant),
         "alerts": audit.Filter(tenant=tenant, kind="alert").page(tx, _MAX_ALERTS, newest=True),
     }
+
+
+def _troubles(tx: Transaction, tenant: str | None, since: float, tools: list[tuple[str, Tally]]) -> dict[str, Any]:
+    """Gather what is failing, or is stopped."""
+    failing = [(name, tally, tally.last_failure) for name, tally in tools if tally.last_failure]
+    breakers, breaker_count = reports.open_breakers(tx, tenant, _MAX_TROUBLES)
+    open_calls = reports.open_calls(tx, tenant)
+    return {
+        "failed_runs": [
+            each for each in reports.failed_runs_since(tx, tenant, since) if each.cause != Ending.CANCELLED
+        ],
+        "failing_tools": [
+            FailingTool(name, tally, _cause_of(tx, last)) for name, tally, last in failing[:_MAX_TROUBLES]
+        ],
+        "other_failing_tools": len(failing[_MAX_TROUBLES:]),
+        "breakers": breakers,
+        "breaker_count": breaker_count,
+        "waiting": sum(each.calls for each in open_calls if each.state == State.WAITING),
+        "unknown": [each for each in open_calls if each.state == State.UNKNOWN],
+        "pauses": queries.pauses(tx, tenant),
+        "receivers": notices.failing_receivers(tx),
+    }
+
+
+def _cause_of(tx: Transaction, failure: Move) -> str | None:
+    """Return why a call failed. Its event leaves out the tool's own words, which its row has."""
+    call = tx.row(CallRow, "WHERE id = ?", failure.call_id)
+    if call is None or call.reason is None:
+        return None
+    return conversation_scrubber(tx, call.tenant, call.conversation)(call.reason)
 
 
 def _round_up(calls: int) -> int:

@@ -1,4 +1,4 @@
-"""Filling one page of a search, stretch by stretch."""
+"""Reading the tenant of a search, and filling one page of it stretch by stretch."""
 
 import time
 from collections.abc import Callable
@@ -13,6 +13,15 @@ R = TypeVar("R")
 PAGE = 50
 PATIENCE = 1.0
 """After this many seconds a page shows what it has, with a link that searches on."""
+NO_TENANT = "(none)"
+"""How the users who have no tenant are shown, and asked for."""
+
+
+def tenant_of(visit: Visit) -> str | None:
+    """Return the tenant to which a page is confined, or None. Only a viewer who spans them all may choose one."""
+    if visit.viewer.only_tenant is not None:
+        return visit.viewer.only_tenant
+    return "" if (typed := visit.query("tenant")) == NO_TENANT else typed
 
 
 async def page_of(visit: Visit, stretch: Callable[[Transaction, float | None, int], Stretch[R]]) -> Stretch[R]:

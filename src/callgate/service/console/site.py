@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("callgate")
 _HERE = Path(__file__).parent
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_STATUS = {ConfigError: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
+STATUS_OF = {ConfigError: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
 _MAX_QUERY = 500
 _MAX_FIELDS = 500
 _HEADERS = {
@@ -185,8 +185,8 @@ async def _failure(visit: Visit, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):  # Also how `identify` sends someone to the host's own sign-in.
         status, message, headers = error.status_code, str(error.detail), error.headers
-    elif isinstance(error, CallgateError) and type(error) in _STATUS:
-        status, message = _STATUS[type(error)], str(error)
+    elif isinstance(error, CallgateError) and type(error) in STATUS_OF:
+        status, message = STATUS_OF[type(error)], str(error)
     elif isinstance(error, LedgerError):
         log.error("The console could not use the ledger: %s", error)
         status, message = 503, "The ledger can't be reached. Try again in a moment."

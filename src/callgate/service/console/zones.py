@@ -41,11 +41,9 @@ def read_time(name: str, text: str, zone: tzinfo, *, is_end: bool = False) -> fl
     """Read a time that a person typed. An hour that the clocks repeat counts so that a period takes in both."""
     try:
         time = datetime.fromisoformat(text)
-        if 1 < time.year < 9999:  # Any zone can write these.
-            return time.replace(tzinfo=time.tzinfo or zone, fold=int(is_end and _is_repeated(time, zone))).timestamp()
-    except ValueError:
-        pass
-    raise ConfigError(f"{name} must be a time such as 2026-01-31T09:00, which is read in {zone}.")
+        return time.replace(tzinfo=time.tzinfo or zone, fold=int(is_end and _is_repeated(time, zone))).timestamp()
+    except (ValueError, OverflowError):
+        raise ConfigError(f"{name} must be a time such as 2026-01-31T09:00, which is read in {zone}.") from None
 
 
 def _is_repeated(time: datetime, zone: tzinfo) -> bool:
