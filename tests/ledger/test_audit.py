@@ -119,7 +119,7 @@ def test_exports_spell_out_what_a_reader_cannot_see(sqlite_gates):
     gate = sqlite_gates([echo])
     gate.call_sync("echo", {"file": f"a{hidden}한"}, user=User("u", ip=hidden))
     for form in (exports.json_lines, exports.csv_lines):
-        text = "".join(form(audit.events(ledger_of(gate))))
+        text = "".join(form(audit.events(ledger_of(gate)))).removeprefix("\ufeff")
         assert not set(hidden) & set(text) and "\\u202e" in text and "한" in text
     assert events(gate)[0]["arguments"] == {"file": f"a{hidden}한"}
 
@@ -145,6 +145,9 @@ SWAP = [f"UPDATE callgate_events SET id = {new} WHERE id = {old}" for new, old i
         ["DELETE FROM callgate_events WHERE id = 2"],
         ["DELETE FROM callgate_events WHERE id = 4"],
         ["DELETE FROM callgate_runs WHERE id = 'b'"],
+        ["UPDATE callgate_calls SET state = 'denied' WHERE run_id = 'b'"],
+        ["UPDATE callgate_calls SET arguments = '{\"n\":2}' WHERE run_id = 'b'"],
+        ["DELETE FROM callgate_calls WHERE run_id = 'b'"],
         SWAP,
     ],
 )
@@ -159,6 +162,8 @@ def test_a_seal_finds_a_removed_run_and_outlives_new_events(logged):
     logged.call_sync("echo", {}, user="u", run_id="a")
     assert problems(logged, seal) == []
     sql(logged, "DELETE FROM callgate_events WHERE run_id = 'b'", "DELETE FROM callgate_runs WHERE id = 'b'")
+    assert problems(logged) == ["Run b: it has calls, but the run and its events were removed."]
+    sql(logged, "DELETE FROM callgate_calls WHERE run_id = 'b'")
     assert problems(logged) == [] and problems(logged, seal)
 
 

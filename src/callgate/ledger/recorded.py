@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from callgate.jsontext import digest, loads
+from callgate.jsontext import loads
 from callgate.ledger import vouching
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow
 from callgate.ledger.vouching import ACTOR, ANSWER, CALL_PARTS, MESSAGE, REASON, RUN_PREFIX, SAID, Digests, digest_of
@@ -41,7 +42,7 @@ class RecordedCall(_Vouched):
     decided: tuple[str | None, str | None] | None = None
     """Its rule and its approver."""
     old_arguments: str | None = None
-    """A digest of the arguments in its latest event, where that has no digests and masks nothing."""
+    """The masked arguments in its latest event, where it began in ledger format 1."""
 
     def add(self, event: EventRow) -> None:
         if self.identity is None:
@@ -58,7 +59,7 @@ class RecordedCall(_Vouched):
             is_by_another = event.outcome == "approved" or event.cause == "resolved"
             self.decided = event.rule, None if is_by_another else event.approver
             if not self.is_whole:
-                self.old_arguments = None if MASK in str(event.arguments) else _as_value(event.arguments)
+                self.old_arguments = event.arguments
 
     def differences(self, call: CallRow, repeated_result: str | None) -> Iterator[str]:
         """Say where the call differs. `repeated_result` is that of the call that it repeats."""
@@ -76,7 +77,7 @@ class RecordedCall(_Vouched):
             is_named = call.approver == approver if approver else call.approver in (None, *self.approvers)
             edited += ["approvals"] * (not is_named or _names_in(call.approvals) != self.approvers)
             edited += ["rule"] * (call.rule != rule)
-        elif "arguments" not in self.parts and self.old_arguments not in (None, _as_value(call.arguments)):
+        elif "arguments" not in self.parts and not _has_old_arguments(call, self.old_arguments):
             edited.append("arguments")
         if edited:
             yield f"What is stored as its {_listed(dict.fromkeys(edited))} differs from what the audit log recorded."
@@ -155,12 +156,26 @@ def _names_in(approvals: str | None) -> list[str] | None:
         return None
 
 
-def _as_value(arguments: str | None) -> str | None:
-    """Digest JSON text whatever its spelling."""
+def _has_old_arguments(call: CallRow, recorded: str | None) -> bool:
+    """Compare arguments by value, since the migration from ledger format 1 writes and masks them anew."""
+    if recorded is None:
+        return True
     try:
-        return None if arguments is None else digest(loads(arguments))
+        value = loads(recorded)
+        masked_forms = (_fits(loads(form), value, may_mask=True) for form in (call.masked, call.logged) if form)
+        return _fits(loads(call.arguments or "null"), value, may_mask=False) and all(masked_forms)
     except (ValueError, TypeError, RecursionError):
-        return ""
+        return False
+
+
+def _fits(value: Any, recorded: Any, *, may_mask: bool) -> bool:
+    if recorded == MASK or (may_mask and value == MASK):
+        return True
+    if isinstance(value, dict) and isinstance(recorded, dict) and value.keys() == recorded.keys():
+        return all(_fits(value[key], recorded[key], may_mask=may_mask) for key in value)
+    if isinstance(value, list) and isinstance(recorded, list) and len(value) == len(recorded):
+        return all(_fits(*pair, may_mask=may_mask) for pair in zip(value, recorded, strict=True))
+    return bool(value == recorded)
 
 
 def _listed(names: Iterable[str]) -> str:

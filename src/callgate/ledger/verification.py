@@ -223,11 +223,11 @@ def _find_events_without_run(tx: Transaction, report: Report, tenant: str | None
     sql, values = where({"id > ?": report.number})
     ceiling = tx.value(f"SELECT id FROM callgate_events {sql} ORDER BY id LIMIT 1 OFFSET ?", *values, STRETCH)
     sql, values = where({"id > ?": report.number, "id <= ?": ceiling, "tenant = ?": tenant})
-    # Another tenant's run counts as none, since the check of that tenant's runs is not this tenant's to see.
+    # A run that was moved to another tenant is gone for this one. The empty text keeps the planner to the ids.
     own = "" if tenant is None else "AND r.tenant = e.tenant"
     without = f"AND NOT EXISTS (SELECT 1 FROM callgate_runs r WHERE r.id = e.run_id {own}) LIMIT ?"
     for (run_id,) in tx.tuples(
-        f"SELECT DISTINCT run_id FROM callgate_events e {sql} {without}", *values, _MAX_PROBLEMS
+        f"SELECT DISTINCT run_id || '' FROM callgate_events e {sql} {without}", *values, _MAX_PROBLEMS
     ):
         report.add(f"Run {run_id}: it has events, but the run was removed.")
     report.number = ceiling

@@ -160,15 +160,22 @@ def test_tenants_never_see_each_other(gate, sites):
                 "INSERT INTO callgate_breakers VALUES (?, ?, 5, 1)", *row
             )
         )
-    base = sites.serve(gate)
+    base = sites.serve(gate, **PROXY, trusted_proxies=["127.0.0.1"])
     for tenant in calls:
-        visitor = sites.signed_in(base, gate, tenant=tenant)
+        visitor = sites.visitor(base, {"X-User": "dana", "X-Roles": "lead, auditor", "X-Tenant": tenant or ""})
+        assert "of-acme" not in visitor.get("/audit", tenant="acme").text or tenant == "acme"
         for path in PAGES:
             assert set(re.findall("of-(acme|zenith|None)", visitor.get(path).text)) == {str(tenant)}
         for call in (call for owner, call in calls.items() if owner != tenant):
             assert visitor.get(f"/runs/{call.run_id}").status_code == 404
             assert visitor.answer(call, "approve").status_code == 404
             assert "No events found" in visitor.get("/audit", run=call.run_id).text
+    of_acme, of_all = (sites.signed_in(base, gate, name=f"a-{t}", scopes=["audit"], tenant=t) for t in ("acme", None))
+    assert "in all tenants" in text_of(of_all.get("/audit")) and "Tenant" not in of_acme.get("/audit").text
+    for path in ("/audit", "/audit/export", "/overview"):
+        views = [of_acme.get(path), *(of_all.get(path, tenant=tenant) for tenant in ("zenith", "(none)", ""))]
+        seen = [set(re.findall("of-(acme|zenith|None)", view.text)) for view in views]
+        assert seen == [{"acme"}, {"zenith"}, {"None"}, {"acme", "zenith", "None"}]
 
 
 @pytest.mark.parametrize("how", ["mounted", "behind a proxy that strips it"])

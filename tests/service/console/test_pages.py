@@ -96,7 +96,7 @@ def test_the_overview_counts_each_call_once(gate, sites, monkeypatch):
         text = text_of(visitor.get("/overview", period=period))
         assert "Calls21 Refused11 Failed0 Waiting now1" in text
         assert "count 14 3 done, 11 refused 16 ms 36 ms" in text
-        assert "stock opened 5 outages in a row" in text
+        assert "breaker open stock 5 outages in a row" in text
         assert re.search("clumsy raised .* 11 of this user's last 100", text)
     monkeypatch.setattr(reports, "STRETCH", 5)
     assert "go back only to" in visitor.get("/overview").text

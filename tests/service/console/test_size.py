@@ -2,12 +2,25 @@
 
 import time
 from contextlib import closing
+from functools import partial
 
 from service.console.desk import waiting
 
-from callgate.ledger import ConversationKey, Needs, Transaction, audit, queries, reports, sqlite
+from callgate.gate.gate import runtime_of
+from callgate.ledger import (
+    ConversationKey,
+    Needs,
+    Transaction,
+    audit,
+    integrity,
+    queries,
+    reports,
+    sqlite,
+    verification,
+)
 from callgate.ledger.conversation import load
 from callgate.ledger.state import LimitKey
+from callgate.ledger.verification import Report, check_next
 
 _NUMBERED = {
     "callgate_runs": {"id": "'r' || n", "created_at": "created_at + n"},
@@ -39,6 +52,8 @@ def steps(connection, query):
 def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
     monkeypatch.setattr(reports, "STRETCH", 50)
     monkeypatch.setattr(reports, "_CONVERSATION_STRETCH", 50)
+    monkeypatch.setattr(verification, "STRETCH", 50)
+    keys = runtime_of(sqlite_gate).ledger.chain_keys
     read = sqlite_gate.call_sync("read_mail", {"text": "a"}, user="minji")
     asked = waiting(sqlite_gate)
     run, one, any_digest = {read.run_id}, {(read.run_id, "x")}, {"x", "y"}
@@ -67,9 +82,18 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         "run": lambda tx: (reports.last_calls(tx, read.run_id, 9), reports.last_events(tx, read.run_id, 9)),
         "runs": lambda tx: reports.RunSearch("").stretch(tx, None, 20),
         "no such runs": lambda tx: reports.RunSearch("other", "nobody", "failed").stretch(tx, None, 20),
-        "no such events": lambda tx: reports.EventSearch("", "nothing", since=1).stretch(tx, None, 20),
+        "no such events": lambda tx: reports.EventSearch(None, lambda _: False, since=1).stretch(tx, None, 20),
         "a run's events": lambda tx: reports.EventSearch("", run=read.run_id).stretch(tx, None, 20),
         "overview": lambda tx: reports.moves_since(tx, "other", 0),
+        "all tenants": lambda tx: (reports.moves_since(tx, None, 0), reports.open_calls(tx, None)),
+        "troubles": lambda tx: (reports.failed_runs_since(tx, None, 0), reports.open_calls(tx, "")),
+        "a call's check": lambda tx: integrity.differences(tx, keys, queries.call(tx, read.id)),
+        "a run's check": lambda tx: integrity.message_differences(tx, keys, queries.run(tx, read.run_id)),
+        **{
+            f"check of {stage} for {tenant}": partial(check_next, keys=keys, so_far=Report(stage=stage), tenant=tenant)
+            for stage in ("runs", "said", "events", "calls", "messages")
+            for tenant in (None, "other")
+        },
         "observed": lambda tx: reports.observed_since(tx, "", 0),
         "alerts": lambda tx: audit.Filter(tenant="", kind="alert").page(tx, 10, newest=True),
         "load": lambda tx: load(tx, ConversationKey("", "minji", read.conversation), everything),
