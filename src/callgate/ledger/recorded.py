@@ -161,9 +161,11 @@ def _has_old_arguments(call: CallRow, recorded: str | None) -> bool:
     if recorded is None:
         return True
     try:
-        value = loads(recorded)
+        value, now = loads(recorded), loads(call.arguments or "null")
+        if isinstance(value, dict) and isinstance(now, dict):  # It also drops those that are bound from `deps`.
+            value = {name: each for name, each in value.items() if name in now}
         masked_forms = (_fits(loads(form), value, may_mask=True) for form in (call.masked, call.logged) if form)
-        return _fits(loads(call.arguments or "null"), value, may_mask=False) and all(masked_forms)
+        return _fits(now, value, may_mask=False) and all(masked_forms)
     except (ValueError, TypeError, RecursionError):
         return False
 

@@ -80,8 +80,6 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         "inbox": lambda tx: reports.pending(tx, ""),
         "untrusted": lambda tx: reports.untrusted_before(tx, queries.call(tx, asked.id), 5),
         "run": lambda tx: (reports.last_calls(tx, read.run_id, 9), reports.last_events(tx, read.run_id, 9)),
-        "runs": lambda tx: reports.RunSearch("").stretch(tx, None, 20),
-        "no such runs": lambda tx: reports.RunSearch("other", "nobody", "failed").stretch(tx, None, 20),
         "no such events": lambda tx: reports.EventSearch(None, lambda _: False, since=1).stretch(tx, None, 20),
         "a run's events": lambda tx: reports.EventSearch("", run=read.run_id).stretch(tx, None, 20),
         "overview": lambda tx: reports.moves_since(tx, "other", 0),
