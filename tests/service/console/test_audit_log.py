@@ -136,8 +136,8 @@ def test_who_may_pause_and_for_whom(gates, sites):
     assert send(acme, "pause", "count, ship").status_code == 303 and states() == ["skipped", "done"]
     assert send(staff, "pause", "c*").status_code == 303 and states() == ["skipped", "skipped"]
     assert "Only staff can unpause it" in text_of(acme.get("/pauses"))
-    assert send(acme, "unpause", "c*").status_code == 403
-    assert send(staff, "unpause", "c*").status_code == send(acme, "unpause", "count").status_code == 303
+    assert [send(acme, "unpause", tools).status_code for tools in ("count", "c*")] == [303, 403]
+    assert send(staff, "unpause", "c*").status_code == 303
     assert states() == ["done", "done"]
 
 
