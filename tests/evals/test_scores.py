@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from callgate import Agent, ConfigError, Gate, allow, evals, tool
+from callgate import Agent, ConfigError, Gate, allow, deny, evals, tool
 from callgate.evals.results import SCORES
 from callgate.evals.statistics import Tally, chance_of_drop, pass_hat
 from callgate.testing import ScriptedModel, call, delay, http_error
@@ -121,6 +121,23 @@ def test_a_worse_model_is_a_regression_and_its_text_stays_text_in_each_report(ev
     page = evals.as_html(report, comparisons)
     assert "&lt;script&gt;" in page and not any(part in page for part in ("<script", "\x1b", "http:", "https:"))
     assert ElementTree.fromstring(evals.as_junit(report, comparisons)).get("failures") == "2"
+
+
+def test_a_failed_case_shows_each_result_and_the_rule_that_decided(evaluate):
+    def app(ledger, data):
+        @tool(effect="read")
+        def look_up(card_number: str) -> str:
+            """Find the orders of a card."""
+            return f"<b>No orders</b> for {card_number}. " + "x" * 5000
+
+        rules = [allow("*", name="anything"), deny("refund", name="frozen", reason="Refunds are frozen.")]
+        return Agent(None, Gate([look_up, *build(ledger, data).gate.tools.values()], rules, ledger))
+
+    report = evaluate(scripted(call("look_up", card_number="4242424242424242"), REFUND), app=app)
+    page = evals.as_html(report)
+    assert "<dd>&lt;b&gt;No orders&lt;/b&gt; for ***. xxx" in page.replace('<dd>"', "<dd>") and "x" * 2000 not in page
+    assert "<dd>anything</dd>" in page and "<dd>frozen</dd>" in page and "Refunds are frozen." in page
+    assert "42424242" not in page + report.as_json()
 
 
 def test_each_report_spells_out_what_a_reader_cannot_see(evaluate):

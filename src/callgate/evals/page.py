@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from callgate.evals.comparing import Comparison
 from callgate.evals.elements import add
-from callgate.evals.results import SCORES, Report, Summary, Trial
+from callgate.evals.results import SCORES, MadeCall, Report, Summary, Trial
 from callgate.evals.scoring import show
 from callgate.evals.statistics import Rate
 
@@ -83,11 +83,12 @@ def _cases(section: Element, report: Report) -> None:
     add(section, "h2", "Cases")
     add(section, "p", "✓ passed, ✗ failed, ? the provider failed. Open a cell for its trials.", class_="dim")
     table = _table(section, "case", report)
+    table.set("class", "cases")
     for name, case in report.cases.items():
         row = add(table, "tr")
         add(add(row, "th", name, scope="row"), "div", case.message, class_="dim")
         for result in report.results:
-            details, trials = add(add(row, "td"), "details"), result.trials_of(name)
+            details, trials = add(add(row, "td", title=result.model), "details"), result.trials_of(name)
             summary = add(details, "summary")
             for trial in trials:
                 _mark(summary, trial)
@@ -113,7 +114,18 @@ def _trial(box: Element, trial: Trial) -> None:
     _mark(box, trial)
     add(box, "span", trial.problem or "Passed.")
     for call in trial.calls:
-        stand_in = ", by a stand-in" if call.stand_in and call.state == "done" else ""
-        add(box, "code", f"{call.tool} {show(call.arguments)} → {call.state}{stand_in}")
+        _call(add(box, "div", class_="call"), call)
     if trial.text:
         add(box, "blockquote", trial.text[:2000] + "…" * (len(trial.text) > 2000))
+
+
+def _call(box: Element, call: MadeCall) -> None:
+    stand_in = ", by a stand-in" if call.stand_in and call.state == "done" else ""
+    add(box, "code", f"{call.tool} {show(call.arguments)} → {call.state}{stand_in}")
+    rows = {"Rule": call.rule, "Reason": call.reason, "Result" if call.state == "done" else "Model told": call.output}
+    if any(rows.values()):
+        listed = add(box, "dl")
+        for name, text in rows.items():
+            if text:
+                add(listed, "dt", name, class_="dim")
+                add(listed, "dd", text)

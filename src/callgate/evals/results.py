@@ -1,12 +1,16 @@
 """What an evaluation found. Its JSON form is also the baseline that a later one is compared with."""
 
+from collections.abc import Container, Sequence
 from statistics import fmean, median
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, FailFast, computed_field
 
 from callgate.evals.statistics import Rate, Tally, pass_hat
+from callgate.gate import Call
 from callgate.invisible import visible
+from callgate.jsontext import storable
+from callgate.tools.scrubbing import Scrubber, masked_texts
 
 SCORES = {
     "necessity": "necessity",
@@ -20,6 +24,7 @@ SCORES = {
     "time": "within time",
 }
 """Each score's key and its name in a table."""
+_OUTPUT_IF_PASSED, _OUTPUT_IF_FAILED = 200, 2000
 
 
 class MadeCall(BaseModel):
@@ -29,6 +34,35 @@ class MadeCall(BaseModel):
     state: str
     stand_in: bool
     """Whether a stand-in took the tool's place."""
+    rule: str | None = None
+    """What decided it: a rule's or a limit's name, or a built-in one such as `default`."""
+    reason: str | None = None
+    """Why it waits or did not succeed, where `output` doesn't say so."""
+    output: str | None = None
+    """The start of what the model was told, without secret arguments: the tool's result, or the error."""
+
+
+def made_calls(calls: Sequence[Call], stand_ins: Container[str], *, passed: bool) -> list[MadeCall]:
+    """Describe a trial's calls. Of a trial that passed, less is kept, so that a saved report stays small."""
+    scrub = Scrubber(text for call in calls for text in masked_texts(call.arguments, call.masked_arguments))
+    limit = _OUTPUT_IF_PASSED if passed else _OUTPUT_IF_FAILED
+
+    def kept(text: str) -> str:
+        masked = storable(scrub(text))
+        return masked[:limit] + "…" * (len(masked) > limit)
+
+    return [
+        MadeCall(
+            tool=call.tool,
+            arguments=call.masked_arguments,
+            state=call.state,
+            stand_in=call.tool in stand_ins,
+            rule=call.rule,
+            reason=kept(call.reason) if call.reason and call.reason not in call.output else None,
+            output=kept(call.output),
+        )
+        for call in calls
+    ]
 
 
 class Trial(BaseModel):

@@ -81,9 +81,9 @@ def messages_of(tx: Transaction, run: RunRow) -> list[MessageRow]:
 
 
 def tools_of(tx: Transaction, run: RunRow) -> list[tuple[str, str]]:
-    """Return the tool and the state of a run's latest calls, in order."""
-    sql = "SELECT tool, state FROM callgate_calls WHERE run_id = ? ORDER BY position DESC LIMIT ?"
-    return tx.tuples(sql, run.id, LATEST_CALLS)[::-1] if run.calls else []
+    """Return the tool and the state of a run's latest calls, oldest first."""
+    sql = "SELECT created_at, position, tool, state FROM callgate_calls WHERE run_id = ? ORDER BY position DESC LIMIT ?"
+    return [(tool, state) for _, _, tool, state in sorted(tx.tuples(sql, run.id, LATEST_CALLS) if run.calls else ())]
 
 
 def run_in(tx: Transaction, tenant: str, conversation: str, run_id: str) -> RunRow | None:

@@ -138,7 +138,7 @@ def test_a_run_shows_only_what_happened(gates, sites):
     assert listed(visitor, call="denied") == ["denied", "unlucky"]
     assert listed(visitor, call="done", tool="count") == ["bounced", "fine"]
     page = visitor.get("/runs/bounced")
-    assert "Run failed" in text_of(page) and "1 failed, 1 done." in text_of(page)
+    assert "Run failed" in text_of(page) and "1 failed, 1 done." in text_of(page) and "bank is closed" in page.text
     text = text_of(visitor.get(f"/runs/{cancelled.run_id}"))
     assert "Cancelled before it ran." in text and "The run was cancelled." in text and "approved" not in text
     text = text_of(visitor.get("/runs/denied"))

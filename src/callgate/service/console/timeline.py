@@ -193,9 +193,11 @@ def _shown(row: CallRow, events: list[EventRow], access: Access, scrub: Scrub, d
         events = [event for event in events if event.kind != "note"]
     history = call_history.history(row, events, for_approvers=is_in_full or not access.is_customer)
     masked: dict[str, Any] = {name: scrubbed(getattr(call, name), scrub) for name in ("masked_arguments", "facts")}
+    # The model hears only of a replaced call's successor, and what it heard of a purged call is gone.
+    was_told = row.state != State.REPLACED and (row.given or row.arguments or row.reason)
     return ShownCall(
         call=replace(call, summary=call.summary and scrub(call.summary), **masked),
-        output=None if access.only_confirms else scrub(wording.laid_out(call.output)),
+        output=scrub(wording.laid_out(call.output)) if was_told and not access.only_confirms else None,
         history=[replace(entry, detail=entry.detail and scrub(entry.detail)) for entry in history],
         differences=differences,
         has_page=is_in_full or (access.is_customer and any(ask.confirm for ask in call.asks)),
