@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from callgate.jsontext import loads, storable
-from callgate.ledger.queries import HERE, where
+from callgate.ledger.queries import where
 from callgate.ledger.rows import MessageRow, RunRow, SaidRow
 from callgate.ledger.run_search import LATEST_CALLS, Listed, listed
 from callgate.ledger.sql import Statement, Transaction, placeholders
@@ -12,19 +12,17 @@ from callgate.models.untrusted import typed_text
 
 _MESSAGES_OF_RUN = 20
 _IDS_AT_ONCE = 500
-# The latest message up to a run's start, and the others since the run before it. A pause or a mark is no such run.
-_LEADING_TO = (
-    f"SELECT id FROM (SELECT id, created_at FROM callgate_said WHERE {HERE} AND created_at <= ? "
-    f"ORDER BY created_at DESC LIMIT {_MESSAGES_OF_RUN}) latest "
-    f"WHERE created_at >= (SELECT max(created_at) FROM callgate_said WHERE {HERE} AND created_at <= ?) "
-    f"OR created_at > coalesce((SELECT created_at FROM callgate_runs WHERE {HERE} AND created_at < ? "
-    "AND (door <> 'call' OR calls > 0) ORDER BY created_at DESC LIMIT 1), 0) ORDER BY created_at DESC"
-)
-_DURING = (
-    f"SELECT id FROM callgate_said WHERE {HERE} AND created_at > ? "
-    "AND created_at <= (SELECT created_at FROM callgate_calls WHERE run_id = ? ORDER BY position DESC LIMIT 1) "
-    f"ORDER BY created_at DESC LIMIT {_MESSAGES_OF_RUN}"
-)
+_SAME = "x.tenant = r.tenant AND x.conversation = r.conversation"
+_SAID = f"SELECT x.id FROM callgate_said x WHERE {_SAME}"
+# A pause or a mark doesn't count as the run before.
+_SINCE_RUN_BEFORE = f"""{_SAID}
+    AND x.created_at > coalesce((
+        SELECT x.created_at FROM callgate_runs x WHERE {_SAME} AND x.created_at < r.created_at
+        AND (x.door <> 'call' OR x.calls > 0) ORDER BY x.created_at DESC LIMIT 1), 0)
+    AND x.created_at <= coalesce((
+        SELECT x.created_at FROM callgate_calls x WHERE x.run_id = r.id ORDER BY x.position DESC LIMIT 1), r.created_at)
+    ORDER BY x.created_at DESC"""
+_LATEST_AT_START = f"{_SAID} AND x.created_at <= r.created_at ORDER BY x.created_at DESC"
 
 
 class Window(NamedTuple):
@@ -44,12 +42,9 @@ def said_for(tx: Transaction, runs: Sequence[RunRow]) -> dict[str, list[SaidRow]
     that led up to it in its conversation, and those that came before its last call.
     """
     ids = {run.id: [run.said_id] if run.said_id else [] for run in runs}
-    others = [run for run in runs if run.door != "agent" and not is_purged(run) and (run.calls or run.steps)]
-    if others:
-        results = iter(tx.send(*(statement for run in others for statement in _messages_around(run))))
-        for run in others:
-            leading, during = next(results), next(results)
-            ids[run.id] = [row[0] for row in reversed([*during.rows, *leading.rows])]
+    others = [run.id for run in runs if run.door != "agent" and not is_purged(run) and (run.calls or run.steps)]
+    for some in _batches(others):
+        ids |= _leading_to(tx, some)
     wanted = list({said_id for each in ids.values() for said_id in each})
     rows = {
         row.id: row
@@ -118,9 +113,20 @@ def _times(
     return sorted({row[0] for result in results for row in result.rows}, reverse=order == "DESC")[:limit]
 
 
-def _messages_around(run: RunRow) -> tuple[Statement, Statement]:
-    start = [run.tenant, run.conversation, run.created_at]
-    return Statement(_LEADING_TO, start * 3), Statement(_DURING, [*start, run.id])
+def _leading_to(tx: Transaction, run_ids: list[str]) -> dict[str, list[str]]:
+    """Return for each run the ids of the latest message at its start, and of those since the run before it."""
+    found: dict[str, list[str]] = {}
+    # Subqueries that give one value are index look-ups on both databases, where a join might read a whole conversation.
+    # Most runs have one message, so the first query asks for two, and the second goes on for the few that have more.
+    for count in (2, _MESSAGES_OF_RUN):
+        recent = ", ".join(f"({_SINCE_RUN_BEFORE} LIMIT 1 OFFSET {offset})" for offset in range(count))
+        sql = f"SELECT r.id, {recent}, ({_LATEST_AT_START} LIMIT 1) FROM callgate_runs r WHERE r.id IN "
+        rows = tx.tuples(f"{sql} ({placeholders(len(run_ids))})", *run_ids)
+        for run_id, *ids in rows:
+            found[run_id] = list(dict.fromkeys(filter(None, ids)))[::-1]
+        if not (run_ids := [row[0] for row in rows if row[-2]]):
+            break
+    return found
 
 
 def _as_said(run: RunRow, message: MessageRow) -> SaidRow:

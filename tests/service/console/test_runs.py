@@ -51,6 +51,8 @@ def test_runs_are_found_by_what_the_user_wrote(gate, sites, monkeypatch):
     }
     for run_id, text in texts.items():
         agent_of(gate, "Noted: zebra.").run_sync(text, user="minji", run_id=run_id)
+    for text in ("Hi.", "Kiwis?", "No."):
+        gate.user_said_sync(text, user="jun", conversation="own")
     for run_id, text in (("first", "Count my Äpfel"), ("second", None), ("third", "Now the pears")):
         if text:
             gate.user_said_sync(text, user="jun", conversation="own")
@@ -62,6 +64,7 @@ def test_runs_are_found_by_what_the_user_wrote(gate, sites, monkeypatch):
         "HAUPTSTRASSE mu\u0308ller": ["german"],
         "환불 아이폰": ["korean"],
         "äpfel": ["second", "first"],
+        "kiwis": ["first"],
         "pears": ["third"],
         "0%": ["german"],
         "_": [],
@@ -70,6 +73,7 @@ def test_runs_are_found_by_what_the_user_wrote(gate, sites, monkeypatch):
     assert {words: listed(visitor, q=words) for words in expected} == expected
     assert "lost, says Müller." in text_of(visitor.get("/runs", q="parcel"))
     assert "아이폰을 환불해 주세요" in text_of(visitor.get("/runs"))
+    assert re.search("Hi.*Kiwis.*No.*Äpfel.*count", text_of(visitor.get("/runs/first")))
     text = text_of(visitor.get("/runs/third"))
     assert "Now the pears" in text and "Äpfel" not in text
 
@@ -213,7 +217,7 @@ def test_who_sees_which_run_and_what_of_it(gates, sites):
     assert "order 7" in own and not re.search("fraud|Risky|Half|cents|lee|kim|model is told", own)
 
 
-def test_search_and_read_the_turns_before_in_a_browser(gate, sites, sign_in, monkeypatch):
+def test_search_and_read_the_turns_before_in_a_browser(ledger, gate, sites, sign_in, monkeypatch):
     monkeypatch.setattr(conversations, "TURNS", 6)
     name = "web/7?a#b"
     for number in range(14):
@@ -224,23 +228,23 @@ def test_search_and_read_the_turns_before_in_a_browser(gate, sites, sign_in, mon
             agent.run_sync(f"Turn {number}.", user="minji", conversation=name, run_id=f"{name}{number}")
     phone = {"viewport": {"width": 360, "height": 700}}
     base = sites.serve(gate)
-    for has_script in (True, False):
-        page = sign_in(base, new_key(gate, f"dana {has_script}"), java_script_enabled=has_script, **phone)
-        page.goto(f"{base}/runs")
-        for words in ("turn 7", "nothing"):
-            page.get_by_label("Search messages").fill(words)
-            with page.expect_navigation():
-                page.keyboard.press("Enter")
-        page.go_back()
-        expect(page.get_by_label("Search messages")).to_have_value("turn 7")
-        expect(page.locator("tbody q")).to_have_text(["Turn 7."])
-        page.locator("tbody a").click()
-        page.get_by_role("link", name="Conversation").click()
-        expect(page.locator("#chosen")).to_contain_text("Turn 7.")
-        said = page.locator(".user .said")
-        for link, numbers in (("Earlier", range(6)), ("Later", range(6, 12)), ("Later", range(8, 14))):
-            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-            page.get_by_role("link", name=f"{link} turns").click()
-            expect(said).to_have_text([f"Turn {number}." for number in numbers])
-        last = gate.get_run_sync(f"{name}13").calls[0]
-        assert page.get_by_role("link", name="count").last.get_attribute("href").endswith(f"/calls/{last.id}")
+    has_script = ledger.startswith("sqlite")  # Each database takes one of the two ways, which halves the time.
+    page = sign_in(base, new_key(gate), java_script_enabled=has_script, **phone)
+    page.goto(f"{base}/runs")
+    for words in ("turn 7", "nothing"):
+        page.get_by_label("Search messages").fill(words)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+    page.go_back()
+    expect(page.get_by_label("Search messages")).to_have_value("turn 7")
+    expect(page.locator("tbody q")).to_have_text(["Turn 7."])
+    page.locator("tbody a").click()
+    page.get_by_role("link", name="Conversation").click()
+    expect(page.locator("#chosen")).to_contain_text("Turn 7.")
+    said = page.locator(".user .said")
+    for link, numbers in (("Earlier", range(6)), ("Later", range(6, 12)), ("Later", range(8, 14))):
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        page.get_by_role("link", name=f"{link} turns").click()
+        expect(said).to_have_text([f"Turn {number}." for number in numbers])
+    last = gate.get_run_sync(f"{name}13").calls[0]
+    assert page.get_by_role("link", name="count").last.get_attribute("href").endswith(f"/calls/{last.id}")
