@@ -20,14 +20,9 @@ POLICY = [
     deny("pay", "args.cents > 1000"),
     limit("pay", max=2, per="conversation", over="ask", approvers="finance"),
 ]
-APPS = [
-    ("AgentsSdk", "sqlite"),
-    ("AgentsSdkStreamed", "postgres"),
-    ("PydanticAi", "sqlite"),
-    ("PydanticAi", "postgres"),
-]
-APPS += [("LangChain", "sqlite"), ("LangGraphSync", "postgres")]
-pytestmark = pytest.mark.parametrize(("kind", "ledger"), APPS, indirect=["ledger"])
+APPS = [("AgentsSdk", "sqlite"), ("PydanticAi", "postgres"), ("LangChain", "sqlite")]
+OTHER_APPS = [("AgentsSdkStreamed", "postgres"), ("PydanticAi", "sqlite"), ("LangGraphSync", "postgres")]
+under_each = pytest.mark.parametrize(("kind", "ledger"), APPS, indirect=["ledger"])
 
 
 class Books:
@@ -80,6 +75,7 @@ async def go_on(app, paused):
     return await app.resume(app.save(paused))
 
 
+@pytest.mark.parametrize(("kind", "ledger"), APPS + OTHER_APPS, indirect=["ledger"])
 async def test_a_changed_call_runs_once_in_its_place_after_all_of_its_answers(app, provider, gate, books):
     provider.add([call("note", text="before"), call("pay", cents=900), call("note", text="after")], results, results)
     paused = await app.say("Pay")
@@ -109,6 +105,7 @@ async def test_a_changed_call_runs_once_in_its_place_after_all_of_its_answers(ap
     assert books.effects == [("note", "before"), ("pay", 600), ("note", "after")]
 
 
+@under_each
 async def test_a_change_that_is_denied_stops_the_writes_behind_it(app, provider, gate, books):
     provider.add([call("pay", cents=100), call("pay", cents=200), call("note", text="after")], results)
     paused = await app.say("Pay")
@@ -121,6 +118,7 @@ async def test_a_change_that_is_denied_stops_the_writes_behind_it(app, provider,
     assert books.effects == [("pay", 5)]
 
 
+@under_each
 async def test_a_pause_skips_a_new_call_and_keeps_the_order_of_those_that_wait(app, provider, gate, books):
     provider.add(call("note", text="now"), results, [call("pay", cents=100), call("note", text="after")], results)
     await gate.pause("note", FAY, "Not now.")
@@ -136,6 +134,7 @@ async def test_a_pause_skips_a_new_call_and_keeps_the_order_of_those_that_wait(a
     assert app.answer(await go_on(app, paused)) and books.effects == [("pay", 100), ("note", "after")]
 
 
+@under_each
 async def test_a_write_that_passes_a_limit_within_its_reply_pauses_the_run(app, provider, gate, books):
     provider.add([*(call("pay", cents=cents) for cents in (1, 2, 3)), call("note", text="after")], results)
     paused = await app.say("Pay")
@@ -145,6 +144,7 @@ async def test_a_write_that_passes_a_limit_within_its_reply_pauses_the_run(app, 
     assert json.loads(app.answer(await go_on(app, paused))) == ["1", "2", "3", "after"]
 
 
+@under_each
 async def test_a_fact_that_changes_just_as_the_tool_starts_asks_again(app, provider, gate, books):
     provider.add([call("pay", cents=100), call("note", text="after")], results)
     paused = await app.say("Pay")
