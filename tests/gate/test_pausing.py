@@ -35,6 +35,17 @@ def test_new_calls_are_skipped_and_the_others_run_after_the_pause(gates):
     assert sorted(pauses) == [(what, tools, "ann") for what in ("paused", "unpaused") for tools in ("f*", "pay")]
 
 
+def test_an_approved_call_runs_after_the_pause_while_a_later_one_still_waits(sqlite_gates):
+    gate = sqlite_gates(Payments().tools, POLICY)
+    agent = Agent(ScriptedModel([call("pay", vendor="acme", cents=cents) for cents in (900, 800)]), gate)
+    run = agent.run_sync("Pay.", user="u")
+    gate.pause_sync("pay", ANN)
+    gate.approve_sync(run.waiting[0].id, ANN)
+    assert states(agent.resume_sync(run.id)) == ["approved", "waiting"]
+    gate.unpause_sync("pay", ANN)
+    assert states(agent.resume_sync(run.id)) == ["done", "waiting"]
+
+
 def test_an_own_loop_comes_back_to_a_held_call_and_can_talk_on_meanwhile(sqlite_gates):
     gate = sqlite_gates(Payments().tools, POLICY)
 

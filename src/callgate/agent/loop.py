@@ -255,7 +255,8 @@ class RunLoop:
                 return state.calls_of_step(self._run.id, seen[0].step)
             run = state.run(self._run.id)
             run_endings.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
-            if not needs_person:  # An approved call could not be decided just now, so any process may try again.
+            if not needs_person or any(call.held not in (None, Cause.EARLIER_WRITE) for call in seen):
+                # An approved call could not run just now, so any process may try again.
                 run.due_at = state.now
             return run_endings.view(state, run)
 

@@ -1,9 +1,10 @@
 """What a person has to look at, and their answers. Only an approval with changes needs the application's tools."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from callgate.errors import ConfigError, Conflict, NotFound
+from callgate.errors import ConfigError, Conflict, NotFound, NotPermitted
 from callgate.gate.answers import add_approval, awaits, check_is_as_seen, check_may_answer
 from callgate.gate.recovery import skip_stranded_writes, sweep
 from callgate.gate.replacement import Replacement
@@ -14,7 +15,7 @@ from callgate.gate.views import Call, call_view
 from callgate.jsontext import storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.rows import CallRow
-from callgate.policy.asks import is_requester
+from callgate.policy.asks import is_requester, read_asks, write_asks
 from callgate.user import User
 
 _MAX_REASON = 2000
@@ -58,6 +59,22 @@ async def approve(
     return await _answer(runtime, found, State.WAITING, answer, replacement.needs() if replacement else Needs())
 
 
+async def confirm(runtime: Runtime, call_id: str, by: User, reason: str | None, *, seen_at: float | None) -> Call:
+    """Confirm a call on a program's word that its user said yes. This meets no ask, even one with `self_approval`."""
+    found, reason = await _find(runtime, call_id, by), checked_reason(reason)
+    _check_is_to_confirm(found, by)
+
+    def answer(state: LedgerState, call: CallRow) -> None:
+        _check_is_to_confirm(call, by)
+        check_is_as_seen(call, seen_at)
+        # A person answers once, so the call's other asks are now for other people.
+        asks = [ask if ask.confirm else replace(ask, self_approval=False) for ask in read_asks(call.asks)]
+        call.asks = write_asks(asks)
+        add_approval(state, call, by, reason)
+
+    return await _answer(runtime, found, State.WAITING, answer, Needs())
+
+
 async def reject(runtime: Runtime, call_id: str, by: User, reason: str | None, note: str | None = None) -> Call:
     found, reason, note = await _find(runtime, call_id, by), checked_reason(reason), checked_reason(note, "note")
 
@@ -93,6 +110,13 @@ def checked_reason(text: str | None, name: str = "reason") -> str | None:
     if text is not None and (not isinstance(text, str) or len(text) > _MAX_REASON):
         raise ConfigError(f"A {name} must be text of at most {_MAX_REASON:,} characters.")
     return storable(text).strip() or None if text else None
+
+
+def _check_is_to_confirm(call: CallRow, by: User) -> None:
+    if not is_requester(by, call.requester):
+        raise NotPermitted("Only the user who caused this call can confirm it.")
+    if not any(ask.confirm for ask in read_asks(call.asks)):
+        raise NotPermitted("This call has not asked its user to confirm it.")
 
 
 async def _find(runtime: Runtime, call_id: str, by: User) -> CallRow:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from callgate import __version__
 from callgate.errors import CallgateError, Conflict, NotPermitted
-from callgate.gate import Call, Gate, confirmations, doors
+from callgate.gate import Call, Gate, approvals, doors
 from callgate.gate.gate import runtime_of
 from callgate.gate.interruptions import UNHEARD_SECONDS
 from callgate.gate.states import Cause
@@ -164,7 +164,7 @@ class Proxy:
         call, reason = question.call, "Confirmed in the MCP client."
         if question.is_confirmation:
             seen_at = call.asked_at.timestamp() if call.asked_at else None
-            await confirmations.confirm(self._runtime, call.id, question.by, reason, seen_at=seen_at)
+            await approvals.confirm(self._runtime, call.id, question.by, reason, seen_at=seen_at)
         else:
             await self._gate.approve(call.id, question.by, reason, asked_at=call.asked_at)
 

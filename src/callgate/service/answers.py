@@ -6,7 +6,7 @@ from functools import partial
 from fastapi import Request
 
 from callgate.errors import Conflict, NotPermitted
-from callgate.gate import Call, approvals, confirmations
+from callgate.gate import Call, approvals
 from callgate.gate.states import Cause, State
 from callgate.gate.views import call_view
 from callgate.ledger import Transaction, queries
@@ -45,7 +45,7 @@ async def approve(request: Request, key: KeyRow, call_id: str, retry: str | None
             times.append(found.asked_at or 0)  # If it asks again meanwhile, that may be for a confirmation.
         seen_at = min((time for time in times if time is not None), default=None)
         if only_confirms:
-            return confirmations.confirm(runtime, call_id, by, body.reason, seen_at=seen_at)
+            return approvals.confirm(runtime, call_id, by, body.reason, seen_at=seen_at)
         return approvals.approve(runtime, call_id, by, body.reason, arguments=body.arguments, seen_at=seen_at)
 
     def find_given(tx: Transaction, call: CallRow, since: float) -> CallRow | None:
