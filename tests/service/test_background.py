@@ -147,3 +147,29 @@ def test_a_ledger_that_fails_after_a_write_names_the_call_and_advises_no_retry(
         other.execute("ROLLBACK")
         until(lambda: app.get(f"/v1/calls/{ran[0]}").json()["state"] == "done")
         assert said["run_id"] == (None if door == "call" else gate.get_call_sync(ran[0]).run_id)
+
+
+def test_the_service_tries_a_held_call_less_and_less_often(sqlite_gates, monkeypatch):
+    def facts(arguments, ctx):
+        if is_down:
+            raise OSError
+        return {}
+
+    def noting(loop, seconds, function, *arguments, **options):
+        if arguments == (run.id,):
+            waits.append(seconds)
+            seconds = 0
+        return call_later(loop, seconds, function, *arguments, **options)
+
+    is_down, waits, call_later = False, [], asyncio.BaseEventLoop.call_later
+    gate = sqlite_gates([tool(pay.function, effect="write", facts=facts)], [ask("pay")])
+    agent = agent_of(gate, call("pay", order=1))
+    run, is_down = agent.run_sync("Pay", user="u"), True
+    gate.approve_sync(run.waiting[0].id, User("ann", ["approver"]))
+    monkeypatch.setattr(asyncio.BaseEventLoop, "call_later", noting)
+    monkeypatch.setattr("callgate.service.worker._POLL_SECONDS", 0.01)
+    with in_thread(create_app(agent)):
+        until(lambda: len(waits) >= 8)
+        is_down = False
+        until(lambda: gate.get_run_sync(run.id).status == "done")
+    assert waits[:8] == [5, 10, 20, 40, 80, 160, 300, 300]

@@ -111,7 +111,7 @@ class Agent:
         return run
 
     async def recover(self) -> list[Run]:
-        """Continue this agent's runs whose owner died or whose wait is over, then recover the gate's calls."""
+        """Continue this agent's runs whose owner died or whose wait is over, then do as `Gate.recover` does."""
         runtime, slots = runtime_of(self.gate), asyncio.Semaphore(_RECOVERED_AT_ONCE)
 
         async def go_on(run: RunRow) -> Run | None:

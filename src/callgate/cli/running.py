@@ -1,17 +1,23 @@
 """`run`, `resume`, `cancel` and `recover`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from callgate.agent import Agent
-from callgate.cli import display, loading, options, outcome, stdin, terminal
+from callgate.blocking import background_loop, run_blocking
+from callgate.cli import display, loading, options, outcome, receivers, stdin, terminal
 from callgate.cli.hints import Hints
 from callgate.errors import ConfigError, Conflict, LedgerError
 from callgate.gate import Call, Gate, Run
+from callgate.gate.gate import runtime_of
+from callgate.gate.runtime import Runtime
 from callgate.jsontext import storable
 from callgate.ledger.rows import new_id
+from callgate.notices import Audience, Courier
 from callgate.policy.entries import duration
 
 
@@ -94,8 +100,11 @@ def recover(
     model: options.Model = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
+    notify: receivers.Notify = None,
+    webhook: receivers.WebhookUrl = None,
+    public_url: receivers.PublicUrl = None,
 ) -> None:
-    """Continue runs whose owner died or whose wait is over, and expire old approvals."""
+    """Continue runs whose owner died or whose wait is over, expire old approvals, and deliver notices."""
     is_seconds = every and every.replace(".", "", 1).isdecimal()  # An interval, unlike an age, may be a bare number.
     pause = None if every is None else duration("--every", f"{every}s" if is_seconds else every)
     with loading.existing_ledger():
@@ -103,20 +112,35 @@ def recover(
     if model:
         loaded = loading.agent_of(loaded, model)
     with loading.gate_of(loaded) as gate, outcome.telling_calls(gate):
+        runtime = runtime_of(gate)
+        runtime.audience = runtime.audience.including(notify, receivers.webhook_at(webhook), public_url)
+        runtime.audience.register(runtime.ledger)
         if not pause:
             with terminal.spinner("Recovering"):
                 runs, calls = _recover_once(loaded)
             _report(runs, calls)
             return
         terminal.note((f"Recovering every {display.span(pause)}. Ctrl-C stops.", "dim"))
-        while True:
-            try:
-                runs, calls = _recover_once(loaded)
-                if runs or calls:
-                    _report(runs, calls)
-            except LedgerError as error:  # The database may be back by the next round.
-                terminal.error(str(error))
-            time.sleep(pause)
+        with _delivering_apart(runtime):
+            while True:
+                try:
+                    runs, calls = _recover_once(loaded)
+                    if runs or calls:
+                        _report(runs, calls)
+                except LedgerError as error:  # The database may be back by the next round.
+                    terminal.error(str(error))
+                time.sleep(pause)
+
+
+@contextmanager
+def _delivering_apart(runtime: Runtime) -> Iterator[None]:
+    """Deliver notices all the time, and not from `recover`, so that they and the runs never wait for each other."""
+    courier, runtime.audience = Courier(runtime.ledger, runtime.audience), Audience()
+    background_loop().call_soon_threadsafe(courier.start)
+    try:
+        yield
+    finally:
+        run_blocking(courier.stop())
 
 
 def _recover_once(app: Agent | Gate) -> tuple[list[Run], list[Call]]:

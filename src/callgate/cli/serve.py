@@ -1,7 +1,6 @@
 """`callgate serve` and `callgate keys`."""
 
 import base64
-import os
 import secrets
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from callgate.agent import Agent
-from callgate.cli import loading, options, terminal
+from callgate.cli import loading, options, receivers, terminal
 from callgate.errors import ConfigError
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
@@ -19,7 +18,6 @@ from callgate.ledger import Transaction, access
 from callgate.policy.entries import duration
 
 T = TypeVar("T")
-_WEBHOOK_SECRET = "CALLGATE_WEBHOOK_SECRET"
 _PROXY = "Behind a proxy"
 Key = Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its name.", show_default=False)]
 
@@ -30,6 +28,7 @@ def _option(flag: str, metavar: str, help: str, panel: str | None = None, **more
 
 def register(app: typer.Typer) -> None:
     app.command()(serve)
+    receivers.register(app)
     group = typer.Typer(help="Create, list, rotate and revoke the service's keys.", no_args_is_help=True)
     for name, command in (("create", create), ("list", listing), ("rotate", rotate), ("revoke", revoke)):
         group.command(name)(command)
@@ -43,10 +42,9 @@ def serve(
     port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
     model: options.Model = None,
-    webhook: Annotated[
-        str | None,
-        _option("--webhook", "URL", f"Post waiting and unknown calls and alerts here, signed with {_WEBHOOK_SECRET}."),
-    ] = None,
+    notify: receivers.Notify = None,
+    webhook: receivers.WebhookUrl = None,
+    public_url: receivers.PublicUrl = None,
     max_body: Annotated[int, _option("--max-body", "BYTES", "The largest request body.", min=1)] = 2_000_000,
     rate_limit: Annotated[int, _option("--rate-limit", "N", "Requests a minute for each key.", min=1)] = 6000,
     proxies: Annotated[
@@ -58,25 +56,27 @@ def serve(
     root_path: Annotated[str, _option("--root-path", "/PATH", "A prefix that the proxy strips.", _PROXY)] = "",
 ) -> None:
     """Serve the HTTP API and the approvers' console."""
-    from callgate.service import Webhook, create_app, server
+    from callgate.service import create_app, server
 
-    if webhook and not os.environ.get(_WEBHOOK_SECRET):
-        raise ConfigError(f"--webhook needs a secret in {_WEBHOOK_SECRET}. `callgate keys secret` makes one.")
+    signed = receivers.webhook_at(webhook)
     loaded = loading.load_agent(app, ledger, model) if model else loading.load_app(app, ledger)
-    with loading.gate_of(loaded) as gate:
+    with loading.gate_of(loaded) as gate, server.listen(host, port) as listener:
+        public_url = public_url or runtime_of(gate).audience.public_url
         api = create_app(
             loaded,
             user_header=user_header,
             roles_header=roles_header,
             tenant_header=tenant_header,
             trusted_proxies=options.split_roles(proxies),
-            webhook=Webhook(webhook, os.environ[_WEBHOOK_SECRET]) if webhook else None,
+            notify=notify or (),
+            webhook=signed,
+            public_url=public_url or server.reachable_url_of(listener),
             max_body=max_body,
             rate_limit=rate_limit,
         )
-        with server.listen(host, port) as listener:
-            _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))
-            server.run(api, listener, root_path, api.state.service.worker.stop)
+        _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))
+        receivers.introduce(api.state.service.audience, runtime_of(gate).policy, is_url_given=bool(public_url))
+        server.run(api, listener, root_path, api.state.service.worker.stop)
 
 
 def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:

@@ -19,6 +19,7 @@ from callgate.ledger.purge import Purged
 from callgate.ledger.rows import MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
+from callgate.notices import Audience, Courier, Webhook
 from callgate.policy import Policy, PolicySource
 from callgate.policy.entries import Duration, Names, one_of
 from callgate.tools import Tool
@@ -39,21 +40,26 @@ class Gate:
         deps_factory: Callable[[User], Any] | None = None,
         load_user: Callable[[User], Any] | None = None,
         on_alert: Callable[[dict[str, Any]], Any] | None = None,
+        notify: str | Iterable[str] = (),
+        webhook: Webhook | None = None,
+        public_url: str | None = None,
     ) -> None:
         if deps_factory is not None and not (callable(deps_factory) and takes(deps_factory, "user")):
             raise ConfigError("deps_factory must be a function that takes the user and gives a context manager.")
         if deps_factory and deps is not None:
             raise ConfigError("Give deps or deps_factory, not both: each of them makes ctx.deps.")
+        audience = Audience().including(notify, webhook, public_url)
         catalogue, rules = Catalogue(tools), Policy(policy)
         if not catalogue.toolsets:
             rules.hold_to(catalogue.known)  # Before a ledger is made for nothing.
-        self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, deps_factory, load_user, on_alert)
+        self._runtime = Runtime(catalogue, rules, Ledger(ledger), deps, deps_factory, load_user, on_alert, audience)
         try:
             catalogue.use_ledger(self._runtime.ledger)
             if catalogue.toolsets:
                 rules.hold_to(catalogue.known)  # Only now are the tools that have changed held back.
             if catalogue.toolsets or catalogue.now().tools:
                 self._runtime.update_old_calls()
+            audience.register(self._runtime.ledger)
         except BaseException:
             self._runtime.ledger.close()
             raise
@@ -158,8 +164,11 @@ class Gate:
         await pauses.unpause(runtime, tools, by, everywhere=runtime.policy.is_staff(by))
 
     async def recover(self) -> list[Call]:
-        """Expire old approvals, and settle the unknown calls that `verify` or an idempotent retry can."""
-        return await recover_calls(runtime_of(self))
+        """Expire old approvals, settle the unknown calls that `verify` or a retry can, and send the due notices."""
+        runtime = runtime_of(self)
+        settled = await recover_calls(runtime)
+        await Courier(runtime.ledger, runtime.audience).deliver_due()
+        return settled
 
     async def purge(
         self,

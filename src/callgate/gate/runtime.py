@@ -19,6 +19,7 @@ from callgate.gate.views import Run, run_view
 from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.rows import EventRow, RunRow
+from callgate.notices import Audience
 from callgate.policy import Policy
 from callgate.user import User
 from callgate.user_code import call_hook
@@ -46,6 +47,7 @@ class Runtime:
     deps_factory: DepsFactory | None
     load_user: Callable[[User], Any] | None
     on_alert: Callable[[dict[str, Any]], Any] | None
+    audience: Audience
     listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
     """Each is told every audit event once it is committed. They must not block."""
     is_closed: bool = False

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from callgate.errors import needs_extra
-from callgate.service.webhook import Webhook
+from callgate.notices import Webhook
 
 if TYPE_CHECKING:
     from callgate.service.app import create_app

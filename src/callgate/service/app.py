@@ -10,11 +10,11 @@ from callgate import __version__
 from callgate.agent import Agent
 from callgate.gate import Gate
 from callgate.ledger.migrate import version_of
+from callgate.notices import Webhook
 from callgate.service import approvals, calls, console, problems, runs
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
 from callgate.service.problems import Stopping
 from callgate.service.state import Service
-from callgate.service.webhook import Webhook
 
 
 def create_app(
@@ -25,7 +25,9 @@ def create_app(
     roles_header: str | None = None,
     tenant_header: str | None = None,
     trusted_proxies: Iterable[str] = (),
+    notify: str | Iterable[str] = (),
     webhook: Webhook | None = None,
+    public_url: str | None = None,
     max_body: int = MAX_BODY,
     rate_limit: int = RATE_LIMIT,
 ) -> FastAPI:
@@ -37,7 +39,9 @@ def create_app(
         roles_header: The same for their roles.
         tenant_header: The same for their tenant.
         trusted_proxies: The addresses or networks whose forwarded headers are believed.
-        webhook: Where to tell of waiting calls, unknown calls and alerts.
+        notify: Apprise URLs, at which people hear of waiting calls, unknown calls and alerts. `ROLE=URL` narrows one.
+        webhook: Where to tell your own application of the same.
+        public_url: The address at which people reach this app, for the links in their notices.
         max_body: Bytes in one request's body.
         rate_limit: Requests a minute for each key, and for each address without one.
     """
@@ -48,7 +52,9 @@ def create_app(
         roles_header=roles_header,
         tenant_header=tenant_header,
         trusted_proxies=trusted_proxies,
+        notify=notify,
         webhook=webhook,
+        public_url=public_url,
         max_body=max_body,
         rate_limit=rate_limit,
     )

@@ -38,6 +38,12 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def reachable_url_of(listener: socket.socket) -> str:
+    """Return the listener's URL, with this machine's name in place of an address that stands for all."""
+    host, port = listener.getsockname()[:2]
+    return f"http://{socket.gethostname()}:{port}" if ip_address(host).is_unspecified else url_of(listener)
+
+
 def is_loopback(listener: socket.socket) -> bool:
     return ip_address(listener.getsockname()[0]).is_loopback
 

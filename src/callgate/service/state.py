@@ -11,8 +11,8 @@ from callgate.agent import Agent
 from callgate.errors import ConfigError
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
+from callgate.notices import Webhook
 from callgate.service.limits import RateLimiter
-from callgate.service.webhook import Webhook
 from callgate.service.worker import Worker
 
 
@@ -26,7 +26,9 @@ class Service:
         roles_header: str | None,
         tenant_header: str | None,
         trusted_proxies: Iterable[str],
+        notify: str | Iterable[str],
         webhook: Webhook | None,
+        public_url: str | None,
         max_body: int,
         rate_limit: int,
     ) -> None:
@@ -45,11 +47,11 @@ class Service:
         for name, value in (("max_body", max_body), ("rate_limit", rate_limit)):
             if type(value) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
-        if not isinstance(webhook, Webhook | None):
-            raise ConfigError("webhook must be a Webhook(url, secret).")
+        self.audience = self.runtime.audience.including(notify, webhook, public_url)
+        self.audience.register(self.ledger)
         self.max_body = max_body
         self.limiter = RateLimiter(rate_limit)
-        self.worker = Worker(self.runtime, self.agent, webhook)
+        self.worker = Worker(self.runtime, self.agent, self.audience)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

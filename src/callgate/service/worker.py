@@ -1,4 +1,4 @@
-"""The work that belongs to no connection: runs, going on after an answer or a crash, and the webhook."""
+"""The work that belongs to no connection: runs, going on after an answer or a crash, and notices."""
 
 import asyncio
 import contextvars
@@ -15,17 +15,17 @@ from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, Conflict
 from callgate.gate.recovery import Backoff, recover_calls, sweep
 from callgate.gate.runtime import Runtime
-from callgate.gate.states import State
-from callgate.ledger import access
+from callgate.gate.states import Cause, State
+from callgate.ledger import access, outbox, queries
 from callgate.ledger.rows import EventRow
+from callgate.notices import Audience, Courier
 from callgate.service.problems import Stopping
-from callgate.service.webhook import Courier, Webhook, type_of
 
 T = TypeVar("T")
 log = logging.getLogger("callgate")
-_WEBHOOK_SECONDS = 2
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 5.0
+_LONGEST_RETRY_SECONDS = 300.0
 _RESUMED_AT_ONCE = 1000
 
 
@@ -39,16 +39,18 @@ class Work(NamedTuple):
 
 
 class Worker:
-    def __init__(self, runtime: Runtime, agent: Agent | None, webhook: Webhook | None) -> None:
+    def __init__(self, runtime: Runtime, agent: Agent | None, audience: Audience) -> None:
         self.is_stopping = False
-        self._runtime, self._agent, self._webhook = runtime, agent, webhook
+        self._runtime, self._agent = runtime, agent
         self._loop: asyncio.AbstractEventLoop | None = None
         self._chores: list[asyncio.Task[None]] = []
         self._tasks: dict[asyncio.Task[Any], Work] = {}
         self._backoff = Backoff(runtime.ledger.leases.seconds)
         self._resuming: set[str] = set()
+        self._held: dict[str, float] = {}
+        """For each run whose approved call could not run, the latest wait before another try."""
         self._starting: dict[asyncio.Future[None], str] = {}
-        self._courier: Courier | None = None
+        self._courier = Courier(runtime.ledger, audience)
         self._woken = asyncio.Event()
 
     def start(self) -> None:
@@ -58,7 +60,7 @@ class Worker:
         if any(not chore.done() for chore in self._chores) and self._loop and not self._loop.is_closed():
             return
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
-        self._courier = Courier(self._webhook) if self._webhook else None
+        self._courier.start(lambda: self._runtime.is_closed)
         if self._hear not in self._runtime.listeners:
             self._runtime.listeners.append(self._hear)
         chores = [self._repeat(self._resume_due, self._doze), self._repeat(self._tidy, self._rest)]
@@ -74,10 +76,7 @@ class Worker:
             log.warning("Stopping as soon as the running writes have ended. A second Ctrl-C stops at once.")
         await wait_despite_cancels(asyncio.gather(*map(self._stop_task, self._tasks, self._tasks.values())))
         await wait_despite_cancels(*self._chores)
-        await asyncio.sleep(0)  # The last events are on their way to the courier.
-        if self._courier and self._courier.owed:
-            for late in (await asyncio.wait(self._courier.owed, timeout=_WEBHOOK_SECONDS))[1]:
-                late.cancel()
+        await self._courier.stop()
         with suppress(ValueError):
             self._runtime.listeners.remove(self._hear)
 
@@ -124,8 +123,8 @@ class Worker:
             log.error("A run or a call was interrupted.", exc_info=error)
 
     def _hear(self, event: EventRow) -> None:
-        if self._courier and type_of(event):
-            self._soon(self._courier.send, event)
+        if outbox.type_of(event):
+            self._soon(self._courier.wake)
         elif self._starting and event.kind == "run" and event.outcome in ("started", "resumed"):
             self._soon(self._has_started, event.run_id)
 
@@ -161,7 +160,10 @@ class Worker:
         """As `Agent.recover`, but it waits for no run."""
         await sweep(self._runtime)
         if agent := self._agent:
-            for run in await self._runtime.ledger.read(partial(due_runs, agent)):
+            due = await self._runtime.ledger.read(partial(due_runs, agent))
+            for run_id in self._held.keys() - self._resuming - {run.id for run in due}:
+                del self._held[run_id]
+            for run in due:
                 if run.id not in self._resuming and len(self._resuming) < _RESUMED_AT_ONCE:
                     self._resuming.add(run.id)
                     self._detach(self._resume(agent, run.id), Work(run.id))
@@ -171,7 +173,7 @@ class Worker:
         try:
             run = await agent.resume(run_id)
             if any(call.state == State.APPROVED for call in run.calls) and not run.waiting:
-                again_in = _RETRY_SECONDS  # One of the application's functions has failed, and needs time to recover.
+                again_in = await self._wait_while_held(run_id)
         except Conflict:
             pass  # Its conversation is busy, so it stays due.
         except CallgateError as error:
@@ -179,6 +181,15 @@ class Worker:
             again_in = self._runtime.ledger.leases.seconds
         finally:
             asyncio.get_running_loop().call_later(again_in, self._resuming.discard, run_id)
+
+    async def _wait_while_held(self, run_id: str) -> float:
+        """Return when to try a run's approved call again. Each try adds audit events, so the wait keeps doubling."""
+        calls = await self._runtime.ledger.read(lambda tx: queries.calls_of(tx, run_id))
+        if {call.held for call in calls if call.held} == {Cause.PAUSED}:  # A try during a pause adds none.
+            self._held.pop(run_id, None)
+            return _RETRY_SECONDS
+        self._held[run_id] = min(2 * self._held.get(run_id, 0) or _RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+        return self._held[run_id]
 
     async def _tidy(self) -> None:
         await self._runtime.ledger.write(access.forget_expired_requests)

@@ -27,7 +27,7 @@ class Endpoint:
 
     def __init__(self, url: str, secret: str) -> None:
         _check_url(url)
-        self._url = url
+        self.url = url
         self._signers = [Webhook(key) for key in _decode_keys(secret)]
         self._proxy = http.proxy_for(url)
 
@@ -54,7 +54,7 @@ class Endpoint:
         }
         timeout = ClientTimeout(connect=connect_seconds)
         return session.post(
-            self._url, data=body, headers=all_headers, allow_redirects=False, proxy=self._proxy, timeout=timeout
+            self.url, data=body, headers=all_headers, allow_redirects=False, proxy=self._proxy, timeout=timeout
         )
 
 

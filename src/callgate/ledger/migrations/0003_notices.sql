@@ -5,6 +5,7 @@ CREATE TABLE callgate_receivers (
     seen_at DOUBLE PRECISION NOT NULL,
     resume_at DOUBLE PRECISION NOT NULL,
     disabled INTEGER NOT NULL,
+    failing INTEGER NOT NULL,
     given_up BIGINT NOT NULL,
     failed_at DOUBLE PRECISION,
     last_error TEXT
