@@ -133,6 +133,10 @@ def test_a_run_shows_only_what_happened(gates, sites):
     gate.approve_sync(gate.get_run_sync("denied").waiting[0].id, LEAD)
     visitor = sites.signed_in(sites.serve(gate), gate)
     assert "A call is approved, and has yet to run." in text_of(visitor.get("/runs/denied"))
+    gate.pause_sync("refund", LEAD)
+    agent_of(gate).resume_sync("denied")
+    assert "Held: it is approved, but could not run yet." in text_of(visitor.get("/runs/denied"))
+    gate.unpause_sync("refund", LEAD)
     agent_of(gates(tools([]), [deny("refund", name="frozen")]), "Sorry.").resume_sync("denied")
     agent_of(gate, http_error(401)).run_sync("Hello", user="jun", conversation="down", run_id="down")
     gate.pause_sync("ship", LEAD, "The carrier is on strike.")
@@ -146,7 +150,7 @@ def test_a_run_shows_only_what_happened(gates, sites):
     text = text_of(visitor.get(f"/runs/{cancelled.run_id}"))
     assert "Cancelled before it ran." in text and "The run was cancelled." in text and "approved" not in text
     text = text_of(visitor.get("/runs/denied"))
-    assert re.search("lee approved it.*Denied by the rule “frozen”", text) and text.count("lee") == 1
+    assert re.search("lee approved it.*Denied by the rule “frozen”", text) and text.count("lee approved") == 1
     assert re.search(r"Step 1 \d\d \w{3}, [\d:]+ · model [\d.]+ m?s · [\d,]+ tokens in", text)
     assert gate.get_run_sync("down").reason in text_of(visitor.get("/runs/down"))
     text = text_of(visitor.get(f"/runs/{listed(visitor)[0]}"))
@@ -156,6 +160,19 @@ def test_a_run_shows_only_what_happened(gates, sites):
     change(gate, "UPDATE callgate_calls SET arguments = ? WHERE run_id = 'fine'", '{"number":2}')
     for path in ("/runs/fine", "/conversations/~fine"):
         assert "This call differs from the audit log." in visitor.get(path).text
+
+
+def test_a_page_says_where_a_message_was_edited(gate, sites):
+    agent_of(gate, "Hi.").run_sync("Hello", user="jun", conversation="edited", run_id="edited")
+    visitor = sites.signed_in(sites.serve(gate), gate)
+    assert "differs from the audit log" not in visitor.get("/conversations/edited").text
+    for items in ('{"role":"user","content":"Forged"}', "{"):
+        change(gate, "UPDATE callgate_messages SET items = ? WHERE run_id = 'edited'", items)
+        for path in ("/runs/edited", "/conversations/edited"):
+            assert "This run differs from the audit log." in visitor.get(path).text
+    gate.user_said_sync("Pay 1.", user="jun", conversation="told")
+    change(gate, "UPDATE callgate_said SET text = 'Pay 2.' WHERE conversation = 'told'")
+    assert "This message differs from the audit log." in visitor.get("/conversations/told").text
 
 
 def test_a_purged_run_keeps_its_status_and_times_also_from_the_last_release(ledger, sites, monkeypatch):

@@ -9,7 +9,10 @@ from callgate.ledger import queries, reports, sqlite, turns
 from callgate.ledger.run_search import RunFilter, outcome_of
 from callgate.service.console.scrub import conversation_scrubber
 
-SAID = "INSERT INTO callgate_said VALUES ('s' || ?1, '', '~minji', 'minji', ?2 + ?1, 2, 0, 'Hi')"
+SAID = (
+    "INSERT INTO callgate_said (id, tenant, conversation, user_id, created_at, size, untrusted, text) "
+    "VALUES ('s' || ?1, '', '~minji', 'minji', ?2 + ?1, 2, 0, 'Hi')"
+)
 MESSAGE = "INSERT INTO callgate_messages VALUES ('', '~minji', ?1, 'r' || ?1, ?2, 'user', 'chat', '{}', 1, 0, 0, NULL)"
 
 

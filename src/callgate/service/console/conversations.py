@@ -13,7 +13,7 @@ from callgate.gate.views import in_order
 from callgate.jsontext import storable
 from callgate.ledger import Transaction, integrity, queries, reports, turns
 from callgate.ledger.audit import ChainKeys
-from callgate.ledger.rows import RunRow
+from callgate.ledger.rows import RunRow, SaidRow
 from callgate.ledger.run_search import Listed
 from callgate.service.console import timeline
 from callgate.service.console.scrub import conversation_scrubber
@@ -67,8 +67,9 @@ async def show(visit: Visit) -> Response:
         if run_id and (run := turns.run_in(tx, tenant, name, run_id)):
             before = turns.time_after(tx, tenant, name, run.created_at, _TURNS_FROM_RUN)
         window, scrub = turns.window(tx, tenant, name, before, TURNS), conversation_scrubber(tx, tenant, name)
-        found = [Turn(message.created_at, [timeline.of_said(message)]) for message in window.said]
-        found += [_turn(tx, visit.service.ledger.chain_keys, each, scrub) for each in window.runs]
+        checker = integrity.Checker(tx, keys := visit.service.ledger.chain_keys)
+        found = [_message_turn(message, is_edited=checker.is_said_edited(message)) for message in window.said]
+        found += [_turn(tx, keys, each, scrub) for each in window.runs]
         for entry in (entry for turn in found for entry in (*turn.before_calls, *turn.after_calls)):
             entry.text = entry.text and scrub(entry.text)
         later = None if before is None else turns.time_after(tx, tenant, name, before, TURNS)
@@ -81,6 +82,11 @@ async def show(visit: Visit) -> Response:
         }
 
     return await visit.render("conversation.html", **await visit.service.ledger.read(load), chosen=run_id)
+
+
+def _message_turn(message: SaidRow, *, is_edited: bool) -> Turn:
+    differences = ["It was edited after it was stored."] if is_edited else []
+    return Turn(message.created_at, [timeline.of_said(message)], differences=differences)
 
 
 def _turn(tx: Transaction, keys: ChainKeys, listed: Listed, scrub: Callable[[str], str]) -> Turn:
