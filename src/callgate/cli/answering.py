@@ -170,14 +170,16 @@ def _answer(
 def _say_what_follows(call: Call, by: User, hints: Hints) -> None:
     if call.state == "waiting":
         if _has_approved(by, call):
-            terminal.say("Your approval is recorded, and the call still waits. Someone else must answer:")
+            terminal.say("Your approval is recorded, and the call still waits.")
+            terminal.say("Someone else answers, under their own login or with --by:")
         else:
             terminal.say("The changed call has something new, so it has no approval yet. Look at it, and then answer:")
         offer(*hints.answer(call, None if _has_approved(by, call) else by.id))
         return
     run = runtime_of(hints.gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
     if run.door == "agent" and run.status in ("waiting", "failed"):
-        terminal.say("It has not run yet. To go on:" if call.state == "approved" else "To go on:")
+        go_on = "To go on:" if hints.app else "To go on, with your application in place of APP:"
+        terminal.say(f"It has not run yet. {go_on}" if call.state == "approved" else go_on)
         offer(hints.resume(run.id))
     elif call.state == "approved":
         terminal.say("It has not run yet. It runs when the application goes on with it.")

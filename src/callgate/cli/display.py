@@ -13,8 +13,8 @@ from callgate.origin_words import ORIGIN_WORDS
 
 _GOOD, _OPEN, _BAD, _IDLE = ("✓", "green"), ("●", "yellow"), ("✗", "red"), ("○", "dim")
 _LOOKS = {
-    **dict.fromkeys(("done", "approved"), _GOOD),
-    **dict.fromkeys(("waiting", "running", "unknown", "paused"), _OPEN),
+    "done": _GOOD,
+    **dict.fromkeys(("waiting", "approved", "running", "unknown", "paused"), _OPEN),
     **dict.fromkeys(("proposed", "repeat", "replaced", "skipped", "expired", "stopped"), _IDLE),
 }
 _GLANCE = 100
