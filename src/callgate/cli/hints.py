@@ -36,7 +36,7 @@ class Hints:
             people.append([*role_flags(asks), *(person if by != call.user else [])])
         # A command that is pasted later must not approve what the call has become since.
         shown = ["--asked-at", call.asked_at.isoformat(timespec="milliseconds")] if call.asked_at else []
-        approvals = [_command("approve", call.id, *flags, *where, *shown) for flags in people]
+        approvals = [_command("approve", call.id, *flags, *shown, *where) for flags in people]
         return [*approvals, *(_command("reject", call.id, *flags, *where) for flags in people[-1:])]
 
     def unpause(self, tools: str, tenant: str | None) -> str:
