@@ -102,6 +102,7 @@ def test_a_tenant_is_not_forgotten_until_nothing_of_it_is_open(cli, gate, bank):
 
     kept = cli("purge", "--tenant", "acme")
     assert kept.code == 7 and "Kept 2 runs" in kept.out and "--cancel-open" in kept.out
+    assert cli("audit", "verify").code == 0
     kept = cli("purge", "--tenant", "acme", "--cancel-open", "--json")
     assert (kept.code, kept.json) == (7, {"runs": 1, "kept": 1})
     assert [gate.get_run_sync(run.id).status for run in (waiting, failed)] == ["stopped", "failed"]
@@ -119,6 +120,18 @@ def test_a_purge_by_age_takes_the_runs_whose_wait_has_expired_unseen(cli, gate, 
     pass_time(3 * 86400)
     said = cli("purge", "--older-than", "2d", "--cancel-open", "--json")
     assert (said.code, said.json) == (0, {"runs": 2, "kept": 1}) and traces(gate) == []
+
+
+def test_a_later_repeat_loses_the_answer_that_it_quotes(cli, gate, pass_time):
+    def pay(memo):
+        return gate.call_sync("pay", {"order": 1, "memo": memo}, user=MINJI)
+
+    gate.approve_sync(gate.approve_sync(pay("Rent").id, KIM).id, LEE)
+    pay("Rent")
+    pass_time(3600)
+    repeat = pay("Rent")
+    assert (repeat.result, gate.purge_sync(older_than="30m").purged) == ("Paid Rent", 1)
+    assert "Paid" not in repr(gate.get_call_sync(repeat.id).as_dict()) and cli("audit", "verify").code == 0
 
 
 def test_a_name_that_would_erase_nothing_or_everything_is_not_taken_in_silence(cli, gate):

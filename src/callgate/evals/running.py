@@ -12,7 +12,7 @@ from callgate.blocking import blocking, in_thread
 from callgate.errors import ConfigError
 from callgate.evals import state
 from callgate.evals.cases import Case, Cases, read_cases
-from callgate.evals.results import CaseNote, MadeCall, Report, Result, Trial
+from callgate.evals.results import CaseNote, Report, Result, Trial, made_calls
 from callgate.evals.scoring import score
 from callgate.evals.staging import App, Stage, staged
 from callgate.gate import Run
@@ -117,10 +117,7 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
         case=case.name,
         scores={name: fault is None for name, fault in faults.items()},
         faults={name: storable(fault) for name, fault in faults.items() if fault is not None},
-        calls=[
-            MadeCall(tool=c.tool, arguments=c.masked_arguments, state=c.state, stand_in=c.tool in stage.stand_ins)
-            for c in run.calls
-        ],
+        calls=made_calls(run.calls, stage.stand_ins, passed=all(fault is None for fault in faults.values())),
         text=storable(run.text),
         steps=run.steps,
         tokens=run.usage.total_tokens,
