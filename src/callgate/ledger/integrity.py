@@ -15,6 +15,7 @@ from callgate.ledger.sql import Transaction, placeholders
 _PAGE = 200
 _LATEST_SAID = 50
 _SKEW = 60.0
+LACKS_KEY = "is signed with a key that is not in CALLGATE_AUDIT_KEY"
 _LAST_PURGE = "WHERE run_id = ? AND kind = 'purge' ORDER BY position DESC LIMIT 1"
 
 
@@ -42,7 +43,7 @@ def message_differences(tx: Transaction, keys: ChainKeys, run: RunRow) -> list[s
         latest = f"WHERE {HERE} AND created_at <= ? ORDER BY created_at DESC LIMIT ?"
         said = tx.rows(SaidRow, latest, run.tenant, run.conversation, run.updated_at, _LATEST_SAID)
         if any(map(checker.is_said_edited, said)):
-            found.append("A message of the user's in this conversation was edited.")
+            found.append("A message of the user's in this conversation fails its check.")
     return found
 
 
@@ -52,7 +53,7 @@ def is_edited(event: EventRow, previous: str, keys: ChainKeys) -> bool:
         if event.hash != keys.link(event, previous, key_id(event.hash)):
             return True
         return _has_content(event) and content_digest(event) != event.digest
-    except (TypeError, ValueError, OverflowError):  # SQLite stores a value of any type in any column.
+    except (TypeError, ValueError, OverflowError, KeyError):  # SQLite stores a value of any type in any column.
         return True
 
 
@@ -76,21 +77,26 @@ class Checker:
 
     def of_run(self, run: RunRow, recorded: RecordedRun) -> Iterator[str]:
         if self._keys.lacks_key_of(link := vouching.unchained_hash(run)):
-            return  # A check of the whole ledger names the missing key.
+            yield f"The record of its latest messages {LACKS_KEY}."
+            return
         said = run.said_id and self._tx.value("SELECT text FROM callgate_said WHERE id = ?", run.said_id)
         is_unsigned = link and self._lacks_signature(link, run.created_at)
         unchained = None if is_unsigned else vouching.unchained(run, self._keys)
         yield from recorded.differences(run, unchained, self._messages_of(run), said)
 
     def is_said_edited(self, said: SaidRow) -> bool:
-        if said.hash is None or self._keys.lacks_key_of(said.hash):
+        if said.hash is None:
             return False
+        if self._keys.lacks_key_of(said.hash):
+            return True
         is_intact = said.hash == vouching.said_hash(said, self._keys, key_id(said.hash))
         return not is_intact or self._lacks_signature(said.hash, said.created_at)
 
     def of_some_events(self, events: list[EventRow]) -> Iterator[str]:
         """Check events of one run against the hashes before them, without walking its whole chain."""
-        if edited := next(self._edited(events), None):
+        if unchecked := next((event for event in events if self._keys.lacks_key_of(event.hash)), None):
+            yield f"Its audit event {unchecked.id} {LACKS_KEY}."
+        elif edited := next(self._edited(events), None):
             yield f"Its audit event {edited.id} was edited or forged."
         elif erased := [event for event in events if is_erased(event)]:
             purges = self._tx.rows(EventRow, _LAST_PURGE, erased[-1].run_id)
@@ -99,7 +105,7 @@ class Checker:
 
     def _edited(self, events: list[EventRow]) -> Iterator[EventRow]:
         for start in range(0, len(events), _PAGE):
-            page = [event for event in events[start : start + _PAGE] if not self._keys.lacks_key_of(event.hash)]
+            page = events[start : start + _PAGE]
             before = [event.position - 1 for event in page if isinstance(event.position, int)] or [-1]
             where = f"WHERE run_id = ? AND position IN ({placeholders(len(before))})"
             sql = f"SELECT position + 1, hash FROM callgate_events {where}"

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from callgate.ledger import vouching
 from callgate.ledger.chain import ChainKeys, key_id
-from callgate.ledger.integrity import Checker, is_edited, is_erased
+from callgate.ledger.integrity import LACKS_KEY, Checker, is_edited, is_erased
 from callgate.ledger.queries import where
 from callgate.ledger.recorded import RecordedCall, RecordedRun
 from callgate.ledger.rows import CallRow, EventRow, RunRow, SaidRow
@@ -20,7 +19,6 @@ STRETCH = 20_000
 """How many rows one transaction looks at in search of those that have no run."""
 _PAGE = 250
 _MAX_PROBLEMS = 100
-_LACKS_KEY = "is signed with a key that is not in CALLGATE_AUDIT_KEY"
 
 Stage = Literal["runs", "said", "events", "calls", "messages", "done"]
 
@@ -157,8 +155,6 @@ def _problems_of(tx: Transaction, keys: ChainKeys, checker: Checker, run: RunRow
         yield f"Run {run.id}: {problem}."
         return
     report.old_runs += bool(run.events) and not recorded.is_whole
-    if keys.lacks_key_of(vouching.unchained_hash(run)):
-        yield f"Run {run.id}: its answer {_LACKS_KEY}."
     yield from (f"Run {run.id}: {_as_clause(each)}" for each in checker.of_run(run, recorded))
     for call in _in_order(tx, CallRow, run):
         report.calls += 1
@@ -188,7 +184,7 @@ def _broken_link(events: Iterator[EventRow], keys: ChainKeys, run: RunRow, seale
         if event.position != count or (event.id or 0) <= last_id:
             return f"an event before event {event.id} was removed or reordered"
         if keys.lacks_key_of(event.hash):
-            return f"event {event.id} {_LACKS_KEY}"
+            return f"event {event.id} {LACKS_KEY}"
         if is_edited(event, previous, keys):
             return f"event {event.id} was edited, or is out of place"
         erased = None if event.kind == "purge" else event.id if is_erased(event) else erased
@@ -211,8 +207,8 @@ def _check_said(tx: Transaction, keys: ChainKeys, report: Report, tenant: str | 
         values += [*report.names[:2], report.time, report.names[2]]
     page, checker = tx.rows(SaidRow, f"{sql} ORDER BY {order} LIMIT ?", *values, _PAGE), Checker(tx, keys)
     for said in page:
-        if keys.lacks_key_of(said.hash or "") or checker.is_said_edited(said):
-            what = _LACKS_KEY if keys.lacks_key_of(said.hash or "") else "was edited or forged"
+        if checker.is_said_edited(said):
+            what = LACKS_KEY if keys.lacks_key_of(said.hash or "") else "was edited or forged"
             report.add(f"Conversation {said.conversation}: a message of the user {said.user_id} {what}.")
         report.time, report.names = said.created_at, (said.tenant, said.conversation, said.id)
     if len(page) < _PAGE:

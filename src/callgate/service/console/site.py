@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -30,6 +31,7 @@ _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg
 STATUS_OF = {ConfigError: 400, NotPermitted: 403, NotFound: 404, Conflict: 409}
 _MAX_QUERY = 500
 _MAX_FIELDS = 500
+_PAGE = re.compile(r"(?!/sign-)(/(?!(\.|%2e){1,2}([/?]|$))[\w%:@~.-]+)*/?(\?[!-~]*)?", re.ASCII | re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -122,6 +124,11 @@ class Visit:
         shared |= {"zone_name": str(self.zone), "follows_browser": follows_browser, "this_page": self.here}
         # In a thread: arguments of a megabyte would hold up the runs on this loop.
         return HTMLResponse(await in_thread(_render, template, shared | values, self.zone), status)
+
+
+def own_page(wanted: str) -> str:
+    """Return `wanted` if it is an address within the console, or else that of the inbox."""
+    return wanted if _PAGE.fullmatch(wanted) else ""
 
 
 def _render(template: str, values: dict[str, Any], zone: tzinfo) -> str:
