@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -37,8 +37,10 @@ class Channel:
         kind = type(service).__name__.removeprefix("Notify").lower()
         self.id, self.name = identify(kind, url, *sorted(roles))
         self._format = service.resolve_format(NotifyFormat.TEXT)
-        # In a mail, no character is markup, and Apprise escapes the text if the URL asks for HTML.
-        self._escape = str if kind == "email" else wording.without_markup
+        self._escape: Callable[[str], str] = wording.without_markup
+        if kind == "email":
+            self._escape = str  # Nothing in it is markup, and Apprise escapes the text if the URL asks for HTML.
+            service.request_rate_per_sec = 0  # Apprise would send one a second. A busy mail server says so itself.
         self._in_use = PerProcess(threading.Lock)
 
     async def send(self, notice: Notice, public_url: str | None) -> Outcome | Failure:
