@@ -26,7 +26,7 @@ def test_the_demo_lets_you_approve_a_critical_ticket_and_see_the_run_finish(sign
             page = sign_in(base, re.search(r"cg_\w+", said)[0])
             for tool, answer in (("create_ticket", "Approve"), ("post_comment", "Reject")):
                 page.goto(base)
-                card = page.locator(".card", has=page.get_by_role("heading", name=tool))
+                card = page.locator(".card", has=page.locator(".about, h2", has_text=tool))
                 with page.context.expect_page() as opened:
                     card.get_by_role("link", name="View the run").click(modifiers=["ControlOrMeta"])
                 expect(opened.value.locator("#status")).to_have_text("waiting")
@@ -53,7 +53,7 @@ def test_the_inbox_updates_without_moving_anything_or_losing_a_word(sqlite_gate,
 
     sqlite_gate.reject_sync(first.id, by=User("other", ["lead"]))
     third = waiting(sqlite_gate, 503)
-    expect(page.locator(f"#{first.id} .outcome")).to_contain_text("no longer waiting")
+    expect(page.locator(f"#{first.id} .outcome")).to_contain_text("other rejected it.")
     expect(page.locator(f"#{third.id}").get_by_role("button", name="Approve")).to_be_enabled()
     assert approve.bounding_box() == place
 
@@ -61,8 +61,9 @@ def test_the_inbox_updates_without_moving_anything_or_losing_a_word(sqlite_gate,
     page.keyboard.type(" thought\n")
     below = page.locator(f"#{third.id}").bounding_box()
     page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    expect(card.locator(".outcome")).to_have_text("You rejected this call.")
+    expect(card.locator(".outcome")).to_contain_text("You rejected it.")
     expect(card.locator(".outcome")).to_be_focused()
     assert sqlite_gate.get_call_sync(second.id).reason == "Half a thought"
     assert page.locator(f"#{third.id}").bounding_box() == below
@@ -72,16 +73,27 @@ def test_the_inbox_updates_without_moving_anything_or_losing_a_word(sqlite_gate,
     page.context.clear_cookies()
     page.get_by_label("Reason").fill("Kept")
     page.get_by_role("button", name="Approve").click()
-    expect(page.locator(".outcome")).to_contain_text("signed out")
+    expect(page.locator(".problem")).to_contain_text("signed out")
     expect(page.get_by_label("Reason")).to_have_value("Kept")
 
 
 def test_it_works_without_javascript(sqlite_gate, sites, sign_in):
-    made = waiting(sqlite_gate)
+    made, *_ = calls = [waiting(sqlite_gate, cents) for cents in (500, 501, 502)]
     page = sign_in(sites.serve(sqlite_gate), new_key(sqlite_gate), java_script_enabled=False)
-    page.get_by_role("button", name="Approve").click()
-    page.wait_for_url(f"**/runs/{made.run_id}")
-    assert sqlite_gate.get_call_sync(made.id).state == "approved"
+    page.get_by_role("button", name="Approve").first.click()
+    page.wait_for_url(f"**/calls/{made.id}")
+    expect(page.locator(".outcome")).to_contain_text("You approved it.")
+    page.get_by_role("link", name="Next call").click()
+    page.get_by_role("link", name="Approve with changes").click()
+    page.get_by_label("cents").fill("400")
+    page.get_by_role("button", name="Approve with these changes").click()
+    expect(page.locator(".changes")).to_contain_text("args.cents was 501 and is now 400")
+    page.get_by_role("link", name="Inbox").click()
+    page.get_by_label("Choose this call").check()
+    page.get_by_role("button", name="Answer together").click()
+    page.get_by_role("button", name="Reject all ticked").click()
+    expect(page.get_by_role("heading", name="You rejected 1 of 1 call")).to_be_visible()
+    assert [sqlite_gate.get_call_sync(each.id).state for each in calls] == ["approved", "replaced", "rejected"]
     page.get_by_role("button", name="Sign out").click()
     page.wait_for_url("**/sign-in")
 
@@ -112,6 +124,10 @@ def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites
         page.get_by_role("link", name="View the run").evaluate("link => link.href"): (
             "run user message said tool key argument result why approver reason field fact trial"
         ),
+        f"{base}/calls/{run.calls[-1].id}": "user message approver reason trial",
+        f"{base}/calls/{run.calls[-2].id}/change": "user key argument",
+        f"{base}/several?call={run.calls[-1].id}&call={run.calls[-2].id}": "user key argument approver reason",
+        f"{base}?q={markup('q')}&tool={markup('tool')}": "tool",
         f"{base}/runs": "user tool",
         f"{base}/audit": "user tool run rule why approver reason trial",
         f"{base}/overview": "user tool trial",

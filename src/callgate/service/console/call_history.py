@@ -34,7 +34,6 @@ _LATE: dict[str, str] = {
     State.FAILED: "The tool returned late, with a failure.",
     State.NO_EFFECT: "The tool returned late, and had no effect.",
 }
-_BREAKER = {"opened": "The tool's circuit breaker opened.", "closed": "The tool's circuit breaker closed."}
 _NO_NEWS = ("The user withdrew it.", "The run was cancelled.", "Nobody approved and ran it in time.")
 """Recorded reasons that say no more than the sentence before them."""
 _ANSWERS = (State.APPROVED, State.REJECTED, State.REPLACED)
@@ -52,6 +51,8 @@ class Entry:
     by: str | None = None
     """The person who caused this very event."""
     tone: str = "not-run"
+    is_viewers: bool = False
+    """Whether `by` is the person who reads the page."""
 
     @property
     def is_move(self) -> bool:
@@ -140,5 +141,6 @@ def _other(event: EventRow, for_approvers: bool) -> Entry | None:
     if event.kind == "alert":
         text = "Raised an alert, and its user was blocked." if event.outcome == "blocked" else "Raised an alert."
         return Entry(event, text, event.reason, tone="failed")
-    text = _BREAKER.get(event.outcome) if event.kind == "breaker" else None
-    return Entry(event, text or f"Recorded: {event.kind} {event.outcome}.", event.reason)
+    if event.kind == "breaker":
+        return Entry(event, f"The tool's circuit breaker {event.outcome}.", event.reason)
+    return Entry(event, f"Recorded: {event.kind} {event.outcome}.", event.reason)
