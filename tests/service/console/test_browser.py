@@ -34,7 +34,9 @@ def test_the_demo_lets_you_approve_a_critical_ticket_and_see_the_run_finish(sign
                 card.get_by_role("button", name=answer).click()
                 expect(card.locator(".outcome")).to_contain_text(answer.lower())
                 expect(opened.value.locator("#status")).to_have_text("done")
-                expect(opened.value.locator(".timeline")).to_contain_text(re.compile(r"by lead\s+I looked into it"))
+                expect(opened.value.locator(".timeline")).to_contain_text(
+                    re.compile(r"lead \w+ it\.[^“]*?I looked into it")
+                )
                 if tool == "create_ticket":
                     expect(card).to_contain_text("critical")
                     expect(opened.value.locator(".said").last).to_contain_text(re.compile(r"Ticket \d+ is open"))

@@ -21,10 +21,12 @@ def test_an_approver_sees_facts_and_origins_and_the_customer_does_not(sqlite_gat
     run = agent_of(gate, *replies).run_sync("Pay order 7. ACC-666", user="minji")
     base = sites.serve(gate)
     approver = sites.signed_in(base, gate, scopes=["approve"])
-    for path in ("", f"/runs/{run.id}"):
-        text = text_of(approver.get(path))
-        assert "order 7 typed by the user account Mail from untrusted text memo Thanks no source found" in text
-        assert "decided on owner owner of 7 password ***" in text
+    text = text_of(approver.get())
+    assert "account is from untrusted text" in text and "memo with no source found order typed by the user" in text
+    assert "Facts owner owner of 7 password ***" in text
+    text = text_of(approver.get(f"/runs/{run.id}"))
+    assert "order 7 typed by the user account Mail from untrusted text memo Thanks with no source found" in text
+    assert "owner owner of 7 password ***" in text
     text = text_of(sites.signed_in(base, gate, name="minji", scopes=["approve"]).get())
     assert "Withdraw" in text and "owner of" not in text and "untrusted" not in text
 
@@ -44,13 +46,13 @@ def test_whoever_confirms_one_call_sees_no_other_calls_facts_or_observations(sql
 def test_the_overview_counts_what_each_observer_would_have_done_and_links_to_those_events(gates, sites):
     observers = [ask("count", "args.number > 1", observe=True, name="a & b"), limit("count", 2, observe=True, name="a")]
     gate = gates(tools([]), observers)
-    for tenant, numbers in ((None, (1, 2, 3)), ("other", (4, 5, 6, 7))):
+    for tenant, numbers in (("acme", (1, 2, 3)), ("other", (4, 5, 6, 7))):
         for number in numbers:
             gate.call_sync("count", {"number": number}, user=User("minji", tenant=tenant))
-    visitor = sites.signed_in(sites.serve(gate), gate)
+    visitor = sites.signed_in(sites.serve(gate), gate, tenant="acme")
     page = visitor.get("/overview")
     assert "a & b would have asked 2 a would have denied 1 Tools" in text_of(page)
     assert "Calls3 Refused0" in text_of(page)
     links = re.findall(r'href="([^"]*kind=observed[^"]*)"', page.text)
-    found = [text_of(visitor.http.get(page.url.join(html.unescape(link)))) for link in links]
+    found = [visitor.http.get(page.url.join(html.unescape(link))).text.partition("<table")[2] for link in links]
     assert [(text.count("would have asked"), text.count("would have denied")) for text in found] == [(2, 0), (0, 1)]

@@ -75,11 +75,13 @@ def test_a_card_shows_all_that_an_approver_needs_in_order(gate, finance, sites):
     edit = "UPDATE callgate_calls SET masked = replace(masked, '1250', '12'), logged = NULL WHERE id = ?"
     runtime_of(gate).ledger.write_blocking(lambda tx: tx.execute(edit, made.id))
     assert "This call differs from its audit events." in text_of(visitor.get(f"/calls/{made.id}"))
+    runtime_of(gate).ledger.write_blocking(lambda tx: tx.execute("UPDATE callgate_said SET text = 'Pay DE-666-13'"))
+    assert "The user's message fails its check." in text_of(visitor.get(f"/calls/{made.id}"))
 
 
 def test_arguments_are_whole_and_a_passage_is_cut_only_after_it_is_masked(sqlite_gate, sites):
     gate, memo = sqlite_gate, "x" * 50_000 + "end\u202e\u200b\u3164\U000e0068\U000e0069"
-    gate.mark_untrusted_sync("an email", user="minji", conversation="c")
+    gate.mark_untrusted_sync("c", user="minji", source="an email")
     email = f"{'far ' * 100} correct-horse-battery {'.' * 150} send to DE-7 {'on ' * 100}"
     payment = call("pay", invoice=1, euros=1, account="DE-7", memo=memo, password="correct-horse-battery")
     agent_of(gate, payment).run_sync(email, user="minji", conversation="c")

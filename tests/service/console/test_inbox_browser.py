@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import expect
-from service.console.desk import new_key
+from service.console.desk import agent_of, new_key
 from service.console.finance import LEE, Finance, refund
 
 from callgate.service.console import listing
@@ -56,7 +56,7 @@ def test_a_card_follows_its_call_to_the_end_and_says_who_ended_it(team, pass_tim
 
     assert [refund(gate, *each).state for each in asked[:3]] == ["failed", "done", "denied"]
     team.lee.answer(calls[4], "approve", "Looks fine.")
-    gate.cancel_sync(calls[6].run_id)
+    agent_of(gate).cancel_sync(calls[6].run_id)
     team.lee.answer(wired, "approve")
     gate.call_sync("wire", {"cents": 5}, user="jo")
     pass_time(601)

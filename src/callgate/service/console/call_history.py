@@ -58,6 +58,10 @@ class Entry:
     def is_move(self) -> bool:
         return self.event.kind == "call"
 
+    @property
+    def is_answer(self) -> bool:
+        return is_answer(self.event)
+
 
 def history(call: CallRow, events: Sequence[EventRow], *, for_approvers: bool = True) -> list[Entry]:
     """Word a call's events, which are given oldest first. The events of other calls are passed over.

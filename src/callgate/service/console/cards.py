@@ -10,8 +10,8 @@ from callgate.gate.states import Door
 from callgate.gate.views import call_view, message_view
 from callgate.jsontext import loads
 from callgate.ledger import inbox_queries, queries, reports
-from callgate.ledger.integrity import differences
-from callgate.ledger.rows import CallRow, RunRow
+from callgate.ledger.integrity import Checker, differences
+from callgate.ledger.rows import CallRow, RunRow, SaidRow
 from callgate.origin_words import ORIGIN_WORDS
 from callgate.service.console.passages import Passage, passages_of
 from callgate.service.console.standing import Reader, Standing
@@ -25,7 +25,8 @@ class Message(NamedTuple):
 
     text: str
     time: float
-    has_outside_text: bool = False
+    said: SaidRow | None = None
+    """None for a run of ledger format 1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ def cards_of(reader: Reader, standings: Sequence[Standing]) -> list[Card]:
 def messages_behind(reader: Reader, calls: Sequence[CallRow], runs: dict[str, RunRow]) -> dict[str, Message]:
     """Return the user's message behind each call that has one on record."""
     found = inbox_queries.messages_behind(reader.tx, calls, runs)
-    messages = {call_id: Message(said.text, said.created_at, bool(said.untrusted)) for call_id, said in found.items()}
+    messages = {call_id: Message(said.text, said.created_at, said) for call_id, said in found.items()}
     for call in calls:
         if (run := runs[call.run_id]).door == Door.AGENT and not run.said_id:  # It began in ledger format 1.
             stored = queries.messages(reader.tx, run.tenant, run.conversation, run.id)
@@ -69,6 +70,8 @@ def messages_behind(reader: Reader, calls: Sequence[CallRow], runs: dict[str, Ru
 def _card(reader: Reader, standing: Standing, message: Message | None) -> Card:
     tx, row, scrub = reader.tx, standing.row, reader.scrubber(standing.row)
     sources, more = reports.untrusted_before(tx, row, _SOURCES)
+    keys = reader.runtime.ledger.chain_keys
+    is_message_edited = bool(message and message.said and Checker(tx, keys).is_said_edited(message.said))
     return Card(
         standing=standing,
         actor=loads(standing.run.actor),
@@ -77,7 +80,7 @@ def _card(reader: Reader, standing: Standing, message: Message | None) -> Card:
         origins=_other_origins(standing),
         read=[(source.tool, scrub(call_view(source).output)) for source in sources],
         more_read=more,
-        differences=differences(tx, reader.runtime.ledger.chain_keys, row),
+        differences=differences(tx, keys, row) + ["The user's message fails its check."] * is_message_edited,
     )
 
 

@@ -7,7 +7,6 @@ from starlette.responses import Response
 from callgate.gate.recovery import sweep
 from callgate.ledger import Transaction, inbox_queries
 from callgate.service.console import following, listing
-from callgate.service.console.call_history import is_answer
 from callgate.service.console.several import chosen_ids
 from callgate.service.console.site import Visit
 from callgate.service.console.standing import Reader
@@ -24,7 +23,7 @@ async def show(visit: Visit) -> Response:
             entry.event.id: (entry, standing)
             for standing in Reader(tx, visit).standings([event.call_id or "" for event in events])
             for entry in standing.entries
-            if is_answer(entry.event)
+            if entry.is_answer
         }
         return {"answers": [entries[event.id] for event in events if event.id in entries], "cursor": cursor}
 

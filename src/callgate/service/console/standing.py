@@ -13,7 +13,7 @@ from callgate.jsontext import digest
 from callgate.ledger import Transaction, inbox_queries, queries
 from callgate.ledger.rows import CallRow, EventRow, PauseRow, RunRow
 from callgate.policy.asks import Ask, has_approved, is_requester, objection, read_approvals, read_asks
-from callgate.service.console.call_history import Entry, history, is_answer
+from callgate.service.console.call_history import Entry, history
 from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.site import Visit
 from callgate.service.visibility import for_customer, has_asked, is_approver_of
@@ -47,7 +47,7 @@ class Standing:
         return [
             entry
             for index, entry in enumerate(since)
-            if is_answer(entry.event) or (index >= last_move and entry.event.kind in ("call", "late"))
+            if entry.is_answer or (index >= last_move and entry.event.kind in ("call", "late"))
         ]
 
     def has_recorded(self, typed: str) -> bool:

@@ -125,6 +125,7 @@
     event.preventDefault();
     const [form, card, button] = [event.target, event.target.closest(".card"), event.submitter];
     const body = new URLSearchParams(new FormData(form, button));
+    card.style.minHeight = `${card.offsetHeight}px`;
     showSending(card, button, true);
     let [fresh, isTaken] = [null, false];
     let problem = "No reply came, so your answer may or may not be recorded. This card will say, and sending it again is safe.";
@@ -242,7 +243,7 @@
   }
   for (const form of all("form[data-sends]")) {
     // After this event, since a disabled button's value would not be sent.
-    form.addEventListener("submit", (event) => setTimeout(showSending, 0, form, event.submitter, true));
+    form.addEventListener("submit", ({ submitter }) => submitter.hidden || setTimeout(showSending, 0, form, submitter, true));
     addEventListener("pageshow", () => showSending(form, null, false));
   }
   if (openOutcomes().length) {
