@@ -98,7 +98,7 @@ def test_what_is_failing_comes_first_with_its_cause(gates, sites):
     failed, resumed = (agent.run_sync("Hello", user="v", conversation=name) for name in "ab")
     assert (failed.status, resumed.status, agent.resume_sync(resumed.id).status) == ("failed", "failed", "done")
     gate.pause_sync("refund", DANA, "The bank is down.")
-    sql(gate, "INSERT INTO callgate_receivers VALUES ('r', 'webhook', 0, 0, 1, 2, 1, 'It answered 410.')")
+    sql(gate, "INSERT INTO callgate_receivers VALUES ('r', 'webhook', 9e9, 0, 1, 1, 2, 1, 'It answered 410.')")
 
     page = text_of(visitor.get("/overview"))
     troubles, rest = page.split("Calls", 1)
