@@ -95,7 +95,7 @@ def test_an_answer_needs_our_own_form_in_every_mode(sqlite_gate, sites, mode):
         visitor.post("/sign-out"),
     ]
     assert [response.status_code for response in refused] == [403] * len(refused)
-    assert visitor.get(path, answer="approve", csrf=token).status_code == 404
+    assert visitor.get(path, answer="approve", csrf=token).status_code == 200
     assert sqlite_gate.get_call_sync(call.id).state == "waiting"
     assert visitor.post(path, {"Origin": base.removesuffix("/console")}, answer="approve", csrf=token).is_redirect
     assert sqlite_gate.get_call_sync(call.id).approver == "dana"
@@ -193,10 +193,10 @@ def test_under_a_prefix_every_link_keeps_it(sqlite_gate, sites, how):
     signed = visitor.sign_in(new_key(sqlite_gate), next="/runs")
     assert signed.headers["location"] == "/ops/gate/console/runs"
     assert "Path=/ops/gate/console" in signed.headers["set-cookie"]
-    for path in ("", "/runs", "/audit", "/overview", f"/runs/{call.run_id}", "/nothing"):
+    for path in ("", "/runs", "/audit", "/audit/verify", "/overview", "/pauses", f"/runs/{call.run_id}", "/nothing"):
         links = re.findall('(?:href|src|action)="([^#].*?)"', visitor.get(path).text)
         assert len(links) > 8 and all(link.startswith("/ops/gate/console") for link in links)
-    assert visitor.answer(call, "approve").headers["location"] == f"/ops/gate/console/runs/{call.run_id}"
+    assert visitor.answer(call, "approve").headers["location"] == f"/ops/gate/console/calls/{call.id}"
 
 
 def _keep_cookie(visitor):

@@ -65,7 +65,6 @@ def test_bad_queries_get_a_clear_answer(gate, sites):
     waiting(gate)
     visitor = sites.signed_in(sites.serve(gate), gate)
     bad = {
-        "": [{"page": "x"}, {"page": "-1"}],
         "/runs": [{"before": "nan"}, {"before": "1e400"}],
         "/audit": [{"since": "yesterday"}, {"q": "x" * 501}],
         "/audit/export": [{"format": "xls"}],

@@ -77,7 +77,6 @@ def test_no_query_grows_with_the_ledger(sqlite_gate, tmp_path, monkeypatch):
         **dict.fromkeys(digests, any_digest),
     )
     work = {
-        "inbox": lambda tx: reports.pending(tx, ""),
         "untrusted": lambda tx: reports.untrusted_before(tx, queries.call(tx, asked.id), 5),
         "run": lambda tx: (reports.last_calls(tx, read.run_id, 9), reports.last_events(tx, read.run_id, 9)),
         "no such events": lambda tx: reports.EventSearch(None, lambda _: False, since=1).stretch(tx, None, 20),
