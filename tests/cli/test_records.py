@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 from terminals import APP
 
-from callgate import Gate, allow, deny, tool
-from callgate.testing import call
+from callgate import Agent, Gate, allow, deny, tool
+from callgate.testing import ScriptedModel, call
 
 
 def tamper(statement):
@@ -35,6 +35,23 @@ def test_runs_and_show(cli, provider, waiting, ledger, monkeypatch):
     assert f"{shown['usage']['total_tokens']:,} tokens" in tree
     assert [reply["step"] for reply in shown["replies"]] == [1, 2]
     assert cli("show", "run_none").code == 5
+
+
+def test_a_secret_argument_is_masked_wherever_its_conversation_repeats_it(cli):
+    @tool(effect="read")
+    def check_card(card_number: str) -> str:
+        """Look a card up."""
+        return f"Card {card_number} is valid."
+
+    script = [call("check_card", card_number="4242424242424242"), "It is valid.", "Yes, 4242 4242 4242 4242."]
+    with Gate([check_card], ledger="callgate.db") as gate:
+        agent = Agent(ScriptedModel(script), gate)
+        agent.run_sync("Check 4242-4242-4242-4242.", user="u", conversation="c", run_id="first")
+        agent.run_sync("Was it 4242424242424242, for 1 item?", user="u", conversation="c", run_id="second")
+    commands = [("show", run, *form) for run in ("first", "second") for form in ((), ("--json",))]
+    printed = "".join(cli(*command).out for command in [*commands, ("runs", "--json")])
+    assert "4242" not in printed
+    assert "Was it ***, for 1 item?" in printed and "Card *** is valid." in printed
 
 
 def test_facts_ungrounded_origins_and_observations_are_shown_as_text(cli):

@@ -1,20 +1,23 @@
 """`runs` and `show`: reading back what happened."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from callgate.cli import display, exits, loading, options, terminal
 from callgate.cli.terminal import text, visible
 from callgate.gate import Call, Run
+from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_run
 from callgate.gate.states import Cause, cause_of
 from callgate.gate.views import message_view, run_view, usage_of
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import EventRow, MessageRow, RunRow
+from callgate.models import Usage
 from callgate.policy.entries import one_of
 
 if TYPE_CHECKING:
@@ -32,6 +35,12 @@ _DEEDS = {
     ("pause", "unpaused"): "unpaused",
 }
 """What a person did, by the kind and the outcome of its event."""
+
+
+class _Reply(NamedTuple):
+    text: str | None
+    seconds: float | None
+    usage: Usage
 
 
 def register(app: typer.Typer) -> None:
@@ -54,7 +63,8 @@ def runs(
 
     def load(tx: Transaction) -> list[tuple[Run, bool]]:
         rows = queries.recent_runs(tx, limit, tenant=tenant, user=user, status=wanted)
-        return [(run_view(row, queries.calls_of(tx, row.id)), bool(row.purged_at)) for row in rows]
+        scrubber_of = cache(partial(conversation_scrubber, tx))
+        return [(_run(tx, row, scrubber_of(row.tenant, row.conversation)), bool(row.purged_at)) for row in rows]
 
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
         found = opened.read_blocking(load)
@@ -75,24 +85,35 @@ def show(
     """Draw a run as a tree of steps, calls and verdicts."""
     app, run_id = options.app_and_id(words, app)
 
-    def load(tx: Transaction) -> tuple[RunRow, Run, list[MessageRow], list[EventRow]]:
+    def load(tx: Transaction) -> tuple[RunRow, Run, str | None, dict[int, _Reply], list[EventRow]]:
         row = queries.run(tx, run_id)
+        scrub = conversation_scrubber(tx, row.tenant, row.conversation)
         messages = queries.messages(tx, row.tenant, row.conversation, row.id)
+        asked = next((_said(message, scrub) for message in messages if message.role == "user"), None)
+        replies = {
+            message.step: _Reply(_said(message, scrub), message.seconds, usage_of(message.usage))
+            for message in messages
+            if message.role == "assistant" and message.step
+        }
         events = tx.rows(EventRow, "WHERE run_id = ? ORDER BY position", row.id)
-        return row, run_view(row, queries.calls_of(tx, row.id)), messages, events
+        for event in events:
+            event.reason = event.reason and scrub(event.reason)
+        return row, _run(tx, row, scrub), asked, replies, events
 
     with loading.open_ledger(ledger, app) as opened:
-        row, run, messages, events = opened.read_blocking(load)
+        row, run, asked, replies, events = opened.read_blocking(load)
     purged_at = datetime.fromtimestamp(row.purged_at, UTC) if row.purged_at else None
-    asked = next((_said(message) for message in messages if message.role == "user"), None)
-    replies = {message.step: message for message in messages if message.role == "assistant" and message.step}
     if as_json:
-        said = {"message": asked, "replies": list(map(_reply, replies.values()))}
+        said = {"message": asked, "replies": [_reply(step, reply) for step, reply in replies.items()]}
         answers = [_answer(event, deed) for event in events if (deed := _deed(event))]
         purged = purged_at and purged_at.isoformat(timespec="milliseconds")
         terminal.print_json(run.as_dict() | said | {"answers": answers, "purged_at": purged})
     else:
         terminal.show(_tree(run, asked, replies, events, purged_at))
+
+
+def _run(tx: Transaction, row: RunRow, scrub: Callable[[str], str]) -> Run:
+    return scrubbed_run(run_view(row, queries.calls_of(tx, row.id)), scrub)
 
 
 def _table(found: list[tuple[Run, bool]]) -> "Table":
@@ -111,7 +132,7 @@ def _table(found: list[tuple[Run, bool]]) -> "Table":
 
 
 def _tree(
-    run: Run, asked: str | None, replies: dict[int, MessageRow], events: Sequence[EventRow], purged_at: datetime | None
+    run: Run, asked: str | None, replies: dict[int, _Reply], events: Sequence[EventRow], purged_at: datetime | None
 ) -> "Tree":
     from rich.tree import Tree
 
@@ -137,13 +158,13 @@ def _tree(
     return tree
 
 
-def _add_step(tree: "Tree", step: int, reply: MessageRow | None) -> "Tree":
+def _add_step(tree: "Tree", step: int, reply: _Reply | None) -> "Tree":
     if reply is None:
         return tree.add(text((f"step {step}", "bold")))
-    facts = display.joined(display.span(reply.seconds or 0), _tokens(usage_of(reply.usage).total_tokens))
+    facts = display.joined(display.span(reply.seconds or 0), _tokens(reply.usage.total_tokens))
     branch = tree.add(text((f"step {step} ", "bold"), (facts, "dim")))
-    if said := _said(reply):
-        branch.add(text(("model ", "bold"), _quote(said)))
+    if reply.text:
+        branch.add(text(("model ", "bold"), _quote(reply.text)))
     return branch
 
 
@@ -193,14 +214,13 @@ def _local(time: datetime) -> str:
     return time.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
-def _reply(message: MessageRow) -> dict[str, Any]:
-    usage = asdict(usage_of(message.usage))
-    return {"step": message.step, "text": _said(message), "seconds": message.seconds, "usage": usage}
+def _reply(step: int, reply: _Reply) -> dict[str, Any]:
+    return {"step": step, "text": reply.text, "seconds": reply.seconds, "usage": asdict(reply.usage)}
 
 
-def _said(message: MessageRow) -> str | None:
-    """None once it is purged."""
-    return message_view(message)["text"] if message.items else None
+def _said(message: MessageRow, scrub: Callable[[str], str]) -> str | None:
+    """Return a message's text without secrets, or None once it is purged."""
+    return scrub(message_view(message)["text"]) if message.items else None
 
 
 def _quote(said: str) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from callgate.errors import Conflict, NotPermitted
-from callgate.ledger import limits, outbox, sources
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger import limits, outbox, sources, vouching
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN, PAUSED
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, Row, RunRow, UserRow
 from callgate.ledger.sql import Statement, Transaction, changed_columns, delete, insert, placeholders, select, update
@@ -54,6 +54,7 @@ def load(
 
 def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
     """Queue every change, to be sent with the transaction's COMMIT. The locks ensure that no row has changed."""
+    vouching.vouch(state, keys)
     for event in state.events:
         run = state.runs[event.run_id]
         keys.sign(event, run.head)

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from callgate.ledger import queries
 from callgate.ledger.queries import OPEN, where
-from callgate.ledger.rows import BreakerRow, CallRow, EventRow, RunRow
+from callgate.ledger.rows import BreakerRow, CallRow, EventRow
 from callgate.ledger.sql import Transaction
 
 R = TypeVar("R")
@@ -23,16 +23,6 @@ _SKEW = 60.0
 _TEXT_STRETCH = 2000
 """The same for a search of text, which Python does, since SQLite knows the letter case of ASCII alone."""
 _TEXT_PAGE = 200
-
-
-class Pending(NamedTuple):
-    """Enough of a waiting or unknown call to tell whose it is to answer."""
-
-    id: str
-    state: str
-    user_id: str
-    asks: str | None
-    expires_at: float | None
 
 
 class Move(NamedTuple):
@@ -79,14 +69,6 @@ class Stretch(Generic[R]):
     """The time that the search has gone back to."""
 
 
-def pending(tx: Transaction, tenant: str) -> list[Pending]:
-    """Return a tenant's waiting and unknown calls, oldest first."""
-    # Sorted here: an ORDER BY would tempt the planner away from the index of open calls.
-    sql = f"SELECT created_at, position, {', '.join(Pending._fields)} FROM callgate_calls WHERE {OPEN} AND tenant = ?"
-    found = (Pending(*row[2:]) for row in sorted(tx.tuples(sql, tenant), key=lambda row: row[:3]))
-    return [call for call in found if call.state in ("waiting", "unknown")]
-
-
 def untrusted_before(tx: Transaction, call: CallRow, limit: int) -> tuple[list[CallRow], int]:
     """Return the first and the latest untrusted results before `call`, and how many others there are."""
     if call.untrusted is None:
@@ -111,31 +93,6 @@ def last_calls(tx: Transaction, run_id: str, limit: int) -> list[CallRow]:
 
 def last_events(tx: Transaction, run_id: str, limit: int) -> list[EventRow]:
     return tx.rows(EventRow, "WHERE run_id = ? ORDER BY position DESC LIMIT ?", run_id, limit)[::-1]
-
-
-def tools_of(tx: Transaction, run_id: str, limit: int) -> list[tuple[str, str]]:
-    """Return the tool and state of a run's first calls."""
-    return tx.tuples("SELECT tool, state FROM callgate_calls WHERE run_id = ? ORDER BY position LIMIT ?", run_id, limit)
-
-
-@dataclass(frozen=True, slots=True)
-class RunSearch:
-    tenant: str
-    user: str | None = None
-    status: str | None = None
-
-    def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[RunRow]:
-        """Search back from the time `before`. Runs that share a time stay on one page, even past `limit`."""
-        sql, values = where({"created_at < ?": before})
-        sql = f"SELECT created_at FROM callgate_runs {sql} ORDER BY created_at DESC LIMIT 1 OFFSET ?"
-        floor = tx.value(sql, *values, STRETCH)
-        filters = {"tenant = ?": self.tenant, "user_id = ?": self.user, "status = ?": self.status}
-        sql, values = where({**filters, "created_at < ?": before, "created_at >= ?": floor})
-        runs = tx.rows(RunRow, f"{sql} ORDER BY created_at DESC LIMIT ?", *values, limit + 1)
-        if len(runs) > limit:
-            floor = runs[limit - 1].created_at
-            runs = tx.rows(RunRow, f"{sql} AND created_at >= ? ORDER BY created_at DESC", *values, floor)
-        return Stretch(runs, floor, floor)
 
 
 @dataclass(frozen=True, slots=True)

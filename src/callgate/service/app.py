@@ -11,7 +11,7 @@ from callgate.agent import Agent
 from callgate.gate import Gate
 from callgate.ledger.migrate import version_of
 from callgate.notices import Webhook
-from callgate.service import approvals, calls, console, problems, runs
+from callgate.service import approvals, calls, console, problems, runs, verifying
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
 from callgate.service.problems import Stopping
 from callgate.service.state import Service
@@ -83,6 +83,6 @@ def create_app(
     async def home(request: Request) -> RedirectResponse:
         return RedirectResponse(f"{request.scope.get('root_path', '').rstrip('/')}/console")
 
-    for router in (runs.router, calls.router, approvals.router, console.routes(service)):
+    for router in (runs.router, calls.router, approvals.router, verifying.router, console.routes(service)):
         api.include_router(router)
     return api

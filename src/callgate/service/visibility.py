@@ -84,13 +84,9 @@ def is_to_confirm(call: CallRow, user: User) -> bool:
     return is_requester(user, call.requester) and any(ask.confirm for ask in read_asks(call.asks))
 
 
-def refuse_stranger(call: CallRow, user: User, policy: Policy | None = None) -> None:
-    """Refuse an answer from someone whose call it isn't, before the gate's own refusal could tell them its state.
-
-    Pass the `policy`, which says who is staff.
-    """
-    is_served = policy.serves(user, call.tenant) if policy else call.tenant == (user.tenant or "")
-    if not is_served or is_requester(user, call.requester):
+def refuse_stranger(call: CallRow, user: User, policy: Policy) -> None:
+    """Refuse an answer from someone whose call it isn't, before the gate's own refusal could tell them its state."""
+    if not policy.serves(user, call.tenant) or is_requester(user, call.requester):
         return  # The gate hides another tenant's call, and lets a user confirm or withdraw their own.
     if not is_put_to(call, user) and (why := objection_to(call, user)):
         raise NotPermitted(why)

@@ -8,10 +8,10 @@ from release.test_old_ledgers import restore
 from service.console.desk import POLICY, agent_of, new_key, text_of, tools, waiting
 
 from callgate import ToolError, User, allow, ask, confirm, deny, settings, tool
+from callgate.gate.conversation_secrets import WITHHELD
 from callgate.gate.gate import runtime_of
 from callgate.ledger import reports, secret_arguments
 from callgate.service.console import conversations, runs, search
-from callgate.service.console.scrub import WITHHELD
 from callgate.testing import call, http_error
 
 LEAD = User("lee", ["lead", "approver"])

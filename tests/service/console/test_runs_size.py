@@ -5,9 +5,9 @@ from contextlib import closing
 
 from service.console.test_size import multiply, steps
 
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.ledger import queries, reports, sqlite, turns
 from callgate.ledger.run_search import RunFilter, outcome_of
-from callgate.service.console.scrub import conversation_scrubber
 
 SAID = (
     "INSERT INTO callgate_said (id, tenant, conversation, user_id, created_at, size, untrusted, text) "

@@ -209,3 +209,46 @@ CREATE TABLE callgate_pauses (
     reason TEXT,
     PRIMARY KEY (everywhere, tenant, tools)
 );
+
+-- Who is to be told of waiting calls, unknown calls and alerts. Only the processes that deliver know the URLs.
+CREATE TABLE callgate_receivers (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    seen_at DOUBLE PRECISION NOT NULL,
+    resume_at DOUBLE PRECISION NOT NULL,
+    disabled INTEGER NOT NULL,
+    failing INTEGER NOT NULL,
+    given_up BIGINT NOT NULL,
+    failed_at DOUBLE PRECISION,
+    last_error TEXT
+);
+
+-- The outbox: each row says that a receiver has yet to be told of an audit event.
+CREATE TABLE callgate_notices (
+    run_id TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    receiver_id TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL,
+    due_at DOUBLE PRECISION NOT NULL,
+    failures INTEGER NOT NULL DEFAULT 0,
+    owner TEXT,
+    PRIMARY KEY (run_id, position, receiver_id)
+) {compact};
+CREATE INDEX callgate_notices_due ON callgate_notices (receiver_id, due_at);
+
+-- Digests by which the chain vouches for calls and messages. Rows of format 1 have none.
+ALTER TABLE callgate_events ADD COLUMN vouches TEXT;
+ALTER TABLE callgate_runs ADD COLUMN unchained TEXT;
+ALTER TABLE callgate_said ADD COLUMN hash TEXT;
+
+-- Each person's own answers, for the console. An event of format 1 has its cause as its rule.
+CREATE INDEX callgate_answers ON callgate_events (approver, id)
+    WHERE approver IS NOT NULL AND (kind = 'approval' OR kind = 'call'
+        AND (outcome IN ('approved', 'rejected', 'replaced') OR coalesce(cause, rule) = 'resolved'));
+
+-- The console masks a conversation's secrets in all of its texts, and finds them without reading its other calls.
+CREATE INDEX callgate_calls_with_secrets ON callgate_calls (tenant, conversation)
+    WHERE masked IS NOT NULL OR arguments IS NULL AND given IS NOT NULL;
+
+-- The console shows a conversation's turns a page at a time.
+CREATE INDEX callgate_runs_by_conversation ON callgate_runs (tenant, conversation, created_at);

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 
-from callgate.service import verifying
 from callgate.service.console import audit, inbox, log_check, overview, pauses, runs, signin, site, time_zone
 from callgate.service.console.site import Route, endpoint
 
@@ -23,9 +22,8 @@ _ROUTES = (
 
 
 def routes(service: "Service") -> APIRouter:
-    """The console's pages, under `/console`, and the API's route for the check that one of them makes."""
+    """Return the console's pages, under `/console`."""
     router = APIRouter()
-    router.include_router(verifying.router)
     for method, path, needs, page in _ROUTES:
         handler = endpoint(service, page, needs)
         router.add_api_route(f"/console{path}", handler, methods=[method], include_in_schema=False)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from starlette.responses import Response
 
 from callgate.errors import NotFound
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.states import Door
 from callgate.gate.views import in_order
 from callgate.jsontext import storable
@@ -16,7 +17,6 @@ from callgate.ledger.audit import ChainKeys
 from callgate.ledger.rows import RunRow, SaidRow
 from callgate.ledger.run_search import Listed
 from callgate.service.console import timeline
-from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.site import Visit
 from callgate.service.console.timeline import Entry
 

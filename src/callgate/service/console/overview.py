@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from callgate.errors import ConfigError
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.run_endings import Ending
 from callgate.gate.states import State
 from callgate.ledger import Transaction, audit, notices, queries, reports
 from callgate.ledger.reports import Move
 from callgate.ledger.rows import CallRow
 from callgate.service.console import event_wording
-from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.search import tenant_of
 from callgate.service.console.site import Route, Visit
 from callgate.service.console.wording import OUTCOMES

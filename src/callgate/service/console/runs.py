@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 
 from callgate.errors import NotFound
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.states import OPEN, Status
 from callgate.gate.views import usage_of
 from callgate.ledger import Transaction, queries, reports, turns
@@ -17,7 +18,6 @@ from callgate.ledger.run_search import LATEST_CALLS, NO_WORK, Listed, RunFilter
 from callgate.models import Usage
 from callgate.service.console import conversations, timeline
 from callgate.service.console.run_access import access_to
-from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.search import page_of
 from callgate.service.console.site import Route, Visit
 from callgate.spelling import has_words

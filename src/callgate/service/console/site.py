@@ -202,7 +202,7 @@ async def _failure(visit: Visit, error: Exception) -> Response:
         status, message = 500, "Something went wrong. The cause is in the service's log."
     if visit.from_script:
         return JSONResponse({"message": wording.spelt_out(message)}, status)
-    title, typed = HTTPStatus(status).phrase, visit.form.get("reason")
+    title, typed = HTTPStatus(status).phrase, [text for name in ("reason", "note") if (text := visit.form.get(name))]
     response = await visit.render("error.html", status, title=title, message=message, typed=typed)
     response.headers.update(headers or {})
     return response

@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from callgate.errors import NotFound
 from callgate.gate.answers import awaits, objection_to, unmet_asks
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.states import OPEN, PENDING, Cause, State
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import digest
@@ -14,7 +15,6 @@ from callgate.ledger import Transaction, inbox_queries, queries
 from callgate.ledger.rows import CallRow, EventRow, PauseRow, RunRow
 from callgate.policy.asks import Ask, has_approved, is_requester, objection, read_approvals, read_asks
 from callgate.service.console.call_history import Entry, history
-from callgate.service.console.scrub import conversation_scrubber
 from callgate.service.console.site import Visit
 from callgate.service.visibility import for_customer, has_asked, is_approver_of
 

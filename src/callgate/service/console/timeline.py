@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
+from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_call
 from callgate.gate.states import Door, State, Status
 from callgate.gate.views import Call, call_view, in_order, message_view, usage_of
 from callgate.ledger import Transaction, integrity, reports, turns
@@ -14,7 +15,6 @@ from callgate.ledger.run_search import LATEST_CALLS, outcome_of
 from callgate.models import Usage
 from callgate.service.console import call_history, wording
 from callgate.service.console.run_access import Access
-from callgate.service.console.scrub import conversation_scrubber, scrubbed
 from callgate.service.visibility import for_customer
 
 Scrub = Callable[[str], str]
@@ -192,11 +192,10 @@ def _shown(row: CallRow, events: list[EventRow], access: Access, scrub: Scrub, d
     if access.is_customer:
         events = [event for event in events if event.kind != "note"]
     history = call_history.history(row, events, for_approvers=is_in_full or not access.is_customer)
-    masked: dict[str, Any] = {name: scrubbed(getattr(call, name), scrub) for name in ("masked_arguments", "facts")}
     # The model hears only of a replaced call's successor, and what it heard of a purged call is gone.
     was_told = row.state != State.REPLACED and (row.given or row.arguments or row.reason)
     return ShownCall(
-        call=replace(call, summary=call.summary and scrub(call.summary), **masked),
+        call=scrubbed_call(call, scrub),
         output=scrub(wording.laid_out(call.output)) if was_told and not access.only_confirms else None,
         history=[replace(entry, detail=entry.detail and scrub(entry.detail)) for entry in history],
         differences=differences,

@@ -1,13 +1,14 @@
-"""Keeping secret arguments off a page, also where a message or a result repeats them."""
+"""Keeping secret arguments from a person who reads a conversation, also where a message or a result repeats them."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from callgate.gate.views import Call, Run
 from callgate.ledger import Transaction, secret_arguments
-from callgate.ledger.rows import CallRow
 from callgate.ledger.secret_arguments import Forms
 from callgate.tools.scrubbing import Scrubber, masked_texts
 from callgate.tools.secret_names import kind_of
@@ -30,19 +31,29 @@ def conversation_scrubber(tx: Transaction, tenant: str, conversation: str) -> Ca
     return lambda text: text and WITHHELD
 
 
-def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
+def scrubbed_run(run: Run, scrub: Callable[[str], str]) -> Run:
+    """Copy a run with the secrets masked in all that a person reads of it."""
+    calls = [scrubbed_call(call, scrub) for call in run.calls]
+    return replace(run, text=scrub(run.text), reason=run.reason and scrub(run.reason), calls=calls)
+
+
+def scrubbed_call(call: Call, scrub: Callable[[str], str]) -> Call:
+    """Copy a call with the secrets masked in all that a person reads of it."""
+    parts = ("masked_arguments", "summary", "facts", "reason", "result", "output")
+    masked: dict[str, Any] = {name: _scrubbed(getattr(call, name), scrub) for name in parts}
+    approvals = [replace(each, reason=each.reason and scrub(each.reason)) for each in call.approvals]
+    return replace(call, approvals=approvals, **masked)
+
+
+def _scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
     """Copy a JSON value with each string masked, and each number that is as long as a card's."""
     if isinstance(value, dict):
-        return {name: scrubbed(item, scrub) for name, item in value.items()}
+        return {name: _scrubbed(item, scrub) for name, item in value.items()}
     if isinstance(value, list):
-        return [scrubbed(item, scrub) for item in value]
+        return [_scrubbed(item, scrub) for item in value]
     if isinstance(value, int) and value >= _LONG_NUMBER and (masked := scrub(str(value))) != str(value):
         return masked
     return scrub(value) if isinstance(value, str) else value
-
-
-def scrubber(calls: Iterable[CallRow]) -> Callable[[str], str]:
-    return Scrubber(secret for c in calls for secret in _secrets_of(Forms(None, c.arguments, c.masked)))
 
 
 def _secrets_of(call: Forms) -> Iterator[str]:
