@@ -110,7 +110,7 @@ def test_seal_and_verify(cli, waiting):
     tamper("UPDATE callgate_events SET user_id = 'other'")
     said = cli("audit", "verify")
     assert (said.code, run_id in said.out) == (9, True)
-    tamper("DELETE FROM callgate_events; DELETE FROM callgate_runs")
+    tamper("; ".join(f"DELETE FROM callgate_{table}" for table in ("events", "calls", "messages", "said", "runs")))
     assert [cli("audit", "verify", *given).code for given in ([], [seal], ["--seal", seal])] == [0, 9, 9]
 
 
