@@ -3,7 +3,7 @@
 from callgate.gate.grounding import Origin
 
 ORIGIN_WORDS: dict[str, str] = {
-    Origin.SCHEMA: "fixed by the application",
+    Origin.SCHEMA: "among the tool's own values",
     Origin.USER: "typed by the user",
     Origin.TOOL: "from a trusted field",
     Origin.MODEL: "with no source found",
