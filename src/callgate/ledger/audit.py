@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from callgate.characters import describe_lookalike
 from callgate.errors import ConfigError
 from callgate.jsontext import storable
-from callgate.ledger.chain import ChainKeys as ChainKeys
 from callgate.ledger.queries import where
 from callgate.ledger.rows import EventRow
 from callgate.ledger.sql import Transaction

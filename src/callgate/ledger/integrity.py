@@ -57,7 +57,7 @@ def is_edited(event: EventRow, previous: str, keys: ChainKeys) -> bool:
         return True
 
 
-def is_erased(event: EventRow) -> bool:
+def has_erased_content(event: EventRow) -> bool:
     return bool(event.digest) and not _has_content(event)
 
 
@@ -85,9 +85,7 @@ class Checker:
         yield from recorded.differences(run, unchained, self._messages_of(run), said)
 
     def is_said_edited(self, said: SaidRow) -> bool:
-        if said.hash is None:
-            return False
-        if self._keys.lacks_key_of(said.hash):
+        if said.hash is None or self._keys.lacks_key_of(said.hash):
             return True
         is_intact = said.hash == vouching.said_hash(said, self._keys, key_id(said.hash))
         return not is_intact or self._lacks_signature(said.hash, said.created_at)
@@ -98,7 +96,7 @@ class Checker:
             yield f"Its audit event {unchecked.id} {LACKS_KEY}."
         elif edited := next(self._edited(events), None):
             yield f"Its audit event {edited.id} was edited or forged."
-        elif erased := [event for event in events if is_erased(event)]:
+        elif erased := [event for event in events if has_erased_content(event)]:
             purges = self._tx.rows(EventRow, _LAST_PURGE, erased[-1].run_id)
             if not purges or purges[0].position < erased[-1].position or any(self._edited(purges)):
                 yield f"The content of its audit event {erased[-1].id} was erased, but by no purge."

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from callgate import databases
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import ConfigError
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.jobs import Database, Job
 from callgate.ledger.leases import Leases
 from callgate.ledger.location import locate_ledger, stand_in_for

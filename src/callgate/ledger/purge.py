@@ -9,7 +9,7 @@ from typing import Any
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
 from callgate.ledger import queries
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
 from callgate.ledger.queries import HERE, where
@@ -25,7 +25,7 @@ _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
     "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
     "trusted = NULL, text_end = NULL, exclusive_key = NULL, summary = NULL, logged_summary = NULL, "
-    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL"
+    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL"
 )
 
 

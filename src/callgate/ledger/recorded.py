@@ -43,12 +43,15 @@ class RecordedCall(_Vouched):
     """Its rule and its approver."""
     old_arguments: str | None = None
     """The masked arguments in its latest event, where it began in ledger format 1."""
+    edited_earlier: list[str] = field(default_factory=list)
+    """What one of its events found otherwise than the event before had left it."""
 
     def add(self, event: EventRow) -> None:
         if self.identity is None:
             self.is_whole = event.vouches is not None
         self.identity = event.tool, event.tenant, event.conversation, event.user_id
         digests = vouching.read_digests(event.vouches)
+        self.edited_earlier += self._edited_before(event.salt, digests)
         self.parts |= {name: (event.salt, each) for name, each in digests.items() if name in CALL_PARTS}
         if event.kind == "approval" or (event.kind, event.outcome) == ("call", "approved"):
             self.approvers.append(event.approver)
@@ -60,6 +63,22 @@ class RecordedCall(_Vouched):
             self.decided = event.rule, None if is_by_another else event.approver
             if not self.is_whole:
                 self.old_arguments = event.arguments
+
+    def _edited_before(self, salt: str | None, digests: Digests) -> Iterator[str]:
+        if digests.get(vouching.STATE_BEFORE, self.state) != self.state:
+            yield "state"
+        for name, columns in CALL_PARTS.items():
+            found = digests.get(vouching.BEFORE + name)
+            if found is None or salt is None or self.is_erased(name):
+                continue
+            if name in self.parts:
+                expected = self.parts[name][1]
+            elif self.is_whole and name != "arguments":
+                expected = vouching.salted(salt, digest_of([None] * len(columns)))
+            else:
+                continue  # It dates from ledger format 1.
+            if found != expected:
+                yield _LABELS.get(name, name)
 
     def differences(self, call: CallRow, repeated_result: str | None) -> Iterator[str]:
         """Say where the call differs. `repeated_result` is that of the call that it repeats."""
@@ -75,12 +94,16 @@ class RecordedCall(_Vouched):
         if self.is_whole and self.decided:
             rule, approver = self.decided
             is_named = call.approver == approver if approver else call.approver in (None, *self.approvers)
-            edited += ["approvals"] * (not is_named or _names_in(call.approvals) != self.approvers)
-            edited += ["rule"] * (call.rule != rule)
+            if not is_named or _names_in(call.approvals) != self.approvers:
+                edited.append("approvals")
+            if call.rule != rule:
+                edited.append("rule")
         elif "arguments" not in self.parts and not _has_old_arguments(call, self.old_arguments):
             edited.append("arguments")
         if edited:
-            yield f"What is stored as its {_listed(dict.fromkeys(edited))} differs from what the audit log recorded."
+            yield f"What is stored as its {_listed(edited)} differs from what the audit log recorded."
+        if self.edited_earlier:
+            yield f"What was stored as its {_listed(self.edited_earlier)} was edited between two of its events."
 
     def _has_part(self, call: CallRow, name: str, repeated_result: str | None) -> bool:
         if name == "result" and not vouching.is_vouched_for(call, name):
@@ -181,5 +204,5 @@ def _fits(value: Any, recorded: Any, *, may_mask: bool) -> bool:
 
 
 def _listed(names: Iterable[str]) -> str:
-    *others, last = names
+    *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} and {last}" if others else last

@@ -246,6 +246,8 @@ class CallRow(Row):
     """The fingerprint of the call as the model made it, where this one replaces that."""
     edits: str | None = None
     """The arguments that approvers have changed, as the model is told of them."""
+    salt: str | None = None
+    """What its events' digests are salted with, so that those of two events can be compared."""
 
     @property
     def requester(self) -> User:

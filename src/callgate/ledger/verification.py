@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from callgate.ledger.chain import ChainKeys, key_id
-from callgate.ledger.integrity import LACKS_KEY, Checker, is_edited, is_erased
+from callgate.ledger.integrity import LACKS_KEY, Checker, has_erased_content, is_edited
 from callgate.ledger.queries import where
 from callgate.ledger.recorded import RecordedCall, RecordedRun
 from callgate.ledger.rows import CallRow, EventRow, RunRow, SaidRow
@@ -83,9 +83,9 @@ class Report:
             "Each decided call's state, tool, user, arguments, approvals, summary, facts and result.",
             "Each run's messages and answer, and the texts that users wrote.",
         ]
-        return said + ["Every event up to the seal, for any that is gone or was hashed anew."] * (
-            self.seal_matches is not None
-        )
+        if self.seal_matches is not None:
+            said.append("Every event up to the seal, for any that is gone or was hashed anew.")
+        return said
 
     def limits(self) -> list[str]:
         """Say what the check can't show."""
@@ -104,7 +104,11 @@ class Report:
                 f"Of the runs from ledger format 1 ({self.old_runs:,}), only the events and each call's state, tool, "
                 "user and unmasked arguments are covered."
             )
-        return [*said, "Calls that are still proposed, compacted histories, and what a purge erased are not covered."]
+        return [
+            *said,
+            "An edit that was undone before this check may not show.",
+            "Calls that are still proposed, compacted histories, and what a purge erased are not covered.",
+        ]
 
 
 def check_next(tx: Transaction, keys: ChainKeys, so_far: Report, tenant: str | None) -> Report:
@@ -154,7 +158,7 @@ def _problems_of(tx: Transaction, keys: ChainKeys, checker: Checker, run: RunRow
     if problem := _broken_link(counted(), keys, run, report.sealed_up_to):
         yield f"Run {run.id}: {problem}."
         return
-    report.old_runs += bool(run.events) and not recorded.is_whole
+    report.old_runs += not recorded.is_whole if run.events else run.text is not None and not run.unchained
     yield from (f"Run {run.id}: {_as_clause(each)}" for each in checker.of_run(run, recorded))
     for call in _in_order(tx, CallRow, run):
         report.calls += 1
@@ -187,7 +191,7 @@ def _broken_link(events: Iterator[EventRow], keys: ChainKeys, run: RunRow, seale
             return f"event {event.id} {LACKS_KEY}"
         if is_edited(event, previous, keys):
             return f"event {event.id} was edited, or is out of place"
-        erased = None if event.kind == "purge" else event.id if is_erased(event) else erased
+        erased = None if event.kind == "purge" else event.id if has_erased_content(event) else erased
         previous, last_id, count = event.hash, event.id or 0, count + 1
     if erased:
         return f"the content of event {erased} was erased, but by no purge"

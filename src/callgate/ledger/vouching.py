@@ -1,7 +1,7 @@
 """Making the chain vouch for calls and messages, which are stored in other tables. Nothing here does I/O.
 
-An event holds a salted digest of each part of its call and its run that has changed since their last event. A part
-that has not changed gets no new digest, so a later event never vouches for an edit that was made in the database.
+An event holds a salted digest of each part of its call and its run that has changed since their last event. It also
+says how the call's state and changed parts stood before, so a later event can't hide an edit made in the database.
 A purge erases the salt, and after that a digest confirms no guess. All of this is part of the ledger's format.
 """
 
@@ -32,6 +32,7 @@ CALL_PARTS = {
 }
 _PART_OF = {column: name for name, columns in CALL_PARTS.items() for column in columns}
 KEPT_BY_PURGE = ("asks", "approvals", "source")
+BEFORE, STATE_BEFORE = "before.", "state_before"
 RUN_PREFIX = "run."
 ACTOR, ANSWER, REASON, SAID, MESSAGE = (RUN_PREFIX + name for name in ("actor", "answer", "reason", "said", "message."))
 
@@ -42,9 +43,13 @@ def vouch(state: LedgerState, keys: ChainKeys) -> None:
     first_of_run = {event.run_id: event for event in reversed(state.events)}
     first_of_call = {event.call_id: event for event in reversed(state.events)}
     digests: defaultdict[EventRow, Digests] = defaultdict(dict)
+    states_before: dict[EventRow, dict[str, str]] = {}
     for call_id, event in first_of_call.items():
         if call := state.calls.get(call_id or ""):
-            digests[event] |= _changes_to_call(call, CallRow(*loaded[call]) if call in loaded else None)
+            before = CallRow(*loaded[call]) if call in loaded else None
+            digests[event] |= _changes_to_call(call, before)
+            states_before[event] = {STATE_BEFORE: before.state if before else "proposed"}
+            event.salt = call.salt = call.salt or new_salt()
 
     of_runs = _new_messages(state, keys)
     purged = {event.run_id for event in state.events if event.kind == "purge"}
@@ -62,27 +67,37 @@ def vouch(state: LedgerState, keys: ChainKeys) -> None:
                 run.unchained = f"{_hash_unchained(run, dumps(changes), keys, keys.current)} {dumps(changes)}"
 
     for event, parts in digests.items():
-        if parts:
-            event.salt = new_salt()
-            event.vouches = dumps({name: salted(event.salt, digest) for name, digest in parts.items()})
+        if parts or event in states_before:
+            salt = event.salt = event.salt or new_salt()
+            salted_parts = {name: salted(salt, digest) for name, digest in parts.items()}
+            event.vouches = dumps(salted_parts | states_before.get(event, {}))
 
 
 def _changes_to_call(call: CallRow, before: CallRow | None) -> Digests:
     if before is None or before.state == "proposed":  # This is its first event, which vouches for all of it.
         names = {"arguments", *(name for column, name in _PART_OF.items() if getattr(call, column) is not None)}
-    else:
-        names = {name for column, name in _PART_OF.items() if getattr(call, column) != getattr(before, column)}
+        return _digests_of_parts(call, names)
+    names = {name for column, name in _PART_OF.items() if getattr(call, column) != getattr(before, column)}
+    earlier = {BEFORE + name: digest for name, digest in _digests_of_parts(before, names).items()}
+    return _digests_of_parts(call, names) | earlier
+
+
+def _digests_of_parts(call: CallRow, names: set[str]) -> Digests:
     return {name: digest_of(values_of(call, CALL_PARTS[name])) for name in sorted(names) if is_vouched_for(call, name)}
 
 
 def _changes_to_run(run: RunRow, before: RunRow | None, event: EventRow | None) -> Digests:
     changes = {}
-    if event and event.position == 0:
+    is_first_event = event is not None and event.position == 0
+    if is_first_event:
         changes[ACTOR] = digest_of([run.actor])
-        before = before if run.unchained else None  # In ledger format 1, it may have had an answer and no event.
-    if run.text != (before and before.text):
+    # In ledger format 1, a run may have had an answer and no event, so nothing has vouched for that yet.
+    is_unvouched = is_first_event and not run.unchained
+    text, reason = (None, None) if before is None or is_unvouched else (before.text, before.reason)
+    if run.text != text:
         changes[ANSWER] = digest_of([run.text])
-    if run.door == "agent" and run.reason != (before and before.reason):
+    # Any other run's reason follows from its calls, until it is cancelled.
+    if run.reason != reason and (run.door == "agent" or run.status == "stopped"):
         changes[REASON] = digest_of([run.reason])
     return changes
 

@@ -28,7 +28,7 @@ from callgate.gate.validate import InvalidCall, validate
 from callgate.gate.views import call_view
 from callgate.jsontext import loads
 from callgate.ledger import ConversationKey, LedgerState, Needs
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, EventRow, RunRow

@@ -238,6 +238,7 @@ CREATE INDEX callgate_notices_due ON callgate_notices (receiver_id, due_at);
 
 -- Digests by which the chain vouches for calls and messages. Rows of format 1 have none.
 ALTER TABLE callgate_events ADD COLUMN vouches TEXT;
+ALTER TABLE callgate_calls ADD COLUMN salt TEXT;
 ALTER TABLE callgate_runs ADD COLUMN unchained TEXT;
 ALTER TABLE callgate_said ADD COLUMN hash TEXT;
 

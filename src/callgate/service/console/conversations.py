@@ -13,7 +13,7 @@ from callgate.gate.states import Door
 from callgate.gate.views import in_order
 from callgate.jsontext import storable
 from callgate.ledger import Transaction, integrity, queries, reports, turns
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.rows import RunRow, SaidRow
 from callgate.ledger.run_search import Listed
 from callgate.service.console import timeline

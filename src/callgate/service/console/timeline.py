@@ -9,7 +9,7 @@ from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_c
 from callgate.gate.states import Door, State, Status
 from callgate.gate.views import Call, call_view, in_order, message_view, usage_of
 from callgate.ledger import Transaction, integrity, reports, turns
-from callgate.ledger.audit import ChainKeys
+from callgate.ledger.chain import ChainKeys
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow, SaidRow
 from callgate.ledger.run_search import LATEST_CALLS, outcome_of
 from callgate.models import Usage
