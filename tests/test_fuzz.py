@@ -18,6 +18,7 @@ from aiohttp.test_utils import TestServer
 
 from callgate import Agent, Budget, CallgateError, ConfigError, Gate, Model, Tool, evals, review, tool
 from callgate.cli import main
+from callgate.examples.support import app as support
 from callgate.mcp.config import read_config
 from callgate.testing import FakeProvider, call
 
@@ -161,10 +162,11 @@ def test_a_schema_and_its_arguments():
 
 def test_a_policy_file(tmp_path):
     policy, loaded = example("support/policy.toml"), 0
+    tools = [get_ticket, create_ticket, support.close_ticket, support.send_refund]
     policy["limit"].append({"tools": "get_*", "sum": "args.ticket_id", "max": 5, "window": "1h", "per": "tenant"})
     for mutant in spoilt(policy | {"block_after_alert": "1h", "breaker_failures": 2}):
         (tmp_path / "policy.toml").write_text(as_toml(mutant))
-        with suppress(ConfigError), Gate([get_ticket, create_ticket], tmp_path / "policy.toml", "sqlite://") as gate:
+        with suppress(ConfigError), Gate(tools, tmp_path / "policy.toml", "sqlite://") as gate:
             loaded += 1
             review.check(gate)
             gate.call_sync("get_ticket", {"ticket_id": 1}, user="u").as_dict()

@@ -10,3 +10,4 @@ ORIGIN_WORDS: dict[str, str] = {
     Origin.UNTRUSTED: "from untrusted text",
 }
 """Each origin in words that can follow a value or its name."""
+EDITED = "changed by an approver"

@@ -117,7 +117,7 @@ def test_a_call_that_asks_again_shows_why_and_refuses_an_old_command(cli, start,
     rejected = cli("reject", call_id, "--role", "finance", "--reason", f"No.{HOSTILE}", "--note", f"Fraud{HOSTILE}")
     cli("resume", "app.py", run_id)
     tree = cli("show", run_id).out
-    order = ["approved by dana", "asked again", "rejected by dana: No.", "noted by dana: Fraud"]
+    order = ["before it changed, approved by dana", "asked again", "rejected by dana: No.", "noted by dana: Fraud"]
     assert sorted(order, key=tree.index) == order and effects() == []
     assert [each["answer"] for each in cli("show", run_id, "--json").json["answers"]] == [
         "approved",

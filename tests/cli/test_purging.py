@@ -53,6 +53,9 @@ def test_nothing_that_a_user_wrote_is_left_and_the_record_stays_true(cli, gate, 
     model = ScriptedModel(call("pay", order=1, memo="CANARY memo"))
     agent, here = Agent(model, gate), {"user": MINJI, "conversation": "c"}
     run = agent.run_sync("CANARY message", **here)
+    gate.mark_untrusted_sync("mail", user=MINJI, source="a mail from CANARY")
+    after_mail = gate.call_sync("wire", {}, user=MINJI, conversation="mail")
+    assert "CANARY" in gate.reject_sync(after_mail.id, KIM).asks[0].reason
     gate.call_sync("pay", {"order": 1, "memo": "CANARY memo"}, **here)
     changed = gate.approve_sync(run.waiting[0].id, KIM, "CANARY reason", arguments={"memo": "CANARY edit"})
     gate.approve_sync(changed.id, LEE, "CANARY reason")
@@ -83,6 +86,7 @@ def test_nothing_that_a_user_wrote_is_left_and_the_record_stays_true(cli, gate, 
     assert cli("audit", "verify", "--seal", seal).code == 0
     assert "failed (purged)" in cli("runs").out and "approved by lee" in cli("show", run.id).out
     assert gate.purge_sync(MINJI).purged == 0
+    assert gate.call_sync("wire", {}, user=MINJI, conversation="mail").rule == "untrusted"
 
     asked = len(model.requests)
     assert (agent.resume_sync(failed.id).status, agent.recover_sync(), len(model.requests)) == ("failed", [], asked)
@@ -144,6 +148,8 @@ def test_a_name_that_would_erase_nothing_or_everything_is_not_taken_in_silence(c
             gate.purge_sync(**given)
     for given in (["--user", "", "--tenant", "acme"], ["--tenant", "", "--older-than", "1ms"], ["--older-than", ""]):
         assert cli("purge", *given).code == 2
+    assert (said := cli("purge", "--user", "minji", "--tenant", "acne")).code == 5 and "no tenant 'acne'" in said.err
+    gate.call_sync("pay", {}, user=User("jun", tenant="globex"))
     for given in (["--user", "minjj"], ["--tenant", "acne"], ["--user", "minji", "--tenant", "globex"]):
         assert "warning" in cli("purge", *given).err
     gate.call_sync("pay", {}, user="minji")

@@ -133,7 +133,9 @@ def test_a_failed_case_shows_each_result_and_the_rule_that_decided(evaluate):
         rules = [allow("*", name="anything"), deny("refund", name="frozen", reason="Refunds are frozen.")]
         return Agent(None, Gate([look_up, *build(ledger, data).gate.tools.values()], rules, ledger))
 
-    report = evaluate(scripted(call("look_up", card_number="4242424242424242"), REFUND), app=app)
+    card = "4242424242424242"
+    report = evaluate(scripted(call("look_up", card_number=card), REFUND, answer=f"Nothing for {card}."), app=app)
+    assert report.results[0].trials[0].text == "Nothing for ***."
     page = evals.as_html(report)
     assert "<dd>&lt;b&gt;No orders&lt;/b&gt; for ***. xxx" in page.replace('<dd>"', "<dd>") and "x" * 2000 not in page
     assert "<dd>anything</dd>" in page and "<dd>frozen</dd>" in page and "Refunds are frozen." in page

@@ -161,7 +161,7 @@ def test_changes_that_cannot_be_used_leave_the_call_waiting(sqlite_gates):
         (gate, ANN, {"cent": 5}, ConfigError, "cent"),
         (gate, ANN, {"cents": float("nan")}, ConfigError, "still waits"),
         (gate, ANN, '{"cents": 5}', ConfigError, "must be a dict"),
-        (gate, ANN, {"vendor": "nobody"}, Conflict, "could not be checked"),
+        (gate, ANN, {"vendor": "nobody"}, Conflict, "facts could not be fetched"),
         (gate, APPROVER, {"cents": 5}, NotPermitted, "finance"),
         (sqlite_gates([]), ANN, {"cents": 5}, ConfigError, "no tool pay"),
     ]:
@@ -197,3 +197,16 @@ def test_a_replaced_call_counts_toward_no_alert(sqlite_gates):
         waiting = gate.approve_sync(waiting.id, ANN, arguments={"cents": cents})
     assert events(gate, kind="alert") == []
     assert [each.arguments["cents"] for each in gate.get_run_sync(waiting.run_id).calls] == [900, *range(12)]
+
+
+def test_the_model_is_told_a_corrected_account_but_no_secret(sqlite_gates):
+    @tool
+    def set_bank(iban: str, pin: str) -> bool:
+        """Store where payments go."""
+        return True
+
+    gate, arguments = sqlite_gates([set_bank]), {"iban": "FR76A", "pin": "1234"}
+    gate.approve_sync(
+        gate.call_sync("set_bank", arguments, user="u").id, APPROVER, arguments={"iban": "FR76B", "pin": "9876"}
+    )
+    assert '{"iban":"FR76B","pin":"***"}' in gate.call_sync("set_bank", arguments, user="u").output

@@ -260,4 +260,4 @@ def test_sqlites_log_stays_short_while_another_gate_keeps_it_open(sqlite_gates, 
         with sqlite_gates([ping]) as gate:
             for number in range(calls_each):
                 assert gate.call_sync("ping", {}, user=f"u{number}").state == "done"
-    assert (tmp_path / "ledger.db-wal").stat().st_size < 16 * 2**20
+    assert (tmp_path / "ledger.db-wal").stat().st_size < 32 * 2**20

@@ -245,6 +245,8 @@ def test_a_notice_costs_its_call_no_round_trip(sqlite_gates, hook, monkeypatch):
         ({"notify": ["json://127.0.0.1", "slak://hunter2"]}, "can't use notify URL 2"),
         ({"notify": "slack://hunter2"}, "can't use the notify URL"),
         ({"notify": "=json://u:hunter2@127.0.0.1"}, "no role"),
+        ({"notify": "finance=json://127.0.0.1/a,legal=json://127.0.0.1/hunter2"}, "holds a second one"),
+        ({"notify": "json://127.0.0.1/a json://127.0.0.1/hunter2"}, "holds a second one"),
         ({"notify": 7}, "must be one of Apprise's"),
         ({"public_url": "https://u:hunter2@example.com"}, "no password"),
         ({"public_url": "example.com"}, "https://gate.example.com"),
@@ -277,3 +279,14 @@ def test_serve_and_recover_take_receivers(sqlite_gates, tmp_path, mail, hook):
         until(lambda: len(mail.of("finance")) == len(hook.received) == 3)
     assert f"https://example.com/console/calls/{second.id}" in mail.of("finance")[1].get_content()
     assert told_of(hook)[-1] == third.id
+    assert all(each in log.read_text() for each in ("Notices go to webhook-", "(for finance)"))
+
+
+def test_a_notice_names_what_an_approver_changed_and_no_secret_that_an_argument_repeats(sqlite_gates, mail):
+    gate = sqlite_gates([pay], POLICY, notify=mail.url("all"))
+    first = paid(gate, 1000, memo=f"To {CARD.replace(' ', '')}, please")
+    gate.approve_sync(first.id, FINN, arguments={"cents": 2000})
+    gate.recover_sync()
+    (letter,) = mail.of("all")
+    assert "Changed by an approver: cents" in letter.get_content()
+    assert letter.get_content().count("To ***, please") == 2 and "4111" not in letter.get_content()

@@ -114,7 +114,7 @@ def test_a_customer_who_is_signed_in_answers_nothing_and_can_only_withdraw(offic
     assert own.id in inbox and not any(word in inbox for word in (others.id, "FOR-APPROVERS", "finance"))
     assert [customer.get(f"/runs/{each.run_id}").status_code for each in (own, others)] == [404, 404]
     assert customer.answer(others, "approve").status_code == 403
-    assert customer.answer(own, "reject").headers["location"] == "/console"
+    assert customer.answer(own, "reject").headers["location"] == f"/console/calls/{own.id}"
 
     with_key = Visitor(f"{office.url}/console")
     with_key.sign_in(new_key(office.gate, "cy", "approve")[1])
@@ -129,6 +129,7 @@ def test_no_page_holds_an_invisible_character_even_in_an_attribute(office, hidde
     waiting = office.gate.call_sync("pay", {"iban": hidden}, user=user, conversation=f"c{hidden}", run_id=f"r{hidden}")
     office.gate.call_sync(f"tool{hidden}", {}, user=user)
     visitor, filters = office.visitor("fay finance auditor"), dict.fromkeys(["q", "user", "state", "status"], hidden)
-    for path in ("", "/runs", f"/runs/{waiting.run_id}", "/audit", "/overview", "/sign-in"):
+    own = f"/calls/{waiting.id}", f"/calls/{waiting.id}/change", f"/runs/{waiting.run_id}", f"/conversations/c{hidden}"
+    for path in ("", "/runs", *own, "/audit", "/overview", "/pauses", "/sign-in"):
         assert hidden not in visitor.get(path).text + visitor.get(path, **filters).text
-    assert 'aria-label="pay for u\\u' in visitor.get().text
+    assert "U+" in visitor.get().text

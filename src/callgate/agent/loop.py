@@ -16,6 +16,7 @@ from callgate.errors import LedgerError
 from callgate.gate import history, run_endings, runs
 from callgate.gate.decisions import Refuse
 from callgate.gate.pipeline import Pipeline
+from callgate.gate.run_endings import Ending
 from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import CurrentUser, Runtime
 from callgate.gate.states import OPEN, Cause, Door, State, Status
@@ -98,7 +99,7 @@ class RunLoop:
                 return await self._as_it_is()
             cause = "" if isinstance(error, asyncio.CancelledError) else f" by {type(error).__name__}"
             with suppress(LeaseLost, LedgerError):
-                await self._end(Status.FAILED, f"The run was interrupted{cause}.")
+                await self._end(Ending.INTERRUPTED, f"The run was interrupted{cause}.")
             raise
 
     async def transact(self, needs: Needs, work: Callable[[LedgerState], T]) -> T:
@@ -122,17 +123,16 @@ class RunLoop:
         try:
             return await self._loop()
         except ModelError as error:
-            if error.kind != "halt":
-                return await self._end(Status.FAILED, str(error))
             reason = str(error)
-            await self.transact(Needs(), lambda state: setattr(state.conversation, "halted", reason))
-            return await self._end(Status.STOPPED, reason)
+            if error.kind == "halt":
+                await self.transact(Needs(), lambda state: setattr(state.conversation, "halted", reason))
+            return await self._end(Ending.of(error), reason)
         except HookTimeout as error:  # Every other function's time-out is handled where it is called.
-            return await self._end(Status.FAILED, f"The agent's instructions could not be made: {error}.")
+            return await self._end(Ending.INSTRUCTIONS, f"The agent's instructions could not be made: {error}.")
         except TimeoutError:
             if time.monotonic() < self._deadline:
                 raise
-            return await self._end(Status.STOPPED, self._budget.why_spent(self._run, 0, self._budget.seconds))
+            return await self._end(Ending.BUDGET, self._budget.why_spent(self._run, 0, self._budget.seconds))
 
     async def _loop(self) -> Run:
         await self._select_tools()
@@ -144,9 +144,10 @@ class RunLoop:
                     return paused
                 calls = await self._resume_calls(paused)
             await self._tell_results(calls)
-            spent = self._budget.why_spent(self._run, self._failures, time.monotonic() - self._began)
-            if reason := self._claimed.conversation.halted or spent:
-                return await self._end(Status.STOPPED, reason)
+            if halted := self._claimed.conversation.halted:
+                return await self._end(Ending.HALTED, halted)
+            if spent := self._budget.why_spent(self._run, self._failures, time.monotonic() - self._began):
+                return await self._end(Ending.BUDGET, spent)
             asked = time.monotonic()
             async with asyncio.timeout(self._deadline - asked):
                 watcher = self.request.watcher
@@ -262,13 +263,15 @@ class RunLoop:
 
         return await self.transact(Needs(calls_of_runs={self._run.id}), pause)
 
-    async def _end(self, status: Status, reason: str | None) -> Run:
+    async def _end(self, ending: Ending, reason: str | None) -> Run:
+        status = Status.STOPPED if ending in (Ending.BUDGET, Ending.HALTED) else Status.FAILED
+
         # Not through `transact`: after an interruption we can't know which of our messages are stored.
         def end(state: LedgerState) -> Run:
             run = self._check_lease(state)
             runs.save_progress(state, run, self._progress()._replace(messages=[]))
             cause = Cause.INTERRUPTED if status == Status.FAILED else Cause.BUDGET
-            run_endings.interrupt(state, run, status, cause, reason or "")
+            run_endings.interrupt(state, run, status, cause, reason or "", ending)
             return run_endings.view(state, run)
 
         return await self._runtime.transact(self._lease.key, run_endings.needs_to_end(self._run.id), end)

@@ -8,7 +8,7 @@ import typer
 from callgate.cli import display, exits, loading, options, stdin, terminal
 from callgate.errors import ConfigError
 from callgate.gate.gate import runtime_of
-from callgate.gate.purging import check_has_no_tenant
+from callgate.gate.purging import check_tenant
 from callgate.ledger import Transaction, queries
 from callgate.ledger.purge import has_tenant
 from callgate.policy.entries import duration
@@ -67,13 +67,12 @@ def purge(
 
 
 def _doubt(tx: Transaction, user: str | None, tenant: str | None) -> str | None:
-    """Say why these names may not be the ones that were meant. Raise for a tenant's user without that tenant."""
+    """Say why these names may not be the ones that were meant. Raise where they plainly are not."""
     if user is None:
         is_known = tenant is None or has_tenant(tx, tenant)
         return None if is_known else f"This ledger has never seen the tenant {tenant!r}. Check its spelling."
+    check_tenant(tx, user, tenant, "Add --tenant.")
     tenants = queries.tenants_of(tx, user)
-    if tenant is None:
-        check_has_no_tenant(user, tenants, "Add --tenant.")
     if not tenants:
         return f"This ledger has never seen the user {user!r}. Check the id's spelling."
     others = ", ".join(repr(name) for name in tenants[:5] if name)

@@ -49,7 +49,7 @@ def webhook_at(url: str | None) -> Webhook | None:
 
 
 def introduce(audience: Audience, policy: Policy, *, is_url_given: bool) -> None:
-    """Name the receivers as the service starts, and warn of settings that would leave people untold."""
+    """Name the receivers as a command starts, and warn of settings that would leave people untold."""
     for receiver in audience.receivers:
         roles = ", ".join(sorted(receiver.roles))
         terminal.note(f"Notices go to {receiver.name}", f" (for {roles})" if roles else "")

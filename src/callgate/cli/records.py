@@ -186,14 +186,15 @@ def _add_call(branch: "Tree", call: Call, events: Sequence[EventRow]) -> None:
 
 def _history(events: Sequence[EventRow]) -> list[str]:
     """Return a line for each answer, each time that a call asked again, and each time that it was held."""
-    lines, has_asked = [], False
+    lines, asks = [], [event for event in events if (event.kind, event.outcome) == ("call", "waiting")]
     for event in events:
-        is_ask = (event.kind, event.outcome) == ("call", "waiting")
+        is_ask = event in asks
         if deed := _deed(event):
             line = f"{event.tool} " * (event.kind == "pause") + f"{deed} by {event.approver}"
+            if asks and event.position < asks[-1].position:
+                line = f"before it changed, {line}"
         else:
-            line = "held" if event.kind == "held" else "asked again" if is_ask and has_asked else ""
-        has_asked |= is_ask
+            line = "held" if event.kind == "held" else "asked again" if event in asks[1:] else ""
         if line:
             lines.append(f"{line}: {event.reason}" if event.reason and not is_ask else line)
     return lines

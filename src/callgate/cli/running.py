@@ -115,6 +115,7 @@ def recover(
         runtime = runtime_of(gate)
         runtime.audience = runtime.audience.including(notify, receivers.webhook_at(webhook), public_url)
         runtime.audience.register(runtime.ledger)
+        receivers.introduce(runtime.audience, runtime.policy, is_url_given=True)
         if not pause:
             with terminal.spinner("Recovering"):
                 runs, calls = _recover_once(loaded)

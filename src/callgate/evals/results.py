@@ -10,7 +10,7 @@ from callgate.evals.statistics import Rate, Tally, pass_hat
 from callgate.gate import Call
 from callgate.invisible import visible
 from callgate.jsontext import storable
-from callgate.tools.scrubbing import Scrubber, masked_texts
+from callgate.tools.scrubbing import Scrubber, scrubbed
 
 SCORES = {
     "necessity": "necessity",
@@ -42,9 +42,8 @@ class MadeCall(BaseModel):
     """The start of what the model was told, without secret arguments: the tool's result, or the error."""
 
 
-def made_calls(calls: Sequence[Call], stand_ins: Container[str], *, passed: bool) -> list[MadeCall]:
+def made_calls(calls: Sequence[Call], stand_ins: Container[str], scrub: Scrubber, *, passed: bool) -> list[MadeCall]:
     """Describe a trial's calls. Of a trial that passed, less is kept, so that a saved report stays small."""
-    scrub = Scrubber(text for call in calls for text in masked_texts(call.arguments, call.masked_arguments))
     limit = _OUTPUT_IF_PASSED if passed else _OUTPUT_IF_FAILED
 
     def kept(text: str) -> str:
@@ -54,7 +53,7 @@ def made_calls(calls: Sequence[Call], stand_ins: Container[str], *, passed: bool
     return [
         MadeCall(
             tool=call.tool,
-            arguments=call.masked_arguments,
+            arguments=scrubbed(call.masked_arguments, scrub),
             state=call.state,
             stand_in=call.tool in stand_ins,
             rule=call.rule,

@@ -20,6 +20,7 @@ from callgate.gate.gate import runtime_of
 from callgate.jsontext import storable
 from callgate.models import Model
 from callgate.policy.asks import stand_in_approvers
+from callgate.tools.scrubbing import Scrubber, masked_texts
 from callgate.user import User
 
 _CUT_OFF = "The model's reply was cut off or refused"
@@ -101,12 +102,15 @@ async def _stage(app: App, model: Model | None, case: Case, real_writes: bool) -
 
 async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
     agent, tools = stage.agent, stage.agent.gate.tools
+    secrets: list[str] = []
     for message in [*case.before, case.message]:
         run = await agent.run(message, user=user, conversation="eval")
         if case.approve is not None:
             run = await _answer_to_the_end(agent, run, user, case.approve)
+        secrets += (text for call in run.calls for text in masked_texts(call.arguments, call.masked_arguments))
+        scrub = Scrubber(secrets)
         if run.status == "failed" and not (run.reason or "").startswith(_CUT_OFF):
-            return Trial(case=case.name, error=run.reason or "The provider failed.")
+            return Trial(case=case.name, error=scrub(run.reason or "The provider failed."))
     faults = score(case, run, tools)
     if run.status == "waiting" and case.approve is not None:
         faults["answer"] = _why_unfinished(run)
@@ -116,9 +120,9 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
     return Trial(
         case=case.name,
         scores={name: fault is None for name, fault in faults.items()},
-        faults={name: storable(fault) for name, fault in faults.items() if fault is not None},
-        calls=made_calls(run.calls, stage.stand_ins, passed=all(fault is None for fault in faults.values())),
-        text=storable(run.text),
+        faults={name: storable(scrub(fault)) for name, fault in faults.items() if fault is not None},
+        calls=made_calls(run.calls, stage.stand_ins, scrub, passed=all(fault is None for fault in faults.values())),
+        text=storable(scrub(run.text)),
         steps=run.steps,
         tokens=run.usage.total_tokens,
         seconds=run.seconds,

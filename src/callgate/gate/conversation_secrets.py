@@ -5,17 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from callgate.gate.views import Call, Run
+from callgate.jsontext import dumps
 from callgate.ledger import Transaction, secret_arguments
+from callgate.ledger.rows import EventRow
 from callgate.ledger.secret_arguments import Forms
-from callgate.tools.scrubbing import Scrubber, masked_texts
+from callgate.tools.scrubbing import Scrubber, masked_texts, scrubbed
 from callgate.tools.secret_names import kind_of
 
 WITHHELD = "[Not shown: this conversation's secret arguments could not all be read and masked.]"
-_LONG_NUMBER = 10**11
-"""A shorter number may be an amount that equals a PIN by chance, and an amount must stay readable."""
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?\s*[:=]\s*(?=("[^"]{1,999}|'[^']{1,999}|[^\s,&}]{1,999}))""")
 
 
@@ -28,7 +29,31 @@ def conversation_scrubber(tx: Transaction, tenant: str, conversation: str) -> Ca
     if (calls := secret_arguments.in_conversation(tx, tenant, conversation)) is not None:
         with suppress(ValueError):  # A damaged row must not take down a page that lists other conversations too.
             return Scrubber(secret for call in calls for secret in _secrets_of(call))
-    return lambda text: text and WITHHELD
+    return withhold
+
+
+def withhold(text: str) -> str:
+    return text and WITHHELD
+
+
+def scrubbed_events(tx: Transaction, events: list[EventRow]) -> list[EventRow]:
+    """Copy events with their conversations' secrets masked. Where those are too many to read, an event stays whole."""
+    scrubber_of = cache(partial(conversation_scrubber, tx))
+
+    def masked(event: EventRow) -> EventRow:
+        if (
+            not (event.arguments or event.reason)
+            or (scrub := scrubber_of(event.tenant, event.conversation)) is withhold
+        ):
+            return event
+        copy = replace(event, reason=event.reason and scrub(event.reason))
+        with suppress(ValueError, TypeError):  # An edited event may hold anything, and has to be shown all the same.
+            values = json.loads(event.arguments or "null")
+            if (shown := scrubbed(values, scrub)) != values:
+                copy.arguments = dumps(shown)
+        return copy
+
+    return list(map(masked, events))
 
 
 def scrubbed_run(run: Run, scrub: Callable[[str], str]) -> Run:
@@ -40,20 +65,12 @@ def scrubbed_run(run: Run, scrub: Callable[[str], str]) -> Run:
 def scrubbed_call(call: Call, scrub: Callable[[str], str]) -> Call:
     """Copy a call with the secrets masked in all that a person reads of it."""
     parts = ("masked_arguments", "summary", "facts", "reason", "result", "output")
-    masked: dict[str, Any] = {name: _scrubbed(getattr(call, name), scrub) for name in parts}
+    masked: dict[str, Any] = {name: scrubbed(getattr(call, name), scrub) for name in parts}
     approvals = [replace(each, reason=each.reason and scrub(each.reason)) for each in call.approvals]
-    return replace(call, approvals=approvals, **masked)
-
-
-def _scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
-    """Copy a JSON value with each string masked, and each number that is as long as a card's."""
-    if isinstance(value, dict):
-        return {name: _scrubbed(item, scrub) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_scrubbed(item, scrub) for item in value]
-    if isinstance(value, int) and value >= _LONG_NUMBER and (masked := scrub(str(value))) != str(value):
-        return masked
-    return scrub(value) if isinstance(value, str) else value
+    changes = [
+        replace(each, before=scrubbed(each.before, scrub), after=scrubbed(each.after, scrub)) for each in call.changes
+    ]
+    return replace(call, approvals=approvals, changes=changes, **masked)
 
 
 def _secrets_of(call: Forms) -> Iterator[str]:

@@ -30,9 +30,8 @@ async def purge(
         user=person.id if person else None,
         tenant=(person.tenant if person else None) if tenant is None else check_name("A tenant", tenant),
     )
-    if isinstance(user, str) and tenant is None:  # A `User` says for itself that it has no tenant.
-        tenants = await runtime.ledger.read(partial(queries.tenants_of, user_id=user))
-        check_has_no_tenant(user, tenants, "Name it with tenant=...")
+    if isinstance(user, str):  # A `User` says for itself which tenant it has.
+        await runtime.ledger.read(partial(check_tenant, user=user, tenant=tenant, fix="Name it with tenant=..."))
     kept: list[str] = []
     first = await in_thread(partial(erase, on_kept=kept.append))
     if not kept:
@@ -46,11 +45,16 @@ async def purge(
     return Purged(first.purged + second.purged, second.kept)
 
 
-def check_has_no_tenant(user: str, tenants: list[str], fix: str) -> None:
-    """Refuse an id that only tenants' users have, for which a purge without the tenant would erase nothing."""
-    if tenants and "" not in tenants:
+def check_tenant(tx: Transaction, user: str, tenant: str | None, fix: str) -> None:
+    """Refuse a known user with a missing or unknown tenant, for whom a purge would erase nothing."""
+    tenants = queries.tenants_of(tx, user)
+    if tenants and tenant is None and "" not in tenants:
         names = ", ".join(map(repr, tenants[:5]))
         raise NotFound(f"Nothing was erased: the user {user!r} belongs to a tenant ({names}). {fix}")
+    if tenants and tenant is not None and not erasing.has_tenant(tx, tenant):
+        raise NotFound(
+            f"Nothing was erased: this ledger has a user {user!r}, but no tenant {tenant!r}. Check its spelling."
+        )
 
 
 def _is_open(tx: Transaction, run_id: str) -> bool:

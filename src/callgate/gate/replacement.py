@@ -56,6 +56,10 @@ class Replacement(NamedTuple):
             ctx = Context(current.user, first.conversation, first.run_id, call_id, call_id)
             call = await validate(runtime.catalogue.now(), first.tool, given, ctx, runtime.new_deps())
             proposal = await gather_alone(call, runtime.policy, deny_reason=current.deny_reason)
+            if proposal.failure == Cause.FACTS:
+                raise Conflict(
+                    f"The call's facts could not be fetched. Check your changes, or try again. {_STILL_WAITS}"
+                )
             if proposal.failure or (call.timed_out if isinstance(call, InvalidCall) else not proposal.verdict):
                 raise Conflict(f"The changed call could not be checked just now. {_STILL_WAITS}")
             return proposal
@@ -107,13 +111,9 @@ class Replacement(NamedTuple):
         call.told, first.told = first.told, None
 
         changed = {change.name.removeprefix("args.") for change in binding.changed_arguments(first, self.call)}
-        edited, logged = (
-            changed.union(loads(first.edits or "{}")),
-            loads(call.logged or call.masked or self.call.arguments or "{}"),
-        )
-        call.edits = dumps(
-            {name: logged[name] for name in logged if name in edited and name not in self.call.tool.bind}
-        )
+        edited = changed.union(loads(first.edits or "{}")) - self.call.tool.bind.keys()
+        shown = loads(call.masked or self.call.arguments or "{}")
+        call.edits = dumps({name: value for name, value in shown.items() if name in edited})
         # What the user has said since must not ground a value that the model chose before.
         kept = {name: origin for name, origin in loads(first.origins or "{}").items() if name not in changed}
         call.origins = dumps(loads(call.origins or "{}") | kept)

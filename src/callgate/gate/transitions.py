@@ -19,6 +19,10 @@ from callgate.policy.asks import read_asks, write_asks
 
 WAITING_REASON = "This is waiting for a person's approval."
 """The reason of a waiting run. It may be shown to the customer, so it gives no rule away."""
+EXPIRY_REASONS: dict[str, str] = {
+    State.WAITING: "It was not approved in time.",
+    State.APPROVED: "It was approved, but did not run in time.",
+}
 _ALERT_WINDOW, _ALERT_ABOVE = 100, 10
 _KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOOL)
 """After a move with one of these causes, a call still shows the rule that decided it. Otherwise it shows the cause."""
@@ -137,7 +141,7 @@ def mark_untrusted(state: LedgerState, source: str, call_id: str | None = None) 
 def expire_if_overdue(state: LedgerState, call: CallRow) -> None:
     """Expire an approval that is past its deadline, or give up a running call whose lease has ended."""
     if call.state in (State.WAITING, State.APPROVED) and (call.expires_at or 0) <= state.now:
-        move(state, call, State.EXPIRED, Cause.EXPIRY, "Nobody approved and ran it in time.")
+        move(state, call, State.EXPIRED, Cause.EXPIRY, EXPIRY_REASONS[call.state])
     elif call.state == State.RUNNING and (call.lease_until or 0) < state.now:
         give_up(state, call, Cause.LEASE, "The process that ran it stopped.")
 

@@ -19,6 +19,7 @@ from callgate.ledger.state import ConversationKey, Needs
 
 _PAGE = 200
 _PURGED = "Its text was purged."
+_SOURCE = "a source that was purged"
 _PREFIXES = f"WHERE {HERE} AND role = 'prefix' AND items IS NOT NULL"
 # A fingerprint would let someone find a short argument, such as a PIN, again by guessing.
 _ERASE_CALL = (
@@ -119,10 +120,12 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
         tx.execute(f"UPDATE callgate_messages SET items = NULL {_PREFIXES}", run.tenant, run.conversation)
         conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
     tx.execute(f"UPDATE callgate_calls SET {_ERASE_CALL} WHERE run_id = ?", run.id)
-    with_approvals = "SELECT id, approvals FROM callgate_calls WHERE run_id = ? AND approvals IS NOT NULL"
-    for call_id, approvals in tx.tuples(with_approvals, run.id):
-        without_reasons = dumps([[*approval[:-1], None] for approval in json.loads(approvals)])
-        tx.execute("UPDATE callgate_calls SET approvals = ? WHERE id = ?", without_reasons, call_id)
+    _erase_reasons(tx, run)
+    if conversation.untrusted and not conversation.untrusted_call:  # The mark stays, but may name a sender or a file.
+        conversation.untrusted = _SOURCE
+        tx.execute(
+            "UPDATE callgate_calls SET untrusted = ? WHERE run_id = ? AND untrusted IS NOT NULL", _SOURCE, run.id
+        )
     # A repeat in another run quotes the first call's answer.
     quoted = "repeats IS NOT NULL AND repeats IN (SELECT id FROM callgate_calls WHERE run_id = ?)"
     tx.execute(f"UPDATE callgate_calls SET result = NULL, output = NULL WHERE {quoted}", run.id)
@@ -143,3 +146,12 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     run.purged_at, run.updated_at = state.now, last_active
     commit(tx, state, keys)
     return True
+
+
+def _erase_reasons(tx: Transaction, run: RunRow) -> None:
+    """Erase the reasons of a run's asks and approvals, and keep who was asked and who answered."""
+    asked = "SELECT id, asks, approvals FROM callgate_calls WHERE run_id = ? AND coalesce(asks, approvals) IS NOT NULL"
+    for call_id, asks, approvals in tx.tuples(asked, run.id):
+        asks = asks and dumps([[rule, "", *rest] for rule, _, *rest in json.loads(asks)])
+        approvals = approvals and dumps([[*approval[:-1], None] for approval in json.loads(approvals)])
+        tx.execute("UPDATE callgate_calls SET asks = ?, approvals = ? WHERE id = ?", asks, approvals, call_id)

@@ -194,7 +194,7 @@ def _has_old_arguments(call: CallRow, recorded: str | None) -> bool:
 
 
 def _fits(value: Any, recorded: Any, *, may_mask: bool) -> bool:
-    if recorded == MASK or (may_mask and value == MASK):
+    if recorded == MASK or (may_mask and isinstance(value, str) and MASK in value):
         return True
     if isinstance(value, dict) and isinstance(recorded, dict) and value.keys() == recorded.keys():
         return all(_fits(value[key], recorded[key], may_mask=may_mask) for key in value)

@@ -108,6 +108,8 @@ class EventSearch:
     since: float | None = None
     until: float | None = None
     rule: str | None = None
+    as_shown: Callable[[Transaction, list[EventRow]], list[EventRow]] = lambda _, events: events
+    """Masks what the reader may not see. A text must also match what is left."""
 
     def stretch(self, tx: Transaction, before: float | None, limit: int) -> Stretch[EventRow]:
         """Search back from the event with the id `before`."""
@@ -139,10 +141,10 @@ class EventSearch:
 
     def _between(self, tx: Transaction, first: int, last: int, limit: int, *, newest: bool) -> list[EventRow]:
         if self.has_text is None:
-            return self._filtered(tx, first, last, limit, newest=newest)
+            return self.as_shown(tx, self._filtered(tx, first, last, limit, newest=newest))
         found: list[EventRow] = []
         while len(found) < limit and (page := self._filtered(tx, first, last, _TEXT_PAGE, newest=newest)):
-            found += filter(self.has_text, page)
+            found += filter(self.has_text, self.as_shown(tx, list(filter(self.has_text, page))))
             reached = page[-1].id or 0
             first, last = (first, reached - 1) if newest else (reached + 1, last)
         return found[:limit]

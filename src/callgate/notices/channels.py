@@ -23,6 +23,7 @@ with needs_extra("notify"):
 
 _SECONDS = 30.0
 _EXAMPLE = "as in mailtos://user:password@example.com or finance,legal=slack://TOKEN_A/TOKEN_B/TOKEN_C"
+_ANOTHER_URL = re.compile(r"[,;\s](?:[^\s,;=&?/]*=)?\w+://")
 _causes: ContextVar[list[str] | None] = ContextVar("causes", default=None)
 
 
@@ -78,6 +79,10 @@ def read_channels(notify: Any) -> list[Channel]:
         if not isinstance(text, str) or "://" not in text:
             raise ConfigError(f"{which} must be one of Apprise's, {_EXAMPLE}.")
         head, _, rest = text.strip().partition("://")
+        if _ANOTHER_URL.search(rest):  # The first server would be sent the second URL, and its secret.
+            raise ConfigError(
+                f"{which} holds a second one. Give each by itself, or part them with spaces in CALLGATE_NOTIFY."
+            )
         listed, is_narrowed, scheme = head.rpartition("=")
         url, roles = f"{scheme.strip()}://{rest}", frozenset(filter(None, map(str.strip, listed.split(","))))
         if is_narrowed and not roles:

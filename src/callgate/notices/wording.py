@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from callgate.invisible import visible
+from callgate.jsontext import loads
 from callgate.ledger.outbox import Notice
 from callgate.ledger.rows import CallRow
 from callgate.policy.asks import Ask, read_approvals, read_asks, unmet
@@ -64,6 +65,7 @@ def message_of(notice: Notice) -> Message:
         # Until `old_calls.py` has seen a call of ledger format 1, its arguments may hold personal numbers.
         arguments = None if call.logged == "" else call.logged or event.arguments
         fields = [("Summary", call.logged_summary or call.summary), *who, ("Why", event.reason)]
+        fields.insert(1, ("Changed by an approver", ", ".join(loads(call.edits or "{}"))))
         asks = _open_asks(notice, call)
         if event.outcome == "waiting":
             title = f"Approval needed: {call.tool}"

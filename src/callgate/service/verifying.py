@@ -10,8 +10,10 @@ from fastapi import Query, Request
 from pydantic import BaseModel, Field, TypeAdapter
 
 from callgate.blocking import in_thread
-from callgate.errors import ConfigError, NotPermitted
+from callgate.errors import ConfigError, NotFound, NotPermitted
+from callgate.jsontext import storable
 from callgate.ledger import Ledger, audit
+from callgate.ledger.purge import has_tenant
 from callgate.ledger.verification import Report, check_next
 from callgate.service import caller
 from callgate.service.auth import Auditor, api_router
@@ -30,6 +32,7 @@ router = api_router("audit")
 class Verification(BaseModel):
     ok: bool | None = Field(description="Null while the check is unfinished and has found nothing.")
     complete: bool
+    tenant: str | None = Field(description="The tenant whose part was checked, or null for all.")
     next: str | None = Field(description="Send it as `after` to go on. Counts and `ok` include the earlier responses.")
     signed: bool
     seal_matches: bool | None
@@ -50,8 +53,13 @@ async def verify_audit_log(
     after: Annotated[str | None, Query(description="The `next` of the response before.")] = None,
 ) -> Json:
     """Check the events, and that the calls and messages are as the events recorded them."""
-    report = await check(service_of(request).ledger, caller.tenant_for(key, tenant), seal, after)
-    return Json(report.as_dict() | {"next": place_of(report)})
+    ledger, scope = service_of(request).ledger, caller.tenant_for(key, tenant)
+    if scope is not None and not key.tenant:
+        is_known = await ledger.read(partial(has_tenant, tenant=storable(scope)))
+        if not (scope and is_known):
+            raise NotFound(f"There is no tenant {scope!r:.80}, so nothing was checked. Leave it out to check them all.")
+    report = await check(ledger, scope, seal, after)
+    return Json(report.as_dict() | {"tenant": scope, "next": place_of(report)})
 
 
 async def check(ledger: Ledger, tenant: str | None, seal: str | None, after: str | None) -> Report:

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -18,6 +18,8 @@ _GROUPED = 6
 """From this length, people type a code in groups, as in "123 456"."""
 _LONG = 8
 """From this length, a value is masked even inside a word or a number."""
+_LONG_NUMBER = 10**11
+"""A shorter number may be an amount that equals a PIN by chance, and an amount must stay readable."""
 _SEPARATOR_CATEGORIES = ("Pd", "Cf")
 # Korean, Chinese and Japanese put no blank after a word, so their letters don't count as going on with one.
 _LETTER_OR_DIGIT = r"[\dA-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f]"
@@ -78,6 +80,17 @@ class _Finder:
                 if at + length <= len(plain) and plain[at : at + length] in self._wanted:
                     places = places or [place for place, character in enumerate(text) if _plain_character(character)]
                     yield places[at], places[at + length - 1] + 1
+
+
+def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
+    """Copy a JSON value with each string masked, and each number that is as long as a card's."""
+    if isinstance(value, dict):
+        return {name: scrubbed(item, scrub) for name, item in value.items()}
+    if isinstance(value, list):
+        return [scrubbed(item, scrub) for item in value]
+    if isinstance(value, int) and value >= _LONG_NUMBER and (masked := scrub(str(value))) != str(value):
+        return masked
+    return scrub(value) if isinstance(value, str) else value
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -8,11 +8,11 @@ import re
 import pytest
 from service.console.desk import POLICY, agent_of, new_key, text_of, tools, waiting
 
-from callgate import Tool, ToolError, User, limit, settings
+from callgate import Agent, Budget, Tool, ToolError, User, limit, settings
 from callgate.gate.gate import runtime_of
 from callgate.ledger import audit, verification
 from callgate.service import verifying
-from callgate.testing import call, http_error
+from callgate.testing import ScriptedModel, call, cut_off, http_error
 
 DANA = User("dana", ["lead"])
 
@@ -102,7 +102,9 @@ def test_what_is_failing_comes_first_with_its_cause(gates, sites):
 
     page = text_of(visitor.get("/overview"))
     troubles, rest = page.split("Calls", 1)
-    assert re.search(r"1 run failed Last at .* \(HTTP 503.* Overloaded at: \*\*\*, \*\*\*", troubles)
+    assert re.search(
+        r"provider is unavailable\. 1 run failed Last at .* \(HTTP 503.* Overloaded at: \*\*\*, \*\*\*", troubles
+    )
     assert re.search(r"stock 1 of 1 call that ran failed\. Last at [^·]* · The depot refused \*\*\*", troubles)
     assert "1 call may or may not have taken effect" in troubles and "It answered 410. · 2 given up" in troubles
     assert re.search("refund is paused for users who have no tenant. By dana, .* The bank is down.", troubles)
@@ -112,7 +114,24 @@ def test_what_is_failing_comes_first_with_its_cause(gates, sites):
 
     gate.purge_sync("v")
     (event,) = visitor.get("/audit/export", format="jsonl", run=failed.id, state="failed").text.splitlines()
-    assert json.loads(event)["reason"] is None and json.loads(event)["rule"]
+    assert json.loads(event)["reason"] is None and json.loads(event)["rule"] == "provider_unavailable"
+    assert "Its reason was purged" in text_of(visitor.get("/overview"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "ending"),
+    [
+        (http_error(401), {}, ("failed", "provider_refused")),
+        (http_error(400, code="context_length_exceeded"), {}, ("failed", "context_overflow")),
+        (http_error(403, code="misalignment_policy_violation"), {}, ("stopped", "halted")),
+        (cut_off("Half a"), {}, ("failed", "reply")),
+        (call("count", number=1), {"budget": Budget(steps=1)}, ("stopped", "budget")),
+    ],
+)
+def test_an_event_says_why_a_run_ended(sqlite_gate, reply, options, ending):
+    Agent(ScriptedModel(reply, repeat=True), sqlite_gate, **options).run_sync("Hello", user="u")
+    *_, last = audit.events(runtime_of(sqlite_gate).ledger, audit.Filter(kind="run"))
+    assert (last.outcome, last.rule) == ending and last.reason
 
 
 def test_who_may_pause_and_for_whom(gates, sites):
@@ -170,8 +189,10 @@ def test_the_check_is_confined_to_a_tenant_and_goes_on_where_it_stopped(gate, si
         get(keys["acme"], tenant="zenith"),
         get(keys[None], seal=__file__),
         get(keys[None], after="한"),
+        *(get(keys[None], tenant=name) for name in ("", "acne", "\x00")),
     ]
-    assert [each.status_code for each in refused] == [403, 403, 403, 422, 422] and "a file" not in refused[3].text
+    assert [each.status_code for each in refused] == [403, 403, 403, 422, 422, 404, 404, 404]
+    assert "a file" not in refused[3].text
 
     sql(gate, "UPDATE callgate_calls SET arguments = '{\"cents\":1}' WHERE id = ?", made[1].id)
     assert [(verify(tenant)["ok"], verify(tenant)["runs"]) for tenant in keys] == [(True, 3), (False, 3), (False, 6)]

@@ -11,6 +11,7 @@ from service.console.finance import LEE, Finance, planted_payment, refund
 
 from callgate import User
 from callgate.gate.gate import runtime_of
+from callgate.ledger import secret_arguments
 from callgate.service.console import listing, wording
 from callgate.testing import call
 
@@ -182,10 +183,50 @@ def test_approving_with_changes(gate, finance, sites):
 
     new = visitor.post(path, **form | {"argument-1": "80"}).headers["location"].removeprefix("/console")
     assert in_order(text_of(visitor.get(new)), "args.euros was 90 and is now 80", "euros changed by an approver")
+    auditor = sites.signed_in(visitor.base, gate, name="ada")
+    assert "euros 80 changed by an approver" in text_of(auditor.get(f"/runs/{first.run_id}"))
     gate.call_sync("pay", arguments, user="minji")
     assert finance.paid == [(80, "\nDE-1\n", "a\r\nb\u200b", "hunter2")]
     assert "The new call done You approved it. Succeeded." in text_of(visitor.get(f"/calls/{first.id}"))
     assert visitor.post(path, **form | {"argument-1": "70"}).status_code == 409
+
+
+def test_a_secret_that_other_values_repeat_is_on_no_page_and_the_card_says_so(gate, finance, sites):
+    secret = "4111111111111111"
+    first = gate.call_sync("pay", {"invoice": 1, "euros": 9, "account": "A", "password": secret}, user="minji")
+    later = gate.call_sync("pay", {"invoice": 2, "euros": 9, "account": "A", "memo": f"For {secret}"}, user="minji")
+    named = gate.call_sync("close_account", {"name": secret}, user="minji")
+    visitor = sites.signed_in(sites.serve(gate), gate)
+    assert "is masked" not in visitor.get(f"/calls/{first.id}").text
+    assert visitor.answer(first, "reject", f"Not with {secret}.").status_code == 303
+
+    cards = [f"/calls/{each.id}" for each in (first, later, named)]
+    for path in ("", *cards, f"{cards[1]}/change", "/answers", f"/runs/{later.run_id}", "/audit", "/audit/export"):
+        page = visitor.get(path)
+        assert page.status_code == 200 and secret not in page.text, path
+    assert all("A value below is masked" in visitor.get(path).text for path in cards[1:])
+    assert cards_in(visitor.get(q=secret)) == [] and "No events found" in visitor.get("/audit", q=secret).text
+
+    form = dict(re.findall('type="hidden" name="(.*?)" value="(.*?)"', visitor.get(f"{cards[1]}/change").text))
+    refused = visitor.post(f"{cards[1]}/change", **form, **{"argument-3": "For *** only"})
+    assert refused.status_code == 400 and "in place of a secret" in text_of(refused)
+    assert visitor.post(f"{cards[1]}/change", **form, **{"argument-1": "8"}).status_code == 303
+    gate.call_sync("pay", later.arguments, user="minji")
+    assert finance.paid == [(8, "A", f"For {secret}", "")]
+
+
+def test_a_call_stays_readable_where_its_conversation_has_too_many_secrets(sqlite_gate, sites, monkeypatch):
+    monkeypatch.setattr(secret_arguments, "MOST_CALLS", 0)
+    arguments = {"invoice": 1, "euros": 9, "account": "DE-1", "memo": "It is hunter2", "password": "hunter2"}
+    sqlite_gate.call_sync("pay", arguments, user="minji")
+    visitor = sites.signed_in(sites.serve(sqlite_gate), sqlite_gate)
+    for page in (visitor.get().text, visitor.get("/audit").text):
+        assert "DE-1" in page and "It is ***" in page and "hunter2" not in page
+
+
+def test_a_message_that_can_deceive_raises_the_alarm(sqlite_gate, sites):
+    agent_of(sqlite_gate, call("refund", order=1, cents=100)).run_sync("Refund \u202e001 cents", user="minji")
+    assert "direction-changing" in sites.signed_in(sites.serve(sqlite_gate), sqlite_gate).get().text
 
 
 def test_an_answer_to_several_holds_only_for_what_was_shown(gate, finance, sites):

@@ -75,7 +75,8 @@ def test_bad_queries_get_a_clear_answer(gate, sites):
             response = visitor.get(path, **query)
             assert response.status_code == 400 and f"{next(iter(query))} m" in text_of(response)
     odd = {"q": "\x00?%s", "user": "\x00", "before": "9e14", "page": "9e14", "since": "0001-01-01", "status": "?"}
-    assert [visitor.get(path, **odd).status_code for path in PAGES] == [200] * 5
+    assert [visitor.get(path, **odd).status_code for path in PAGES] == [400, 200, 200, 200, 200]
+    assert visitor.get(**odd | {"before": ""}).status_code == 200
     assert visitor.get("/runs/%00").status_code == 404
 
 

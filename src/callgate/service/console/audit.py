@@ -7,6 +7,7 @@ from itertools import islice
 from starlette.responses import Response, StreamingResponse
 
 from callgate.errors import ConfigError
+from callgate.gate.conversation_secrets import scrubbed_events
 from callgate.ledger import Ledger, exports
 from callgate.ledger.reports import EventSearch
 from callgate.ledger.rows import EventRow
@@ -65,7 +66,8 @@ def _search(visit: Visit) -> EventSearch:
     def has_text(event: EventRow) -> bool:
         return has_words(event_wording.searched_text(event), text or "")
 
-    return EventSearch(tenant_of(visit), has_text if text else None, user, tool, state, kind, run, since, until, rule)
+    filters = user, tool, state, kind, run, since, until, rule
+    return EventSearch(tenant_of(visit), has_text if text else None, *filters, as_shown=scrubbed_events)
 
 
 ROUTES = (

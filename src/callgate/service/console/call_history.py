@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from callgate.gate.states import Cause, State, cause_of
+from callgate.gate.transitions import EXPIRY_REASONS
 from callgate.ledger.rows import CallRow, EventRow
 from callgate.policy.asks import read_asks
 from callgate.service.console import wording
@@ -34,7 +35,7 @@ _LATE: dict[str, str] = {
     State.FAILED: "The tool returned late, with a failure.",
     State.NO_EFFECT: "The tool returned late, and had no effect.",
 }
-_NO_NEWS = ("The user withdrew it.", "The run was cancelled.", "Nobody approved and ran it in time.")
+_NO_NEWS = ("The user withdrew it.", "The run was cancelled.", *EXPIRY_REASONS.values())
 """Recorded reasons that say no more than the sentence before them."""
 _ANSWERS = (State.APPROVED, State.REJECTED, State.REPLACED)
 

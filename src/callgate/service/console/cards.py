@@ -12,12 +12,11 @@ from callgate.jsontext import loads
 from callgate.ledger import inbox_queries, queries, reports
 from callgate.ledger.integrity import Checker, differences
 from callgate.ledger.rows import CallRow, RunRow, SaidRow
-from callgate.origin_words import ORIGIN_WORDS
+from callgate.origin_words import EDITED, ORIGIN_WORDS
 from callgate.service.console.passages import Passage, passages_of
 from callgate.service.console.standing import Reader, Standing
 
 _SOURCES = 5
-_EDITED = "changed by an approver"
 
 
 class Message(NamedTuple):
@@ -90,5 +89,5 @@ def _other_origins(standing: Standing) -> dict[str, list[str]]:
     edited = loads(standing.row.edits or "{}")
     for name, origin in sorted(standing.call.origins.items(), key=lambda each: -list(Origin).index(Origin(each[1]))):
         if origin != Origin.UNTRUSTED:
-            names[_EDITED if name in edited else ORIGIN_WORDS[origin]].append(name)
+            names[EDITED if name in edited else ORIGIN_WORDS[origin]].append(name)
     return names

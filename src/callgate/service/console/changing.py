@@ -15,6 +15,7 @@ from callgate.service.console.site import Visit
 from callgate.service.console.standing import Reader
 from callgate.service.console.wording import hides, pretty
 from callgate.tools.arguments import Invalid, parse, printable
+from callgate.tools.secrets import MASK
 
 
 class Field(NamedTuple):
@@ -34,6 +35,9 @@ class Field(NamedTuple):
         return form.get(self.id, self.text).replace("\r\n", "\n")
 
     def value_of(self, typed: str) -> Any:
+        if MASK in self.text and MASK in typed:
+            name = printable(self.argument, 60)
+            raise ConfigError(f"{name} holds {MASK} in place of a secret. Give it whole, or leave it as it was.")
         try:
             if self.is_json and list(read := parse(f'{{"value": {typed}}}')) != ["value"]:
                 raise Invalid

@@ -144,8 +144,7 @@ def _search(reader: Reader, ids: list[str], query: str) -> Iterator[str]:
         whole = {call.id: call for call in calls if "audit" in viewer.scopes or is_put_to(call, viewer.user)}
         messages = messages_behind(reader, list(whole.values()), runs)
         for call in calls:
-            shown = [call.user_id, call.tenant, call.tool]
-            shown += map(str, values_in(loads(call.masked or call.arguments or "null")))
+            shown = list(map(str, values_in(loads(call.masked or call.arguments or "null"))))
             if call.id in whole or is_to_confirm(call, viewer.user):
                 shown += [call.summary or "", str(loads(runs[call.run_id].actor).get("email") or "")]
             message = messages[call.id].text if call.id in messages else ""
@@ -153,8 +152,9 @@ def _search(reader: Reader, ids: list[str], query: str) -> Iterator[str]:
                 yield call.id
 
 
-def _matches(reader: Reader, call: CallRow, shown: str, message: str, query: str) -> bool:
-    # Masking reads the conversation's calls, so it is done only where the match depends on the message.
-    if has_words(shown, query):
-        return True
-    return has_words(f"{shown}\n{message}", query) and has_words(f"{shown}\n{reader.scrubber(call)(message)}", query)
+def _matches(reader: Reader, call: CallRow, values: str, message: str, query: str) -> bool:
+    names = f"{call.user_id}\n{call.tenant}\n{call.tool}"
+    # Masking reads the conversation's calls, so it is done only for a call that would match without it.
+    if not has_words(f"{names}\n{values}\n{message}", query):
+        return False
+    return has_words(f"{names}\n{reader.scrubber_of_values(call)(values)}\n{reader.scrubber(call)(message)}", query)

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from callgate.errors import NotFound
 from callgate.gate.answers import awaits, objection_to, unmet_asks
-from callgate.gate.conversation_secrets import conversation_scrubber
+from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_call, withhold
 from callgate.gate.states import OPEN, PENDING, Cause, State
 from callgate.gate.views import Call, call_view
-from callgate.jsontext import digest
+from callgate.jsontext import digest, loads
 from callgate.ledger import Transaction, inbox_queries, queries
 from callgate.ledger.rows import CallRow, EventRow, PauseRow, RunRow
 from callgate.policy.asks import Ask, has_approved, is_requester, objection, read_approvals, read_asks
 from callgate.service.console.call_history import Entry, history
 from callgate.service.console.site import Visit
 from callgate.service.visibility import for_customer, has_asked, is_approver_of
+from callgate.tools.scrubbing import Scrubber, masked_texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,9 @@ class Standing:
     run: RunRow
     call: Call
     """The call, less what the viewer may not see."""
+    repeats_a_secret: bool
+    """Whether a value that is no secret by itself is masked, since it equals one. A model can bring that about."""
+    scrub: Callable[[str], str]
     is_for_approver: bool
     """Whether they see all of it. If not, they see it only as the user who caused it."""
     entries: list[Entry]
@@ -52,7 +56,7 @@ class Standing:
 
     def has_recorded(self, typed: str) -> bool:
         """Tell whether one of the viewer's answers holds this text, as it does when a form is sent twice."""
-        lines = "\n".join(["", *typed.strip().splitlines(), ""])
+        lines = "\n".join(["", *self.scrub(typed).strip().splitlines(), ""])
         return any(entry.is_viewers and lines in f"\n{entry.detail}\n" for entry in self.entries)
 
     @property
@@ -123,6 +127,12 @@ class Reader:
     def scrubber(self, call: CallRow) -> Callable[[str], str]:
         return self._scrubber_of(call.tenant, call.conversation)
 
+    def scrubber_of_values(self, call: CallRow) -> Callable[[str], str]:
+        """Return what masks a call's own values. They are never withheld, since it could then not be answered."""
+        if (scrub := self.scrubber(call)) is not withhold:
+            return scrub
+        return Scrubber(masked_texts(loads(call.arguments or "null"), loads(call.masked or "null")))
+
     def standing(self, call_id: str) -> Standing:
         if not (found := self.standings([call_id])):
             raise NotFound(f"There is no call {call_id!r:.80} that you may see.")
@@ -145,11 +155,9 @@ class Reader:
         is_for_approver = self._sees_all_of(row, events)
         if not is_for_approver and not (is_requester(self.viewer.user, row.requester) and has_asked(row)):
             return None
-        call = call_view(row) if is_for_approver else for_customer(call_view(row))
-        entries = [
-            replace(entry, by="You", is_viewers=True) if entry.by == self.viewer.user.id else entry
-            for entry in history(row, events, for_approvers=is_for_approver)
-        ]
+        whole, scrub = call_view(row) if is_for_approver else for_customer(call_view(row)), self.scrubber_of_values(row)
+        call, values_of = scrubbed_call(whole, scrub), attrgetter("masked_arguments", "summary", "facts", "changes")
+        entries = [self._as_shown(entry, scrub) for entry in history(row, events, for_approvers=is_for_approver)]
         moves = [event for event in events if event.kind == "call"]
         error_text = row.reason if moves and row.reason != moves[-1].reason else None
         pauses = (
@@ -160,6 +168,8 @@ class Reader:
             row=row,
             run=run,
             call=call,
+            repeats_a_secret=values_of(call) != values_of(whole),
+            scrub=scrub,
             is_for_approver=is_for_approver,
             entries=entries,
             pause=next(pauses, None) if row.state in OPEN else None,
@@ -168,6 +178,10 @@ class Reader:
             error_text=error_text and self.scrubber(row)(error_text),
             successor=successors[0] if successors else None,
         )
+
+    def _as_shown(self, entry: Entry, scrub: Callable[[str], str]) -> Entry:
+        entry = replace(entry, detail=entry.detail and scrub(entry.detail))
+        return replace(entry, by="You", is_viewers=True) if entry.by == self.viewer.user.id else entry
 
     def _sees_all_of(self, row: CallRow, events: list[EventRow]) -> bool:
         user, policy = self.viewer.user, self.runtime.policy
