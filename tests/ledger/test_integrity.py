@@ -117,6 +117,15 @@ def test_an_answer_with_no_event_has_a_hash_or_is_counted_as_not_covered(desk):
     assert check(gate).old_runs == 1
 
 
+def test_a_run_whose_first_event_is_its_purge_is_covered_from_then_on(desk):
+    gate = desk()
+    gate.handle_sync(reply(content="No refund."), **HERE)
+    gate.purge_sync(user="u")
+    assert (problems(gate), check(gate).old_runs) == ("", 0)
+    edit(gate, "runs", "text = 'A refund.'")
+    assert "answer differs" in problems(gate)
+
+
 @pytest.mark.parametrize("door", ["call", "handle", "agent"])
 @pytest.mark.parametrize("ending", ["cancel", "purge", "change", "reject"])
 def test_ordinary_work_raises_no_alarm(desk, door, ending):

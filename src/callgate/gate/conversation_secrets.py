@@ -13,14 +13,16 @@ from callgate.jsontext import dumps
 from callgate.ledger import Transaction, secret_arguments
 from callgate.ledger.rows import EventRow
 from callgate.ledger.secret_arguments import Forms
-from callgate.tools.scrubbing import Scrubber, masked_texts, scrubbed
+from callgate.tools.scrubbing import MASK, Scrubber, masked_texts, scrubbed
 from callgate.tools.secret_names import kind_of
 
 WITHHELD = "[Not shown: this conversation's secret arguments could not all be read and masked.]"
+_REPEATED = "[repeats a secret]"
+"""An auditor must be able to tell this from a secret argument, since a model can make any value repeat one."""
 _NAMED_VALUE = re.compile(r"""(?<![\w-])([\w-]{1,80})["']?\s*[:=]\s*(?=("[^"]{1,999}|'[^']{1,999}|[^\s,&}]{1,999}))""")
 
 
-def conversation_scrubber(tx: Transaction, tenant: str, conversation: str) -> Callable[[str], str]:
+def conversation_scrubber(tx: Transaction, tenant: str, conversation: str, mask: str = MASK) -> Callable[[str], str]:
     """Return a function that masks the secrets of every call of a conversation in a text.
 
     It masks the values that the stored masks hide, and so works without the tools. Where a conversation has too many
@@ -28,7 +30,7 @@ def conversation_scrubber(tx: Transaction, tenant: str, conversation: str) -> Ca
     """
     if (calls := secret_arguments.in_conversation(tx, tenant, conversation)) is not None:
         with suppress(ValueError):  # A damaged row must not take down a page that lists other conversations too.
-            return Scrubber(secret for call in calls for secret in _secrets_of(call))
+            return Scrubber((secret for call in calls for secret in _secrets_of(call)), mask)
     return withhold
 
 
@@ -38,7 +40,7 @@ def withhold(text: str) -> str:
 
 def scrubbed_events(tx: Transaction, events: list[EventRow]) -> list[EventRow]:
     """Copy events with their conversations' secrets masked. Where those are too many to read, an event stays whole."""
-    scrubber_of = cache(partial(conversation_scrubber, tx))
+    scrubber_of = cache(partial(conversation_scrubber, tx, mask=_REPEATED))
 
     def masked(event: EventRow) -> EventRow:
         if (

@@ -127,8 +127,6 @@ class RecordedRun(_Vouched):
     def add(self, event: EventRow) -> None:
         digests = vouching.read_digests(event.vouches)
         self.parts |= {name: (event.salt, each) for name, each in digests.items() if name.startswith(RUN_PREFIX)}
-        if (event.position, event.kind) == (0, "purge"):
-            self.parts[ACTOR] = (None, "")
         self.is_whole = ACTOR in self.parts
         self.identity = event.tenant, event.conversation, event.user_id
         self.is_purged |= event.kind == "purge"
@@ -194,7 +192,7 @@ def _has_old_arguments(call: CallRow, recorded: str | None) -> bool:
 
 
 def _fits(value: Any, recorded: Any, *, may_mask: bool) -> bool:
-    if recorded == MASK or (may_mask and isinstance(value, str) and MASK in value):
+    if recorded == MASK or (may_mask and value == MASK):
         return True
     if isinstance(value, dict) and isinstance(recorded, dict) and value.keys() == recorded.keys():
         return all(_fits(value[key], recorded[key], may_mask=may_mask) for key in value)

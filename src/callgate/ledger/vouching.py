@@ -58,6 +58,8 @@ def vouch(state: LedgerState, keys: ChainKeys) -> None:
         changes |= _changes_to_run(run, RunRow(*loaded[run]) if run in loaded else None, first)
         if run.id in purged:
             run.unchained = None
+            if first and ACTOR in changes:  # That is all that is left to vouch for.
+                digests[first][ACTOR] = changes[ACTOR]
         elif changes or first:
             keys.check_may_follow(unchained_hash(run) or run.head, run.id)
             changes, run.unchained = (unchained(run, keys) or {}) | changes, None

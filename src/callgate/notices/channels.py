@@ -49,12 +49,12 @@ class Channel:
             return Outcome.TOO_EARLY
         if not wording.is_for(notice, self.roles):
             return Outcome.NOT_WANTED
-        message, is_markdown = wording.message_of(notice), self._format == NotifyFormat.MARKDOWN
-        body = message.body(public_url, self._escape, is_markdown=is_markdown)
         async with asyncio.timeout(_SECONDS):
-            return await in_thread(self._notify, self._escape(message.title), body, is_markdown)
+            return await in_thread(self._notify, notice, public_url)
 
-    def _notify(self, title: str, body: str, is_markdown: bool) -> Outcome | Failure:
+    def _notify(self, notice: Notice, public_url: str | None) -> Outcome | Failure:
+        message, is_markdown = wording.message_of(notice), self._format == NotifyFormat.MARKDOWN
+        title, body = self._escape(message.title), message.body(public_url, self._escape, is_markdown=is_markdown)
         # A thread can't be stopped, so an earlier attempt may still be using the service.
         if not self._in_use.get().acquire(timeout=_SECONDS / 2):
             raise TimeoutError

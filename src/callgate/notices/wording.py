@@ -7,10 +7,11 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from callgate.invisible import visible
-from callgate.jsontext import loads
+from callgate.jsontext import dumps, loads
 from callgate.ledger.outbox import Notice
 from callgate.ledger.rows import CallRow
 from callgate.policy.asks import Ask, read_approvals, read_asks, unmet
+from callgate.tools.scrubbing import Scrubber, masked_texts, scrubbed
 from callgate.user import APPROVER
 
 ALERTS = "alerts"
@@ -62,10 +63,10 @@ def message_of(notice: Notice) -> Message:
         # The tool stays out of the title, since a model may have made its name up.
         title, fields = "Alert from callgate", [("Why", event.reason), *who, ("Last tool", event.tool)]
     else:
-        # Until `old_calls.py` has seen a call of ledger format 1, its arguments may hold personal numbers.
-        arguments = None if call.logged == "" else call.logged or event.arguments
-        fields = [("Summary", call.logged_summary or call.summary), *who, ("Why", event.reason)]
-        fields.insert(1, ("Changed by an approver", ", ".join(loads(call.edits or "{}"))))
+        logged = loads(call.logged or call.masked or call.arguments or "null")
+        scrub = Scrubber(masked_texts(loads(call.arguments or "null"), logged))
+        summary, changed = call.logged_summary or call.summary or "", ", ".join(loads(call.edits or "{}"))
+        fields = [("Summary", scrub(summary)), ("Changed by an approver", changed), *who, ("Why", event.reason)]
         asks = _open_asks(notice, call)
         if event.outcome == "waiting":
             title = f"Approval needed: {call.tool}"
@@ -75,7 +76,9 @@ def message_of(notice: Notice) -> Message:
         else:
             title = f"Outcome unknown: {call.tool}"
             fields.append(("To do", "Check in the real system whether it happened, and then resolve it."))
-        fields.append(("Arguments", arguments))
+        # Until `old_calls.py` has seen a call of ledger format 1, its arguments may hold personal numbers.
+        if call.logged != "" and logged is not None:
+            fields.append(("Arguments", dumps(scrubbed(logged, scrub))))
     path = f"/console/calls/{quote(event.call_id, safe='')}" if event.call_id else "/console"
     return Message(_one_line(title), [(label, text) for label, text in fields if text], path)
 

@@ -18,6 +18,8 @@ _GROUPED = 6
 """From this length, people type a code in groups, as in "123 456"."""
 _LONG = 8
 """From this length, a value is masked even inside a word or a number."""
+_KNOWN_BY = 64
+"""A longer value is known by this much of its start, which bounds the work at each place in a text."""
 _LONG_NUMBER = 10**11
 """A shorter number may be an amount that equals a PIN by chance, and an amount must stay readable."""
 _SEPARATOR_CATEGORIES = ("Pd", "Cf")
@@ -37,7 +39,8 @@ class Scrubber:
     The time that a text takes grows with its length, and not with the number of values.
     """
 
-    def __init__(self, values: Iterable[str]) -> None:
+    def __init__(self, values: Iterable[str], mask: str = MASK) -> None:
+        self._mask = mask
         self._spellings = {
             spelling for value in set(values) if len(_plain(value)) >= _SHORTEST for spelling in _spellings_of(value)
         }
@@ -47,8 +50,8 @@ class Scrubber:
 
     def __call__(self, text: str) -> str:
         # Long values go first, so that the code in "4242424242424242,123" is not taken for the end of a number.
-        text = _masked(text, self._long.spans(text))
-        return _masked(text, (span for span in self._short.spans(text) if self._is_meant(text, *span)))
+        text = _masked(text, self._long.spans(text), self._mask)
+        return _masked(text, (span for span in self._short.spans(text) if self._is_meant(text, *span)), self._mask)
 
     def _is_meant(self, text: str, start: int, end: int) -> bool:
         """Tell whether a match of a short value is that value, and not a part of ordinary text."""
@@ -65,9 +68,10 @@ class _Finder:
     """Finds any of a set of plain spellings, which have at least `shortest` characters."""
 
     def __init__(self, wanted: set[str], shortest: int) -> None:
-        self._wanted, self._shortest = wanted, shortest
+        self._shortest = shortest
+        self._wanted = {each[:_KNOWN_BY]: len(each) for each in sorted(wanted, key=len)}
         self._lengths: dict[str, set[int]] = defaultdict(set)
-        for each in wanted:
+        for each in self._wanted:
             self._lengths[each[:shortest]].add(len(each))
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
@@ -77,9 +81,9 @@ class _Finder:
         plain, places = _plain(text), None
         for at in range(len(plain) - self._shortest + 1):
             for length in self._lengths.get(plain[at : at + self._shortest], ()):
-                if at + length <= len(plain) and plain[at : at + length] in self._wanted:
+                if whole := self._wanted.get(plain[at : at + length]):
                     places = places or [place for place, character in enumerate(text) if _plain_character(character)]
-                    yield places[at], places[at + length - 1] + 1
+                    yield places[at], places[min(at + whole, len(plain)) - 1] + 1
 
 
 def scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
@@ -154,11 +158,11 @@ def _ends_a_word(text: str, end: int) -> bool:
     return not ((_WORD_END.match(text, end - 1) and _WORD_END.match(text, end)) or _NUMBER_END.match(text, end - 1))
 
 
-def _masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
+def _masked(text: str, spans: Iterable[tuple[int, int]], mask: str) -> str:
     """Put one mask in the place of each span, or of each set of spans that overlap."""
     parts, done = [], 0
     for start, end in spans:
         if start >= done:
-            parts += [text[done:start], MASK]
+            parts += [text[done:start], mask]
         done = max(done, end)
     return "".join([*parts, text[done:]])

@@ -15,7 +15,6 @@ from callgate.tools import outbound, refusals, trust
 from callgate.tools.schema import Schema
 from callgate.tools.schema_meaning import meaning_of
 from callgate.tools.schema_walk import Json
-from callgate.tools.scrubbing import Scrubber, masked_texts, scrubbed
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.summary import Summary
 from callgate.tools.trust import Trust
@@ -181,9 +180,8 @@ class Tool:
         """Fill in the tool's summary for a call, without secrets."""
         if self.summary is None:
             return None
-        arguments = self.schema.secrets.mask(values, for_approver=True) if for_approver else self._for_logs(values)
         shown = {
-            "args": arguments | dict.fromkeys(self.from_deps, MASK),
+            "args": self.schema.secrets.mask(values, for_approver=for_approver) | dict.fromkeys(self.from_deps, MASK),
             "facts": self.fact_secrets.mask(facts, for_approver=for_approver),
             "user": Secrets().mask(user.as_dict(), for_approver=for_approver),
         }
@@ -205,15 +203,10 @@ class Tool:
     def to_store(self, values: Json) -> StoredArguments:
         """Return the forms in which the ledger keeps arguments. Those bound from `deps` are in none."""
         kept = {name: value for name, value in values.items() if name not in self.from_deps}
-        masked, logged = self.schema.secrets.mask(kept, for_approver=True), self._for_logs(kept)
+        masked, logged = self.schema.secrets.mask(kept, for_approver=True), self.schema.secrets.mask(kept)
         return StoredArguments(
             dumps(kept), None if masked == kept else dumps(masked), None if logged == masked else dumps(logged)
         )
-
-    def _for_logs(self, values: Json) -> Any:
-        """Mask secrets and personal numbers, also where another argument repeats one."""
-        masked = self.schema.secrets.mask(values)
-        return masked if masked == values else scrubbed(masked, Scrubber(masked_texts(values, masked)))
 
     def fingerprint(self, values: Json) -> str:
         """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""

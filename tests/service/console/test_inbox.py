@@ -1,6 +1,7 @@
 """What the inbox says, over HTTP. The model is scripted."""
 
 import html
+import json
 import re
 
 import pytest
@@ -9,11 +10,11 @@ from hypothesis import strategies as st
 from service.console.desk import agent_of, text_of, until
 from service.console.finance import LEE, Finance, planted_payment, refund
 
-from callgate import User
+from callgate import Agent, User
 from callgate.gate.gate import runtime_of
-from callgate.ledger import secret_arguments
+from callgate.ledger import audit, secret_arguments
 from callgate.service.console import listing, wording
-from callgate.testing import call
+from callgate.testing import ScriptedModel, call
 
 
 @pytest.fixture
@@ -220,8 +221,32 @@ def test_a_call_stays_readable_where_its_conversation_has_too_many_secrets(sqlit
     arguments = {"invoice": 1, "euros": 9, "account": "DE-1", "memo": "It is hunter2", "password": "hunter2"}
     sqlite_gate.call_sync("pay", arguments, user="minji")
     visitor = sites.signed_in(sites.serve(sqlite_gate), sqlite_gate)
-    for page in (visitor.get().text, visitor.get("/audit").text):
-        assert "DE-1" in page and "It is ***" in page and "hunter2" not in page
+    page = visitor.get().text
+    assert "DE-1" in page and "It is ***" in page and "hunter2" not in page
+    assert "DE-1" in visitor.get("/audit").text
+
+
+def test_a_model_cannot_hide_a_value_from_the_audit_log_by_calling_it_a_secret(sqlite_gate, sites):
+    account = "DE-" + "1234567890" * 9
+    sqlite_gate.call_sync("pay", {"invoice": 1, "euros": 9, "account": account, "password": account}, user="minji")
+    (event,) = audit.events(runtime_of(sqlite_gate).ledger, audit.Filter(kind="call"))
+    assert json.loads(event.arguments) == {"invoice": 1, "euros": 9, "account": account, "memo": "", "password": "***"}
+    shown = sites.signed_in(sites.serve(sqlite_gate), sqlite_gate).get("/audit/export", format="jsonl", kind="call")
+    assert shown.json()["arguments"]["account"] == "[repeats a secret]"
+
+
+def test_a_card_says_that_the_message_is_masked(sqlite_gate, sites):
+    hiding = call("pay", invoice=1, euros=9, account="A", password="but not today")
+    Agent(ScriptedModel(hiding), sqlite_gate).run_sync("Pay it, but not today.", user="minji")
+    page = text_of(sites.signed_in(sites.serve(sqlite_gate), sqlite_gate).get())
+    assert in_order(page, "Pay it, ***.", "secret arguments are masked in it")
+
+
+def test_stars_in_ordinary_text_can_be_kept_in_a_change(sqlite_gate, sites):
+    first = sqlite_gate.call_sync("pay", {"invoice": 1, "euros": 9, "account": "A", "memo": "*** Due"}, user="minji")
+    visitor, path = sites.signed_in(sites.serve(sqlite_gate), sqlite_gate), f"/calls/{first.id}/change"
+    form = dict(re.findall('type="hidden" name="(.*?)" value="(.*?)"', visitor.get(path).text))
+    assert visitor.post(path, **form, **{"argument-3": "*** Overdue"}).status_code == 303
 
 
 def test_a_message_that_can_deceive_raises_the_alarm(sqlite_gate, sites):

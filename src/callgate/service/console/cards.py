@@ -35,6 +35,7 @@ class Card:
     standing: Standing
     actor: dict[str, Any] = field(default_factory=dict)
     message: Message | None = None
+    is_message_masked: bool = False
     passages: dict[str, list[Passage]] = field(default_factory=dict)
     """For each argument with a value that was found only in untrusted text."""
     origins: dict[str, list[str]] = field(default_factory=dict)
@@ -71,10 +72,12 @@ def _card(reader: Reader, standing: Standing, message: Message | None) -> Card:
     sources, more = reports.untrusted_before(tx, row, _SOURCES)
     keys = reader.runtime.ledger.chain_keys
     is_message_edited = bool(message and message.said and Checker(tx, keys).is_said_edited(message.said))
+    shown = message and message._replace(text=scrub(message.text))
     return Card(
         standing=standing,
         actor=loads(standing.run.actor),
-        message=message and message._replace(text=scrub(message.text)),
+        message=shown,
+        is_message_masked=shown != message,
         passages=passages_of(tx, row, scrub),
         origins=_other_origins(standing),
         read=[(source.tool, scrub(call_view(source).output)) for source in sources],

@@ -7,6 +7,7 @@ from starlette.responses import RedirectResponse, Response
 
 from callgate.errors import ConfigError, Conflict
 from callgate.invisible import visible
+from callgate.jsontext import loads
 from callgate.ledger import Transaction
 from callgate.service.console import answering, call_page
 from callgate.service.console.answering import Answer
@@ -24,18 +25,20 @@ class Field(NamedTuple):
     text: str
     """The value as the form first shows it."""
     is_json: bool
+    is_masked: bool
 
     @classmethod
-    def of(cls, number: int, argument: str, value: Any) -> "Field":
+    def of(cls, number: int, argument: str, value: Any, stored: Any) -> "Field":
         # A browser would change a carriage return, and a hidden character has to be spelt out. JSON keeps both.
         is_json = not isinstance(value, str) or "\r" in value or hides(value)
-        return cls(f"argument-{number}", argument, visible(pretty(value), keep="\n") if is_json else value, is_json)
+        text = visible(pretty(value), keep="\n") if is_json else value
+        return cls(f"argument-{number}", argument, text, is_json, is_masked=value != stored)
 
     def typed_in(self, form: Mapping[str, str]) -> str:
         return form.get(self.id, self.text).replace("\r\n", "\n")
 
     def value_of(self, typed: str) -> Any:
-        if MASK in self.text and MASK in typed:
+        if self.is_masked and MASK in typed:
             name = printable(self.argument, 60)
             raise ConfigError(f"{name} holds {MASK} in place of a secret. Give it whole, or leave it as it was.")
         try:
@@ -89,7 +92,8 @@ def _fields(visit: Visit, card: Card) -> list[Field]:
     call = card.standing.call
     tool = visit.service.runtime.catalogue.now().tools.get(call.tool)
     free = [each for each in call.masked_arguments.items() if not (tool and each[0] in tool.bind)]
-    return [Field.of(number, *each) for number, each in enumerate(free)]
+    stored = loads(card.standing.row.arguments or "{}")
+    return [Field.of(number, name, value, stored.get(name)) for number, (name, value) in enumerate(free)]
 
 
 async def _form(
