@@ -11,7 +11,7 @@ demo: .venv/core.stamp
 	@$(BIN)/callgate demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
