@@ -17,7 +17,7 @@ from callgate.gate import Gate
 from callgate.gate import pauses as pausing
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Transaction, queries
-from callgate.ledger.purge import has_tenant
+from callgate.ledger.queries import has_tenant
 from callgate.ledger.rows import PauseRow
 
 Tools = Annotated[

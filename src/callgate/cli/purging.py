@@ -10,7 +10,6 @@ from callgate.errors import ConfigError
 from callgate.gate.gate import runtime_of
 from callgate.gate.purging import check_tenant
 from callgate.ledger import Transaction, queries
-from callgate.ledger.purge import has_tenant
 from callgate.policy.entries import duration
 from callgate.user import check_name
 
@@ -69,7 +68,7 @@ def purge(
 def _doubt(tx: Transaction, user: str | None, tenant: str | None) -> str | None:
     """Say why these names may not be the ones that were meant. Raise where they plainly are not."""
     if user is None:
-        is_known = tenant is None or has_tenant(tx, tenant)
+        is_known = tenant is None or queries.has_tenant(tx, tenant)
         return None if is_known else f"This ledger has never seen the tenant {tenant!r}. Check its spelling."
     check_tenant(tx, user, tenant, "Add --tenant.")
     tenants = queries.tenants_of(tx, user)

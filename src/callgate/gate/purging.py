@@ -51,7 +51,7 @@ def check_tenant(tx: Transaction, user: str, tenant: str | None, fix: str) -> No
     if tenants and tenant is None and "" not in tenants:
         names = ", ".join(map(repr, tenants[:5]))
         raise NotFound(f"Nothing was erased: the user {user!r} belongs to a tenant ({names}). {fix}")
-    if tenants and tenant is not None and not erasing.has_tenant(tx, tenant):
+    if tenants and tenant is not None and not queries.has_tenant(tx, tenant):
         raise NotFound(
             f"Nothing was erased: this ledger has a user {user!r}, but no tenant {tenant!r}. Check its spelling."
         )

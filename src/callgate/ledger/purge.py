@@ -80,10 +80,6 @@ def purge_runs(ledger: Ledger, run_ids: Iterable[str]) -> Purged:
     return Purged(sum(erased), erased.count(False))
 
 
-def has_tenant(tx: Transaction, tenant: str) -> bool:
-    return bool(tx.value("SELECT 1 FROM callgate_users WHERE tenant = ? LIMIT 1", tenant))
-
-
 def _erase_messages(ledger: Ledger, filters: dict[str, object]) -> None:
     """Delete the texts that ground values. They belong to no run, since `user_said` may come before any."""
 

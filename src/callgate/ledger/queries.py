@@ -49,6 +49,10 @@ def tenants_of(tx: Transaction, user_id: str) -> list[str]:
     return [tenant for (tenant,) in tx.tuples(sql, storable(user_id))]
 
 
+def has_tenant(tx: Transaction, tenant: str) -> bool:
+    return bool(tx.value("SELECT 1 FROM callgate_users WHERE tenant = ? LIMIT 1", storable(tenant)))
+
+
 def calls_of(tx: Transaction, run_id: str) -> list[CallRow]:
     return tx.rows(CallRow, "WHERE run_id = ? ORDER BY position", run_id)
 

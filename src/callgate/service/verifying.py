@@ -11,9 +11,8 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from callgate.blocking import in_thread
 from callgate.errors import ConfigError, NotFound, NotPermitted
-from callgate.jsontext import storable
 from callgate.ledger import Ledger, audit
-from callgate.ledger.purge import has_tenant
+from callgate.ledger.queries import has_tenant
 from callgate.ledger.verification import Report, check_next
 from callgate.service import caller
 from callgate.service.auth import Auditor, api_router
@@ -55,7 +54,7 @@ async def verify_audit_log(
     """Check the events, and that the calls and messages are as the events recorded them."""
     ledger, scope = service_of(request).ledger, caller.tenant_for(key, tenant)
     if scope is not None and not key.tenant:
-        is_known = await ledger.read(partial(has_tenant, tenant=storable(scope)))
+        is_known = await ledger.read(partial(has_tenant, tenant=scope))
         if not (scope and is_known):
             raise NotFound(f"There is no tenant {scope!r:.80}, so nothing was checked. Leave it out to check them all.")
     report = await check(ledger, scope, seal, after)

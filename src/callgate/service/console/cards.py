@@ -12,7 +12,8 @@ from callgate.jsontext import loads
 from callgate.ledger import inbox_queries, queries, reports
 from callgate.ledger.integrity import Checker, differences
 from callgate.ledger.rows import CallRow, RunRow, SaidRow
-from callgate.origin_words import EDITED, ORIGIN_WORDS
+from callgate.origin_words import origins_after_edits
+from callgate.service.console import wording
 from callgate.service.console.passages import Passage, passages_of
 from callgate.service.console.standing import Reader, Standing
 
@@ -89,8 +90,8 @@ def _card(reader: Reader, standing: Standing, message: Message | None) -> Card:
 def _other_origins(standing: Standing) -> dict[str, list[str]]:
     """Group the arguments that are not from untrusted text by their origin, the weakest first."""
     names: defaultdict[str, list[str]] = defaultdict(list)
-    edited = loads(standing.row.edits or "{}")
+    shown = origins_after_edits(standing.call.origins, standing.row.edits)
     for name, origin in sorted(standing.call.origins.items(), key=lambda each: -list(Origin).index(Origin(each[1]))):
         if origin != Origin.UNTRUSTED:
-            names[EDITED if name in edited else ORIGIN_WORDS[origin]].append(name)
+            names[wording.origin(shown[name])].append(name)
     return names

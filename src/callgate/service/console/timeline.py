@@ -6,16 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_call
-from callgate.gate.grounding import Origin
 from callgate.gate.states import Door, State, Status
 from callgate.gate.views import Call, call_view, in_order, message_view, usage_of
-from callgate.jsontext import loads
 from callgate.ledger import Transaction, integrity, reports, turns
 from callgate.ledger.chain import ChainKeys
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow, SaidRow
 from callgate.ledger.run_search import LATEST_CALLS, outcome_of
 from callgate.models import Usage
-from callgate.origin_words import EDITED
+from callgate.origin_words import origins_after_edits
 from callgate.service.console import call_history, wording
 from callgate.service.console.run_access import Access
 from callgate.service.visibility import for_customer
@@ -198,12 +196,9 @@ def _shown(row: CallRow, events: list[EventRow], access: Access, scrub: Scrub, d
     history = call_history.history(row, events, for_approvers=is_in_full or not access.is_customer)
     # The model hears only of a replaced call's successor, and what it heard of a purged call is gone.
     was_told = row.state != State.REPLACED and (row.given or row.arguments or row.reason)
-    edited = loads(row.edits or "{}")
     return ShownCall(
         call=scrubbed_call(call, scrub),
-        origins={
-            name: EDITED if name in edited and was != Origin.UNTRUSTED else was for name, was in call.origins.items()
-        },
+        origins=origins_after_edits(call.origins, row.edits),
         output=scrub(wording.laid_out(call.output)) if was_told and not access.only_confirms else None,
         history=[replace(entry, detail=entry.detail and scrub(entry.detail)) for entry in history],
         differences=differences,
