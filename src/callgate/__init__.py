@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from callgate.agent import Agent, Budget
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, NotFound, NotPermitted
+from callgate.files import File
 from callgate.gate import Call, Gate, Run
 from callgate.markup import render_html
 from callgate.models import Model
@@ -24,6 +25,7 @@ __all__ = [
     "ConfigError",
     "Conflict",
     "Context",
+    "File",
     "Gate",
     "LedgerError",
     "Model",

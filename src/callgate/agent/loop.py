@@ -225,7 +225,7 @@ class RunLoop:
 
         def store(state: LedgerState) -> Run | None:
             run = state.run(self._run.id)
-            runs.count_step(run, reply)
+            runs.count_step(state, run, reply)
             if reply.untrusted:
                 mark_untrusted(state, reply.untrusted)
             runs.store_reply(state, run, reply, stored, [])

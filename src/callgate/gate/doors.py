@@ -175,7 +175,7 @@ class _LoopReply(NamedTuple):
         if not (last and last.owner):  # An agent at work keeps its place.
             state.conversation.run_id = run.id
         if is_answer and (run.text is None or run.message_digest != self.digest):
-            runs.count_step(run, self.reply)
+            runs.count_step(state, run, self.reply)
             origins.note_reply(state)
             run.text, run.message_digest = self.reply.text, self.digest
             update_status(state, run)

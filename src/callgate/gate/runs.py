@@ -8,7 +8,7 @@ from callgate.gate.views import plus_usage
 from callgate.jsontext import dumps
 from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
-from callgate.ledger.rows import MessageRow, RunRow
+from callgate.ledger.rows import MessageRow, RunRow, TokensRow, new_id
 from callgate.models import CODECS, Usage
 from callgate.models.wire import Api, Reply
 
@@ -59,8 +59,17 @@ def save_progress(state: LedgerState, run: RunRow, progress: Progress) -> None:
         run.usage = plus_usage(run.usage, progress.usage)
 
 
-def count_step(run: RunRow, reply: Reply) -> None:
-    run.steps, run.usage = run.steps + 1, plus_usage(run.usage, reply.usage)
+def count_step(state: LedgerState, run: RunRow, reply: Reply) -> None:
+    run.steps += 1
+    count_tokens(state, run, reply.model, reply.usage)
+
+
+def count_tokens(state: LedgerState, run: RunRow, model: str, usage: Usage) -> None:
+    """Add one request's tokens to its run, and to the record that quotas and reports read."""
+    run.usage = plus_usage(run.usage, usage)
+    if usage.total_tokens:
+        tokens = usage.input_tokens, usage.output_tokens, usage.cached_tokens
+        state.added.append(TokensRow(run.tenant, run.user_id, state.now, new_id("use"), run.id, model, *tokens))
 
 
 def store_reply(state: LedgerState, run: RunRow, reply: Reply, stored: StoredReply, provider_ids: list[str]) -> None:

@@ -168,7 +168,7 @@ def _propose_all(
     if submission.progress:
         runs.save_progress(state, run, submission.progress)
     if isinstance(reply, Reply):
-        runs.count_step(run, reply)
+        runs.count_step(state, run, reply)
         run.text = None  # The run goes on, even if it had an answer.
     if reply and reply.untrusted:
         mark_untrusted(state, reply.untrusted)

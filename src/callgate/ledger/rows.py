@@ -148,6 +148,25 @@ class SaidRow(Row):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class TokensRow(Row):
+    """The tokens of one request to a model."""
+
+    table = "callgate_tokens"
+    key = ("tenant", "user_id", "created_at", "id")
+
+    tenant: str
+    user_id: str
+    created_at: float
+    id: str
+    run_id: str
+    model: str
+    input_tokens: int
+    """It includes the cached tokens."""
+    output_tokens: int
+    cached_tokens: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class CallRow(Row):
     table = "callgate_calls"
 

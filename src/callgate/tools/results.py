@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from callgate.files import File
 from callgate.jsonsize import Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
@@ -26,6 +27,7 @@ class ResultWithText(NamedTuple):
 
     value: Any
     text: str
+    files: tuple[File, ...] = ()
 
 
 class Rendered(NamedTuple):
@@ -35,6 +37,8 @@ class Rendered(NamedTuple):
     """The text for the model."""
     is_unfinished: bool = False
     """Whether the application's code, such as a generator, may have stopped part way."""
+    files: tuple[File, ...] = ()
+    """The images and PDFs in the result, which the model gets beside the text."""
 
 
 TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.", is_unfinished=True)

@@ -91,6 +91,8 @@ class Tool:
 
     has_validators = False
     """Whether reading its arguments runs the application's own code."""
+    instructions: str | None = None
+    """What its MCP server says about using its tools. An agent adds this once to its own instructions."""
 
     def __init__(
         self,

@@ -253,3 +253,18 @@ CREATE INDEX callgate_calls_with_secrets ON callgate_calls (tenant, conversation
 
 -- The console shows a conversation's turns a page at a time.
 CREATE INDEX callgate_runs_by_conversation ON callgate_runs (tenant, conversation, created_at);
+
+-- The tokens of each request to a model, for quotas and reports. A purge keeps them, so that it frees no quota.
+CREATE TABLE callgate_tokens (
+    tenant TEXT NOT NULL,
+    user_id TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL,
+    id TEXT NOT NULL,
+    run_id TEXT NOT NULL,
+    model TEXT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL,
+    cached_tokens BIGINT NOT NULL,
+    PRIMARY KEY (tenant, user_id, created_at, id)
+) {compact};
+CREATE INDEX callgate_tokens_by_time ON callgate_tokens (created_at);
