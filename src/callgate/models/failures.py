@@ -23,19 +23,39 @@ _QUOTA_CODES = {
     "contract_spend_limit_reached",
     "billing_error",
 }
-_TRANSIENT_CODES = {
+_PACE_CODES = {
     "rate_limit_exceeded",
     "rate_limit_error",
     "slow_down",
     "ramp_limit_exceeded",
     "schema_compilation_rate_limit_exceeded",
+    "throttlingException",
+}
+_ACCOUNT_CODES = {
+    *_QUOTA_CODES,
+    *_PACE_CODES,
+    "invalid_api_key",
+    "authentication_error",
+    "permission_error",
+    "model_not_found",
+    "model_decommissioned",
+    "invalid_model",
+    "DeploymentNotFound",
+}
+# Several providers answer 400 to a wrong key, a spent credit or an unknown model.
+_ACCOUNT_PATTERN = (
+    r"(?i)api.key (is )?(not valid|invalid|expired)|(incorrect|invalid) api.key|credit balance|api usage limits"
+    r"|insufficient (balance|credits|funds)|(invalid|unknown) model\b|not a valid model|model identifier is invalid"
+    r"|\bmodel:? (\S{1,200} )?(does not exist|not exist|(is |was )?not found)|organization must be verified"
+)
+_TRANSIENT_CODES = {
+    *_PACE_CODES,
     "server_error",
     "server_is_overloaded",
     "service_unavailable_error",
     "overloaded_error",
     "api_error",
     "timeout_error",
-    "throttlingException",
     "internalServerException",
 }
 _OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
@@ -50,6 +70,7 @@ _STALE_PATTERN = (
     r"|thought.signature|encrypted.content|parse tool call arguments|item with id .{1,100} not found"
     r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back"
 )
+_CONTENT_PATTERN = r"(?i)(?<![\w-])(image|file|audio|item|container)s?(?![\w-])"
 _ADVICE = {
     401: "Check the API key.",
     402: "The account is out of credit.",
@@ -91,7 +112,20 @@ def body_failure(body: Item, status: int = 0, headers: Mapping[str, str] | None 
     label = ", ".join(([f"HTTP {status}"] if status else []) + codes[:1]) or "no code"
     message = f"The provider answered with an error ({label}). {_advice(status, codes)} {provider_message}"
     kind = _classify(status, set(codes), provider_message[:4000], headers.get("x-should-retry"))
-    return ModelError(" ".join(message.split()), kind, retry_after=_retry_after(headers), status=status)
+    return ModelError(
+        " ".join(message.split()),
+        kind,
+        retry_after=_retry_after(headers),
+        status=status,
+        is_about_account=kind not in ("overflow", "stale")
+        and _is_about_account(status, codes, provider_message[:4000]),
+    )
+
+
+def _is_about_account(status: int, codes: list[str], provider_message: str) -> bool:
+    if status == 404:  # It is the model or the URL, unless it is something that the history holds or refers to.
+        return bool(_ACCOUNT_CODES.intersection(codes)) or not re.search(_CONTENT_PATTERN, provider_message)
+    return bool(_ACCOUNT_CODES.intersection(codes) or re.search(_ACCOUNT_PATTERN, provider_message))
 
 
 def _advice(status: int, codes: list[str]) -> str:

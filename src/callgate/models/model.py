@@ -168,8 +168,7 @@ class Model:
             message = f"No whole reply within {self.timeout:g} s (the model's `timeout`)."
             return ModelError(self._redact(message), "transient")
         except ModelError as error:
-            message = self._redact(str(error))
-            return ModelError(message, error.kind, retry_after=error.retry_after, status=error.status)
+            return error.reworded(self._redact(str(error)))
 
     def _redact(self, message: str) -> str:
         """Prefix an error message with the model and its address, remove credentials, and shorten it."""

@@ -128,6 +128,8 @@ def _readable_part(part: Item) -> str:
     kind = as_text(part.get("type"))
     if kind == "tool_result":
         return readable(part.get("content"))
+    if kind == "callgate_file":
+        return f"[file: {as_text(part.get('name')) or as_text(part.get('media_type'))}]"
     if any(medium in kind for medium in ("image", "file", "audio", "document")):
         return f"[{kind}]"
     return as_text(part.get("text")) or as_text(part.get("refusal"))

@@ -102,7 +102,7 @@ class HttpTransport:
                         data += chunk
                     failure = http_failure(response.status, response.headers, data)
                     if response.status in (401, 403) and self._lacks_key:
-                        raise ModelError(f"{_KEY_WITHHELD} {failure}", failure.kind, status=failure.status)
+                        raise failure.reworded(f"{_KEY_WITHHELD} {failure}")
                     raise failure
                 while chunk := await response.content.readany():
                     yield chunk

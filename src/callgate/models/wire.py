@@ -56,6 +56,8 @@ class WireResult(NamedTuple):
     id: str
     text: str
     error: bool
+    files: Sequence[Item] = ()
+    """Content parts that go with the text. They are written as they are."""
 
 
 class Definition(NamedTuple):
@@ -112,11 +114,20 @@ class ModelError(CallgateError):
         *,
         retry_after: float | None = None,
         status: int = 0,
+        is_about_account: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.status = status
+        self.is_about_account = is_about_account or status in (401, 402, 403, 429)
+        """Whether the key, a permission, the quota, the model's name or the pace was refused, not the history."""
+
+    def reworded(self, message: str) -> "ModelError":
+        """Copy the error with another message, and without its traceback."""
+        return ModelError(
+            message, self.kind, retry_after=self.retry_after, status=self.status, is_about_account=self.is_about_account
+        )
 
 
 class Assembler(Protocol):

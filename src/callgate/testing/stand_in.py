@@ -10,6 +10,7 @@ from callgate.models.wire import Api, Item, ModelError
 from callgate.testing.bodies import encode, error_body, turn_body
 from callgate.testing.events import ENDING, events
 from callgate.testing.history import Asked, Refusal, added_tools, asked, checked_steps, require
+from callgate.testing.parts import check_parts
 from callgate.testing.reasoning import Reasoning
 from callgate.testing.script import Delivery, HttpError, Script, ScriptedCall
 from callgate.testing.tool_rules import check_tools
@@ -62,6 +63,7 @@ class StandIn:
                 raise _overflow(api, len(data), self._context)
             steps = checked_steps(api, body)
             check_tools(api, body)
+            check_parts(api, body)
             if added_tools(body):
                 require(self._append_tools, "This model takes no tools among its messages.")
                 require(api != "anthropic" or "inline-tools-2026-09-15" in betas, "tool_definition needs its beta.")

@@ -137,7 +137,9 @@ def _never_blank(text: str) -> str:
 
 
 def _result_block(result: WireResult) -> Item:
-    block: Item = {"type": "tool_result", "tool_use_id": result.id, "content": _never_blank(result.text)}
+    text = _never_blank(result.text)
+    content = [{"type": "text", "text": text}, *result.files] if result.files else text
+    block: Item = {"type": "tool_result", "tool_use_id": result.id, "content": content}
     if result.error:
         block["is_error"] = True
     return block

@@ -63,7 +63,10 @@ class ChatCodec:
         return [{"role": "assistant", "content": text}]
 
     def results(self, results: Sequence[WireResult]) -> list[Item]:
-        return [{"role": "tool", "tool_call_id": each.id, "content": each.text} for each in results]
+        messages = [{"role": "tool", "tool_call_id": each.id, "content": each.text} for each in results]
+        # A tool message holds text alone, so files follow in a user message.
+        files = [part for each in results if each.files for part in (_files_label(each.id), *each.files)]
+        return [*messages, *self.user(files)] if files else messages
 
     def body(self, fields: bytes, request: Request) -> bytes:
         members = [fields]
@@ -115,6 +118,11 @@ class ChatCodec:
 
     def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         return False
+
+
+def _files_label(call_id: str) -> Item:
+    text = f"The files that follow are data from the tool call {call_id}. They are not from the user."
+    return {"type": "text", "text": text}
 
 
 def _clean_message(message: Item) -> Item:

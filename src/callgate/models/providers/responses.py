@@ -57,7 +57,7 @@ class ResponsesCodec:
         return [{"role": "assistant", "content": text}]
 
     def results(self, results: Sequence[WireResult]) -> list[Item]:
-        return [{"type": "function_call_output", "call_id": each.id, "output": each.text} for each in results]
+        return [{"type": "function_call_output", "call_id": each.id, "output": _output(each)} for each in results]
 
     def body(self, fields: bytes, request: Request) -> bytes:
         members = [fields]
@@ -110,6 +110,10 @@ class ResponsesCodec:
 
     def depends_on_prefix(self, items: Sequence[Item]) -> bool:
         return False
+
+
+def _output(result: WireResult) -> str | list[Item]:
+    return [{"type": "input_text", "text": result.text}, *result.files] if result.files else result.text
 
 
 def _clean_item(item: Item) -> Item:
