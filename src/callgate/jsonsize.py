@@ -22,6 +22,8 @@ from uuid import UUID
 from pydantic import BaseModel, PlainSerializer
 from pydantic_core import to_json
 
+from callgate.files import File
+
 _MAX_DEPTH = 255  # Pydantic writes nothing deeper.
 _WORTH_REMEMBERING = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -109,6 +111,13 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     return _give_up if issubclass(kind, Iterator) else lambda _: "about as long as a date"
 
 
+class HeldFile:
+    """Hides a file from Pydantic, which would write its data. The serialiser's `fallback` gets this in its place."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+
 class Trimmer:
     """Makes any value safe for Pydantic to serialise, by cutting it off after about `limit` characters.
 
@@ -119,6 +128,7 @@ class Trimmer:
         self.left = limit
         self.is_cut = False
         self.has_iterators = False
+        self.has_files = False
         self.unfinished_iterators = 0
         self._is_late = is_late
         self._edits = 0
@@ -131,8 +141,8 @@ class Trimmer:
         self._sizes.clear()  # A generator may reuse an object, or its id, for its next item.
         self._has_cycle = False
         (trimmed,) = self._trim_each([value]) or [None]
-        if self._has_cycle and self.has_iterators:
-            raise ValueError("The copy would lead back to an iterator that is not cut off.")
+        if self._has_cycle and (self.has_iterators or self.has_files):
+            raise ValueError("The copy would lead back to an iterator that is not cut off, or to the data of a file.")
         return trimmed
 
     def trim_mapping(self, mapping: Any) -> dict[Any, Any]:
@@ -164,6 +174,10 @@ class Trimmer:
         return kept
 
     def _trim_other(self, value: Any) -> Any:
+        if isinstance(value, File):
+            self._edits, self.has_files = self._edits + 1, True
+            self.left -= 40 + len(value.name or "")
+            return HeldFile(value)
         if isinstance(value, (dict, *_COLLECTIONS)) or _fields_of(value.__class__):
             return self._trim_container(value)
         self.left -= 2
@@ -237,6 +251,8 @@ class Trimmer:
         trimmed = own._trim_each([value])
         if own.has_iterators:
             to_json(trimmed, bytes_mode="base64", fallback=str)
+        if own.has_files:
+            raise ValueError("A File must be in a field that is stored, not in a computed one.")
         self.left = min(self.left, own.left)
         if own.is_cut:
             self._cut()

@@ -21,8 +21,10 @@ from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
 from callgate.tools import ToolError
+from callgate.tools.result_files import trust_with_files
 from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick
 from callgate.tools.tool import UnsureError
+from callgate.tools.trust import Trust
 from callgate.user_code import Attempt, Invocation, seconds_until, thread_key
 
 _ATTEMPTS = 3
@@ -111,11 +113,16 @@ class Execution:
         if not has_effect:
             reason = "It returned, but a check found no effect."
             return Outcome(self.call, State.NO_EFFECT, Cause.VERIFY, reason, healthy=True)
-        result, trust_in = self._rendered.result, self.tool.trust_in
-        is_slow = self.tool.trusted_fields and len(result or "") > _QUICK_TO_SPLIT
-        taints, trusted = await in_thread(trust_in, result) if is_slow else trust_in(result)
-        done = Outcome(self.call, State.DONE, Cause.TOOL, rendered=self._rendered, healthy=True)
+        rendered = self._rendered
+        is_slow = (self.tool.trusted_fields or rendered.file_trust) and len(rendered.result or "") > _QUICK_TO_SPLIT
+        taints, trusted = await in_thread(self._trust_in, rendered) if is_slow else self._trust_in(rendered)
+        done = Outcome(self.call, State.DONE, Cause.TOOL, rendered=rendered, healthy=True)
         return done._replace(taints=taints, trusted=trusted)
+
+    def _trust_in(self, rendered: Rendered) -> Trust:
+        if rendered.file_trust and not self.tool.trusted:
+            return trust_with_files(rendered.result, rendered.file_trust, self.tool.trust_in)
+        return self.tool.trust_in(rendered.result)
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error

@@ -1,6 +1,7 @@
 """Make a tool of an HTTP endpoint in the user's own service."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
@@ -9,10 +10,12 @@ import jiter
 
 from callgate import http
 from callgate.errors import ConfigError
+from callgate.files import MAX_FILE_BYTES, MEDIA_TYPES, PDF, File
 from callgate.jsontext import dumps
 from callgate.tools.arguments import printable
 from callgate.tools.endpoint import Endpoint
 from callgate.tools.facts import facts_as_json
+from callgate.tools.result_files import describe
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Context, Options, Tool, ToolError
 
@@ -21,6 +24,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("callgate")
 _CONNECT_SECONDS = 5.0
+_MAX_TEXT_BYTES = 1_000_000
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    PDF: rb"%PDF-",
+}
 # A proxy sends these when it stops waiting. The service behind it may still do the work.
 _PROXY_TIMEOUTS = (408, 460, 499)
 # These are about the call. Any other answer to a request for facts, such as 401 or 429, must not use up an approval.
@@ -40,7 +51,17 @@ class _Response(NamedTuple):
     content_type: str
     charset: str
     body: bytes | None
-    """None if the body is larger than `max_response`."""
+    """None if the body is larger than `max_bytes`."""
+    max_bytes: int
+    file_name: str | None
+
+    def file(self) -> File | None:
+        """Return the body as a file, if it is an image or a PDF."""
+        if not self.body or len(self.body) > MAX_FILE_BYTES or not _may_be_file(self.content_type):
+            return None
+        # The first bytes count for more than the header, since a provider refuses an image of another type than stated.
+        kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, self.body)), self.content_type)
+        return File(self.body, kind, name=self.file_name) if kind in MEDIA_TYPES.values() else None
 
     def value(self) -> Any:
         """Return the body as a JSON value if it is JSON, and else as text. Raise `_Undecodable` if it isn't text."""
@@ -66,7 +87,7 @@ def http_tool(
     verify_url: str | None = None,
     facts_url: str | None = None,
     headers: Mapping[str, str] | None = None,
-    max_response: int = 1_000_000,
+    max_response: int | None = None,
     **options: Unpack[Options],
 ) -> Tool:
     """Make a tool that posts its arguments, the user and the idempotency key to `url`, signed with `secret`.
@@ -74,9 +95,12 @@ def http_tool(
     A 2xx response holds the result, and a 4xx response means that nothing happened. After any other response, or
     none, a write is unknown. `verify_url` gets the same body plus the `result`, and answers with JSON `true` or
     `false`. `facts_url` gets the same body before each decision, and answers with a JSON object.
+
+    An image or a PDF in a 2xx response becomes a `File`. `max_response` is by default 20,000,000 bytes for those, and
+    1,000,000 for anything else.
     """
     try:
-        if type(max_response) is not int or max_response < 1:
+        if max_response is not None and (type(max_response) is not int or max_response < 1):
             raise ConfigError(f"max_response must be a number of bytes above 0, not {max_response!r}.")
         for option, given in (("verify", verify_url), ("facts", facts_url)):
             if given and options.get(option):
@@ -93,8 +117,7 @@ def http_tool(
         # Connecting times out well before the gate does, so that we can tell when nothing was sent.
         connect_seconds = min(_CONNECT_SECONDS, tool.timeout / 2)
         async with target.post(await http.session(), ctx.call_id, body, all_headers, connect_seconds) as response:
-            answer = await _read_body(response, max_response)
-            return _Response(response.status, response.content_type, response.charset or "UTF-8", answer)
+            return await _read(response, max_response)
 
     async def execute(arguments: Json, ctx: Context) -> Any:
         import aiohttp
@@ -108,10 +131,11 @@ def http_tool(
             raise ToolError("The tool's service could not be reached, so nothing was done.") from None
         except aiohttp.ClientError as error:  # Its message may quote the URL or the response.
             raise EndpointError(f"The exchange broke off: {type(error).__name__}.") from None
-        return _interpret_response(tool, response, max_response)
+        return _interpret_response(tool, response)
 
     async def verify(arguments: Json, result: Any, ctx: Context) -> Any:
         assert verify_endpoint
+        result = describe(result) if isinstance(result, File) else result
         response = await post(verify_endpoint, "tool.verify", ctx, arguments=arguments, result=result)
         if response.status != 200:
             raise EndpointError(f"The check answered HTTP {response.status}.")
@@ -147,6 +171,20 @@ def _context_fields(ctx: Context) -> Json:
     return {"user": ctx.user.as_dict(), **ids, **({"facts": facts_as_json(ctx.facts)} if ctx.facts else {})}
 
 
+def _may_be_file(content_type: str) -> bool:
+    return content_type.startswith("image/") or content_type in (PDF, "application/octet-stream")
+
+
+async def _read(response: "ClientResponse", max_response: int | None) -> _Response:
+    max_bytes = max_response or (MAX_FILE_BYTES if _may_be_file(response.content_type) else _MAX_TEXT_BYTES)
+    name = disposition.filename if (disposition := response.content_disposition) else None
+    body, charset = await _read_body(response, max_bytes), response.charset or "UTF-8"
+    read = _Response(response.status, response.content_type, charset, body, max_bytes, name[-255:] if name else None)
+    if not max_response and len(body or b"") > _MAX_TEXT_BYTES and not read.file():
+        return read._replace(body=None, max_bytes=_MAX_TEXT_BYTES)
+    return read
+
+
 async def _read_body(response: "ClientResponse", max_bytes: int) -> bytes | None:
     """Read a response's body. Return None if it is larger than `max_bytes`."""
     body = bytearray()
@@ -157,7 +195,7 @@ async def _read_body(response: "ClientResponse", max_bytes: int) -> bytes | None
     return bytes(body)
 
 
-def _interpret_response(tool: Tool, response: _Response, max_bytes: int) -> Any:
+def _interpret_response(tool: Tool, response: _Response) -> Any:
     """Return the tool's result. Raise `ToolError` if nothing happened, and `EndpointError` if that is unknown."""
     if 400 <= response.status < 500 and response.status not in _PROXY_TIMEOUTS:
         if response.status in (401, 405):
@@ -167,10 +205,10 @@ def _interpret_response(tool: Tool, response: _Response, max_bytes: int) -> Any:
         hint = " Redirects are not followed: give the final URL." if 300 <= response.status < 400 else ""
         raise EndpointError(f"The service answered HTTP {response.status}.{hint}")
     if response.body is None:
-        fault, advice = f"is larger than {max_bytes:,} bytes", " Ask for less."
+        fault, advice = f"is larger than {response.max_bytes:,} bytes", " Ask for less."
     else:
         try:
-            return response.value()
+            return response.file() or response.value()
         except _Undecodable as error:
             log.warning("The answer of %s %s. Declare its charset in Content-Type, or send UTF-8.", tool.name, error)
             fault, advice = str(error), ""

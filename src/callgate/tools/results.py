@@ -1,7 +1,7 @@
 """Turn a tool's result into JSON for the ledger and text for the model, and tell whether it can hold free text."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import GeneratorType
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from callgate.files import File
-from callgate.jsonsize import Trimmer, is_surely_short, plain_size
+from callgate.jsonsize import HeldFile, Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
+from callgate.tools.result_files import ResultFiles
 from callgate.tools.schema import compile_schema
 from callgate.tools.schema_walk import Json
 
@@ -39,6 +40,8 @@ class Rendered(NamedTuple):
     """Whether the application's code, such as a generator, may have stopped part way."""
     files: tuple[File, ...] = ()
     """The images and PDFs in the result, which the model gets beside the text."""
+    file_trust: Mapping[str, bool] | None = None
+    """Whether each file is trusted, by the JSON that stands in its place."""
 
 
 TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.", is_unfinished=True)
@@ -51,7 +54,7 @@ class _JsonText(NamedTuple):
 
 def render_if_quick(value: Any, limit: int) -> Rendered | None:
     """Render a result that is small and made of JSON's own types. For any other, return None: it needs a thread."""
-    if plain_size(tuple(value) if type(value) is ResultWithText else value, _QUICK) > _QUICK:
+    if plain_size(value[:2] if type(value) is ResultWithText else value, _QUICK) > _QUICK:
         return None
     return _render(value, limit, _plain_json)
 
@@ -81,25 +84,34 @@ def _cut(text: str, limit: int, length: str) -> str:
     return text[: max(limit - len(marker), 0)] + marker
 
 
-def _render(value: Any, limit: int, as_json: Callable[[Any], _JsonText]) -> Rendered:
+def _render(value: Any, limit: int, as_json: Callable[[Any, ResultFiles], _JsonText]) -> Rendered:
+    files = ResultFiles()
     if isinstance(value, ResultWithText):
-        return Rendered(_render(value.value, limit, as_json).result, storable(truncate(value.text, limit)))
+        for file in value.files:
+            files.add(file)
+        result = _render(value.value, limit, as_json).result
+        return _with_files(result, storable(truncate(value.text, limit - len(files.note()))), files)
     if type(value) is str:
         return Rendered(dumps(storable(value)) if len(value) <= MAX_STORED else None, storable(truncate(value, limit)))
     try:
-        text, is_whole = as_json(value)
+        text, is_whole = as_json(value, files)
     except Exception:  # A custom serialiser or a generator may raise anything.
         return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
+    limit -= len(files.note())
     if not is_whole:
-        return Rendered(None, _cut(text, limit, f"more than {MAX_STORED:,}"))
-    return Rendered(text if len(text) <= MAX_STORED else None, truncate(text, limit))
+        return _with_files(None, _cut(text, limit, f"more than {MAX_STORED:,}"), files)
+    return _with_files(text if len(text) <= MAX_STORED else None, truncate(text, limit), files)
 
 
-def _plain_json(value: Any) -> _JsonText:
-    return _to_text(value, Trimmer(MAX_STORED))
+def _with_files(result: str | None, output: str, files: ResultFiles) -> Rendered:
+    return Rendered(result, output + files.note(), files=tuple(files.kept), file_trust=files.is_trusted or None)
 
 
-def _bounded_json(value: Any, limit: int, trimmer: Trimmer) -> _JsonText:
+def _plain_json(value: Any, files: ResultFiles) -> _JsonText:
+    return _to_text(value, Trimmer(MAX_STORED), files)
+
+
+def _bounded_json(value: Any, files: ResultFiles, limit: int, trimmer: Trimmer) -> _JsonText:
     """Serialise a value. Of one that is too long to store, serialise only the start, for the model."""
     room = trimmer.left
     trimmed = value if is_surely_short(value, 5 * _QUICK) else trimmer.trim(value)
@@ -107,19 +119,23 @@ def _bounded_json(value: Any, limit: int, trimmer: Trimmer) -> _JsonText:
         trimmer.left = room = limit
         trimmed = trimmer.trim(value)
     trimmer.left = room  # For the generators and rows, which are read only now.
-    return _to_text(trimmed, trimmer)
+    return _to_text(trimmed, trimmer, files)
 
 
-def _to_text(value: Any, trimmer: Trimmer) -> _JsonText:
+def _to_text(value: Any, trimmer: Trimmer, files: ResultFiles) -> _JsonText:
+    def fallback(other: Any) -> Any:
+        return files.add(other.file) if isinstance(other, HeldFile) else trimmer.trim_mapping(other)
+
     room = trimmer.left
     try:
-        text = _storable_json(value, trimmer.trim_mapping)
+        text = _storable_json(value, fallback)
     except (PydanticSerializationError, UnicodeError):
         if trimmer.has_iterators:
             raise  # A second try would find them used up, and silently leave their items out.
         # Trimming replaces lone surrogates: first the value's own, and then any that a serialiser made.
         trimmer.left = room
-        plain = to_jsonable_python(trimmer.trim(value), bytes_mode="base64", fallback=trimmer.trim_mapping)
+        files.clear()
+        plain = to_jsonable_python(trimmer.trim(value), bytes_mode="base64", fallback=fallback)
         trimmer.left = room
         text = _storable_json(trimmer.trim(plain))
     return _JsonText(text, is_whole=not trimmer.is_cut)
