@@ -9,7 +9,7 @@ from callgate.files import File
 from callgate.gate import Call, Gate, Run
 from callgate.markup import render_html
 from callgate.models import Model
-from callgate.policy import allow, ask, confirm, deny, limit, settings
+from callgate.policy import allow, ask, confirm, deny, limit, quota, settings
 from callgate.tools import Context, Tool, ToolError, http_tool, sql_tool, tool
 from callgate.user import User
 
@@ -42,6 +42,7 @@ __all__ = [
     "deny",
     "http_tool",
     "limit",
+    "quota",
     "render_html",
     "settings",
     "sql_tool",

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from servers import shared
 
 from benchmarks.check import review
-from callgate import ConfigError, Gate, Tool, allow, ask, deny, limit, tool
+from callgate import ConfigError, Gate, Tool, allow, ask, deny, limit, quota, tool
 from callgate.review import check
 from callgate.review.findings import CODES
 
@@ -84,6 +84,11 @@ CASES = {
         [None, deny("*"), allow("*", "args.cents < 5")],
         [None, deny("*", "args.cents > 5"), allow("*")],
     ),
+    "overridden-quota": (
+        [None, quota(10, window="1d"), quota(10, "tenant", window="7d")],
+        [None, quota(10, window="1d"), quota(11, "tenant", window="7d")],
+    ),
+    "no-window": ([None, quota(10)], [None, quota(10, window="30d")]),
     "absent-argument": (
         [[made(optional={"note": SHORT})], ask("*", 'args.note == "x"')],
         [[made(optional={"note": SHORT})], ask("*", 'has(args.note) && args.note == "x"')],

@@ -1,7 +1,7 @@
 """Whether a call may run: rules and limits, as pure functions."""
 
 from callgate.policy.asks import Ask
-from callgate.policy.entries import Limit, Rule, Settings, allow, ask, confirm, deny, limit, settings
+from callgate.policy.entries import Limit, Quota, Rule, Settings, allow, ask, confirm, deny, limit, quota, settings
 from callgate.policy.file import PolicySource, read_policy
 from callgate.policy.policy import Policy
 from callgate.policy.verdict import Verdict
@@ -11,6 +11,7 @@ __all__ = [
     "Limit",
     "Policy",
     "PolicySource",
+    "Quota",
     "Rule",
     "Settings",
     "Verdict",
@@ -19,6 +20,7 @@ __all__ = [
     "confirm",
     "deny",
     "limit",
+    "quota",
     "read_policy",
     "settings",
 ]

@@ -20,6 +20,7 @@ from callgate.tables import key_fault, must_be, read_by, read_table
 Action = Literal["allow", "ask", "confirm", "deny"]
 Over = Literal["deny", "ask"]
 Scope = Literal["run", "conversation", "user", "tenant", "all"]
+QuotaScope = Literal["user", "tenant", "all"]
 Names = str | Sequence[str]
 Duration = str | float | timedelta
 Condition = str | Callable[..., bool | Awaitable[bool]]
@@ -30,6 +31,7 @@ DEFAULT_EXPIRY = 24 * 3600.0
 RANKS: dict[Action, int] = {"allow": 0, "ask": 1, "confirm": 1, "deny": 2}
 """Of the rules that match a call, those of the highest rank decide it."""
 _SCOPES: tuple[Scope, ...] = ("run", "conversation", "user", "tenant", "all")
+_QUOTA_SCOPES: tuple[QuotaScope, ...] = ("user", "tenant", "all")
 _ACTIONS_BY_KEY = {
     **dict.fromkeys(["approvers", "count", "self_approval"], ("ask",)),
     "expires": ("ask", "confirm"),
@@ -108,6 +110,12 @@ def _amount(key: str, value: Any) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not 0 <= value < math.inf:
         raise ConfigError(f"{key} must be a number, 0 or more, not {value!r:.80}.")
     return Decimal(str(value))
+
+
+def _tokens(key: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf or value % 1:
+        raise ConfigError(f"{key} must be a whole number, 0 or more, such as 500_000, not {value!r:.80}.")
+    return int(value)
 
 
 def _measure(key: str, value: Any) -> Expression:
@@ -218,6 +226,26 @@ class Limit:
 
 
 @dataclass(slots=True, eq=False)
+class Quota:
+    tokens: Annotated[int, read_by(_tokens)]
+    per: Annotated[QuotaScope, read_by(partial(one_of, words=_QUOTA_SCOPES))] = "user"
+    window: Annotated[float, read_by(_window)] | None = None
+    reason: _Text | None = None
+    name: _Text = ""
+    source: str = ""
+
+    def describe(self) -> str:
+        scope = "in all" if self.per == "all" else f"per {self.per}"
+        window = f" in {spell_duration(self.window)}" if self.window else ""
+        return f"at most {self.tokens:,} token{'s' * (self.tokens != 1)} {scope}{window}"
+
+    def is_spent_with(self, other: "Quota") -> bool:
+        """Tell whether this quota is sure to be spent whenever `other` is."""
+        is_as_wide = _QUOTA_SCOPES.index(self.per) >= _QUOTA_SCOPES.index(other.per)
+        return is_as_wide and (self.window or math.inf) >= (other.window or math.inf) and self.tokens <= other.tokens
+
+
+@dataclass(slots=True, eq=False)
 class Settings:
     approvers: _Names = ()
     staff: _Names = ()
@@ -226,10 +254,15 @@ class Settings:
     breaker_cooldown: _Seconds = 30.0
 
 
-RuleOrLimit = TypeVar("RuleOrLimit", Rule, Limit)
+Named = TypeVar("Named", Rule, Limit, Quota)
 _TOP_LEVEL_KEYS = {
     field.name: f"{field.name} belongs at the top of the file, above the first [[table]], or in settings(...)."
     for field in fields(Settings)
+}
+
+_NOT_FOR_QUOTAS = {
+    "max": "max belongs on a limit. A quota's size is its key tokens, such as tokens = 500_000.",
+    "tools": "tools belongs on a rule or a limit. A quota counts every request to a model, whatever its tools.",
 }
 
 
@@ -325,6 +358,22 @@ def limit(
     return read_limit(dict(tools=tools, name=name, **counted, **past_it, **unknown))
 
 
+def quota(
+    tokens: int,
+    per: QuotaScope = "user",
+    *,
+    window: str | timedelta | None = None,
+    reason: str | None = None,
+    name: str = "",
+    **unknown: Any,
+) -> Quota:
+    """Cap the model tokens of each user, of each tenant or of all, in a sliding `window` or for good.
+
+    Once they are spent, an agent's run is stopped before its next request, and `reason` is added to the run's reason.
+    """
+    return read_quota(dict(tokens=tokens, per=per, window=window, reason=reason, name=name, **unknown))
+
+
 def settings(
     *,
     approvers: Names | None = None,
@@ -336,7 +385,7 @@ def settings(
 ) -> Settings:
     """Set what the policy file has as its top-level keys."""
     for key in unknown:
-        raise ConfigError(unknown_key(key, [*_TOP_LEVEL_KEYS, "rule", "limit"]))
+        raise ConfigError(unknown_key(key, [*_TOP_LEVEL_KEYS, "rule", "limit", "quota"]))
     table = {"breaker_failures": breaker_failures, "breaker_cooldown": breaker_cooldown}
     optional = {"approvers": approvers, "staff": staff, "block_after_alert": block_after_alert}
     given = {key: value for key, value in optional.items() if value is not None}
@@ -370,7 +419,14 @@ def read_limit(table: Mapping[str, Any]) -> Limit:
     return entry
 
 
-def _read_entry(kind: type[RuleOrLimit], table: Mapping[str, Any]) -> RuleOrLimit:
+def read_quota(table: Mapping[str, Any]) -> Quota:
+    """Make a quota from its keys."""
+    if fault := next((_NOT_FOR_QUOTAS[key] for key in table if key in _NOT_FOR_QUOTAS), None):
+        raise ConfigError(fault)
+    return _read_entry(Quota, table)
+
+
+def _read_entry(kind: type[Named], table: Mapping[str, Any]) -> Named:
     known: list[str] = [field.name for field in fields(kind) if field.name != "source"]
     if fault := key_fault(table, known, _TOP_LEVEL_KEYS):
         raise ConfigError(fault)

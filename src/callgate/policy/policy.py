@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from callgate.errors import ConfigError
 from callgate.jsontext import digest
 from callgate.policy.asks import Ask
-from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Rule, Settings
+from callgate.policy.entries import DEFAULT_EXPIRY, Limit, Named, Quota, Rule, Settings
 from callgate.policy.expression import Expression, RuleInput, Undecided
 from callgate.policy.faults import ERRORS, Fault, KnownTools, find_faults
 from callgate.policy.file import PolicySource, read_policy
@@ -24,7 +24,7 @@ from callgate.tools.function import to_json_value
 from callgate.user import APPROVER, User
 
 log = logging.getLogger("callgate")
-Named = TypeVar("Named", Rule, Limit)
+OnTools = TypeVar("OnTools", Rule, Limit)
 DEFAULT_LIMIT = Limit(("*",), Decimal(60), "user", 60.0, name="default limit")
 
 
@@ -42,19 +42,19 @@ class Mismatch(ConfigError):
         return error if isinstance(error, Mismatch) else None
 
 
-class _Index(Generic[Named]):
+class _Index(Generic[OnTools]):
     """Finds a tool's entries without trying every one on it."""
 
-    def __init__(self, entries: Sequence[Named]) -> None:
-        self._entries: Sequence[Named] = entries
+    def __init__(self, entries: Sequence[OnTools]) -> None:
+        self._entries: Sequence[OnTools] = entries
         self._positions: dict[str, list[int]] = {}
         for position, entry in enumerate(entries):
             for pattern in entry.tools:
                 self._positions.setdefault(pattern, []).append(position)
         self._globs = [pattern for pattern in self._positions if is_glob(pattern)]
-        self._found: dict[str, Sequence[Named]] = {}
+        self._found: dict[str, Sequence[OnTools]] = {}
 
-    def covering(self, tool: str) -> Sequence[Named]:
+    def covering(self, tool: str) -> Sequence[OnTools]:
         """Return a tool's entries, in the policy's order."""
         if tool not in self._found:
             patterns = [tool, *(glob for glob in self._globs if fnmatchcase(tool, glob))]
@@ -71,6 +71,7 @@ class Policy:
         self._as_written = dict(zip(self.rules, written, strict=True))
         self._identities: dict[str, dict[Rule, str]] = {}
         self.limits = _numbered([entry for entry in entries if isinstance(entry, Limit)], "limit")
+        self.quotas = _numbered([entry for entry in entries if isinstance(entry, Quota)], "quota")
         given = [entry for entry in entries if isinstance(entry, Settings)]
         if len(given) > 1:
             raise ConfigError("The policy has its top-level settings twice. Keep them in one place.")

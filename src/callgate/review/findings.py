@@ -11,6 +11,7 @@ SEVERITIES = ("error", "warning", "note")
 CODES = {
     **{code: ("error", fix) for code, fix in ERRORS.items()},
     "overridden-rule": ("warning", "Remove it, unless it is switched off only for a while."),
+    "overridden-quota": ("warning", "Check the numbers and windows of the two, or remove this one."),
     "absent-argument": ("warning", "Begin with has(args.NAME) &&, or narrow the entry's tools."),
     "absent-facts": (
         "warning",
@@ -28,6 +29,7 @@ CODES = {
     "should-be-enum": ("warning", "List the values with Literal[...] or enum."),
     "near-duplicate": ("warning", "Merge the two, or say in each description when to use the other."),
     "large-catalogue": ("warning", "Give the agent a Router, or fewer tools."),
+    "no-window": ("note", 'Give it a window, such as window = "30d", unless the tokens are meant to last for good.'),
     "large-definition": ("note", "Shorten the descriptions, or split the tool."),
     "name-form": ("note", "Name it verb_noun, such as get_order."),
     "no-guidance": ("note", 'Add a sentence such as "Use when ..., not for ...".'),

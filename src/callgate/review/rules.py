@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from callgate.gate.likeness import PROSE_NAMES
-from callgate.policy import Limit, Policy, Rule
+from callgate.policy import Limit, Policy, Quota, Rule
 from callgate.policy.expression import Expression
 from callgate.policy.faults import KnownTools, find_faults
 from callgate.policy.syntax import ARGS, Node
@@ -31,6 +31,18 @@ def review_policy(policy: Policy, known: KnownTools) -> Iterator[Finding]:
         if isinstance(entry, Rule):
             exposed = [tool for tool in tools if tool.effect == "write" or tool.outbound]
             yield from _free_text(entry, exposed) if entry.is_grounded else _after_untrusted(entry, exposed)
+    yield from _review_quotas(policy.quotas)
+
+
+def _review_quotas(quotas: Sequence[Quota]) -> Iterator[Finding]:
+    for position, quota in enumerate(quotas):
+        # Of two equal quotas, only the later is reported.
+        others = [*quotas[:position], *(each for each in quotas[position:] if not quota.is_spent_with(each))]
+        if tighter := next((each for each in others if each.is_spent_with(quota)), None):
+            message = f"It allows {quota.describe()}, and adds nothing to {tighter.name}: {tighter.describe()}."
+            yield Finding("overridden-quota", quota.name, message)
+        elif quota.window is None and quota.tokens:
+            yield Finding("no-window", quota.name, f"It allows {quota.describe()}. Once spent, it stays spent.")
 
 
 def _absent_values(entry: Rule | Limit, expression: Expression, tools: Sequence[Tool]) -> Iterator[Finding]:
