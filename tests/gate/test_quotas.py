@@ -4,26 +4,16 @@ import asyncio
 import random
 
 import pytest
+from spending import spend
 
 from callgate import ConfigError, Gate, User, quota
 from callgate.gate.gate import runtime_of
 from callgate.gate.quotas import why_spent
 from callgate.ledger import tokens
-from callgate.ledger.rows import TokensRow, new_id
-from callgate.ledger.sql import insert
 from callgate.policy import Policy
 from callgate.review import check
 
 ANN, BOB, OTHER_ANN = User("ann", tenant="acme"), User("bob", tenant="acme"), User("ann", tenant="globex")
-
-
-def spend(gate, user, count, seconds_ago=0):
-    def add(tx):
-        row = TokensRow(user.tenant or "", user.id, tx.now - seconds_ago, new_id("use"), "run", "m", count - 1, 1, 1)
-        tx.queue(insert(row))
-        return row
-
-    return runtime_of(gate).ledger.write_blocking(add)
 
 
 def reason(gate, user):
@@ -73,6 +63,16 @@ def test_running_totals_equal_a_sum_of_all_rows(gates, pass_time, monkeypatch):
             inside = [row for row in own if window is None or row.created_at > now - window]
             assert total == sum(row.input_tokens + row.output_tokens for row in inside)
     assert len(totals._kept) == 8
+
+
+def test_old_rows_are_read_again_only_after_an_hour(sqlite_gates, pass_time):
+    gate = sqlite_gates([], [quota(100, "all", window="30d")])
+    spend(gate, ANN, 100, seconds_ago=86_400)
+    assert reason(gate, BOB)
+    runtime_of(gate).ledger.write_blocking(lambda tx: tx.execute("DELETE FROM callgate_tokens"))
+    assert reason(gate, BOB)
+    pass_time(3601)
+    assert not reason(gate, BOB) and not reason(gate, BOB)
 
 
 def test_a_file_may_hold_only_quotas(tmp_path):

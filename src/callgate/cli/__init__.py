@@ -23,6 +23,7 @@ _FAMILIES = [
     "answering",
     "pausing",
     "records",
+    "usage",
     "auditing",
     "purging",
     "reviewing",

@@ -1,8 +1,5 @@
 """`audit seal`, `audit verify` and `audit export`."""
 
-import re
-import time
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
@@ -12,9 +9,8 @@ from callgate.errors import ConfigError
 from callgate.ledger import audit, exports
 from callgate.ledger.rows import EVENT_KINDS
 from callgate.ledger.verification import Report
-from callgate.policy.entries import duration, one_of
+from callgate.policy.entries import one_of
 
-_TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
 _KINDS = f"{', '.join(EVENT_KINDS[:-1])} or {EVENT_KINDS[-1]}"
 
 
@@ -86,8 +82,8 @@ def export(
     state: Annotated[str | None, typer.Option(metavar="STATE", help="Only this outcome, such as denied.")] = None,
     kind: Annotated[str | None, typer.Option(metavar="KIND", help=f"Only this kind: {_KINDS}.")] = None,
     run: Annotated[str | None, typer.Option(metavar="ID", help="Only this run's.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help=f"From then on. {_TIME}")] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Before then.")] = None,
+    since: options.Since = None,
+    until: options.Until = None,
     app: options.LedgerApp = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
@@ -103,22 +99,10 @@ def export(
         state=state and state.lower(),
         kind=kind and kind.lower(),
         run_id=run,
-        since=_moment("--since", since),
-        until=_moment("--until", until),
+        since=options.moment("--since", since),
+        until=options.moment("--until", until),
     )
     terminal.use_json()  # Keeps whatever else is printed out of the export.
     with loading.open_ledger(ledger, options.one_app(named, app)) as opened:
         found = audit.events(opened, matching)
         terminal.write_file(exports.csv_lines(found) if as_csv else exports.json_lines(found))
-
-
-def _moment(flag: str, given: str | None) -> float | None:
-    if given is None:
-        return None
-    if not re.match(r"\s*\d{4}(?:[-/.W]|\d{4})", given):  # What doesn't start as a date is an age.
-        return time.time() - duration(flag, given)
-    try:
-        moment = datetime.fromisoformat(given.strip())
-    except ValueError:
-        raise ConfigError(f"{flag} takes 2026-03-01, 2026-03-01T09:30+09:00 or 24h, not {given!r}.") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -2,18 +2,23 @@
 
 import getpass
 import json
+import re
+import time
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
 
 from callgate.cli import terminal
 from callgate.errors import ConfigError
+from callgate.policy.entries import duration
 from callgate.spelling import is_same_person
 from callgate.user import APPROVER, User
 
 _DEFAULT_USER = "cli-user"
 _APP = "A Python file, a module, either with :NAME, a folder with app.py, a .toml file, or an example's name."
+_TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
 _WHO = "Acting user"
 
 
@@ -50,6 +55,8 @@ Reason = Annotated[str | None, _text("--reason", "TEXT", "Why. It goes on record
 
 OnlyUser = Annotated[str | None, _text("--user", "ID", "Only this user's.")]
 OnlyTenant = Annotated[str | None, _text("--tenant", "NAME", "Only this tenant's.")]
+Since = Annotated[str | None, _text("--since", "TIME", f"From then on. {_TIME}")]
+Until = Annotated[str | None, _text("--until", "TIME", "Before then.")]
 
 
 def one_app(argument: str | None, option: str | None) -> str | None:
@@ -62,6 +69,19 @@ def app_and_id(words: list[str], app: str | None) -> tuple[str | None, str]:
     if len(words) > 2:
         raise ConfigError(f"Give one id, after an APP if you like, not {len(words)} arguments.")
     return one_app(words[0] if len(words) == 2 else None, app), words[-1]
+
+
+def moment(flag: str, given: str | None) -> float | None:
+    """Read the value of `--since` or `--until`, as seconds since 1970."""
+    if given is None:
+        return None
+    if not re.match(r"\s*\d{4}(?:[-/.W]|\d{4})", given):  # What doesn't start as a date is an age.
+        return time.time() - duration(flag, given)
+    try:
+        read = datetime.fromisoformat(given.strip())
+    except ValueError:
+        raise ConfigError(f"{flag} takes 2026-03-01, 2026-03-01T09:30+09:00 or 24h, not {given!r}.") from None
+    return read.replace(tzinfo=read.tzinfo or UTC).timestamp()
 
 
 def acting_user(

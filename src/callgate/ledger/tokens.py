@@ -10,7 +10,7 @@ from callgate.ledger.sql import Statement, Transaction
 _SETTLE_SECONDS = 30.0
 """A row has the time at which its transaction began. No transaction lasts this long, so no older row is yet to come."""
 _RECOUNT_SECONDS = 3600.0
-"""A kept sum is this old at most, which also mends it after a clock was set back or rows were deleted by hand."""
+"""How often a sum is counted anew, which mends it after a clock was set back or rows were deleted by hand."""
 _MAX_SUMS = 10_000
 _TOTAL = "SELECT coalesce(sum(input_tokens + output_tokens), 0) FROM callgate_tokens"
 
@@ -21,6 +21,9 @@ class Scope(NamedTuple):
     tenant: str | None
     user_id: str | None
     window: float | None
+
+    def start(self, now: float) -> float:
+        return now - self.window if self.window else 0.0
 
 
 class _Settled(NamedTuple):
@@ -44,26 +47,26 @@ class RunningTotals:
 
     def used(self, tx: Transaction, scopes: Sequence[Scope]) -> list[int]:
         """Return the input and output tokens that each scope has used in its window."""
-        moves = [self._move(scope, tx.now) for scope in scopes]
+        kept = [self._usable(scope, tx.now) for scope in scopes]
+        moves = [_move(scope, old, tx.now) for scope, old in zip(scopes, kept, strict=True)]
         results = tx.send(*(query for _, queries in moves for query in queries))
         sums, used = (int(result.rows[0][0]) for result in results), []
-        for scope, (settled, _) in zip(scopes, moves, strict=True):
+        for scope, old, (settled, _) in zip(scopes, kept, moves, strict=True):
             entered, left, unsettled = next(sums), next(sums), next(sums)
-            self._keep(scope, settled._replace(tokens=settled.tokens + entered - left))
+            if old is None or self._kept.get(scope) is old:  # Otherwise this could replace a new count.
+                self._keep(scope, settled._replace(tokens=settled.tokens + entered - left))
             used.append(settled.tokens + entered - left + unsettled)
         return used
 
-    def _move(self, scope: Scope, now: float) -> tuple[_Settled, list[Statement]]:
-        """Return the settled part's new bounds with its old sum, and the queries that bring the sum up to date."""
-        start = now - scope.window if scope.window else 0.0
+    def _usable(self, scope: Scope, now: float) -> _Settled | None:
+        """Return the kept sum, or None if this check has to count the whole window."""
         old = self._kept.get(scope)
-        if old and start <= old.end < now < old.counted_at + _RECOUNT_SECONDS:
-            start, is_new = max(start, old.start), False  # Another thread may have read the clock after this one.
-        else:
-            old, is_new = _Settled(start, start, 0, now), True
-        end = max(old.end, now - _SETTLE_SECONDS)
-        entered = _sum(scope, old.end, end, is_short=not is_new)
-        return old._replace(start=start, end=end), [entered, _sum(scope, old.start, start), _sum(scope, end, None)]
+        if old is None or not scope.start(now) <= old.end < now:
+            return None
+        if now < old.counted_at + _RECOUNT_SECONDS:
+            return old
+        self._keep(scope, old._replace(counted_at=now))  # Other checks go on with the old sum meanwhile.
+        return None
 
     def _keep(self, scope: Scope, settled: _Settled) -> None:
         self._kept.pop(scope, None)
@@ -72,9 +75,60 @@ class RunningTotals:
             self._kept.popitem(last=False)
 
 
+def _tenant_is(*, by_time: bool) -> str:
+    """Return the condition on the tenant. `|| ''` keeps the planner from reading all of that tenant's rows."""
+    return "tenant || '' = ?" if by_time else "tenant = ?"
+
+
+def _move(scope: Scope, kept: _Settled | None, now: float) -> tuple[_Settled, list[Statement]]:
+    """Return the settled part's new bounds with its old sum, and the queries that bring the sum up to date."""
+    old = kept or _Settled(scope.start(now), scope.start(now), 0, now)
+    # Another thread may have read the clock after this one.
+    start, end = max(old.start, scope.start(now)), max(old.end, now - _SETTLE_SECONDS)
+    entered = _sum(scope, old.end, end, is_short=kept is not None)
+    return old._replace(start=start, end=end), [entered, _sum(scope, old.start, start), _sum(scope, end, None)]
+
+
 def _sum(scope: Scope, start: float, end: float | None, *, is_short: bool = True) -> Statement:
-    # For a short period, `|| ''` keeps the planner off the primary key, where it would read all of a tenant's rows.
-    tenant = "tenant || '' = ?" if is_short and scope.user_id is None else "tenant = ?"
+    tenant = _tenant_is(by_time=is_short and scope.user_id is None)
     filters = {tenant: scope.tenant, "user_id = ?": scope.user_id, "created_at > ?": start, "created_at <= ?": end}
     sql, values = where(filters)
     return Statement(f"{_TOTAL} {sql}", values)
+
+
+class Used(NamedTuple):
+    """What one tenant's requests to one model have used. The input includes the cached tokens."""
+
+    tenant: str
+    model: str
+    requests: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+def by_tenant_and_model(
+    tx: Transaction, *, tenant: str | None, user_id: str | None = None, since: float | None, until: float | None = None
+) -> list[Used]:
+    """Return a period's tokens, the highest total first. A filter that is None lets all rows pass."""
+    filters = {"user_id = ?": user_id, "created_at >= ?": since, "created_at < ?": until}
+    sql, values = where({_tenant_is(by_time=since is not None and user_id is None): tenant, **filters})
+    sums = "count(*), sum(input_tokens), sum(cached_tokens), sum(output_tokens)"
+    # The empty text keeps the planner from reading the whole table for the sake of its order.
+    found = tx.tuples(f"SELECT tenant || '', model, {sums} FROM callgate_tokens {sql} GROUP BY 1, 2", *values)
+    used = (Used(tenant, model, *map(int, numbers)) for tenant, model, *numbers in found)
+    return sorted(used, key=lambda each: (-each.total_tokens, each))
+
+
+def total_of(used: Sequence[Used]) -> Used:
+    return Used("", "", *(sum(getattr(each, name) for each in used) for name in Used._fields[2:]))
+
+
+def start_of_latest(tx: Transaction, since: float, requests: int) -> float:
+    """Return `since`, or a later time if more than this many requests have come since then."""
+    sql = "SELECT created_at FROM callgate_tokens WHERE created_at >= ? ORDER BY created_at DESC LIMIT 1 OFFSET ?"
+    return tx.value(sql, since, requests) or since

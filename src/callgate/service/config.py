@@ -29,7 +29,7 @@ _Names = Annotated[str | list[str], must_be('a list of arguments\' names, such a
 
 class AppTable(Table):
     misplaced_keys = {key: _NO_SECRETS.format(key) for key in ("secret", "headers")}
-    misplaced_keys |= {key: _NO_POLICY.format(key) for key in ("rule", "limit")}
+    misplaced_keys |= {key: _NO_POLICY.format(key) for key in ("rule", "limit", "quota")}
 
     model: str | None = None
     instructions: str | None = None

@@ -1,4 +1,4 @@
-"""The overview: what is failing, outcomes over time and for each tool, latency, observing rules and alerts."""
+"""The overview: what is failing, outcomes over time and for each tool, latency, tokens, observing rules and alerts."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,17 +12,20 @@ from callgate.errors import ConfigError
 from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.run_endings import Ending
 from callgate.gate.states import State
-from callgate.ledger import Transaction, audit, notices, queries, reports
+from callgate.ledger import Transaction, audit, notices, queries, reports, tokens
 from callgate.ledger.reports import Move
 from callgate.ledger.rows import CallRow
 from callgate.service.console import event_wording
-from callgate.service.console.search import tenant_of
+from callgate.service.console.search import NO_TENANT, tenant_of
 from callgate.service.console.site import Route, Visit
 from callgate.service.console.wording import OUTCOMES
 
 _GROUP_OF = {state: group for group, states in OUTCOMES.items() for state in states}
 _MAX_TOOLS = 40
 _MAX_OBSERVED = 40
+_MAX_TOKEN_ROWS = 20
+_MAX_REQUESTS = 100_000
+"""How many requests to models the page sums."""
 _MAX_ALERTS = 10
 _MAX_TROUBLES = 10
 """Of each kind."""
@@ -106,6 +109,7 @@ async def show(visit: Visit) -> Response:
         period=name,
         periods=_PERIODS,
         typed_tenant=visit.query("tenant") if visit.viewer.sees_all_tenants else None,
+        no_tenant=NO_TENANT,
         groups=OUTCOMES,
         place=_place,
         ending=event_wording.ending,
@@ -127,6 +131,7 @@ def _gather(tx: Transaction, tenant: str | None, period: Period, zone: tzinfo) -
     observed = reports.observed_since(tx, tenant, complete_from)
     return {
         **_troubles(tx, tenant, since, ranked),
+        **_tokens(tx, tenant, since),
         "now": tx.now,
         "since": since,
         "total": total,
@@ -162,6 +167,17 @@ def _troubles(tx: Transaction, tenant: str | None, since: float, tools: list[tup
         "unknown": [each for each in open_calls if each.state == State.UNKNOWN],
         "pauses": queries.pauses(tx, tenant),
         "receivers": notices.failing_receivers(tx),
+    }
+
+
+def _tokens(tx: Transaction, tenant: str | None, since: float) -> dict[str, Any]:
+    start = tokens.start_of_latest(tx, since, _MAX_REQUESTS)
+    used = tokens.by_tenant_and_model(tx, tenant=tenant, since=start)
+    return {
+        "tokens": used[:_MAX_TOKEN_ROWS],
+        "other_tokens": len(used[_MAX_TOKEN_ROWS:]),
+        "all_tokens": tokens.total_of(used),
+        "tokens_cut_at": start if start > since else None,
     }
 
 
