@@ -6,9 +6,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from callgate.errors import ConfigError
+from callgate.forks import cached_property
 from callgate.jsontext import storable
 
 MAX_FILE_BYTES = 20_000_000
+MAX_FILES = 20
+"""How many files one message or one result may have. `MAX_FILE_BYTES` holds for them together too."""
 PDF = "application/pdf"
 MEDIA_TYPES = {
     ".png": "image/png",
@@ -66,6 +69,6 @@ class File:
         with path.open("rb") as file:
             return cls(file.read(MAX_FILE_BYTES + 1), media_type, name=path.name, trusted=trusted)
 
-    @property
+    @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()

@@ -14,8 +14,9 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from callgate.agent.agent import Agent, Message, due_runs, record_run, resume_found
+from callgate.agent.agent import Agent, due_runs, record_run, resume_found
 from callgate.agent.handover import hand_over
+from callgate.agent.message import Message
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
 from callgate.gate.gate import runtime_of

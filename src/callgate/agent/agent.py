@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from pydantic_core import ValidationError
 
 from callgate import telemetry
-from callgate.agent import identity, ownership
+from callgate.agent import fallback, identity, ownership
 from callgate.agent import output as typed_output
 from callgate.agent.budget import Budget
 from callgate.agent.loop import AgentSetup, RunLoop, RunRequest
+from callgate.agent.message import Message, UserMessage
 from callgate.agent.profile import Source
 from callgate.agent.stream import Watcher, blocking_stream, stream
 from callgate.blocking import blocking
@@ -28,19 +29,17 @@ from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
 from callgate.gate.runtime import CurrentUser, Runtime, awaiting_alerts
 from callgate.gate.states import OPEN, Status
-from callgate.jsontext import digest, dumps, storable
+from callgate.jsontext import digest, dumps
 from callgate.ledger import ConversationKey, Transaction, queries
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow, new_id
 from callgate.models import Model
-from callgate.models.wire import Item
 from callgate.user import User, check_name
 from callgate.user_code import HookTimeout, call_hook, seconds_until
 
 if TYPE_CHECKING:
     from callgate.router import Router
 
-Message = str | Sequence[Item]
 _CHOICES = ("auto", "none", "required")
 _RECOVERED_AT_ONCE = 64
 
@@ -53,11 +52,14 @@ class RunOptions(TypedDict, total=False):
 
 
 class Agent:
-    """A model that works through a gate. It keeps no state: any process with the same one can go on."""
+    """A model that works through a gate. It keeps no state: any process with the same one can go on.
+
+    `model` may be a list. Each later model then takes the steps for which those before it are unavailable.
+    """
 
     def __init__(
         self,
-        model: str | Model | None = None,
+        model: fallback.Models = None,
         gate: Gate | None = None,
         *,
         instructions: str | Callable[[User], Any] | None = None,
@@ -71,7 +73,7 @@ class Agent:
             raise ConfigError('An agent needs a model and a gate: Agent("openai:NAME", Gate([...])).')
         if not (instructions is None or isinstance(instructions, str) or callable(instructions)):
             raise ConfigError("instructions must be text, or a function of the user that gives text.")
-        self.model = model if isinstance(model, Model) else Model(model)
+        self.models = fallback.read_models(model)
         self.gate, self.instructions, self.budget, self.router = gate, instructions, budget, router
         self.tool_choice, self.output = tool_choice, output
         self.name = identity.DEFAULT_NAME if name is None else check_name("An agent's name", name)
@@ -81,8 +83,17 @@ class Agent:
         self._identity = identity.Identity(made_in, is_named=name is not None)
         identity.register(self)
 
+    @property
+    def model(self) -> Model:
+        """Return the first of `models`. Setting this replaces them all."""
+        return self.models[0]
+
+    @model.setter
+    def model(self, model: fallback.Models) -> None:
+        self.models = fallback.read_models(model)
+
     async def run(self, message: Message, *, user: User | str, **options: Unpack[RunOptions]) -> Run:
-        """Answer a user's message: text, or the provider's own content parts.
+        """Answer a user's message: text, or a list of texts, `File`s and the provider's own content parts.
 
         With no `conversation` it starts a new one. The same `run_id` again continues or gives that run.
         """
@@ -158,7 +169,7 @@ class Agent:
         output = output or self.output
         options = self._options(tool_choice or self.tool_choice, output)
         note = typed_output.instruction(options["output"]) if output else None
-        said = ownership.UserMessage(_content(message), dumps(options) if options else None, note)
+        said = UserMessage.of(message, dumps(options) if options else None, note)
         if conversation is None:
             # It derives from the run's id, so that a retried request finds the conversation that the first one made.
             conversation = new_id("conv") if run_id is None else f"conv_{digest(run_id)}"
@@ -181,7 +192,8 @@ class Agent:
     async def _serve(self, request: RunRequest) -> Run:
         """Hold a lease on the run while we work on it."""
         runtime, key = runtime_of(self.gate), request.key
-        self.model.check()
+        for model in self.models:  # A fallback that lacks its key must not first show that in an outage.
+            model.check()
         await self._let_abandoned_stream_end(key)
         async with awaiting_alerts(request.began + self.budget.seconds):
             with (
@@ -206,7 +218,7 @@ class Agent:
             return claimed
         telemetry.link(span, claimed.run.trace)
         loop = RunLoop(
-            AgentSetup(runtime, self.model, self.instructions, self.budget, self.router), request, claimed, lease
+            AgentSetup(runtime, self.models, self.instructions, self.budget, self.router), request, claimed, lease
         )
         # A task of its own, so that `cancel` can stop the run without cancelling our caller.
         self._at_work[request.run_id] = _, task = loop, asyncio.create_task(loop.run())
@@ -227,7 +239,7 @@ class Agent:
             agent=self.name,
             profile=identity.stored_profile(self),
             why_not_own=partial(identity.why_not_own, self, was_given=True),
-            codec=self.model.codec,
+            codec=fallback.in_order(self.models)[0].codec,
             user=request.caller.user,
             message=request.message,
             trace=trace,
@@ -307,14 +319,6 @@ def _naming_the_run(error: LedgerError, run_id: str, writes: Iterable[str]) -> L
     )
     named.calls, named.run_id = calls, run_id
     return named
-
-
-def _content(message: Message) -> str | list[Item]:
-    if isinstance(message, str) and message.strip():
-        return storable(message)
-    if isinstance(message, list | tuple) and message and all(isinstance(part, dict) for part in message):
-        return list(message)
-    raise ConfigError("A message must be text that isn't blank, or a list of the provider's content parts.")
 
 
 async def _with_typed_output(run: Run, output: Any) -> Run:

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from callgate.agent import output, ownership
+from callgate.agent import fallback, output, ownership
 from callgate.agent.budget import Budget
+from callgate.agent.message import UserMessage
+from callgate.agent.meter import Meter, QuotaSpent
 from callgate.agent.request import Requester
 from callgate.agent.stream import Watcher
 from callgate.agent.tool_selection import ToolSelection
 from callgate.agent.window import Window
-from callgate.errors import LedgerError
+from callgate.errors import ConfigError, LedgerError
 from callgate.gate import history, run_endings, runs
 from callgate.gate.decisions import Refuse
 from callgate.gate.pipeline import Pipeline
@@ -23,14 +26,14 @@ from callgate.gate.states import OPEN, Cause, Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission
 from callgate.gate.transitions import WAITING_REASON, mark_untrusted
 from callgate.gate.views import Run, usage_of
-from callgate.jsontext import loads
+from callgate.jsontext import loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, Transaction
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, MessageRow, RunRow, new_id
 from callgate.models import Model, ModelError, Usage
-from callgate.models.wire import Reply
+from callgate.models.wire import Codec, Reply
 from callgate.user import User
-from callgate.user_code import HookTimeout
+from callgate.user_code import HookTimeout, call_hook
 
 if TYPE_CHECKING:
     from callgate.router import Router
@@ -44,7 +47,7 @@ class AgentSetup(NamedTuple):
     """What an agent brings to each of its runs."""
 
     runtime: Runtime
-    model: Model
+    models: Sequence[Model]
     instructions: str | Callable[[User], Any] | None
     budget: Budget
     router: "Router | None"
@@ -56,7 +59,7 @@ class RunRequest(NamedTuple):
     key: ConversationKey
     run_id: str
     caller: CurrentUser
-    message: ownership.UserMessage | None
+    message: UserMessage | None
     """None for a resume."""
     output: Any
     watcher: Watcher | None
@@ -73,7 +76,8 @@ class RunLoop:
         """`Agent.cancel` sets this before it cancels our task, to tell that from the caller's own cancel."""
         self.writes = list(claimed.writes)
         """The ids of the run's writes that are known to have started."""
-        self._runtime, self._budget, self._codec = setup.runtime, setup.budget, setup.model.codec
+        self._runtime, self._budget, self._models = setup.runtime, setup.budget, setup.models
+        self._instructions = setup.instructions
         self._claimed, self._lease = claimed, lease
         self._run = claimed.run
         """The run as our last transaction left it."""
@@ -82,9 +86,10 @@ class RunLoop:
         self._began = request.began - claimed.run.seconds
         self._deadline = self._began + setup.budget.seconds
         user, conversation = request.caller.user, claimed.conversation
-        self._tools = ToolSelection(setup.runtime, setup.router, user, conversation.offered)
-        window = Window(claimed.messages, conversation.prefix)
-        self._requester = Requester(setup.model, setup.instructions, user, self._tools, window, self._run.id, self)
+        self._meter = Meter(setup.runtime, user, lambda: self.transact(Needs(), lambda state: None))
+        self._tools = ToolSelection(setup.runtime, setup.router, user, conversation.offered, self._meter)
+        window, model = Window(claimed.messages, conversation.prefix), fallback.in_order(setup.models)[0]
+        self._requester = Requester(model, self._tools, window, self._run.id, self, self._meter)
 
     async def run(self) -> Run:
         """Work until the run ends or waits. Whatever stops the work, the run is released if the ledger allows it."""
@@ -113,7 +118,7 @@ class RunLoop:
             return run, work(state)
 
         self._run, result = await self._runtime.transact(self._lease.key, needs, save_then_work)
-        self._requester.mark_saved()
+        self._mark_saved(progress)
         return result
 
     async def read(self, work: Callable[[Transaction], T]) -> T:
@@ -126,7 +131,9 @@ class RunLoop:
             reason = str(error)
             if error.kind == "halt":
                 await self.transact(Needs(), lambda state: setattr(state.conversation, "halted", reason))
-            return await self._end(Ending.of(error), reason)
+            return await self._end(Ending.of(error), reason, error.kind)
+        except QuotaSpent as error:
+            return await self._end(Ending.QUOTA, str(error))
         except HookTimeout as error:  # Every other function's time-out is handled where it is called.
             return await self._end(Ending.INSTRUCTIONS, f"The agent's instructions could not be made: {error}.")
         except TimeoutError:
@@ -150,8 +157,7 @@ class RunLoop:
                 return await self._end(Ending.BUDGET, spent)
             asked = time.monotonic()
             async with asyncio.timeout(self._deadline - asked):
-                watcher = self.request.watcher
-                reply = await self._requester.ask(self._wire_choice(), watcher.text if watcher else None)
+                reply = await self._ask()
             stored = self._requester.stored_reply(time.monotonic() - asked)
             if reply.calls:
                 calls = await self._submit_calls(reply, stored)
@@ -159,6 +165,16 @@ class RunLoop:
                 return run
             else:
                 calls = []
+
+    async def _ask(self) -> Reply:
+        if callable(self._instructions):
+            if not isinstance(made := await call_hook(self._instructions, self.request.caller.user), str | None):
+                raise ConfigError(f"The instructions function must return text, not a {type(made).__name__}.")
+            self._instructions = made
+        self._tools.refresh()
+        instructions = self._tools.with_instructions_of_servers(self._instructions and storable(self._instructions))
+        ask, watcher = partial(self._requester.ask, instructions, self._wire_choice()), self.request.watcher
+        return await fallback.ask_in_order(self._models, ask, watcher.text if watcher else None, self._deadline)
 
     async def _select_tools(self) -> None:
         if self._tools.has_router and self._run.steps == 0:
@@ -170,7 +186,7 @@ class RunLoop:
     async def _submit_calls(self, reply: Reply, stored: runs.StoredReply) -> list[CallRow]:
         """Take a reply's calls through the gate. The transaction that decides them also stores the reply."""
         pipeline, requested = self._pipeline(), list[RequestedCall]()
-        tokens = usage_of(self._run.usage) + reply.usage + (self._requester.side_usage or Usage())
+        tokens, progress = usage_of(self._run.usage) + reply.usage, self._progress()
         for position, sent in enumerate(reply.calls, self._run.calls):
             name = pipeline.catalogue.own_name(sent.name)
             requested.append(RequestedCall(new_id("call"), name, sent.arguments, self._skip(name, position, tokens)))
@@ -181,12 +197,12 @@ class RunLoop:
             calls=requested,
             reply=reply,
             has_lasting_ids=False,
-            progress=self._progress(),
+            progress=progress,
             stored_reply=stored,
         )
         calls = await pipeline.submit(submission)
         self._run = pipeline.run or self._run
-        self._requester.mark_saved(stored)
+        self._mark_saved(progress, stored)
         self.writes += ownership.started_writes(calls.values())
         return _in_reply(calls)
 
@@ -263,8 +279,8 @@ class RunLoop:
 
         return await self.transact(Needs(calls_of_runs={self._run.id}), pause)
 
-    async def _end(self, ending: Ending, reason: str | None) -> Run:
-        status = Status.STOPPED if ending in (Ending.BUDGET, Ending.HALTED) else Status.FAILED
+    async def _end(self, ending: Ending, reason: str | None, error: str | None = None) -> Run:
+        status = Status.STOPPED if ending in (Ending.BUDGET, Ending.QUOTA, Ending.HALTED) else Status.FAILED
 
         # Not through `transact`: after an interruption we can't know which of our messages are stored.
         def end(state: LedgerState) -> Run:
@@ -272,11 +288,18 @@ class RunLoop:
             runs.save_progress(state, run, self._progress()._replace(messages=[]))
             cause = Cause.INTERRUPTED if status == Status.FAILED else Cause.BUDGET
             run_endings.interrupt(state, run, status, cause, reason or "", ending)
+            run.error = error
             return run_endings.view(state, run)
 
         return await self._runtime.transact(self._lease.key, run_endings.needs_to_end(self._run.id), end)
 
     async def _as_it_is(self) -> Run:
+        def count(state: LedgerState) -> None:
+            for tokens in self._meter.unsaved:
+                runs.count_tokens(state, state.run(self._run.id), tokens)
+
+        if self._meter.unsaved:  # They were spent, though the run is no longer ours.
+            await self._runtime.transact(self._lease.key, Needs(runs={self._run.id}), count)
         return await self._runtime.get_run(self._run.id)
 
     def _check_lease(self, state: LedgerState) -> RunRow:
@@ -289,8 +312,16 @@ class RunLoop:
             seconds=time.monotonic() - self._began,
             failures=self._failures,
             messages=list(self._requester.window.unsaved),
-            usage=self._requester.side_usage,
+            tokens=list(self._meter.unsaved),
         )
+
+    def _mark_saved(self, progress: runs.Progress, reply: runs.StoredReply | None = None) -> None:
+        del self._meter.unsaved[: len(progress.tokens)]  # `find_tools` may have added more since.
+        self._requester.mark_saved(reply)
+
+    @property
+    def _codec(self) -> Codec:
+        return self._requester.model.codec
 
     def _pipeline(self) -> Pipeline:
         self._tools.refresh()

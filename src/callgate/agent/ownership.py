@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from callgate.agent.message import UserMessage
 from callgate.errors import Conflict
 from callgate.gate import history, origins
 from callgate.gate.run_endings import interrupt, needs_to_end, view
@@ -14,17 +15,8 @@ from callgate.ledger import LedgerState, Needs
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, ConversationRow, MessageRow, RunRow
 from callgate.models import untrusted
-from callgate.models.wire import Codec, Item
+from callgate.models.wire import Codec
 from callgate.user import User
-
-
-class UserMessage(NamedTuple):
-    """A user's message, with what its run needs to remember."""
-
-    content: str | list[Item]
-    options: str | None
-    note: str | None
-    """What callgate adds after the message."""
 
 
 class Claim(NamedTuple):
@@ -113,10 +105,11 @@ def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserM
     if state.messages:
         history.catch_up(state, claim.codec)
     position = state.messages[-1].position + 1 if state.messages else 0
-    items = dumps(claim.codec.user(message.content))[1:-1]
+    items = dumps(claim.codec.user(message.written_for(claim.codec.api)))[1:-1]
     state.add_messages(MessageRow(run.tenant, run.conversation, position, run.id, 0.0, "user", claim.codec.api, items))
     origins.record_request(state, run, untrusted.typed_text(message.content))
-    if source := untrusted.in_message(message.content):
+    state.add_files(run.id, message.files)
+    if source := message.untrusted_source():
         mark_untrusted(state, source)
     if message.note:
         state.add_messages(history.note_after(state.messages[-1], run.id, claim.codec, message.note))

@@ -1,25 +1,32 @@
-"""Getting one reply from the model. The history is compacted when the provider won't take it as it stands."""
+"""Getting one reply from a model. The history is compacted when the provider won't take it as it stands."""
 
+import logging
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import Protocol, TypeVar
 
 from callgate.agent import compaction
+from callgate.agent.fallback import Attempt
+from callgate.agent.meter import Meter
 from callgate.agent.tool_selection import ToolSelection, serialised
+from callgate.agent.turns import read_turns, with_latest_files, withholding
 from callgate.agent.window import Prefix, Window
-from callgate.errors import ConfigError
+from callgate.files import MAX_FILES
 from callgate.gate import history
 from callgate.gate.runs import StoredReply
-from callgate.jsontext import digest, dumps, storable
+from callgate.jsontext import digest, dumps, loads
 from callgate.ledger import LedgerState, Needs, Transaction
 from callgate.ledger.rows import ConversationRow, MessageRow
-from callgate.models import Model, ModelError, Usage
+from callgate.models import Model, ModelError
 from callgate.models.wire import Item, Reply, Request
-from callgate.user import User
-from callgate.user_code import call_hook
 
 T = TypeVar("T")
+log = logging.getLogger("callgate")
 _MOST_COMPACTIONS = 8
 _NO_SUMMARY = "The conversation is too long, and could not be summarised."
+_ALL_REFUSED = "The provider refuses the earlier messages, so they are left out. Ask the user for what you lack."
+_WITH_FILE = "The model refused a message that has a file. It may not take files of that kind or size."
 
 
 class RunLedger(Protocol):
@@ -30,88 +37,119 @@ class RunLedger(Protocol):
     async def read(self, work: Callable[[Transaction], T]) -> T: ...
 
 
+class _Remedy(IntEnum):
+    """What is tried, in this order, when a provider refuses a history. Each includes those before it."""
+
+    PLAIN_TEXT = auto()
+    FILES = auto()
+    UNANSWERED = auto()
+    ALL = auto()
+
+
+_HOW = {
+    _Remedy.PLAIN_TEXT: "again as plain text",
+    _Remedy.FILES: "without the files of tools and of earlier messages",
+    _Remedy.UNANSWERED: "without the earlier messages that got no answer",
+    _Remedy.ALL: "without any earlier message",
+}
+
+
+@dataclass(slots=True)
+class _Changes:
+    """How one attempt has changed the history. It is stored only once the provider has taken it."""
+
+    compacted: compaction.Compacted | None = None
+    most_files: int = MAX_FILES
+    """How many files may stay, besides those of the run's own message."""
+    remedy: _Remedy = _Remedy.PLAIN_TEXT
+    withheld: set[int] = field(default_factory=set)
+
+
 class Requester:
     """Builds and sends the requests of one run."""
 
     def __init__(
-        self,
-        model: Model,
-        instructions: str | Callable[[User], Any] | None,
-        user: User,
-        tools: ToolSelection,
-        window: Window,
-        run_id: str,
-        ledger: RunLedger,
+        self, model: Model, tools: ToolSelection, window: Window, run_id: str, ledger: RunLedger, meter: Meter
     ) -> None:
         self.window = window
-        self.side_usage: Usage | None = None
-        """What summaries have cost since the last transaction."""
-        self._model, self._instructions, self._user = model, instructions, user
-        self._tools, self._run_id, self._ledger = tools, run_id, ledger
-        self._accepted_prefix: Prefix | None = None
-        """The prefix under which the window is known not to be stale."""
+        self._tools, self._run_id, self._ledger, self._meter = tools, run_id, ledger, meter
+        self._attempt, self._changes = Attempt(model), _Changes()
+        self._accepted: tuple[Model, Prefix] | None = None
+        """The model and the prefix under which the window is known not to be stale."""
         before = Prefix.read(window.prefix)
-        was_refused = before is not None and before.model == model.name and before.listed is None
-        self._appends_tools = tools.has_router and model.appends_tools and not was_refused
+        self._refusing_added_tools = {before.model} if before and before.listed is None else set()
+        """The names of the models that take tools in the request's list alone."""
         self._added_tools: list[Item] = []
         """The items with which the request adds tools, after the window's."""
-        self._compacted: compaction.Compacted | None = None
-        """It is stored only once the provider has taken it, so that a run that fails loses no detail."""
         self._has_overflowed = False
 
-    async def ask(self, tool_choice: str | None, on_text: Callable[[str], None] | None) -> Reply:
-        if callable(self._instructions):
-            if not isinstance(made := await call_hook(self._instructions, self._user), str | None):
-                raise ConfigError(f"The instructions function must return text, not a {type(made).__name__}.")
-            self._instructions = made
-        self._tools.refresh()
-        if self._has_overflowed or self.window.is_nearly_full(self._model):
-            await self._compact(shorten=True)
-        compactions = 0
-        while True:
-            request = await self._build(tool_choice)
-            try:
-                reply = await self._model.request(request, on_text)
-            except ModelError as error:
-                if compactions == _MOST_COMPACTIONS or not await self._adapt_to(error, request):
-                    raise
-                compactions += 1
-            else:
-                self._has_overflowed = reply.stop == "overflow"
-                await self._store_compacted()
-                return reply
+    @property
+    def model(self) -> Model:
+        """Return the model that was asked last."""
+        return self._attempt.model
+
+    async def ask(self, instructions: str | None, tool_choice: str | None, attempt: Attempt) -> Reply:
+        """Get a reply. If there is none, the window is left as it was, for another model or a later try."""
+        window, prefix = self.window, self.window.prefix
+        self._attempt, self._changes = attempt, _Changes()
+        try:
+            reply = await self._ask_until_taken(instructions, tool_choice)
+        except ModelError:
+            self.window, window.prefix, self._accepted = window, prefix, None
+            raise
+        self._has_overflowed = reply.stop == "overflow"
+        await self._store_changes()
+        return reply
 
     def stored_reply(self, seconds: float) -> StoredReply:
         """Return the messages in which to store the reply. Anthropic takes added tools only straight before one."""
-        codec, last, before = self._model.codec, self.window.last, []
+        codec, last, before = self.model.codec, self.window.last, []
         if self._added_tools:
             before.append(last := history.after(last, self._run_id, "offer", codec, self._added_tools))
         message = history.after(last, self._run_id, "assistant", codec, [])
-        message.seconds = seconds
+        message.seconds, message.model = seconds, self.model.name
         return StoredReply(before=before, message=message, prefix=self.window.prefix, offered=self._tools.stored)
 
     def mark_saved(self, reply: StoredReply | None = None) -> None:
         """Note that a transaction has stored all that was unsaved, and this reply unless it was empty."""
         self.window.unsaved.clear()
-        self.side_usage = None
         if reply and reply.message.items:
             self.window.extend([*reply.before, reply.message])
 
-    async def _build(self, tool_choice: str | None) -> Request:
-        model, tools = self._model, self._tools.tools()
-        instructions = storable(self._instructions) if isinstance(self._instructions, str) else None
-        before = Prefix.read(self.window.prefix) if self._appends_tools and self.window.has_replies else None
+    async def _ask_until_taken(self, instructions: str | None, tool_choice: str | None) -> Reply:
+        if self._has_overflowed or self.window.is_nearly_full(self.model):
+            await self._shorten()
+        compactions = 0
+        while True:
+            request = await self._build(instructions, tool_choice)
+            try:
+                return await self._meter.ask_for_step(self._attempt, request)
+            except ModelError as error:
+                may_ask_again = compactions < _MOST_COMPACTIONS and not self._meter.has_streamed
+                if may_ask_again and await self._adapt_to(error, request):
+                    compactions += 1
+                elif _is_about_request(error) and self.window.count_files():
+                    raise error.reworded(f"{_WITH_FILE} {error}") from None
+                else:
+                    raise
+
+    async def _build(self, instructions: str | None, tool_choice: str | None) -> Request:
+        model, tools = self.model, self._tools.tools()
+        appends = self._tools.has_router and model.appends_tools and model.name not in self._refusing_added_tools
+        before = Prefix.read(self.window.prefix) if appends and self.window.has_replies else None
         count = before.listed if before and before.listed else len(tools)
         listed = serialised(model.api, tools[:count])
-        prefix = Prefix(model.name, digest(instructions), listed.digest, count if self._appends_tools else None)
+        prefix = Prefix(model.name, digest(instructions), listed.digest, count if appends else None)
         later = serialised(model.api, tools).definitions[count:] if count < len(tools) else []
         added = self.window.added_tools(model.codec)
-        is_stale = prefix != self._accepted_prefix and self.window.is_stale(model, prefix, has_tools=bool(listed.json))
+        is_known = (model, prefix) == self._accepted
+        is_stale = not is_known and self.window.is_stale(model, prefix, has_tools=bool(listed.json))
         if is_stale or later[: len(added)] != added:
-            await self._compact(shorten=False)
-            return await self._build(tool_choice)
-        self._accepted_prefix, self.window.prefix = prefix, dumps(prefix)
+            await self._compact()
+            return await self._build(instructions, tool_choice)
+        self._accepted, self.window.prefix = (model, prefix), dumps(prefix)
         self._added_tools = model.codec.add_tools(later[len(added) :])
+        await self.window.fill_in_files(self._ledger.read)
         parts = (
             [*self.window.parts, dumps(self._added_tools)[1:-1].encode()] if self._added_tools else self.window.parts
         )
@@ -119,52 +157,81 @@ class Requester:
 
     async def _adapt_to(self, error: ModelError, request: Request) -> bool:
         """Change what the next request will hold, and tell whether that may help."""
-        window, is_first = self.window, self._compacted is None
+        window, is_first = self.window, self._changes.compacted is None
         if error.kind == "overflow" and any(m.role != "user" or m.run_id != self._run_id for m in window.messages):
-            await self._compact(shorten=True)
-            return is_first or self.window.size < window.size
-        if error.kind == "stale" and window.has_replies:
-            await self._compact(shorten=False)
-            return True
+            await self._shorten()
+            return is_first or self.window.size < window.size or self.window.count_files() < window.count_files()
         if error.status in (400, 422) and error.kind == "rejected" and request.adds_tools:
-            self._appends_tools = False
+            self._refusing_added_tools.add(self.model.name)
             return True
+        # A 500 may be a chat template that can't take the history, and an error with no status may be a refusal.
+        # An outage looks the same, so they count only once an earlier message has had no answer either.
+        is_unclear = error.status == 500 or (error.kind == "rejected" and not error.status)
+        is_stuck = not error.is_about_account and not self._attempt.give_up_at and window.has_unanswered(self._run_id)
+        if _is_about_request(error) or (is_unclear and is_stuck and error.kind != "halt"):
+            return await self._take_next_remedy(_Remedy.FILES if error.kind == "transient" else _Remedy.ALL)
         return False
 
-    async def _compact(self, *, shorten: bool) -> None:
-        """Replace the window by one message that holds its turns as plain text; with `shorten`, fewer of them."""
+    async def _take_next_remedy(self, last: _Remedy) -> bool:
+        """Go on to the next remedy that changes the history, and tell whether there was one."""
+        refused, changes = self.window.as_json(), self._changes
+        while self.window.as_json() == refused:
+            if (remedy := changes.remedy + 1 if changes.compacted else _Remedy.PLAIN_TEXT) > last:
+                return False
+            changes.remedy = _Remedy(remedy)
+            await self._compact()
+        log.warning("The provider refused the history of run %s. It is sent %s.", self._run_id, _HOW[changes.remedy])
+        return True
+
+    async def _shorten(self) -> None:
+        """Halve the window: its text, and its files."""
+        changes = self._changes
+        changes.most_files = min(changes.most_files // 2, (self.window.count_files() + 1) // 2)
+        await self._compact(self.window.size)
+
+    async def _compact(self, size: int | None = None) -> None:
+        """Replace the window by one message that holds its turns as plain text. Given its `size`, halve that."""
 
         def look(state: LedgerState) -> tuple[ConversationRow, MessageRow]:
             return state.conversation, state.messages[-1]
 
         conversation, last = await self._ledger.transact(Needs(last_message=True), look)
-        before = self._compacted or compaction.Compacted([], conversation.summary, conversation.summarised)
-        turns = await self._ledger.read(
-            lambda tx: compaction.read_turns(tx, conversation, self._run_id, before.summarised)
-        )
-        size = self.window.size if shorten else None
-        self._compacted = await compaction.compact(turns, self._model.codec, before, size, self._summarise)
-        message = history.after(last, self._run_id, "prefix", self._model.codec, self._compacted.items)
+        changes, codec = self._changes, self.model.codec
+        before = changes.compacted or compaction.Compacted([], conversation.summary, conversation.summarised)
+        turns = await self._ledger.read(lambda tx: read_turns(tx, conversation, self._run_id, before.summarised))
+        changes.withheld.update(loads(conversation.withheld or "[]"))
+        unanswered = [turn.message.position for turn in turns if turn.is_unanswered]
+        if changes.remedy >= _Remedy.UNANSWERED:
+            changes.withheld.update(unanswered)
+        if changes.remedy == _Remedy.ALL and unanswered:  # Two messages in a row have been refused.
+            before = compaction.Compacted([], _ALL_REFUSED, unanswered[-1] + 1)
+            turns = [turn for turn in turns if turn.is_request or turn.message.position >= before.summarised]
+        most_files = changes.most_files if changes.remedy < _Remedy.FILES else 0
+        turns = with_latest_files(withholding(turns, changes.withheld), most_files)
+        changes.compacted = await compaction.compact(turns, codec, before, size, self._summarise)
+        message = history.after(last, self._run_id, "prefix", codec, changes.compacted.items)
         self.window = Window([message], self.window.prefix)
 
-    async def _store_compacted(self) -> None:
-        if compacted := self._compacted:
+    async def _store_changes(self) -> None:
+        if compacted := self._changes.compacted:
+            withheld = sorted(position for position in self._changes.withheld if position >= compacted.summarised)
 
             def store(state: LedgerState) -> None:
                 state.add_messages(self.window.last)
-                state.conversation.start = self.window.last.position
-                state.conversation.summary, state.conversation.summarised = compacted.summary, compacted.summarised
+                conversation = state.conversation
+                conversation.start, conversation.withheld = self.window.last.position, dumps(withheld)
+                conversation.summary, conversation.summarised = compacted.summary, compacted.summarised
 
             await self._ledger.transact(Needs(), store)
-            self._compacted = None
 
     async def _summarise(self, record: str, length: int) -> str:
-        parts = [dumps(self._model.codec.user(record))[1:-1].encode()]
+        request = Request(
+            compaction.SUMMARISE.format(length=length), b"", [dumps(self.model.codec.user(record))[1:-1].encode()]
+        )
         try:
-            reply = await self._model.request(Request(compaction.SUMMARISE.format(length=length), b"", parts))
+            reply = await self._meter.ask_for_summary(self._attempt, request)
         except ModelError as error:
-            raise ModelError(f"{_NO_SUMMARY} {error}", error.kind) from None
-        self.side_usage = (self.side_usage or Usage()) + reply.usage
+            raise error.reworded(f"{_NO_SUMMARY} {error}") from None
         if reply.stop == "end" and reply.text.strip():
             return reply.text.strip()
         if reply.stop == "overflow":
@@ -172,3 +239,8 @@ class Requester:
         if reply.stop == "cut":
             raise ModelError(f"{_NO_SUMMARY} The summary was cut off. If that repeats, raise the model's max_tokens.")
         raise ModelError(f"{_NO_SUMMARY} The model wrote no summary ({reply.finish or 'no stop reason'}).")
+
+
+def _is_about_request(error: ModelError) -> bool:
+    """Tell whether the provider has refused something in the request."""
+    return error.kind == "stale" or (error.kind == "rejected" and error.status >= 400 and not error.is_about_account)

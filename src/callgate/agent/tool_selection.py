@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from callgate.agent.meter import Meter
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import State
@@ -42,8 +43,10 @@ def serialised(api: Api, tools: tuple[Tool, ...]) -> SerialisedTools:
 class ToolSelection:
     """All tools that the user may call; or with a router, a selection that the conversation keeps and adds to."""
 
-    def __init__(self, runtime: Runtime, router: "Router | None", user: User, offered: str | None) -> None:
-        self._runtime, self._router, self._user = runtime, router, user
+    def __init__(
+        self, runtime: Runtime, router: "Router | None", user: User, offered: str | None, meter: Meter
+    ) -> None:
+        self._runtime, self._router, self._user, self._meter = runtime, router, user, meter
         self._names: list[str] = json.loads(offered or "[]")
         self._finder = _finder(self) if router else None
         self.has_router = router is not None
@@ -57,6 +60,11 @@ class ToolSelection:
             if self._finder and FIND_TOOLS not in base.tools:
                 self.catalogue = base.plus(self._finder)
             self._allowed = self._runtime.policy.offered(base.tools, self._user)
+            self._instructions = dict.fromkeys(filter(None, (tool.instructions for tool in self._allowed.values())))
+
+    def with_instructions_of_servers(self, own: str | None) -> str | None:
+        """Add what MCP servers say about the tools that the user may call, whether or not a router offers them yet."""
+        return "\n\n".join(filter(None, [own, *self._instructions])) if self._instructions else own
 
     @property
     def stored(self) -> str | None:
@@ -91,7 +99,10 @@ class ToolSelection:
 
     async def search(self, query: str, count: int) -> list[str]:
         assert self._router
-        found = [tool.name for tool in await self._router.pick(query, count, among=self._allowed.keys())]
+        from callgate.router.picker import sent_through
+
+        with sent_through(self._meter.ask_for_router):
+            found = [tool.name for tool in await self._router.pick(query, count, among=self._allowed.keys())]
         return [name for name in found if name in self._names_with(found)]
 
     def _names_with(self, names: Iterable[str]) -> list[str]:

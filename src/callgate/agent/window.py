@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
+from callgate.gate import files
 from callgate.gate.history import items_of
 from callgate.gate.views import usage_of
+from callgate.jsontext import dumps
 from callgate.ledger.rows import MessageRow
-from callgate.models import Model
+from callgate.models import Model, attachments
 from callgate.models.wire import Codec, Item
 
 _FULL, _WORTH_COMPACTING = 0.8, 0.1
@@ -35,6 +38,9 @@ class Window:
         self.unsaved: list[MessageRow] = []
         """These are stored with the reply to them. If that never comes, they can be made again."""
         self.size = 0
+        """The bytes of the messages as they are stored, so without their files."""
+        self._with_references: list[int] = []
+        """The indexes of the parts whose files are yet to be filled in."""
         self.prefix = prefix
         self.extend(messages)
 
@@ -52,6 +58,8 @@ class Window:
 
     def extend(self, messages: Iterable[MessageRow]) -> None:
         for message in messages:
+            if files.has_references(message):
+                self._with_references.append(len(self.parts))
             self.messages.append(message)
             self.parts.append((message.items or "").encode())
             self.size += len(self.parts[-1])
@@ -59,6 +67,24 @@ class Window:
     def add_unsaved(self, message: MessageRow) -> None:
         self.unsaved.append(message)
         self.extend([message])
+
+    async def fill_in_files(self, read: files.Read) -> None:
+        """Put the provider's own image and PDF parts in the place of the references that are new."""
+        while self._with_references:
+            index = self._with_references[-1]
+            self.parts[index] = dumps(await files.items_of(read, self.messages[index]))[1:-1].encode()
+            self._with_references.pop()
+
+    def count_files(self) -> int:
+        return sum(attachments.count_in(items_of(m)) for m in self.messages if m.role != "assistant")
+
+    def has_unanswered(self, run_id: str) -> bool:
+        """Tell whether an earlier run has left a message after the model's last reply."""
+        since = takewhile(lambda message: message.role != "assistant", reversed(self.messages))
+        return any(message.run_id != run_id for message in since)
+
+    def as_json(self) -> str:
+        return ",".join(message.items or "" for message in self.messages)
 
     def is_stale(self, model: Model, prefix: Prefix, *, has_tools: bool) -> bool:
         """Tell whether the provider would refuse these messages under `prefix`."""
@@ -80,9 +106,9 @@ class Window:
         if model.context is None or self.size // _BYTES_A_TOKEN < model.context * _WORTH_COMPACTING:
             return False
         since = 0
-        for message, part in zip(reversed(self.messages), reversed(self.parts), strict=True):
+        for message in reversed(self.messages):
             if message.role == "assistant":
                 counted = usage_of(message.usage).total_tokens or (self.size - since) // _BYTES_A_TOKEN
                 return counted + since // _BYTES_A_TOKEN > model.context * _FULL
-            since += len(part)
+            since += len((message.items or "").encode())
         return False

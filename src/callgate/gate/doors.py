@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from callgate.argument_limits import bounded
 from callgate.errors import ConfigError, Conflict
-from callgate.gate import origins, runs, transitions
+from callgate.gate import files, origins, runs, transitions
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
@@ -82,7 +82,10 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
         raise Conflict("An approved call can't run just now, and stays approved. Handle the response again later.")
     provider_ids = [call.provider_id or stands_for(call, calls).provider_id or "" for call in own]
     if items := codec.history_items(reply, provider_ids):
-        items += codec.results(results_of(answers, provider_ids))
+        results = codec.results(results_of(answers, provider_ids))
+        if any(answer.files for answer in answers):
+            await files.fill_in(runtime.ledger.read, key.tenant, key.conversation, results, codec.api)
+        items += results
     return Handled(items, [call_view(answer) for answer in answers], reply.text, run_id)
 
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from callgate.blocking import blocking, in_thread
 from callgate.errors import ConfigError, LedgerError, NotPermitted
-from callgate.gate import approvals, doors, pauses, purging
+from callgate.files import File
+from callgate.gate import approvals, doors, files, pauses, purging
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
@@ -189,6 +190,10 @@ class Gate:
     async def get_call(self, call_id: str) -> Call:
         return call_view(await runtime_of(self).ledger.read(lambda tx: queries.call(tx, call_id)))
 
+    async def get_files(self, call_id: str) -> list[File]:
+        """Return the images and PDFs that a call's tool returned."""
+        return await runtime_of(self).ledger.read(lambda tx: files.of_call(tx, call_id))
+
     async def history(self, conversation: str, user: User | str) -> list[Message]:
         """Return the messages of an agent's conversation, oldest first, without those that were purged."""
         key = ConversationKey.of(User.of(user), conversation)
@@ -199,8 +204,13 @@ class Gate:
                 raise NotPermitted(f"The conversation {conversation!r} belongs to another user.")
             return queries.messages(tx, key.tenant, key.conversation)
 
-        rows = await runtime_of(self).ledger.read(load)
-        return [message_view(row) for row in rows if row.items and row.role not in ("prefix", "offer")]
+        read = runtime_of(self).ledger.read
+        rows = [row for row in await read(load) if row.items and row.role not in ("prefix", "offer")]
+        messages = [message_view(row) for row in rows]
+        for row, message in zip(rows, messages, strict=True):
+            if files.has_references(row):
+                message["items"] = await files.items_of(read, row)
+        return messages
 
     call_sync = blocking(call)
     handle_sync = blocking(handle)
@@ -216,6 +226,7 @@ class Gate:
     purge_sync = blocking(purge)
     get_run_sync = blocking(get_run)
     get_call_sync = blocking(get_call)
+    get_files_sync = blocking(get_files)
     history_sync = blocking(history)
 
     def close(self) -> None:

@@ -4,8 +4,10 @@ from callgate.gate import origins
 from callgate.gate.execute import Outcome
 from callgate.gate.states import Cause, Door, State
 from callgate.gate.transitions import move, raise_alert, record_event
+from callgate.jsontext import dumps
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
+from callgate.models.attachments import reference_to
 from callgate.policy import Settings
 
 
@@ -38,6 +40,9 @@ def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, re
     if outcome.rendered:
         call.result, output = outcome.rendered.result, outcome.rendered.output
         call.output = None if output == call.result else output
+        if (files := outcome.rendered.files) and outcome.state == State.DONE and call.given is not None:
+            call.files = dumps([reference_to(file) for file in files])
+            state.add_files(call.run_id, files)
     call.taints, call.seconds = int(outcome.taints), outcome.seconds or call.seconds
     move(state, call, outcome.state, cause, reason)
     if outcome.error_text is not None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from callgate.gate.states import Cause, State, is_error
+from callgate.jsontext import loads
 from callgate.ledger.rows import CallRow
-from callgate.models.wire import WireResult
+from callgate.models.wire import Item, WireResult
 from callgate.policy.asks import read_approvals, read_asks, unmet
 
 _ERASED = "(The result is no longer on record.)"
@@ -58,6 +59,11 @@ def _outcome_of(call: CallRow) -> str:
     return call.result or _ERASED
 
 
+def files_of(call: CallRow) -> list[Item]:
+    """Return the references to the images and PDFs in a call's result."""
+    return loads(call.files) if call.files else []
+
+
 def repeat_of(first: CallRow) -> str:
     return f"This repeats an earlier call, so it did not run again. That call's answer: {output_of(first)}"
 
@@ -72,5 +78,6 @@ def results_of(calls: Sequence[CallRow], provider_ids: Sequence[str] | None = No
     for call, provider_id in zip(calls, provider_ids or [call.provider_id or "" for call in calls], strict=True):
         # A repeat of a call in the same reply gets that call's answer as it is by now.
         first = by_id.get(call.repeats or "") if call.cause == Cause.REPEAT else None
-        results.append(WireResult(provider_id, repeat_of(first) if first else output_of(call), is_error(first or call)))
+        text = repeat_of(first) if first else output_of(call)
+        results.append(WireResult(provider_id, text, is_error(first or call), files_of(call)))
     return results

@@ -29,6 +29,7 @@ class Ending(StrEnum):
     REPLY = auto()  # The model's reply was cut off or refused.
     INSTRUCTIONS = auto()
     BUDGET = auto()
+    QUOTA = auto()
     CANCELLED = auto()
     LEASE = auto()
     INTERRUPTED = auto()

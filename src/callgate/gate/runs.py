@@ -20,13 +20,22 @@ class LeaseLost(Conflict):
         super().__init__(f"Run {lease.run_id} is no longer this process's.")
 
 
+class Tokens(NamedTuple):
+    """What one request to a model has cost."""
+
+    model: str
+    usage: Usage
+    is_estimate: bool = False
+    """Whether the provider gave no count. An estimate counts toward quotas, but is no part of `Run.usage`."""
+
+
 class Progress(NamedTuple):
     """What an agent's run has done since its last transaction. The next one stores it."""
 
     seconds: float
     failures: int
     messages: Sequence[MessageRow]
-    usage: Usage | None
+    tokens: Sequence[Tokens]
     """What requests other than the run's steps have cost, such as those for summaries."""
 
 
@@ -55,21 +64,23 @@ def renew_lease(state: LedgerState, lease: Lease) -> RunRow | None:
 def save_progress(state: LedgerState, run: RunRow, progress: Progress) -> None:
     run.seconds, run.failures = progress.seconds, progress.failures
     state.add_messages(*progress.messages)
-    if progress.usage:
-        run.usage = plus_usage(run.usage, progress.usage)
+    for tokens in progress.tokens:
+        count_tokens(state, run, tokens)
 
 
 def count_step(state: LedgerState, run: RunRow, reply: Reply) -> None:
-    run.steps += 1
-    count_tokens(state, run, reply.model, reply.usage)
+    run.steps, run.model = run.steps + 1, reply.model or None
+    count_tokens(state, run, Tokens(reply.model or "unknown", reply.usage))
 
 
-def count_tokens(state: LedgerState, run: RunRow, model: str, usage: Usage) -> None:
+def count_tokens(state: LedgerState, run: RunRow, tokens: Tokens) -> None:
     """Add one request's tokens to its run, and to the record that quotas and reports read."""
-    run.usage = plus_usage(run.usage, usage)
+    model, usage = tokens.model + " (estimated)" * tokens.is_estimate, tokens.usage
+    if not tokens.is_estimate:
+        run.usage = plus_usage(run.usage, usage)
     if usage.total_tokens:
-        tokens = usage.input_tokens, usage.output_tokens, usage.cached_tokens
-        state.added.append(TokensRow(run.tenant, run.user_id, state.now, new_id("use"), run.id, model, *tokens))
+        counts = usage.input_tokens, usage.output_tokens, usage.cached_tokens
+        state.added.append(TokensRow(run.tenant, run.user_id, state.now, new_id("use"), run.id, model, *counts))
 
 
 def store_reply(state: LedgerState, run: RunRow, reply: Reply, stored: StoredReply, provider_ids: list[str]) -> None:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from callgate import telemetry
-from callgate.gate import nesting
+from callgate.files import File
+from callgate.gate import files, nesting
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.deps import Deps, DepsFactory
-from callgate.gate.views import Run, run_view
+from callgate.gate.views import Call, Run, run_view
 from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.rows import EventRow, RunRow
@@ -99,6 +100,10 @@ class Runtime:
 
     async def get_run(self, run_id: str) -> Run:
         return run_view(*await self.ledger.read(lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))))
+
+    async def files_of(self, call: Call) -> list[File]:
+        """Return the images and PDFs of a call's result. A call that has none costs no query."""
+        return await self.ledger.read(lambda tx: files.of_call(tx, call.id)) if call.has_files else []
 
     async def current_user(self, run: RunRow, seconds: float | None = None) -> CurrentUser | None:
         """Look a run's user up again. Return None if that failed, in which case the run is left for a later try."""

@@ -154,7 +154,7 @@ def give_up(state: LedgerState, call: CallRow, cause: Cause, reason: str) -> Non
 def set_status(run: RunRow, to: Status, reason: str | None = None) -> None:
     if to != run.status and to not in RUN_MOVES.get(run.status, ()):
         raise Conflict(f"Run {run.id} is {run.status}, so it can't become {to}.")
-    run.status, run.reason = str(to), reason
+    run.status, run.reason, run.error = str(to), reason, None
 
 
 def update_status(state: LedgerState, run: RunRow) -> None:

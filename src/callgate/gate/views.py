@@ -112,8 +112,9 @@ class Call(HasHidden):
     expires_at: _Time | None = field(repr=False)
     seconds: float | None = field(repr=False)
     cause: Annotated[str | None, _NOT_IN_JSON] = field(repr=False)
-    """Why it last moved. This and `is_error` are for callgate's own use."""
+    """Why it last moved. This and the fields after it are for callgate's own use."""
     is_error: Annotated[bool, _NOT_IN_JSON] = field(repr=False)
+    has_files: Annotated[bool, _NOT_IN_JSON] = field(repr=False)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -136,9 +137,13 @@ class Run:
     id: str
     status: _RunStatus
     reason: str | None
+    error: str | None
+    """The kind of the `ModelError` that ended it: `transient`, `rejected`, `overflow`, `stale` or `halt`."""
     text: str = field(repr=False)
     calls: list[Call]
     usage: _Usage
+    model: str | None
+    """The name of the model that gave its latest reply."""
     conversation: str
     user: str
     tenant: str | None
@@ -182,6 +187,8 @@ class Message(TypedDict):
     text: str
     run_id: str
     time: str
+    model: str | None
+    """The name of the model that wrote it."""
     items: list[Item]
     """The provider's own items."""
 
@@ -241,6 +248,7 @@ def call_view(row: CallRow) -> Call:
         seconds=row.seconds,
         cause=row.cause,
         is_error=is_error(row),
+        has_files=row.files is not None,
     )
 
 
@@ -249,9 +257,11 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
         id=row.id,
         status=cast(_RunStatus, row.status),
         reason=row.reason,
+        error=row.error,
         text=row.text or "",
         calls=[call_view(call) for call in in_order(calls)],
         usage=usage_of(row.usage),
+        model=row.model,
         conversation=row.conversation,
         user=row.user_id,
         tenant=row.tenant or None,
@@ -276,7 +286,7 @@ def in_order(calls: Iterable[CallRow]) -> list[CallRow]:
 def message_view(row: MessageRow) -> Message:
     items = json.loads(f"[{row.items}]")
     text, time = CODECS[cast(Api, row.api)].text(items), _iso(_time(row.created_at))
-    return Message(role=row.role, text=text, run_id=row.run_id, time=time, items=items)
+    return Message(role=row.role, text=text, run_id=row.run_id, time=time, model=row.model, items=items)
 
 
 def _time(seconds: float) -> datetime:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from callgate.errors import Conflict, NotPermitted
-from callgate.ledger import limits, outbox, sources, vouching
+from callgate.ledger import files, limits, outbox, sources, vouching
 from callgate.ledger.chain import ChainKeys
 from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN, PAUSED
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, Row, RunRow, UserRow
@@ -66,7 +66,7 @@ def commit(tx: Transaction, state: LedgerState, keys: ChainKeys) -> None:
             tx.queue(delete(row))
         elif columns := changed_columns(row, loaded):
             tx.queue(update(row, *columns))
-    tx.queue(*map(delete, state.removed), *map(insert, [*state.added, *state.events]))
+    tx.queue(*map(delete, state.removed), *map(insert, [*state.added, *state.events]), *files.store(state))
     outbox.write(tx, state)
     if state.events:  # An event's hash covers its time and its salt, so no other transaction can have stored it.
         last, sql = state.events[-1], "SELECT 1 FROM callgate_events WHERE run_id = ? AND position = ? AND hash = ?"

@@ -8,7 +8,7 @@ from typing import Any
 
 from callgate.errors import ConfigError
 from callgate.jsontext import dumps
-from callgate.ledger import queries
+from callgate.ledger import files, queries
 from callgate.ledger.chain import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.ledger import Ledger
@@ -26,7 +26,7 @@ _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
     "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
     "trusted = NULL, text_end = NULL, exclusive_key = NULL, summary = NULL, logged_summary = NULL, "
-    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL"
+    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL, files = NULL"
 )
 
 
@@ -116,6 +116,7 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
         tx.execute(f"UPDATE callgate_messages SET items = NULL {_PREFIXES}", run.tenant, run.conversation)
         conversation.prefix, conversation.summary, conversation.summarised = None, None, 0
     tx.execute(f"UPDATE callgate_calls SET {_ERASE_CALL} WHERE run_id = ?", run.id)
+    files.erase(tx, run)
     _erase_reasons(tx, run)
     if conversation.untrusted and not conversation.untrusted_call:  # The mark stays, but may name a sender or a file.
         conversation.untrusted = _SOURCE

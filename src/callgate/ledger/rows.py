@@ -62,6 +62,8 @@ class ConversationRow(Row):
     """About how many characters its calls' results have had, all told."""
     outside_text: str | None = None
     """Whether the message that `mark_untrusted` announced is `awaited`, or `received` and not yet answered."""
+    withheld: str | None = None
+    """The positions of the messages that the provider has refused, which the model is no longer sent."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -105,6 +107,10 @@ class RunRow(Row):
     """The text of the message that started it, if it is an agent's. Runs of ledger format 1 have none."""
     unchained: str | None = None
     """A hash, and digests of the messages stored since its last event. Its next event takes them into the chain."""
+    error: str | None = None
+    """The kind of the `ModelError` that ended it."""
+    model: str | None = None
+    """The model that gave its latest reply."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -126,6 +132,34 @@ class MessageRow(Row):
     calls: int = 0
     seconds: float | None = None
     usage: str | None = None
+    model: str | None = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class FileRow(Row):
+    """An image or a PDF. Messages and calls refer to it by its digest."""
+
+    table = "callgate_files"
+    key = ("tenant", "conversation", "sha256")
+
+    tenant: str
+    conversation: str
+    sha256: str
+    base64: str
+    """Every request to a model needs it in this form."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class FileUseRow(Row):
+    """Says that a run has a file, so that a purge of another run leaves it."""
+
+    table = "callgate_file_uses"
+    key = ("run_id", "sha256")
+
+    run_id: str
+    sha256: str
+    tenant: str
+    conversation: str
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -267,6 +301,8 @@ class CallRow(Row):
     """The arguments that approvers have changed, as the model is told of them."""
     salt: str | None = None
     """What its events' digests are salted with, so that those of two events can be compared."""
+    files: str | None = None
+    """The references to the images and PDFs in its result."""
 
     @property
     def requester(self) -> User:

@@ -5,13 +5,14 @@ and `conversation.commit` stores the changes.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from callgate.errors import NotFound, NotPermitted
+from callgate.files import File
 from callgate.jsontext import dumps, loads, storable
 from callgate.ledger.rows import (
     BreakerRow,
@@ -228,6 +229,8 @@ class LedgerState:
     loaded: list[tuple[Row, tuple[Any, ...]]] = field(default_factory=list)
     """Each row that came from the database, with the values that it had."""
     added: list[Row] = field(default_factory=list)
+    files: dict[tuple[str, str], bytes] = field(default_factory=dict)
+    """The data of the files to store, by the run's id and the file's digest."""
     removed: list[Row] = field(default_factory=list)
     events: list[EventRow] = field(default_factory=list)
     is_discarded: bool = False
@@ -282,6 +285,9 @@ class LedgerState:
             message.created_at = self.now
         self.messages += messages
         self.added += messages
+
+    def add_files(self, run_id: str, files: Iterable[File]) -> None:
+        self.files.update(((run_id, file.sha256), file.data) for file in files)
 
     def add_said(self, message: SaidRow) -> None:
         self.said.append(message)

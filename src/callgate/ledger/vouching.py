@@ -25,6 +25,7 @@ CALL_PARTS = {
     "origins": ("origins",),
     "changes": ("changes", "edits"),
     "result": ("result", "output"),
+    "files": ("files",),
     "reason": ("reason",),
     "asks": ("asks",),
     "approvals": ("approvals",),

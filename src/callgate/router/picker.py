@@ -3,14 +3,20 @@
 import asyncio
 import logging
 import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from callgate.jsontext import dumps, storable
 from callgate.models import Model
-from callgate.models.wire import Request
+from callgate.models.wire import Reply, Request
 from callgate.tools import Tool
 
 _log = logging.getLogger("callgate.router")
 
+Send = Callable[[Model, Request], Awaitable[Reply | None]]
+"""It gives None where the request may not be sent."""
+_send: ContextVar[Send] = ContextVar("send", default=lambda model, request: model.request(request))
 _SECONDS = 10.0
 _MAX_DESCRIPTION = 300
 _MAX_ANSWER = 20_000
@@ -22,6 +28,16 @@ _INSTRUCTIONS = (
 )
 
 
+@contextmanager
+def sent_through(send: Send) -> Iterator[None]:
+    """Have `send` make the router's requests in this block, so that an agent's run can count their tokens."""
+    token = _send.set(send)
+    try:
+        yield
+    finally:
+        _send.reset(token)
+
+
 async def choose(model: Model, query: str, shortlist: list[Tool], k: int) -> list[Tool]:
     """Up to `k` tools of the shortlist; none when the model fails or names none of them."""
     tools = [{"name": tool.name, "description": tool.description[:_MAX_DESCRIPTION]} for tool in shortlist]
@@ -29,10 +45,12 @@ async def choose(model: Model, query: str, shortlist: list[Tool], k: int) -> lis
     try:
         history = [dumps(item).encode() for item in model.codec.user(question)]
         async with asyncio.timeout(_SECONDS):
-            reply = await model.request(Request(_INSTRUCTIONS.format(k=k), b"", history))
+            reply = await _send.get()(model, Request(_INSTRUCTIONS.format(k=k), b"", history))
     except Exception as error:
         # Only the type: a provider's message may quote the user's text.
         _log.warning("The router's model failed (%s), so the ranking is used.", type(error).__name__)
+        return []
+    if reply is None:
         return []
     chosen = _named(reply.text, shortlist) if reply.stop == "end" else []
     if not chosen:

@@ -268,3 +268,29 @@ CREATE TABLE callgate_tokens (
     PRIMARY KEY (tenant, user_id, created_at, id)
 ) {compact};
 CREATE INDEX callgate_tokens_by_time ON callgate_tokens (created_at);
+
+-- Which of an agent's models answered, and why none did.
+ALTER TABLE callgate_runs ADD COLUMN error TEXT;
+ALTER TABLE callgate_runs ADD COLUMN model TEXT;
+ALTER TABLE callgate_messages ADD COLUMN model TEXT;
+
+-- The messages that a provider has refused, which would else end their conversation for good.
+ALTER TABLE callgate_conversations ADD COLUMN withheld TEXT;
+
+-- Images and PDFs, each stored once for its conversation, and the runs that have them.
+CREATE TABLE callgate_files (
+    tenant TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    base64 TEXT NOT NULL,
+    PRIMARY KEY (tenant, conversation, sha256)
+);
+CREATE TABLE callgate_file_uses (
+    run_id TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    tenant TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    PRIMARY KEY (run_id, sha256)
+) {compact};
+CREATE INDEX callgate_uses_of_file ON callgate_file_uses (tenant, conversation, sha256);
+ALTER TABLE callgate_calls ADD COLUMN files TEXT;

@@ -1,0 +1,85 @@
+"""Send a run's requests to models: each is checked against the quotas first, and its tokens are counted."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from callgate.agent.fallback import Attempt
+from callgate.gate import quotas
+from callgate.gate.runs import Tokens
+from callgate.gate.runtime import Runtime
+from callgate.models import Model, ModelError, Usage
+from callgate.models.wire import Reply, Request
+from callgate.user import User
+
+_BYTES_A_TOKEN = 4
+_MOST_TOKENS_A_MESSAGE = 10_000
+"""A file's bytes say little about its tokens, so a message's share of an estimate ends here."""
+
+
+class QuotaSpent(Exception):
+    """No further request may be sent for this user. The message is the run's reason."""
+
+
+class Meter:
+    def __init__(self, runtime: Runtime, user: User, save: Callable[[], Awaitable[object]]) -> None:
+        self._runtime, self._user, self._save = runtime, user, save
+        self.unsaved: list[Tokens] = []
+        """The run's next transaction stores these. A step's own count is stored with its reply."""
+        self.has_streamed = False
+        """Whether the user has seen text of the latest request that failed."""
+
+    async def ask_for_step(self, attempt: Attempt, request: Request) -> Reply:
+        """Send a request, or raise `QuotaSpent`."""
+        if self.unsaved:
+            await self._save()
+        return await self._ask(attempt, request)
+
+    async def ask_for_summary(self, attempt: Attempt, request: Request) -> Reply:
+        reply = await self.ask_for_step(attempt._replace(on_text=None), request)
+        self.unsaved.append(Tokens(reply.model, reply.usage))
+        return reply
+
+    async def ask_for_router(self, model: Model, request: Request) -> Reply | None:
+        """Send the router's request, unless a quota is spent. It may come from a tool, so it saves nothing itself."""
+        try:
+            reply = await self._ask(Attempt(model), request)
+        except QuotaSpent:
+            return None
+        self.unsaved.append(Tokens(reply.model, reply.usage))
+        return reply
+
+    async def _ask(self, attempt: Attempt, request: Request) -> Reply:
+        """Where the provider gives no count, record an estimate, or a quota would never be spent."""
+        if reason := await quotas.why_spent(self._runtime, self._user):
+            raise QuotaSpent(reason)
+        (model, on_text, give_up_at), streamed = attempt, 0
+        limit = asyncio.timeout(give_up_at and give_up_at - time.monotonic())
+
+        def count_and_pass_on(text: str) -> None:
+            nonlocal streamed
+            if not streamed and not limit.expired():
+                limit.reschedule(None)  # No other model can take over from here.
+            streamed += len(text)
+            assert on_text
+            on_text(text)
+
+        try:
+            async with limit:
+                reply = await model.request(request, on_text and count_and_pass_on)
+        except BaseException as error:
+            self.has_streamed = streamed > 0
+            if streamed:  # The count comes at the end of a stream, and this one broke or was left.
+                self.unsaved.append(_estimate(model, request, streamed))
+            if isinstance(error, TimeoutError) and limit.expired():
+                raise ModelError(f"{model.name}: No reply in half of the time that the run had.", "transient") from None
+            raise
+        if not reply.usage.total_tokens:
+            self.unsaved.append(_estimate(model, request, len(str(reply.items))))
+        return reply._replace(model=model.name)
+
+
+def _estimate(model: Model, request: Request, output_bytes: int) -> Tokens:
+    history = sum(min(len(part) // _BYTES_A_TOKEN, _MOST_TOKENS_A_MESSAGE) for part in request.history)
+    prefix = (len(request.instructions or "") + len(request.tools)) // _BYTES_A_TOKEN
+    return Tokens(model.name, Usage(prefix + history, output_bytes // _BYTES_A_TOKEN + 1), is_estimate=True)
