@@ -144,6 +144,18 @@ def test_a_file_is_stored_once_and_erased_with_the_last_run_that_has_it(gates, p
     assert verify(runtime_of(gate).ledger).problems == []
 
 
+@pytest.mark.parametrize("file", [SCREENSHOT, INVOICE])
+def test_the_audit_check_finds_a_file_that_was_edited(gates, file):
+    gate = gates(TOOLS)
+    run = Agent(ScriptedModel(call("invoice"), "Fine."), gate).run_sync(["Look.", SCREENSHOT], user="u1")
+    ledger = runtime_of(gate).ledger
+    assert verify(ledger).problems == []
+    ledger.write_blocking(
+        lambda tx: tx.execute("UPDATE callgate_files SET base64 = 'AAAA' WHERE sha256 = ?", file.sha256)
+    )
+    assert verify(ledger).problems == [f"Run {run.id}: one of its files was edited or removed."]
+
+
 @pytest.mark.parametrize(
     ("files", "state"),
     [

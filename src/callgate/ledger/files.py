@@ -1,13 +1,17 @@
 """Store a conversation's images and PDFs, each once, and erase one when no run uses it any more."""
 
 import base64
+import hashlib
+import re
 from collections.abc import Iterable, Iterator
 
 from callgate.ledger.queries import HERE
 from callgate.ledger.rows import FileRow, FileUseRow, RunRow
 from callgate.ledger.sql import Statement, Transaction, insert
 from callgate.ledger.state import LedgerState
+from callgate.models.attachments import REFERENCE_IN_JSON
 
+_DIGEST = re.compile(REFERENCE_IN_JSON + r',"sha256":"(\w+)"')
 _UNLESS_STORED = "ON CONFLICT DO NOTHING"
 
 
@@ -24,6 +28,21 @@ def base64_of(tx: Transaction, tenant: str, conversation: str, digests: Iterable
     sql = f"SELECT sha256, base64 FROM callgate_files WHERE {HERE} AND sha256 = ?"
     statements = [Statement(sql, [tenant, conversation, sha256]) for sha256 in set(digests)]
     return dict(row for result in (tx.send(*statements) if statements else ()) for row in result.rows)
+
+
+def are_intact(tx: Transaction, run: RunRow) -> bool:
+    """Tell whether each file of a run's message and results is there, with the digest that the audit log covers."""
+    in_message = "SELECT items FROM callgate_messages WHERE run_id = ? AND role = 'user' AND items LIKE ?"
+    in_results = "SELECT files FROM callgate_calls WHERE run_id = ? AND files IS NOT NULL"
+    found = tx.tuples(f"{in_message} UNION ALL {in_results}", run.id, f"%{REFERENCE_IN_JSON}%", run.id)
+    for sha256 in {sha256 for (text,) in found for sha256 in _DIGEST.findall(str(text))}:
+        try:
+            data = base64.b64decode(base64_of(tx, run.tenant, run.conversation, [sha256])[sha256], validate=True)
+        except (KeyError, TypeError, ValueError):
+            return False
+        if hashlib.sha256(data).hexdigest() != sha256:
+            return False
+    return True
 
 
 def erase(tx: Transaction, run: RunRow) -> None:

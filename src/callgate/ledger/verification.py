@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
+from callgate.ledger import files
 from callgate.ledger.chain import ChainKeys, key_id
 from callgate.ledger.integrity import LACKS_KEY, Checker, has_erased_content, is_edited
 from callgate.ledger.queries import where
@@ -81,7 +82,7 @@ class Report:
         said = [
             "Each run's events, for any that was edited, forged, removed or reordered.",
             "Each decided call's state, tool, user, arguments, approvals, summary, facts and result.",
-            "Each run's messages and answer, and the texts that users wrote.",
+            "Each run's messages, files and answer, and the texts that users wrote.",
         ]
         if self.seal_matches is not None:
             said.append("Every event up to the seal, for any that is gone or was hashed anew.")
@@ -160,6 +161,8 @@ def _problems_of(tx: Transaction, keys: ChainKeys, checker: Checker, run: RunRow
         return
     report.old_runs += not recorded.is_whole if run.events else run.text is not None and not run.unchained
     yield from (f"Run {run.id}: {_as_clause(each)}" for each in checker.of_run(run, recorded))
+    if not files.are_intact(tx, run):
+        yield f"Run {run.id}: one of its files was edited or removed."
     for call in _in_order(tx, CallRow, run):
         report.calls += 1
         found = checker.of_call(call, calls.pop(call.id, RecordedCall()))

@@ -13,7 +13,7 @@ from callgate.models.payload import as_label, as_object, as_objects, as_text
 from callgate.models.wire import Api, Item
 
 REFERENCE = "callgate_file"
-_REFERENCE_IN_JSON = f'"type":"{REFERENCE}"'
+REFERENCE_IN_JSON = f'"type":"{REFERENCE}"'
 """Inside a JSON string its quotes would be escaped, so no text can pass for a reference."""
 _TEXT_KINDS = ("text", "input_text")
 _KINDS: dict[Api, tuple[str, ...]] = {
@@ -51,7 +51,7 @@ def is_reference(part: Item) -> bool:
 
 def has_references(items: str | None) -> bool:
     """Tell from a stored message's JSON whether it refers to a file."""
-    return items is not None and _REFERENCE_IN_JSON in items
+    return items is not None and REFERENCE_IN_JSON in items
 
 
 def references_in(items: Iterable[Item]) -> list[Item]:
