@@ -4,18 +4,19 @@ import io
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from callgate import textfile
 from callgate.characters import describe_lookalike
-from callgate.errors import ConfigError
+from callgate.errors import ConfigError, located
+from callgate.variables import fill_in
 
 LEDGER_VARIABLE = "CALLGATE_LEDGER"
 MAX_BYTES = 64_000
 _LEDGER_LINE = rf"(?im)^[^#=\n]*\b{LEDGER_VARIABLE}\b.*"
 # dotenv takes quadratic time over a row of blanks, and over a row of `${` when it fills in variables.
 _MAX_BLANKS = 500
-_VARIABLE = r"\$\{([^{}:]*)(?::-([^{}]*))?\}"
 log = logging.getLogger("callgate")
 
 
@@ -57,15 +58,20 @@ def ledger_named_in(path: Path) -> str | None:
 def _fill_in(path: Path, name: str, value: str, earlier: dict[str, str]) -> str:
     size = len(value)
 
-    def look_up(reference: re.Match[str]) -> str:
+    def look_up(variable: str, default: Callable[[], str] | None) -> str:
         nonlocal size
-        found = os.environ.get(reference[1], earlier.get(reference[1], reference[2] or ""))
-        if (size := size + len(found)) > MAX_BYTES:
-            raise ConfigError(f"In {path}, {name!r:.80} is too long: the limit is {MAX_BYTES:,} characters.")
+        if re.search("[{}:]", variable):  # A shell's other forms, such as ${NAME:?message}.
+            return f"${{{variable}:-{default()}}}" if default else f"${{{variable}}}"
+        found = os.environ.get(variable, earlier.get(variable))
+        if found is None and default:
+            return default()
+        if (size := size + len(found or "")) > MAX_BYTES:
+            raise ConfigError(f"it is too long: the limit is {MAX_BYTES:,} characters.")
         # Left as it is, it is refused later. Left out, the rest of the value would name another ledger.
-        return reference[0] if name == LEDGER_VARIABLE and not found and reference[2] is None else found
+        return f"${{{variable}}}" if name == LEDGER_VARIABLE and not found and not default else found or ""
 
-    return re.sub(_VARIABLE, look_up, value)
+    with located(f"In {path}, {name!r:.80}"):
+        return fill_in(value, look_up)
 
 
 def _refuse_ledger_line(path: Path, text: str) -> None:
