@@ -17,9 +17,11 @@ def answer(folder, request, send):
     if method == "initialize":
         about = {"name": "raw", "version": "1"}
         version = plan.get("version", "2025-11-25")
-        return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about}}
+        hello = {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about}
+        return {"result": hello | {key: plan[key] for key in plan.keys() & {"instructions"}}}
     if method == "tools/list":
-        return {"result": plan["pages"][params.get("cursor", "first")] if "pages" in plan else {"tools": plan["tools"]}}
+        page = plan["pages"][params.get("cursor", "first")] if "pages" in plan else {"tools": plan["tools"]}
+        return page if "error" in page else {"result": page}
     if method == "tools/call":
         with (folder / "calls").open("a") as file:
             file.write(json.dumps([params["name"], params.get("arguments")]) + "\n")

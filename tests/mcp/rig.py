@@ -15,7 +15,7 @@ from servers import missing
 
 from tests.mcp import raw_server
 
-PICTURE = {"type": "image", "data": "aGVsbG8=", "mimeType": "image/png"}
+PICTURE = {"type": "image", "data": "iVBORw0KGgo=", "mimeType": "image/png"}
 
 
 def spec(name, description="A tool.", required=(), **extra):
@@ -63,6 +63,7 @@ class RawHttp(ThreadingHTTPServer):
     def __init__(self, raw, token=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.raw, self.token, self.session, self.lost_status = raw, token, "s1", 404
+        self.lost_error = None
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -80,7 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.token and token != f"Bearer {self.server.token}":
             self.reply(401, {"id": None, "error": {"code": -32000, "message": f"{token} is no good"}})
         elif self.headers["mcp-session-id"] not in (None, self.server.session):
-            self.reply(self.server.lost_status)
+            error = self.server.lost_error
+            self.reply(self.server.lost_status, error and {"id": request.get("id"), "error": error})
         elif "id" not in request:
             self.reply(202)
         elif reply := raw_server.answer(self.server.raw.folder, request, print):

@@ -117,6 +117,19 @@ def test_every_page_is_read_and_a_loop_is_an_error(raws, connected, caplog):
         connected(looping=looping.entry(required=True))
 
 
+def test_a_list_may_end_with_an_empty_cursor(raws, connected):
+    only, first = {"tools": [spec("a"), spec("b")], "nextCursor": ""}, {"tools": [spec("a")], "nextCursor": "p2"}
+    pages = {
+        "again": {"first": only, "": only},
+        "paged": {"first": first, "p2": {"tools": [spec("b")], "nextCursor": ""}, "": first},
+        "refuses": {"first": only, "": {"error": {"code": -32602, "message": "Invalid cursor"}}},
+        "empty": {"first": only, "": {"tools": [], "nextCursor": ""}},
+        "exits": {"first": only},
+    }
+    servers = connected(**{name: raws(pages=each).entry() for name, each in pages.items()})
+    assert [tool.name for tool in servers] == [f"{name}__{tool}" for name in pages for tool in "ab"]
+
+
 def test_a_broken_definition_costs_only_itself(raws, connected, sqlite_gates):
     broken = [
         {"name": "type", "inputSchema": {"type": "object", "properties": {"a": {"type": "strnig"}}}},
@@ -170,9 +183,9 @@ def test_results_in_every_shape(raws, connected, sqlite_gates, caplog):
     calls = {do: gate.call_sync("s__put", {"do": do}, user="u", conversation=do) for do in answers}
     assert [c.state for c in calls.values()] == ["done", *["unknown"] * 4, "failed", "done"]
     assert calls["good"].result == answers["good"]["result"]
-    assert calls["good"].output == '[image: image/png, not shown]\n{"count":1}'
+    assert calls["good"].output == '[image: image/png]\n{"count":1}'
     assert "No such order" in calls["refused"].output
-    assert calls["odd"].output == "a\ufffdb \ufffd"
+    assert calls["odd"].output == 'a\ufffdb \ufffd\n{"count":1}'
     assert "outputSchema" in run(gate, "s__get", do="wrong").output
     assert len(raw.calls) == len(answers) + 1
     assert "CANARY" not in caplog.text

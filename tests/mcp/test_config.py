@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from callgate import ConfigError
+from callgate import ConfigError, deny
+from callgate.envfile import read_variables
 from callgate.mcp import connect
 from tests.mcp.rig import until, write_config
 
@@ -57,13 +58,15 @@ def test_a_file_from_other_clients(raws, tmp_path, caplog):
         ({"mask": {"whom": True}}, "Did you mean 'who'"),
         ({"tools": {"put": {"mask": {"who": "yes"}}}}, "mask"),
         ({"tools": {"put": {"key": "n"}}}, "'n'"),
-        ({"env": {"A": "${A:-${B}/notes}"}}, "inside another"),
+        ({"env": {"A": "${A:-${B}/notes"}}, "lacks its closing brace"),
+        ({"env": {"A": "${UNSET_HERE:-" * 50 + "}" * 50}}, "only 10 deep"),
         ({"exclude": ["[" * 1_000_000]}, "at most 200 characters"),
         ({"timeout": "60"}, "number of seconds"),
-        ({"env": {"A": "${UNSET_HERE}"}}, "'UNSET_HERE' is not set"),
-        ({"env": {"A": "${input:token}"}}, "can't prompt"),
+        ({"env": {"A": "${UNSET_HERE}"}, "required": True}, "'UNSET_HERE' is not set"),
+        ({"env": {"A": "${UNSET_HERE}"}, "effect": "safe"}, "effect must be"),
+        ({"args": ["token=" * 20_000]}, "may have 50,000 characters"),
         ({"args": "a b"}, "must be a list"),
-        ({"type": "sse"}, "not supported"),
+        ({"type": "stdoi"}, "Did you mean 'stdio'"),
         ({"timeout": float("nan")}, "a number of seconds"),
         ({"url": "http://127.0.0.1/"}, "either a 'command' or a 'url'"),
         ({"command": None, "url": "CANARY"}, "http:// or https://"),
@@ -119,6 +122,48 @@ def test_a_late_server_whose_exclude_matches_nothing_offers_nothing(raws, connec
     raw.lists("get", "delete_all")
     assert "no tool matches 'delete'" in until(lambda: servers.held)["s__delete_all"]
     assert list(servers) == []
+
+
+def test_an_entry_that_cannot_be_used_costs_only_itself(raws, tmp_path, sqlite_gates, caplog, monkeypatch):
+    monkeypatch.setenv("EMPTY", "")
+    raw = raws("put")
+    unusable = {
+        "old": ({"type": "sse", "url": "http://127.0.0.1/sse"}, "'sse' is not supported"),
+        "socket": ({"transport": "websocket", "url": "ws://127.0.0.1"}, "'websocket' is not supported"),
+        "unset": (raw.entry(env={"TOKEN": "${EMPTY:-${NOT_SET}}"}), "'NOT_SET' is not set"),
+        "prompt": (raw.entry(env={"TOKEN": "${input:token}"}), "can't prompt"),
+        "file": (raw.entry(envFile="absent.env"), "absent.env does not exist"),
+        "empty": ({"url": "${EMPTY}"}, "http:// or https://"),
+    }
+    servers = connect(write_config(tmp_path, s=raw.entry(), **{name: entry for name, (entry, _) in unusable.items()}))
+    assert list(sqlite_gates([servers], [deny("unset__put")]).tools) == ["s__put"]
+    for name, (_, reason) in unusable.items():
+        assert reason in servers.unavailable[name] and f"{name!r} is left out" in caplog.text
+
+
+def test_a_default_may_hold_variables_and_braces(raws, tmp_path, sqlite_gates, monkeypatch):
+    monkeypatch.setenv("DATA", "data")
+    monkeypatch.setenv("BASE", "base")
+    monkeypatch.setenv("ODD", "${BASE}")
+    meanings = {
+        "${DATA:-${BASE}/notes}": "data",
+        "${NOT_SET:-${BASE}/notes}": "base/notes",
+        "${DATA:-${NOT_SET}}": "data",
+        "${NOT_SET:-${NOR_THIS:-a:-b}}-${BASE}": "a:-b-base",
+        '${DATA:-{"a": {"b": 1}}}': "data",
+        '{"a": ${NOT_SET:-{"b": 1}}}': '{"a": {"b": 1}}',
+        "${ODD} ${": "${BASE} ${",
+    }
+    path = tmp_path / "vars.env"
+    path.write_text("".join(f"FILE{n}='{text}'\n" for n, text in enumerate(meanings)))
+    entry = raws("about").entry(
+        env={f"ENV{n}": text for n, text in enumerate(meanings)}, envFile=str(path), effect="read"
+    )
+    gate = sqlite_gates([connect({"mcpServers": {"s": entry}})])
+    env = json.loads(gate.call_sync("s__about", {}, user="u").output)["env"]
+    for place in ("ENV", "FILE"):
+        assert [env[f"{place}{n}"] for n in range(len(meanings))] == list(meanings.values())
+    assert list(read_variables(path).values()) == list(meanings.values())
 
 
 def test_an_effect_may_be_in_any_letter_case(raws):

@@ -1,5 +1,6 @@
 """What a server's error means for a call: `unknown` if a write may have run, and `failed` if it did not."""
 
+import asyncio
 import sqlite3
 import sys
 
@@ -19,8 +20,14 @@ MAY_HAVE_RUN = {
     "is error": says("CANARY words", isError=True),
     "internal": error(-32603),
     "its own code": error(7),
-    "its own result": error(-32602, "MCP error -32602: Output validation error: CANARY words"),
     "a model in its handler": error(-32602, "Invalid request parameters CANARY words"),
+}
+OUTPUT_ERROR = "MCP error -32602: Output validation error: Invalid structured content for tool put"
+HAS_RUN = {
+    "as an error": error(-32602, OUTPUT_ERROR),
+    "as a result": says(OUTPUT_ERROR, isError=True),
+    "like a refusal": error(-32602, "Invalid params: structuredContent does not match the outputSchema"),
+    "in its data": {"error": {"code": -32602, "message": "Invalid params", "data": {"why": "Invalid tool result"}}},
 }
 REFUSED = {
     "sign-in": error(-32042),
@@ -65,6 +72,15 @@ def test_a_refusal_a_read_and_an_error_that_is_said_to_have_no_effect_are_failed
     assert run(gate, "told__put", "die").state == "unknown"
 
 
+def test_a_server_that_finds_fault_with_its_own_result_has_run_the_write(raws, connected, sqlite_gates):
+    raw = raws("put", "told", answers=HAS_RUN)
+    gate = sqlite_gates([connected(s=raw.entry(tools={"told": {"on_error": "failed"}}))], OPEN)
+    for name in ("s__put", "s__told"):
+        for deed in HAS_RUN:
+            assert [run(gate, name, deed).state for _ in range(2)] == ["unknown", "repeat"], deed
+    assert len(raw.calls) == 2 * len(HAS_RUN)
+
+
 @pytest.mark.parametrize(
     ("status", "state"), [(403, "failed"), (413, "failed"), (400, "unknown"), (409, "unknown"), (502, "unknown")]
 )
@@ -74,12 +90,39 @@ def test_an_http_status_is_not_the_servers_own_error(status, state, raws, connec
         assert gate.call_sync("s__put", {}, user="u").state == state
 
 
-def test_a_lost_session_that_is_told_with_400_is_opened_again(raws, connected, sqlite_gates):
+def test_a_lost_session_is_opened_again_however_it_is_told(raws, connected, sqlite_gates):
+    ways = [
+        (400, None),
+        (400, error(-32000, "Unknown session id")),
+        (400, error(-32602, "Bad request")),
+        (401, None),
+        (410, None),
+        (500, error(-32603, "No transport for this session")),
+        (200, error(-32002, "Server not initialized")),
+    ]
     with RawHttp(raws("put")) as web:
         gate = sqlite_gates([connected(s={"url": web.url})], OPEN)
-        web.session, web.lost_status = "restarted", 400
-        assert [run(gate, "s__put", deed).state for deed in "ab"] == ["failed", "done"]
-    assert web.raw.calls == [("put", {"do": "b"})]
+        for n, (status, answer) in enumerate(ways):
+            web.session, web.lost_status, web.lost_error = f"restart{n}", status, answer and answer["error"]
+            assert [run(gate, "s__put", f"{deed}{n}").state for deed in "ab"] == ["failed", "done"], (status, answer)
+    assert web.raw.calls == [("put", {"do": f"b{n}"}) for n in range(len(ways))]
+
+
+@pytest.mark.parametrize("status", [400, 404])
+async def test_calls_that_meet_a_lost_session_together_are_not_unknown(status, raws, connected, sqlite_gates):
+    with RawHttp(raws("put")) as web:
+        gate = sqlite_gates([connected(s={"url": web.url})], OPEN)
+        web.session, web.lost_status = "restarted", status
+        calls = await asyncio.gather(*(gate.call("s__put", {"n": n}, user=f"u{n}") for n in range(4)))
+    assert {call.state for call in calls} <= {"failed", "done"}
+    assert sorted(each["n"] for _, each in web.raw.calls) == [n for n, c in enumerate(calls) if c.state == "done"]
+
+
+def test_a_tools_own_words_about_a_session_are_no_refusal(raws, connected, sqlite_gates):
+    with RawHttp(raws("put", answers={"put": error(-32000, "Your session at the bank has ended")})) as web:
+        gate = sqlite_gates([connected(s={"url": web.url})], OPEN)
+        assert [run(gate, "s__put", "put").state for _ in range(2)] == ["unknown", "repeat"]
+    assert len(web.raw.calls) == 1
 
 
 BANK = '''

@@ -106,7 +106,7 @@ def pin(
                 terminal.say((line, _COLOURS.get(line[:1], "bold")))
         terminal.say(f"{summary}.")
     for name in found.unavailable:
-        terminal.error(f"The server {name!r} could not be reached, so its pins are as they were.")
+        terminal.error(f"The server {name!r} is unavailable, so its pins are as they were.")
     if found.unavailable or (check and found.changes):
         raise typer.Exit(exits.FAILED)
 

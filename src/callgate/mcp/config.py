@@ -4,31 +4,30 @@ import io
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl
 
 from dotenv import dotenv_values
 
 from callgate.errors import ConfigError, did_you_mean, located
-from callgate.mcp.entry import Command, Endpoint, Entry
+from callgate.mcp.credentials import Credentials
+from callgate.mcp.entry import Command, Endpoint, Entry, Unusable
 from callgate.mcp.files import read_json
 from callgate.mcp.keys import TOOL_OPTIONS, entry_keys, option_keys
 from callgate.policy.entries import one_of
 from callgate.textfile import MAX_BYTES, read_text
 from callgate.tools import Tool
-from callgate.tools.secrets import Secrets
 from callgate.tools.summary import Summary
 from callgate.urls import split_http_url
 from callgate.user import check_name
+from callgate.variables import fill_in
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 log = logging.getLogger("callgate.mcp")
 
 _SECTIONS = ("mcpServers", "servers", "mcp_servers")
-# The closing brace is optional, so that text without one is passed over once and not searched again and again.
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*)(\}?)")
+_TYPES = ("stdio", "local", "http", "streamablehttp", "remote")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "an object"}
 _LONGEST_SECONDS = 3600
@@ -67,6 +66,10 @@ def _section(document: Any, where: str) -> Mapping[str, Any]:
     return found[0]
 
 
+class _CannotBeUsed(Exception):
+    """An entry is well formed, but it needs something that callgate or this machine lacks."""
+
+
 class _Reader:
     """Reads one entry. Its messages never quote a value, which may be a secret."""
 
@@ -74,7 +77,7 @@ class _Reader:
         self.name, self.path = check_name("its name", name), path
         self.folder = path.absolute().parent if path else Path.cwd()
         self.given = _typed("its entry", given, dict)
-        self.secrets: set[str] = set()
+        self.credentials = Credentials()
 
     def entry(self) -> Entry | None:
         if self.given.get("disabled") is True:
@@ -82,7 +85,11 @@ class _Reader:
         self.given = entry_keys(self.name, self.given)
         if self._get("disabled", False) or not self._get("enabled", True):
             return None
-        address = self._address()
+        try:
+            address: Command | Endpoint | Unusable = self._address()
+        except _CannotBeUsed as error:
+            address = Unusable(str(error))
+        self.credentials.check_size()
         if isinstance(address, Command) and self._is_this_proxy(address):
             log.warning("MCP server %r is the proxy for this very file, so it is left out.", self.name)
             return None
@@ -101,15 +108,15 @@ class _Reader:
             settings={
                 _pattern("tools", name): _options_of_tool(name, own) for name, own in self._get("tools", {}).items()
             },
-            secrets=frozenset(self.secrets),
+            credentials=self.credentials,
         )
 
     def _address(self) -> Command | Endpoint:
         kind = re.sub("[-_]", "", self._get("type", "")).lower()
-        if kind not in ("", "stdio", "local", "http", "streamablehttp", "remote"):
-            raise ConfigError(
-                f"the type {kind!r} is not supported. Use stdio or http (Streamable HTTP), or disable it."
-            )
+        if kind and kind not in _TYPES:
+            if hint := did_you_mean(kind, _TYPES):
+                raise ConfigError(f"there is no type {kind!r:.80}.{hint}")
+            raise _CannotBeUsed(f"the type {kind!r:.80} is not supported. Use stdio or http (Streamable HTTP).")
         command, url = self._get("command", ""), self._get("url", "")
         if bool(command) == bool(url):
             raise ConfigError("it needs either a 'command' or a 'url'.")
@@ -119,26 +126,42 @@ class _Reader:
         argv = [os.path.expanduser(self._text("'command'", command))]
         argv += [self._text("each of 'args'", argument) for argument in self._get("args", [])]
         env = self._env_file() | self._table("env")
-        self.secrets.update(env.values())
+        self.credentials.add_arguments(argv)
+        for name, value in env.items():
+            self.credentials.add_environment(name, value)
         return Command(argv, env, str(self._path("cwd")) if self._get("cwd", "") else None)
 
     def _env_file(self) -> dict[str, str]:
         if not self._get("env_file", ""):
             return {}
-        lines = io.StringIO(read_text(self._path("env_file"), "envFile", max_bytes=_MAX_ENV_BYTES))
-        return {name: value or "" for name, value in dotenv_values(stream=lines).items()}
+        if not os.path.exists(path := self._path("env_file")):
+            raise _CannotBeUsed(f"its envFile {path} does not exist. Create it.")
+        lines = io.StringIO(read_text(path, "envFile", max_bytes=_MAX_ENV_BYTES))
+        env: dict[str, str] = {}
+        room = MAX_BYTES
 
-    def _endpoint(self, url: str) -> Endpoint:
-        url, headers = self._text("'url'", url).strip(), self._table("headers")
-        parts = split_http_url(url)
-        if parts is None:
-            raise ConfigError("'url' must be an http:// or https:// address.")
-        self.secrets.update([parts.password or "", *(value for _, value in parse_qsl(parts.query))])
+        def look_up(name: str, default: Callable[[], str] | None) -> str:
+            nonlocal room
+            value = env.get(name, os.environ.get(name)) or (default() if default else "")
+            if (room := room - len(value)) < 0:
+                raise ConfigError(f"the variables in its envFile add up to more than {MAX_BYTES:,} characters.")
+            return value
+
+        for name, value in dotenv_values(stream=lines, interpolate=False).items():
+            env[name] = fill_in(value or "", look_up)
+        return env
+
+    def _endpoint(self, given: str) -> Endpoint:
+        url, headers = self._text("'url'", given).strip(), self._table("headers")
+        if split_http_url(url) is None:
+            fault = ConfigError if url == given.strip() else _CannotBeUsed  # A variable may be set, and be empty.
+            raise fault("'url' must be an http:// or https:// address.")
+        self.credentials.add_url(url)
         for name, value in headers.items():
             headers[name] = value.strip()
             if not _HEADER.fullmatch(f"{name}:{headers[name]}"):
                 raise ConfigError(f"the header {name!r} must be one line of ASCII text.")
-            self.secrets.add(value.strip().split(" ", 1)[-1])  # Less a scheme such as "Bearer".
+            self.credentials.add_header(name, headers[name])
         return Endpoint(url, headers)
 
     def _is_this_proxy(self, command: Command) -> bool:
@@ -169,25 +192,20 @@ class _Reader:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if "\0" in _typed(what, value, str):
             raise ConfigError(f"{what} can't hold the NUL character.")
-        return _VARIABLE.sub(self._variable, value)
+        return fill_in(value, self._variable)
 
-    def _variable(self, found: re.Match[str]) -> str:
-        if not found[2]:
-            return found[0]
-        if "${" in found[1]:
-            raise ConfigError("one ${...} can't stand inside another. Use a single variable.")
-        name, has_default, default = found[1].partition(":-")
+    def _variable(self, name: str, default: Callable[[], str] | None) -> str:
+        name = name.removeprefix("env:")
         if name == "workspaceFolder":
             return str(self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder)
         if name == "userHome":
             return str(Path.home())
         if name.startswith("input:"):
-            raise ConfigError(f"callgate can't prompt for {found[0]}. Use an environment variable, as ${{NAME}}.")
-        if name not in os.environ and not has_default:
-            raise ConfigError(f"the environment variable {name!r} is not set. Set it, or disable this server.")
-        value = os.environ.get(name) or default
-        if Secrets().is_secret(name) or name.upper().endswith("KEY"):
-            self.secrets.add(value)
+            raise _CannotBeUsed(f"callgate can't prompt for {name!r:.80}. Use an environment variable, as ${{NAME}}.")
+        if name not in os.environ and not default:
+            raise _CannotBeUsed(f"the environment variable {name!r:.80} is not set. Set it, or disable this server.")
+        value = os.environ.get(name) or (default() if default else "")
+        self.credentials.add_variable(name, value, is_default=not os.environ.get(name))
         return value
 
 

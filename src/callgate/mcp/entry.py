@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from callgate.invisible import replace_deceptive
+from callgate.mcp.credentials import Credentials
 from callgate.tools.arguments import printable
-from callgate.tools.secrets import MASK
 
 _GLOB = re.compile(r"[*?\[]")
-_SHORTEST_SECRET = 6
 _TRUST = {"trusted", "trusted_fields"}
 
 
@@ -28,9 +28,16 @@ class Endpoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Unusable:
+    """Stands for the address of a server that is left out, such as for a variable that is not set."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     name: str
-    address: Command | Endpoint
+    address: Command | Endpoint | Unusable
     prefix: str
     allow: Sequence[str] | None
     exclude: Sequence[str]
@@ -41,7 +48,7 @@ class Entry:
     defaults: Mapping[str, Any]
     settings: Mapping[str, Mapping[str, Any]]
     """Tool options by the server's own name for a tool, or a glob."""
-    secrets: frozenset[str] = field(repr=False)
+    credentials: Credentials = field(repr=False)
 
     def admits(self, tool: str) -> bool:
         allowed = self.allow is None or any(matches(tool, pattern) for pattern in self.allow)
@@ -63,15 +70,13 @@ class Entry:
         head, *rest = _GLOB.split(pattern)
         return head.startswith(self.prefix) or (bool(rest) and self.prefix.startswith(head))
 
-    def scrub(self, text: str) -> str:
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, MASK)
-        return text
+    def clean(self, text: str) -> str:
+        """Return a description or instructions without credentials, and without text that no reviewer could see."""
+        return self.credentials.mask_data(replace_deceptive(text, lambda hidden: " " * any(map(str.isspace, hidden))))
 
     def quote(self, text: str, limit: int = 500) -> str:
         """A server's words, fit for a log or a terminal."""
-        return printable(" ".join(self.scrub(text)[: 4 * limit].split()), limit)
+        return printable(" ".join(self.credentials.mask_message(text)[: 4 * limit].split()), limit)
 
 
 def matches(name: str, pattern: str) -> bool:

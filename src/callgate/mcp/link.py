@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from callgate.mcp.entry import Command, Entry
 from callgate.mcp.failures import NotRun, ServerFailure
@@ -15,10 +15,17 @@ _RELIST_SECONDS = 60
 _SHORTEST_GAP = 0.2
 
 
+class Listed(NamedTuple):
+    """What a server says of itself, as it sent it."""
+
+    tools: list[Any]
+    instructions: str | None
+
+
 class Link:
     """It lives on the background loop of one process."""
 
-    def __init__(self, entry: Entry, on_list: Callable[[list[Any]], Awaitable[None]], *, listed: bool = False) -> None:
+    def __init__(self, entry: Entry, on_list: Callable[[Listed], Awaitable[None]], *, listed: bool = False) -> None:
         self.entry, self._on_list, self._listed = entry, on_list, listed
         self.fault: str | None = None
         """Why the last attempt to reach it failed."""
@@ -63,14 +70,14 @@ class Link:
     async def _refresh(self) -> None:
         try:
             async with asyncio.timeout(self.entry.start_timeout):
-                tools = await self._fetch()
+                listed = await self._fetch()
         except (TimeoutError, ServerFailure) as error:
             await self._give_up(str(error) or f"it did not answer in {self.entry.start_timeout:g} s")
         else:
             self.fault, self._listed = None, True
-            await self._on_list(tools)
+            await self._on_list(listed)
 
-    async def _fetch(self) -> list[Any]:
+    async def _fetch(self) -> Listed:
         if self._session and self._is_up():
             try:
                 return await self._list(self._session)
@@ -82,7 +89,8 @@ class Link:
         except ServerFailure:
             if self._is_up() or not isinstance(self.entry.address, Command):
                 raise
-        # Some older servers exit on a method that they don't know, as the probe for the revision is.
+        # Some older servers exit on a method that they don't know, such as the probe for the revision,
+        # or on the cursor "".
         return await self._list(await self._start("legacy"))
 
     async def _start(self, mode: str) -> Session:
@@ -92,9 +100,9 @@ class Link:
         await self._session.open(mode)
         return self._session
 
-    async def _list(self, session: Session) -> list[Any]:
+    async def _list(self, session: Session) -> Listed:
         self._stale.clear()
-        return await session.list_tools()
+        return Listed(await session.list_tools(), session.instructions)
 
     async def _give_up(self, fault: str) -> None:
         self._stale.set()

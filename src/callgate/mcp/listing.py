@@ -9,12 +9,14 @@ import jiter
 
 from callgate.errors import ConfigError, did_you_mean
 from callgate.mcp.entry import Entry, matches
-from callgate.mcp.pins import PINNED, Definition, ServerPins
-from callgate.mcp.remote import RemoteTool, Send, argument_names
+from callgate.mcp.link import Listed
+from callgate.mcp.pins import INSTRUCTIONS, PINNED, Definition, ServerPins, label_of
+from callgate.mcp.remote import Host, RemoteTool, argument_names
 from callgate.tools.schema import Schema, compile_schema
 from callgate.user import check_name
 
 MAX_DEFINITION, _MAX_DEPTH = 200_000, 64
+_MOST_NAMED = 30
 
 
 @dataclass(slots=True)
@@ -25,6 +27,12 @@ class Listing:
     """All that it lists, also outside the allow-list."""
     sound: dict[str, Definition] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
+    instructions: Definition | None = None
+    """None if they are broken, and empty if it has none."""
+
+    @property
+    def to_pin(self) -> dict[str, Definition]:
+        return self.sound if self.instructions is None else {**self.sound, INSTRUCTIONS: self.instructions}
 
 
 @dataclass(slots=True)
@@ -33,11 +41,17 @@ class Offer:
     held: dict[str, str] = field(default_factory=dict)
     mistakes: list[str] = field(default_factory=list)
     """Where the entry's settings don't fit what the server lists."""
+    instructions: str | None = None
 
 
-def read_listing(entry: Entry, listed: list[Any]) -> Listing:
+def read_listing(entry: Entry, listed: Listed) -> Listing:
     listing = Listing()
-    for raw in listed:
+    if len(listed.instructions or "") > MAX_DEFINITION:
+        listing.broken[label_of(INSTRUCTIONS)] = f"it is over {MAX_DEFINITION:,} characters"
+    else:
+        text = entry.clean(listed.instructions or "").strip()
+        listing.instructions = {"instructions": text} if text else {}
+    for raw in listed.tools:
         given = raw.get("name") if isinstance(raw, dict) else None
         name = given if isinstance(given, str) else "(no name)"
         listing.names.append(name)
@@ -55,23 +69,37 @@ def read_listing(entry: Entry, listed: list[Any]) -> Listing:
     return listing
 
 
-def make_offer(entry: Entry, listing: Listing, pins: ServerPins, send: Send) -> Offer:
-    offer = Offer(held=dict(listing.broken))
+def make_offer(host: Host, listing: Listing, pins: ServerPins) -> Offer:
+    entry, offer = host.entry, Offer(held=dict(listing.broken))
     for name, definition in listing.sound.items():
         if entry.pin and (objection := pins.objection(name, definition, annotations=entry.trust_annotations)):
             offer.held[name] = objection
             continue
         try:
-            offer.tools[name] = RemoteTool(entry, name, definition, send)
+            offer.tools[name] = RemoteTool(host, name, definition)
         except ConfigError as error:
             offer.held[name] = entry.quote(str(error))
             offer.mistakes.append(offer.held[name])
+    accepted = pins.instructions if entry.pin else listing.instructions
+    present = listing.instructions
+    if entry.pin and present is not None and (objection := pins.objection(INSTRUCTIONS, present, annotations=False)):
+        offer.held[label_of(INSTRUCTIONS)] = objection
+    if accepted and offer.tools:
+        offer.instructions = _introduced(entry, accepted["instructions"], offer.tools.values())
     return offer
 
 
 def misnamed(entry: Entry, listing: Listing, gone: Mapping[str, Definition]) -> str | None:
     """Describe a name or a glob in the entry that matches nothing, if any. The tools in `gone` count too."""
     return _misnamed_tool(entry, [*listing.names, *gone]) or _misnamed_argument(entry, {**gone, **listing.sound})
+
+
+def _introduced(entry: Entry, instructions: str, tools: Iterable[RemoteTool]) -> str:
+    """Say whose instructions these are. They use the server's own names for its tools, which lack the prefix."""
+    names = sorted(tool.name for tool in tools)
+    listed = ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
+    which = f"whose names begin with {entry.prefix}" if entry.prefix else listed
+    return f"The MCP server {entry.name!r} gives these instructions for its own tools ({which}):\n{instructions}"
 
 
 def _misnamed_argument(entry: Entry, tools: Mapping[str, Definition]) -> str | None:

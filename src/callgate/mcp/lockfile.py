@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from callgate.errors import ConfigError
 from callgate.mcp.config import Source
 from callgate.mcp.files import read_json
-from callgate.mcp.pins import Pins
+from callgate.mcp.pins import INSTRUCTIONS, Pins
 
 _FORMAT = 1
 _MAX_BYTES = 16_000_000
@@ -41,13 +41,20 @@ def read_lock(path: Path) -> Lock:
         case {"format": number, "servers": dict(servers), **rest} if number == _FORMAT and all(
             map(_is_table, servers.values())
         ):
-            return Lock(servers, is_reviewed=rest.get("first_seen") is not True)
+            texts = rest.get("instructions", {})
+            if isinstance(texts, dict) and all(isinstance(text, str | None) for text in texts.values()):
+                for server, text in texts.items():
+                    servers.setdefault(server, {})[INSTRUCTIONS] = {"instructions": text} if text else {}
+                return Lock(servers, is_reviewed=rest.get("first_seen") is not True)
     raise ConfigError(f"{path} is no lock file of this version. Remove it and run `callgate pin`.")
 
 
 def write_lock(path: Path, lock: Lock) -> None:
     """Replace the file in one step, since a running gate may read it at any moment."""
-    document = {"format": _FORMAT, "servers": lock.pins} | ({} if lock.is_reviewed else {"first_seen": True})
+    servers = {server: dict(pins) for server, pins in lock.pins.items()}
+    texts = {name: pins.pop(INSTRUCTIONS).get("instructions") for name, pins in servers.items() if INSTRUCTIONS in pins}
+    document = {"format": _FORMAT, "servers": servers, "instructions": texts}
+    document |= {} if lock.is_reviewed else {"first_seen": True}
     text = json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
     if len(data := text.encode(errors="backslashreplace")) > _MAX_BYTES:
         raise ConfigError(f"The lock file {path} would be over {_MAX_BYTES:,} bytes. Admit fewer tools with 'allow'.")

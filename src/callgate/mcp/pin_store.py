@@ -18,7 +18,7 @@ from callgate.ledger.pins import add_pins, pins_of, record_changes
 from callgate.ledger.rows import PinRow
 from callgate.mcp.entry import Entry
 from callgate.mcp.lockfile import Lock, read_lock, stamp_of, turn_to_write, write_lock
-from callgate.mcp.pins import Definition, ServerPins, differs
+from callgate.mcp.pins import INSTRUCTIONS, Definition, ServerPins, differs, label_of
 
 log = logging.getLogger("callgate.mcp")
 Definitions = Mapping[str, Definition]
@@ -41,10 +41,9 @@ class PinStore:
         self._mutex = PerProcess(threading.Lock)
 
     def of(self, server: str) -> ServerPins:
-        in_file = self._lock.pins.get(server, {})
-        if self._is_reviewed:
-            return ServerPins(in_file, is_reviewed=True, is_in_file=True)
-        return ServerPins({**in_file, **self._first_seen.get(server, {})}, False, is_in_file=self._stamp is not None)
+        tools = self._in_force(server)
+        instructions = tools.pop(INSTRUCTIONS, None)
+        return ServerPins(tools, self._is_reviewed, self._is_reviewed or self._stamp is not None, instructions)
 
     def see(self, entry: Entry, present: Definitions) -> None:
         """Take note of what a server lists now, and pin the tools that are new."""
@@ -63,12 +62,16 @@ class PinStore:
         with self._mutex.get():
             self._reread_lock()
             for server, (entry, present) in self._listed.items():
-                if server in self._unchecked or (self._ledger and _changed(entry, present, self.of(server).tools)):
+                if server in self._unchecked or (self._ledger and _changed(entry, present, self._in_force(server))):
                     self._try_to_update(server, is_new_list=server in self._unchecked)
 
     @property
     def _is_reviewed(self) -> bool:
         return self._is_named or self._lock.is_reviewed
+
+    def _in_force(self, server: str) -> dict[str, Definition]:
+        first_seen = {} if self._is_reviewed else self._first_seen.get(server, {})
+        return {**self._lock.pins.get(server, {}), **first_seen}
 
     def _try_to_update(self, server: str, *, is_new_list: bool) -> None:
         try:
@@ -84,7 +87,7 @@ class PinStore:
         if self._is_reviewed:
             return
         entry, present = self._listed[server]
-        known = self.of(server).tools
+        known = self._in_force(server)
         pins = {**present, **known}
         if len(pins) > len(known) and len(json.dumps(pins)) > _MAX_BYTES_OF_SERVER:
             pins = dict(known)
@@ -92,7 +95,7 @@ class PinStore:
             pins = _agree_with_ledger(self._ledger, entry, pins, present, is_new_list=is_new_list)
         if self._path and pins != self._lock.pins.get(server, {}) and (is_new_list or pins != known):
             pins = self._copy_to_file(self._path, server, pins)
-        if known and (added := sorted(pins.keys() - known.keys())):
+        if known and (added := [label_of(name) for name in sorted(pins.keys() - known.keys()) if pins[name]]):
             log.warning("MCP server %r has new tools, which are now pinned: %s", server, entry.quote(", ".join(added)))
         self._first_seen[server] = pins
 

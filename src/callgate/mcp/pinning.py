@@ -10,7 +10,7 @@ from callgate.ledger.pins import accept_changes, changed_pins
 from callgate.mcp.entry import Entry
 from callgate.mcp.lockfile import Lock, read_lock, turn_to_write, write_lock
 from callgate.mcp.pin_store import PinStore
-from callgate.mcp.pins import Definition, difference
+from callgate.mcp.pins import INSTRUCTIONS, Definition, difference, label_of
 from callgate.mcp.servers import Servers
 
 
@@ -30,9 +30,9 @@ def pin_in_file(entries: list[Entry], path: Path, *, accept: bool) -> Survey:
         found = Survey(unavailable=servers.unavailable)
     for server in servers.members:
         if server.listing:
-            found.changes += _changes(server.entry, pins.get(server.entry.name, {}), server.listing.sound)
-            pins[server.entry.name] = server.listing.sound
-    found.tools = sum(map(len, pins.values()))
+            found.changes += _changes(server.entry, pins.get(server.entry.name, {}), server.listing.to_pin)
+            pins[server.entry.name] = server.listing.to_pin
+    found.tools = sum(len(tools.keys() - {INSTRUCTIONS}) for tools in pins.values())
     if accept:
         with turn_to_write(path):
             write_lock(path, Lock(pins, is_reviewed=True))
@@ -45,15 +45,15 @@ def pin_in_ledger(ledger: Ledger, *, accept: bool) -> Survey:
     found = Survey(len(rows))
     for row in rows:
         diff = difference(json.loads(row.pinned), json.loads(row.changed or ""), annotations=True)
-        found.changes.append(visible(f"changed: {row.tool} of {row.server}") + f"\n{diff}")
+        found.changes.append(visible(f"changed: {label_of(row.tool)} of {row.server}") + f"\n{diff}")
     return found
 
 
 def _changes(entry: Entry, old: dict[str, Definition], new: dict[str, Definition]) -> list[str]:
-    changes = [visible(f"gone: {entry.prefix}{name}") for name in old if name not in new]
+    changes = [visible(f"gone: {entry.prefix}{label_of(name)}") for name in old if old[name] and name not in new]
     for name, definition in new.items():
         if diff := difference(old.get(name), definition, annotations=entry.trust_annotations):
-            heading = visible(f"{'changed' if name in old else 'new'}: {entry.prefix}{name}")
+            heading = visible(f"{'changed' if name in old else 'new'}: {entry.prefix}{label_of(name)}")
             # On a server's first pinning, the lock file itself is the thing to read.
             changes.append(f"{heading}\n{diff}" if old else heading)
     return changes

@@ -12,6 +12,11 @@ Definition = dict[str, Any]
 Pins = dict[str, dict[str, Definition]]
 """By server, then by the server's own name for the tool."""
 PINNED = ("title", "description", "inputSchema", "outputSchema", "annotations")
+INSTRUCTIONS = ""
+"""A server's instructions are pinned beside its tools under this name, which no tool can have.
+
+A server that has none gets an empty pin, so that instructions which it adds later count as a change.
+"""
 
 
 class ServerPins(NamedTuple):
@@ -21,17 +26,24 @@ class ServerPins(NamedTuple):
     is_reviewed: bool
     """Whether a person has accepted this very list, so that a new tool is held back too."""
     is_in_file: bool
+    instructions: Definition | None
 
     def objection(self, name: str, present: Definition, *, annotations: bool) -> str | None:
         """Say why a tool is held back and how to accept it, or return None."""
-        diff = difference(self.tools.get(name), present, annotations=annotations)
+        pinned = self.instructions if name == INSTRUCTIONS else self.tools.get(name)
+        diff = difference(pinned, present, annotations=annotations)
         if not diff:
             return None
-        if name not in self.tools and not self.is_reviewed:
+        if pinned is None and not self.is_reviewed:
             return "it could not be pinned: the ledger is unavailable, or its server's pins have reached their limit."
-        what = "it has changed since it was pinned" if name in self.tools else "it is not pinned"
+        what = "it has changed since it was pinned" if pinned is not None else "it is not pinned"
         where = "the MCP file" if self.is_in_file else "--ledger or --app"
         return f"{what}. To accept it, run `callgate pin` with {where}.\n{diff}"
+
+
+def label_of(name: str) -> str:
+    """Return what a person is shown for the name of a pin."""
+    return "(instructions)" if name == INSTRUCTIONS else name
 
 
 def differs(pinned: Definition, present: Definition, *, annotations: bool) -> bool:

@@ -65,6 +65,7 @@ class Proxy:
         self.server: Server[Any] = Server(
             "callgate",
             version=__version__,
+            instructions=self._instructions(),
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
             on_subscriptions_listen=ListenHandler(self._bus),
@@ -85,6 +86,12 @@ class Proxy:
             if self._running:
                 log.warning("Stopping when the calls that have started are recorded. Ctrl-C twice stops at once.")
             await asyncio.wait([telling, *self._running])
+
+    def _instructions(self) -> str | None:
+        """Join the instructions of the servers whose tools this user is shown."""
+        tools = [tool for tool in self._gate.tools.values() if tool.instructions]
+        shown = (tool for tool in tools if not self._runtime.policy.always_denies(tool, self._user))
+        return "\n\n".join(dict.fromkeys(tool.instructions or "" for tool in shown)) or None
 
     def _is_write(self, name: str) -> bool:
         return (tool := self._gate.tools.get(name)) is not None and tool.effect == "write"
@@ -108,7 +115,7 @@ class Proxy:
         while True:
             await asyncio.sleep(_CHANGE_POLL_SECONDS)
             if (present := self._runtime.catalogue.now()) is not seen:
-                seen = present
+                seen, self.server.instructions = present, self._instructions()
                 await self._bus.publish(ToolsListChanged())
                 if self._old_session:
                     await self._old_session.send_tool_list_changed()

@@ -1,24 +1,36 @@
-"""A server's tool as one of ours, and its results as the model reads them."""
+"""A server's tool as one of ours."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-import jiter
 from mcp import types
 
+from callgate.blocking import in_thread
 from callgate.forks import cached_property
 from callgate.gate.catalogue import Toolset
+from callgate.jsonsize import plain_size
 from callgate.jsontext import digest, dumps, loads
+from callgate.mcp import content
 from callgate.mcp.entry import Entry
-from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure
+from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure, faults_its_result
 from callgate.mcp.pins import Definition
 from callgate.tools import Context, Tool, ToolError, schema_walk
 from callgate.tools.results import ResultWithText
 from callgate.tools.schema import compile_schema
 from callgate.tools.tool import UnsureError
 
-Send = Callable[["RemoteTool", dict[str, Any]], Awaitable[types.CallToolResult]]
+_QUICK = 200_000
+"""A larger result is read on a thread, so that it holds up no other call."""
+
+
+class Host(Protocol):
+    """What a tool needs of the server that it belongs to."""
+
+    entry: Entry
+
+    @property
+    def instructions(self) -> str | None: ...
+
+    async def send(self, tool: "RemoteTool", arguments: dict[str, Any]) -> types.CallToolResult: ...
 
 
 class InvalidResult(ValueError):
@@ -29,8 +41,9 @@ class RemoteTool(Tool):
     toolset: Toolset | None = None
     """The set that offers it. A gate that was given this tool without its set still lends the set its ledger."""
 
-    def __init__(self, entry: Entry, own_name: str, definition: Definition, send: Send) -> None:
-        self.entry, self.own_name, self.definition, self._send = entry, own_name, definition, send
+    def __init__(self, host: Host, own_name: str, definition: Definition) -> None:
+        entry = self.entry = host.entry
+        self.own_name, self.definition, self._host = own_name, definition, host
         options = _believed(definition) if entry.trust_annotations else {}
         options |= entry.options(own_name)
         self._errors_have_no_effect = options.pop("on_error", "unknown") == "failed"
@@ -42,10 +55,15 @@ class RemoteTool(Tool):
                 for name, is_secret in options["mask"].items()
                 if name in names or name.startswith("facts.")
             }
-        description = definition.get("description") or definition.get("title") or ""
+        description = entry.clean(definition.get("description") or definition.get("title") or "")
         super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
         self._output_schema = definition.get("outputSchema", {})
         self._output = compile_schema(definition["outputSchema"]) if "outputSchema" in definition else None
+
+    @property
+    def instructions(self) -> str | None:  # type: ignore[override]
+        """Ask the server each time, so that a tool which was picked out of its set follows the pins too."""
+        return self._host.instructions
 
     @cached_property
     def digest(self) -> str:
@@ -64,14 +82,12 @@ class RemoteTool(Tool):
         if not isinstance(result, dict) or "content" not in result:  # An evaluation's stand-in.
             return result, []
         texts = [block["text"] for block in result["content"] if block["type"] == "text"]
-        others = [_block_text(block) or block["type"] for block in result["content"] if block["type"] != "text"]
+        others = [content.block_text(each) or each["type"] for each in result["content"] if each["type"] != "text"]
         if "structuredContent" not in result:
-            return (_as_data(texts[0]), others) if len(texts) == 1 else (None, texts + others)
-        data = result["structuredContent"]
-        # The SDKs repeat it as text, wrap what is no object in "result", and give a list one block for each item.
-        inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
-        repeated = {digest(part) for part in (data, inner, *(inner if isinstance(inner, list) else ()))}
-        return data, others + [text for text in texts if repeated.isdisjoint([digest(text), digest(_as_data(text))])]
+            return (content.as_data(texts[0]), others) if len(texts) == 1 else (None, texts + others)
+        repeated = content.repetitions_of(data := result["structuredContent"])
+        unsaid = [text for text in texts if repeated.isdisjoint([digest(text), digest(content.as_data(text))])]
+        return data, others + unsaid
 
     def _as_whole(self, result: str) -> str:
         return dumps(self.data_in(loads(result)))
@@ -79,7 +95,7 @@ class RemoteTool(Tool):
     async def _run(self, arguments: dict[str, Any], ctx: Context) -> ResultWithText:
         server = f"MCP server {self.entry.name!r}"
         try:
-            result = await self._send(self, arguments)
+            result = await self._host.send(self, arguments)
         except NotRun as error:
             raise ToolError(f"The call did not run on the {server}: {error}") from None
         except ErrorAnswer as error:
@@ -88,16 +104,21 @@ class RemoteTool(Tool):
             raise ServerFailure(f"{server}: {error}") from None
         value = result.model_dump(by_alias=True, exclude_none=True, include={"content", "structured_content"})
         if result.is_error:
-            raise self._reported(text_of(value))
+            raise self._reported(content.error_text(value))
         if fault := self._fault_in(result):
             message = f"The {server} gave a result that {fault}."
             raise InvalidResult(message) if self.effect == "write" else ToolError(message)
-        return ResultWithText(value, text_of(value))
+        return await in_thread(self._for_model, value) if plain_size(value, _QUICK) > _QUICK else self._for_model(value)
+
+    def _for_model(self, value: dict[str, Any]) -> ResultWithText:
+        if self.entry.credentials.has_any:
+            value = content.with_texts_changed(value, self.entry.credentials.mask_data)
+        return content.for_model(value, trusted=not self.trust_in(None).taints)
 
     def _reported(self, words: str) -> ToolError:
         """Wrap the server's error. The SDKs report any exception so, also one that came after the tool's effect."""
-        kind = ToolError if self._errors_have_no_effect else UnsureError
-        return kind(self.entry.scrub(words) or "The server gave no reason.")
+        kind = ToolError if self._errors_have_no_effect and not faults_its_result(words) else UnsureError
+        return kind(self.entry.credentials.mask_message(words) or "The server gave no reason.")
 
     def _fault_in(self, result: types.CallToolResult) -> str | None:
         if self._output is None:
@@ -128,28 +149,3 @@ def _believed(definition: Definition) -> dict[str, Any]:
         return {}
     # Without the hint, `outbound` stays unsaid: a read that takes a URL is outbound whatever its server claims.
     return {"effect": "read", "outbound": True} if hints.get("openWorldHint") is True else {"effect": "read"}
-
-
-def _as_data(text: str) -> Any:
-    """Return the object or list that a text holds, or else the text. A repeated key would hide one of its values."""
-    with suppress(ValueError):
-        if isinstance(data := jiter.from_json(text.encode(), catch_duplicate_keys=True), dict | list):
-            return data
-    return text
-
-
-def text_of(value: dict[str, Any]) -> str:
-    blocks = value["content"]
-    parts = [_block_text(block) for block in blocks]
-    if "structuredContent" in value and not any(block["type"] == "text" for block in blocks):
-        parts.append(dumps(value["structuredContent"]))
-    return "\n".join(parts)
-
-
-def _block_text(block: dict[str, Any]) -> str:
-    body = block.get("resource", block)
-    if "text" in body:
-        return str(body["text"])
-    facts = [body[key] for key in ("name", "uri", "mimeType", "description") if key in body]
-    shown = "" if block["type"] == "resource_link" else ", not shown"
-    return f"[{block['type']}: {', '.join(facts)}{shown}]"

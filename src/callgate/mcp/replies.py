@@ -5,8 +5,10 @@ from typing import Any
 from mcp import types
 
 from callgate.gate import Call
+from callgate.jsontext import dumps
 from callgate.mcp.confirm import lacks_confirmation
-from callgate.mcp.remote import RemoteTool, text_of
+from callgate.mcp.content import block_text
+from callgate.mcp.remote import RemoteTool
 from callgate.tools import Tool
 
 # The model reads all of these, and so may any text that steers it. None names a command, a setting or a place.
@@ -38,7 +40,7 @@ def definition_of(tool: Tool, name: str) -> dict[str, Any]:
     schema = {**tool.parameters, "type": "object"}
     definition = {"name": name, "description": tool.description, "inputSchema": schema, "annotations": hints}
     if isinstance(tool, RemoteTool) and "title" in tool.definition:
-        definition["title"] = tool.definition["title"]
+        definition["title"] = tool.entry.clean(tool.definition["title"])
     return definition
 
 
@@ -89,7 +91,10 @@ def _parts(call: Call, tool: Tool | None) -> tuple[list[Any], Any]:
     if not isinstance(tool, RemoteTool):
         return told, None if "\n[truncated: " in call.output else call.result
     blocks = call.result["content"]
-    if len(text_of(call.result)) <= tool.max_result:
+    texts = [block_text(block) for block in blocks]
+    if not any(block["type"] == "text" for block in blocks):  # A client then gives its model the structured content.
+        texts.append(dumps(call.result.get("structuredContent")))
+    if len("\n".join(texts)) <= tool.max_result:
         edits = [{"type": "text", "text": text} for text in _edits(call)]
         return edits + blocks if blocks else told, call.result.get("structuredContent")
     return told + [block for block in blocks if "text" not in block.get("resource", block)], None

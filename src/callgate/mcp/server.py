@@ -8,9 +8,9 @@ from mcp import types
 
 from callgate.blocking import background_loop, in_thread
 from callgate.jsontext import digest
-from callgate.mcp.entry import Entry, matches
+from callgate.mcp.entry import Entry, Unusable, matches
 from callgate.mcp.failures import NotRun, SessionExpired
-from callgate.mcp.link import Link
+from callgate.mcp.link import Link, Listed
 from callgate.mcp.listing import Listing, Offer, make_offer, misnamed, read_listing
 from callgate.mcp.pin_store import PinStore
 from callgate.mcp.remote import RemoteTool
@@ -35,8 +35,14 @@ class Server:
 
     @property
     def fault(self) -> str | None:
+        if isinstance(self.entry.address, Unusable):
+            return self.entry.address.reason
         link = self._links.get(background_loop())
         return (link and link.fault) or (None if self.listing else "it has not answered yet")
+
+    @property
+    def instructions(self) -> str | None:
+        return self.offer.instructions
 
     def follow_pins(self) -> None:
         if self._store.of(self.entry.name) != self._pins:
@@ -74,11 +80,11 @@ class Server:
             self.link().doubt()
             raise
 
-    async def _take_list(self, listed: list[Any]) -> None:
-        if (seen := digest(listed)) == self._digest:
+    async def _take_list(self, listed: Listed) -> None:
+        if (seen := digest(list(listed))) == self._digest:
             return
         listing = read_listing(self.entry, listed)
-        await in_thread(self._store.see, self.entry, listing.sound)
+        await in_thread(self._store.see, self.entry, listing.to_pin)
         self._digest, self.listing = seen, listing
         self._sort()
 
@@ -86,7 +92,7 @@ class Server:
         self._pins = self._store.of(self.entry.name)
         if self.listing is None:
             return
-        offer = make_offer(self.entry, self.listing, self._pins, self.send)
+        offer = make_offer(self, self.listing, self._pins)
         # A misspelt name would leave the real tool without its settings. Once all have matched, tools may go.
         if not self._settings_fit:
             # A pinned tool that is gone excuses its name only where no new tool can take its place.

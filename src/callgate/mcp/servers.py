@@ -14,10 +14,11 @@ from callgate.forks import this_process
 from callgate.gate.catalogue import Toolset, wire_name
 from callgate.ledger import Ledger
 from callgate.mcp.config import Source, read_config
-from callgate.mcp.entry import Entry
+from callgate.mcp.entry import Entry, Unusable
 from callgate.mcp.failures import NotRun
 from callgate.mcp.lockfile import lock_path
 from callgate.mcp.pin_store import PinStore
+from callgate.mcp.pins import INSTRUCTIONS, label_of
 from callgate.mcp.remote import RemoteTool
 from callgate.mcp.server import Server
 from callgate.tools import Tool
@@ -52,6 +53,7 @@ class Servers(Toolset):
     def __init__(self, entries: Sequence[Entry], pins: PinStore) -> None:
         self._pins = pins
         self.members = [Server(entry, pins, self._gather) for entry in entries]
+        self._usable = [server for server in self.members if not isinstance(server.entry.address, Unusable)]
         self._watchers: list[asyncio.Task[None]] = []  # One for each process.
         self._tools: Sequence[RemoteTool] = ()
         self._held: dict[str, str] = {}
@@ -61,12 +63,12 @@ class Servers(Toolset):
 
     @property
     def held(self) -> dict[str, str]:
-        """The tools that are listed but not offered, each with the reason."""
+        """The tools that are listed but not offered, and the instructions that are not passed on, with reasons."""
         return dict(self._held)
 
     @property
     def unavailable(self) -> dict[str, str]:
-        """The servers that could not be reached when last tried, each with the reason."""
+        """The servers that are left out, or could not be reached when last tried, each with the reason."""
         return {server.entry.name: fault for server in self.members if (fault := server.fault)}
 
     def current(self) -> Sequence[Tool]:
@@ -123,15 +125,18 @@ class Servers(Toolset):
             with suppress(NotRun):
                 await server.link().ready(None if server.entry.required else wait)
 
+        for server in self.members:
+            if server not in self._usable and not server.entry.required:
+                log.warning("MCP server %r is left out: %s", server.entry.name, server.fault)
         self._keep_watch()
-        await asyncio.gather(*map(first_attempt, self.members))
+        await asyncio.gather(*map(first_attempt, self._usable))
 
     async def _stop(self) -> None:
         self._watchers[-1].cancel()
-        await asyncio.gather(*(server.link().close() for server in self.members))
+        await asyncio.gather(*(server.link().close() for server in self._usable))
 
     def _keep_watch(self) -> None:
-        for server in self.members:
+        for server in self._usable:
             server.link()
         self._watchers.append(asyncio.create_task(self._watch_pins()))
 
@@ -168,7 +173,8 @@ class Servers(Toolset):
                 held[tool.name] = clash
         for name, why in held.items():
             if self._held.get(name) != why:
-                log.warning("The MCP tool %s is held back: %s", printable(name, 200), why)
+                kind = "text" if name.endswith(label_of(INSTRUCTIONS)) else "tool"
+                log.warning("The MCP %s %s is held back: %s", kind, printable(name, 200), why)
         self._tools, self._held = tuple(tools), held
 
     def _trespassed_by(self, tool: RemoteTool) -> str | None:

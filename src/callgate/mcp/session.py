@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -15,13 +16,29 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from callgate import __version__
-from callgate.mcp.entry import Command, Entry
-from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure, SessionExpired, is_servers_answer, was_refused
-from callgate.mcp.stdio import MAX_MESSAGE, Child
+from callgate.jsonsize import plain_size
+from callgate.mcp import content
+from callgate.mcp.entry import Command, Endpoint, Entry
+from callgate.mcp.failures import (
+    ErrorAnswer,
+    NotRun,
+    ServerFailure,
+    SessionExpired,
+    gist_of,
+    is_servers_answer,
+    may_mean_lost_session,
+    was_refused,
+    words_of,
+)
+from callgate.mcp.stdio import Child
 from callgate.mcp.streamable import http_streams, statuses
 
 MAX_PAGES, MAX_TOOLS = 1000, 5000
+MAX_TEXT = 16_000_000
+"""For a list of tools, and for a result without its binary blocks."""
 _RELISTEN_SECONDS = 5
+_LOST_SESSION_SECONDS = 2
+"""How long the calls in a lost session may take to get their answers."""
 
 
 class Session:
@@ -34,8 +51,16 @@ class Session:
         self._child = Child(entry.address, self.end) if isinstance(entry.address, Command) else None
         self._statuses: list[int] = []
         self._page: list[Any] = []
+        self._is_lost = self._is_second_try = False
+        self._lost_with: tuple[object, ...] | None = None
+        """The answer with which the server refuses any request, now that it has lost this session."""
+
+    @property
+    def instructions(self) -> str | None:
+        return self._client.instructions
 
     async def open(self, mode: str) -> None:
+        self._is_second_try = mode == "legacy"
         self._task = asyncio.create_task(self._live(mode))
         await self._opened.wait()
         if self.ended:
@@ -46,29 +71,37 @@ class Session:
         self._ending.cancel()
 
     async def close(self, reason: str) -> None:
-        self.end(reason)
+        if not self._is_lost:  # A lost one ends by itself, soon.
+            self.end(reason)
         await asyncio.wait([self._task])
 
     def last_words(self) -> str:
         """The end of its stderr. Once it `was_called`, that may hold a call's arguments."""
-        text = self.entry.scrub(self._child.stderr.decode(errors="backslashreplace")) if self._child else ""
-        return self.entry.quote(text[-500:])
+        text = self._child.stderr.decode(errors="backslashreplace") if self._child else ""
+        return self.entry.quote(self.entry.credentials.mask_message(text)[-500:])
 
     async def list_tools(self) -> list[Any]:
         """Every page, as the server sent it."""
         tools: list[Any] = []
-        cursor, cursors, size = None, set(), 0
+        cursor, size = None, 0
+        cursors: set[str] = set()
         if self._client.server_capabilities.tools is None and self._offers_other_things():
             return tools
         for _ in range(MAX_PAGES):
-            cursor = (await self._list_page(cursor)).next_cursor
+            if cursor == "":
+                page = await self._page_after_empty_cursor(tools, cursors)
+                if page is None:
+                    return tools
+            else:
+                page = await self._list_page(cursor)
+            cursor = page.next_cursor
             tools += self._page
             size += len(json.dumps([self._page, cursor]))
-            if len(tools) > MAX_TOOLS or size > MAX_MESSAGE:
-                raise ServerFailure(f"its list holds more than {MAX_TOOLS:,} tools or {MAX_MESSAGE:,} bytes")
+            if len(tools) > MAX_TOOLS or size > MAX_TEXT:
+                raise ServerFailure(f"its list holds more than {MAX_TOOLS:,} tools or {MAX_TEXT:,} bytes")
             if cursor is None:
                 return tools
-            if cursor in cursors:
+            if cursor and cursor in cursors:
                 raise ServerFailure("its list of tools repeats a cursor, and would never end")
             cursors.add(cursor)
         raise ServerFailure(f"its list of tools has more than {MAX_PAGES:,} pages")
@@ -82,20 +115,24 @@ class Session:
         try:
             return await self._client.call_tool(name, arguments)
         except Exception as error:
-            if self._may_be_forgotten(error, seen) and await self._is_forgotten():
-                self._on_change()
+            if self._may_be_lost(error, seen) and await self._refuses_everything_with(error, seen):
                 raise NotRun(self._describe(error, seen)) from None
             if is_servers_answer(error, seen) and not was_refused(error, seen):
-                raise ErrorAnswer(str(error)) from None
+                raise ErrorAnswer(words_of(error)) from None
             raise self._failure(error, seen) from None
         finally:
             self.calls -= 1
+            if self._is_lost and not self.calls:
+                self._ending.cancel()
 
     async def _live(self, mode: str) -> None:
         """The SDK's client must be entered and left by one task."""
         statuses.set(self._statuses)
-        address = self.entry.address
-        transport = self._child.streams() if self._child else http_streams(address)  # type: ignore[arg-type]
+        if self._child:
+            transport = self._child.streams()
+        else:
+            assert isinstance(self.entry.address, Endpoint)
+            transport = http_streams(self.entry.address, self.entry.credentials.mask_message)
         try:
             # The transport is outside the scope, so that ending the session doesn't cut its clean-up short.
             async with asyncio.timeout(None) as clean_up, transport as streams:
@@ -115,7 +152,7 @@ class Session:
             client_info=types.Implementation(name="callgate", version=__version__),
             cache=None,
             validate_tool_results=False,  # Done here, offline and in linear time.
-            middleware=[self._keep_page, NotificationFilter(self._hear)],
+            middleware=[self._keep_page, _check_content, NotificationFilter(self._hear)],
         )
         async with self._client:
             tools = self._client.server_capabilities.tools
@@ -149,9 +186,26 @@ class Session:
         try:
             return await self._client.list_tools(cursor=cursor)
         except Exception as error:
-            if self._may_be_forgotten(error, seen):
-                self.end(self._describe(error, seen))
+            if cursor is None and self._may_be_lost(error, seen):
+                self._lost_with = gist_of(error, seen)
+                self._lose(self._describe(error, seen))
             raise self._failure(error, seen) from None
+
+    async def _page_after_empty_cursor(self, listed: list[Any], cursors: set[str]) -> types.ListToolsResult | None:
+        """Return the page that the cursor "" names, or None if the server meant that its list ends.
+
+        The current revision makes "" a cursor like any other. A server that ends its list with it answers with an
+        error or with its first page again, or exits.
+        """
+        if self._is_second_try:
+            return None
+        try:
+            page = await self._list_page("")
+        except ServerFailure:
+            if self.ended:
+                raise
+            return None
+        return page if _names_in(self._page) - _names_in(listed) or page.next_cursor not in cursors else None
 
     async def _keep_page(self, message: Any, call_next: Any) -> Any:
         """The SDK refuses a whole page for one broken tool, so it gets the sound ones and we keep them all."""
@@ -169,24 +223,25 @@ class Session:
     def _failure(self, error: Exception, seen: list[int]) -> ServerFailure:
         reason = self.ended or self._describe(error, seen)
         if isinstance(error, SessionNotFoundError):
-            self.end(reason)
+            self._lose(reason)
             return SessionExpired(reason)
         return NotRun(reason) if was_refused(error, seen) else ServerFailure(reason)
 
-    def _may_be_forgotten(self, error: Exception, seen: list[int]) -> bool:
-        """Tell whether the transport refused a request with 400, as many servers do for a session that they lost."""
-        has_sessions = self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS
-        return has_sessions and seen == [400] and not is_servers_answer(error, seen)
+    def _may_be_lost(self, error: Exception, seen: list[int]) -> bool:
+        return self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS and may_mean_lost_session(error, seen)
 
-    async def _is_forgotten(self) -> bool:
-        """Tell whether a harmless request is refused too. If not, the 400 came from the tool, which may have run."""
-        seen: list[int] = []
-        statuses.set(seen)
-        try:
-            await self._client.list_tools()
-        except Exception as error:
-            return self._may_be_forgotten(error, seen)
-        return False
+    async def _refuses_everything_with(self, error: Exception, seen: list[int]) -> bool:
+        """Tell whether a harmless request gets the same answer. If not, it came from the tool, which may have run."""
+        if not self.ended:
+            with suppress(ServerFailure):
+                await self._list_page(None)
+        return self._lost_with == gist_of(error, seen)
+
+    def _lose(self, reason: str) -> None:
+        """Take no more calls. Those under way may still get their answers, which say whether they ran."""
+        if not self.ended:
+            self.ended, self._is_lost = reason, True
+            self._ending.deadline = anyio.current_time() + (_LOST_SESSION_SECONDS if self.calls else 0)
 
     def _describe(self, error: BaseException, seen: list[int]) -> str:
         while isinstance(error, BaseExceptionGroup):
@@ -199,6 +254,21 @@ class Session:
             error = error.__cause__
         status = f"HTTP {seen[-1]}: " if seen and seen[-1] >= 300 else ""
         return status + self.entry.quote(str(error) or type(error).__name__)
+
+
+async def _check_content(message: Any, call_next: Any) -> Any:
+    """Keep one malformed block from costing the whole result, and bound the result's text."""
+    result = await call_next(message)
+    if message.method != "tools/call" or not isinstance(blocks := result.get("content"), list):
+        return result
+    room = MAX_TEXT + 2 * sum(len(content.base64_in(block) or "") for block in blocks)  # The data may repeat them.
+    if room < plain_size(result, room) < math.inf:
+        raise ServerFailure(f"its result has more than {MAX_TEXT:,} characters of text")
+    return {**result, "content": [content.well_formed(block) for block in blocks]}
+
+
+def _names_in(tools: list[Any]) -> set[str]:
+    return {str(tool.get("name")) for tool in tools if isinstance(tool, dict)}
 
 
 def fits_protocol(tool: Any, version: str) -> bool:

@@ -17,7 +17,8 @@ from mcp.shared.message import SessionMessage
 
 from callgate.mcp.entry import Command
 
-MAX_MESSAGE = 16_000_000
+MAX_MESSAGE = 64_000_000
+"""It has room for the largest `File` as base64, both in a block and in the structured content."""
 _STDERR_KEPT = 8000
 _GRACE_SECONDS = 2
 
