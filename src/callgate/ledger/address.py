@@ -30,7 +30,13 @@ _NAME_FAULTS = {
     r"[\\*|]|^[-\[(~]|[,;]$": "has a stray sign in it",
     r"^\s|\s$": "has a blank beside a slash",
 }
-_PASSWORD = r"(?i)(:(?!//)).*(?=@)|(password\s*=)[^&]*"
+# A password may hold any character, so each of these takes as much as could belong to it.
+_PASSWORDS = (
+    r"((?:pass(?:word|wd)?|pwd|secret|token|key)[\"']?\s*[=:]).*",
+    r"(:(?!//)|://[^:]*:).*(?=@)",
+    r"^(\w+/).*(?=@)",  # As Oracle writes it.
+    r"^((?:[^:/]*:){4}).*",  # A line of .pgpass.
+)
 
 
 def parse_address(text: str, source: str) -> Path | str | None:
@@ -40,7 +46,7 @@ def parse_address(text: str, source: str) -> Path | str | None:
     """
     if len(text) > _MAX_LENGTH:
         raise ConfigError(f"{source} is too long for a path or a URL: the limit is {_MAX_LENGTH:,} characters.")
-    fault = _first_fault(_FAULTS, text)
+    fault = None if databases.has_keywords(text) else _first_fault(_FAULTS, text)
     if not fault and visible(shown := _past_existing_folders(text).encode(errors="ignore").decode()) != shown:
         fault = "has an invisible character"
     if not fault:
@@ -57,7 +63,11 @@ def parse_address(text: str, source: str) -> Path | str | None:
 
 
 def without_password(url: str) -> str:
-    return re.sub(_PASSWORD, r"\1\2***", url)
+    """Return an address with `***` in place of its password, whatever its form."""
+    hidden = [match for pattern in _PASSWORDS if (match := re.search(pattern, url, re.IGNORECASE | re.DOTALL))]
+    if not hidden:
+        return url
+    return f"{url[: min(match.end(1) for match in hidden)]}***{url[max(match.end() for match in hidden) :]}"
 
 
 def _past_existing_folders(text: str) -> str:

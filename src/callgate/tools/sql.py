@@ -13,6 +13,7 @@ from typing import Any, Unpack
 
 from callgate import databases
 from callgate.errors import ConfigError, needs_extra
+from callgate.tools.columns import distinct_names
 from callgate.tools.function import FunctionTool, to_json_value
 from callgate.tools.results import MAX_STORED
 from callgate.tools.schema_walk import Json
@@ -40,9 +41,12 @@ def sql_tool(
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Make a tool of a query. Decorate a function with no body, whose parameters are the `:name` placeholders.
 
-    The result is `{"rows": [...], "truncated": bool}`. `database` is a SQLite file or a database URL.
+    The result is `{"rows": [...], "truncated": bool}`. A second column named `status` becomes `status_2`.
+    `database` is a SQLite file, or a PostgreSQL address as a URL or in libpq's keyword form.
     """
     location = databases.locate(database)
+    if isinstance(location, Path) and databases.is_like_an_address(os.fspath(database)):
+        raise databases.malformed()
     if location is None:
         raise ConfigError("sql_tool needs a SQLite file or a PostgreSQL URL, not a database in memory.")
     if options.get("effect", "read") != "read" or not _STARTS_AS_QUERY.match(statement):
@@ -81,11 +85,10 @@ def select(location: Path | str, statement: str, values: Json, count: int, secon
 def _select_from_sqlite(path: Path, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
     deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=seconds)) as connection:
-        connection.row_factory = sqlite3.Row
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_STORED)
         connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
         try:
-            return [dict(row) for row in connection.execute(statement, values).fetchmany(count)]
+            return _fetch(connection.execute(statement, values), count)
         except OverflowError:
             raise ToolError("A number is too large for the database.") from None
         except sqlite3.OperationalError as error:
@@ -97,14 +100,23 @@ def _select_from_sqlite(path: Path, statement: str, values: Json, count: int, se
 def _select_from_postgres(url: str, statement: str, values: Json, count: int, seconds: float) -> list[Json]:
     with needs_extra("postgres"):
         import psycopg
-        from psycopg.rows import dict_row
 
-    with closing(psycopg.connect(url, connect_timeout=max(2, int(seconds)), row_factory=dict_row)) as connection:
+    try:
+        psycopg.conninfo.conninfo_to_dict(url)
+    except psycopg.Error:
+        raise databases.malformed() from None  # The library's message would quote the password.
+    with closing(psycopg.connect(url, connect_timeout=max(2, int(seconds)))) as connection:
         connection.read_only = True
         connection.execute("SELECT set_config('statement_timeout', %s, true)", [f"{max(1, int(seconds * 1000))}"])
         # A named cursor accepts only a single query, and leaves the rows beyond `count` on the server.
         with connection.cursor("callgate") as cursor:
             try:
-                return cursor.execute(databases.for_psycopg(statement), values).fetchmany(count)
+                return _fetch(cursor.execute(databases.for_psycopg(statement), values), count)
             except psycopg.errors.QueryCanceled:
                 raise ToolError(_TOO_SLOW) from None
+
+
+def _fetch(cursor: Any, count: int) -> list[Json]:
+    rows = cursor.fetchmany(count)
+    names = distinct_names(column[0] for column in cursor.description or ())
+    return [dict(zip(names, row, strict=True)) for row in rows]
