@@ -27,11 +27,28 @@ _PERSONAL_WORDS = {"iban", "ibans", "dob"}
 _TOKEN_COUNT_HINT = re.compile(
     "max|min|num|total|count|limit|budget|used|usage|input|output|prompt|completion|reasoning|cached|context"
 )
-# These say which thing is meant, and an approver must see that. A `secret_id` or a `token_id` may be the secret itself.
-_NAMES_A_THING = re.compile(
-    "(card|pin)s?ids?$"
-    "|(card|pin|cookie|secret|token|key)(name|title|label|type|brand|symbol|amount|count|index|price|address)$"
+# The names below only point at a thing or describe it, and an approver must see which thing is meant.
+_THING = (
+    "(?:card|pin|cookie|secret|token|key|credential|password|passphrase|passcode|authori[sz]ation|otp|jwt|string)s?"
 )
+_POINTERS = "id|uuid|guid|arn|slug|count|type|kind|status"
+_PROPERTIES = (
+    "name|title|label|alias|description|tag|category|brand|network|issuer|provider|owner|symbol|colou?r|ref|reference"
+    "|index|position|version|amount|price|balance|currency|limit|budget|usage|length|size|address|path|domain"
+    "|scope|policy|format|algorithm|method|ttl|lifetime|(?:created|updated|changed)(?:at|by)"
+)
+_DESCRIBES_A_THING = re.compile(
+    rf"{_THING}(?:{_POINTERS}|{_PROPERTIES})s?$"
+    rf"|(?:secret|token|key|password|cookie)(?:expiry|expiration|expires)(?:at|in|date|days|seconds)?$"
+    rf"|cardlast(?:four)?(?:digits)?$|^(?:num|numberof|max|min|total)(?:cards|pins|cookies)$"
+    rf"|^(?:next|(?:next|prev|previous)?page|pagination|continuation)token$"
+)
+_POINTER = re.compile(rf"(?:{_POINTERS})s?")
+# Vault's `secret_id` is a password, and so is the id of a reset or a session. `passwords_by_id` holds passwords.
+_SECRET_DESPITE_ITS_END = re.compile(
+    "(?:secret|reset|session|sessiontoken|sessioncookie|ssn|socialsecurity)(?:uu)?ids?$"
+)
+_LINKING_WORDS = {"and", "or", "by", "for", "of", "per", "with", "to", "from"}
 
 
 def words_of(name: str) -> list[str]:
@@ -44,12 +61,26 @@ def kind_of(name: str) -> Kind | None:
     """Return what an argument of this name seems to hold, or None if it may be shown and logged."""
     letters = "".join(filter(str.isalpha, plain_spelling(name)))
     words = {letters, *re.findall("[a-z]+", name.lower()), *words_of(name)}
-    if _NAMES_A_THING.search(letters):
-        return None
-    if _SECRET_SUBSTRING.search(letters):
-        return "secret"
-    if any(word.endswith("tokens") for word in words):
-        return None if _TOKEN_COUNT_HINT.search(letters.replace("admin", "").replace("account", "")) else "secret"
-    if any(_SECRET_WORD.fullmatch(word) for word in words):
+    if _mentions_a_secret(letters, words) and not _only_points(letters, words_of(name)):
         return "secret"
     return "personal" if words & _PERSONAL_WORDS or _PERSONAL.search(letters) else None
+
+
+def _mentions_a_secret(letters: str, words: set[str]) -> bool:
+    if _SECRET_SUBSTRING.search(letters):
+        return True
+    if any(word.endswith("tokens") for word in words):
+        return not _TOKEN_COUNT_HINT.search(letters.replace("admin", "").replace("account", ""))
+    return any(_SECRET_WORD.fullmatch(word) for word in words)
+
+
+def _only_points(letters: str, words: list[str]) -> bool:
+    """Tell whether a name that mentions a secret is that of its id, its count, its kind or the like."""
+    if _SECRET_DESPITE_ITS_END.search(letters):
+        return False
+    # In `from_card_id` the first word links nothing. In `pin_for_card_id` the value is the PIN.
+    before_link = words[: max((at for at, word in enumerate(words[:-1]) if word in _LINKING_WORDS), default=0)]
+    if _mentions_a_secret("".join(before_link), set(before_link)):
+        return False
+    ends_in_pointer = bool(words) and letters.endswith(words[-1]) and _POINTER.fullmatch(words[-1])
+    return bool(ends_in_pointer or _DESCRIBES_A_THING.search(letters))
