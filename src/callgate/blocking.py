@@ -107,6 +107,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     Ctrl-C cancels it, and waits until a write that has started is finished and recorded. A second one cuts that short.
     """
     try:
+        _refuse_green_threads()
         loop = background_loop()
         if asyncio._get_running_loop() is loop:
             raise ConfigError("A `_sync` method can't be called from an async tool. Await the async form.")
@@ -139,6 +140,15 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
             raise
         raise
     return outcome[0].result()
+
+
+def _refuse_green_threads() -> None:
+    """Refuse where threads are greenlets. Those go on in a forked child, which would run a write a second time."""
+    if (library := threading.get_ident.__module__.partition(".")[0]) in ("gevent", "eventlet"):
+        raise ConfigError(
+            f"callgate needs real threads, and {library} has replaced them in this process. Use a worker with threads "
+            "(gunicorn -k gthread, celery -P threads), or run `callgate serve` and call its HTTP API."
+        )
 
 
 def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
