@@ -139,14 +139,14 @@ def test_a_condition_that_exits_denies(sqlite_gates):
     assert gate.call_sync("pay", {"invoice": 1}, user="u").state == "denied"
 
 
-def test_a_result_that_hangs_as_it_is_read_does_not_undo_the_write(sqlite_gates, released):
+def test_a_write_whose_generator_hangs_is_unknown(sqlite_gates, released):
     @tool(timeout=0.5)
     def rows() -> object:
         """Give rows that are fetched late."""
         return {"rows": (released.wait() for _ in range(1))}
 
     made = sqlite_gates([rows], [allow("*")]).call_sync("rows", {}, user="u")
-    assert (made.state, made.result) == ("done", None) and "could not be read in time" in made.output
+    assert (made.state, made.result) == ("unknown", None) and "timed out" in made.output
 
 
 def test_load_user_does_not_outlast_the_budget(sqlite_gates, endless_time_out, hang):

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Reversible
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -77,10 +77,14 @@ def size_of(value: Any, limit: int) -> float:
     return plain_size(value, limit, lambda other: _converter(other.__class__)(other))
 
 
-def is_surely_short(value: Any, limit: int) -> bool:
-    """Tell, at less cost than a `Trimmer`, that a value holds no iterator and is no longer than about `limit`."""
+def is_surely_short(value: Any, limit: int, needs_trimmer: Callable[[type], bool]) -> bool:
+    """Tell, at less cost than a `Trimmer`, that a value is no longer than about `limit`, and needs no change."""
+
+    def convert(other: Any) -> Any:
+        return _give_up(other) if needs_trimmer(type(other)) else _converter(other.__class__)(other)
+
     try:
-        return size_of(value, limit) <= limit
+        return plain_size(value, limit, convert) <= limit
     except Unmeasurable:
         return False
 
@@ -118,23 +122,46 @@ class HeldFile:
         self.file = file
 
 
+class Items:
+    """A list whose items are made `step` at a time, so that a vast table is never copied whole."""
+
+    def __init__(self, count: int, items_in: Callable[[slice], list[Any]], step: int) -> None:
+        self._starts, self._items_in, self._step = range(0, count, step), items_in, step
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in self._starts:
+            yield from self._items_in(slice(start, start + self._step))
+
+    def __reversed__(self) -> Iterator[Any]:
+        for start in reversed(self._starts):
+            yield from reversed(self._items_in(slice(start, start + self._step)))
+
+
 class Trimmer:
     """Makes any value safe for Pydantic to serialise, by cutting it off after about `limit` characters.
 
     What needs no change is not copied. An iterator is cut off as it is read, so `is_cut` may turn true only then.
+    `convert` may replace any value that is not of JSON's own types. With `keeps_end`, the start is cut off instead.
     """
 
-    def __init__(self, limit: int, is_late: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self,
+        limit: int,
+        is_late: Callable[[], bool] = bool,
+        convert: Callable[[Any], Any] = lambda value: value,
+        *,
+        keeps_end: bool = False,
+    ) -> None:
         self.left = limit
         self.is_cut = False
         self.has_iterators = False
         self.has_files = False
-        self.unfinished_iterators = 0
-        self._is_late = is_late
+        self._is_late, self._convert, self._keeps_end = is_late, convert, keeps_end
         self._edits = 0
         self._sizes: dict[int, int | None] = {}
         """By id: the size of each large container that was left as it is, and None for those being walked."""
         self._has_cycle = False
+        self._remembers = True
 
     def trim(self, value: Any) -> Any:
         """Return the value or a shortened copy, with U+FFFD for each lone surrogate. Raise `TimeoutError` if late."""
@@ -145,11 +172,19 @@ class Trimmer:
             raise ValueError("The copy would lead back to an iterator that is not cut off, or to the data of a file.")
         return trimmed
 
-    def trim_mapping(self, mapping: Any) -> dict[Any, Any]:
-        """Return a database row, or anything else with `keys`, as a trimmed dict."""
+    def trim_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        """Return keys and values, such as a database row's, as a trimmed dict."""
         self._sizes.clear()
-        pairs = ((key, mapping[key]) for key in mapping.keys())  # noqa: SIM118
-        return _paired(self._trim_each(chain.from_iterable(pairs)))
+        return self._trim_pairs(pairs)
+
+    def _trim_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        if not self._keeps_end:
+            return _paired(self._trim_each(chain.from_iterable(pairs)))
+        kept = self._trim_each(chain.from_iterable(map(reversed, _backwards(pairs))))
+        return _paired([*kept, *["\ufffd"] * (len(kept) % 2)][::-1])  # The key of a value that is cut is never shown.
+
+    def _trim_items(self, items: Iterable[Any]) -> list[Any]:
+        return self._trim_each(_backwards(items))[::-1] if self._keeps_end else self._trim_each(items)
 
     def _trim_each(self, items: Iterable[Any]) -> list[Any]:
         if self._is_late():
@@ -178,6 +213,11 @@ class Trimmer:
             self._edits, self.has_files = self._edits + 1, True
             self.left -= 40 + len(value.name or "")
             return HeldFile(value)
+        if (converted := self._convert(value)) is not value:
+            self._edits += 1
+            if not isinstance(converted, Iterator):
+                return self._trim_converted(converted)
+            value = converted
         if isinstance(value, (dict, *_COLLECTIONS)) or _fields_of(value.__class__):
             return self._trim_container(value)
         self.left -= 2
@@ -185,7 +225,8 @@ class Trimmer:
             return self._trim_text(value)
         if isinstance(value, Iterator):
             self._edits, self.has_iterators = self._edits + 1, True
-            self.unfinished_iterators += 1
+            if self._keeps_end:
+                raise ValueError("The end of an iterator is not known.")
             return self._trim_lazily(value)
         if _is_written_as_text(type(value)):
             self.left -= len(str(value))
@@ -193,10 +234,23 @@ class Trimmer:
             self.left -= 8
         return value
 
+    def _trim_converted(self, value: Any) -> Any:
+        # A converted value is a passing copy, whose id another may get. So no size is remembered inside it.
+        remembers, self._remembers = self._remembers, False
+        try:
+            if isinstance(value, Items):
+                self.left -= 2
+                return self._trim_items(value)
+            self.left = max(self.left, 0)
+            return self._trim_each([value])[0]
+        finally:
+            self._remembers = remembers
+
     def _trim_text(self, text: str | bytes | bytearray) -> Any:
-        if len(text) > max(self.left + 2, 0):
+        if (excess := len(text) - max(self.left + 2, 0)) > 0:
             self._cut()
-            text = text[: max(self.left + 2, 0)]
+            # Base64 writes three bytes at a time, so only a cut between such groups leaves the end as it was.
+            text = text[excess - excess % 3 :] if self._keeps_end else text[:-excess]
         self.left -= len(text)
         if isinstance(text, str) and _SURROGATE.search(text):
             self._edits += 1
@@ -215,14 +269,18 @@ class Trimmer:
         self.left -= 2
         trimmed: Any
         if isinstance(value, dict):
-            kept = self._trim_each(chain.from_iterable(dict.items(value)))
-            trimmed = value if self._edits == edits else _paired(kept)
+            if self._keeps_end:
+                trimmed = self._trim_pairs(dict.items(value))
+                trimmed = value if self._edits == edits else trimmed
+            else:
+                kept = self._trim_each(chain.from_iterable(dict.items(value)))
+                trimmed = value if self._edits == edits else _paired(kept)
         elif isinstance(value, _COLLECTIONS):
-            kept = self._trim_each(value)
-            trimmed = value if self._edits == edits else next(k for k in _COLLECTIONS if isinstance(value, k))(kept)
+            kept = self._trim_items(value)
+            trimmed = value if self._edits == edits else tuple(kept) if isinstance(value, tuple) else kept
         else:
             trimmed = self._trim_object(value)
-        if trimmed is value and left - self.left >= _WORTH_REMEMBERING:
+        if self._remembers and trimmed is value and left - self.left >= _WORTH_REMEMBERING:
             self._sizes[id(value)] = left - self.left
         else:
             self._sizes.pop(id(value), None)
@@ -231,6 +289,7 @@ class Trimmer:
     def _trim_object(self, value: Any) -> Any:
         """Trim a model or a dataclass. The copy has its class, so that its aliases and serialisers still apply."""
         names, computed = _fields_of(value.__class__) or ([], [])
+        names = names[::-1] if self._keeps_end else names
         fields, edits = _values_of(value, names), self._edits
         kept = self._trim_each(fields)
         kept += map(self._trim_other, fields[len(kept) :])  # Past the limit they stay, but with nothing in them.
@@ -265,7 +324,6 @@ class Trimmer:
                 self._cut()
                 return
             yield self.trim(item)
-        self.unfinished_iterators -= 1
 
     def _cut(self) -> None:
         self._edits, self.is_cut = self._edits + 1, True
@@ -274,6 +332,10 @@ class Trimmer:
 def _is_written_as_text(kind: type) -> bool:
     # Pydantic's URLs are known by a method, since importing them would slow every start.
     return issubclass(kind, Decimal | PurePath) or hasattr(kind, "unicode_string")
+
+
+def _backwards(items: Iterable[Any]) -> Iterator[Any]:
+    return reversed(items if isinstance(items, Reversible) else list(items))
 
 
 def _paired(keys_and_values: list[Any]) -> dict[Any, Any]:

@@ -107,10 +107,19 @@ async def invoke(
             invocation.cancel()
             if abandoned is not None:
                 abandoned.append(invocation)
-    if attempt and not is_async and inspect.isawaitable(value := attempt.value):
-        # The plain function only wrapped an async one.
+    if attempt and not is_async and _is_pending(value := attempt.value):
+        # The plain function only wrapped an async one, or handed its work to a pool.
         return await invoke(lambda: value, (), deadline - loop.time(), is_async=True, abandoned=abandoned)
     return attempt or Attempt()
+
+
+async def resolve(value: Any) -> Any:
+    """Await a coroutine or a future, and then any that it gives, as a function does that forgot an `await`."""
+    while _is_pending(pending := value):
+        value = await (asyncio.wrap_future(pending) if isinstance(pending, Future) else pending)
+        if value is pending:  # Some clients and ORM objects give themselves.
+            break
+    return value
 
 
 def takes(function: Callable[..., Any], *args: Any, **keywords: Any) -> bool:
@@ -130,6 +139,10 @@ def thread_key(function: Callable[..., Any], per: Hashable) -> Hashable:
     return function if inspect.isroutine(function) else id(function), per
 
 
+def _is_pending(value: Any) -> bool:
+    return inspect.isawaitable(value) or isinstance(value, Future)
+
+
 def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:
     try:
         attempt = Attempt(returned=True, value=function(*args))
@@ -141,7 +154,7 @@ def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Atte
 
 async def _await(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:
     try:
-        attempt = Attempt(returned=True, value=await function(*args))
+        attempt = Attempt(returned=True, value=await resolve(function(*args)))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # The function's own CancelledError or SystemExit must not end the run.

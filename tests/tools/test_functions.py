@@ -226,7 +226,7 @@ def test_an_oversized_result_is_cut_with_a_marker(sqlite_gates):
     gate = sqlite_gates([tool(lambda: "가" * 50_000, name="give")], ANYTHING)
     call = gate.call_sync("give", {}, user="u")
     assert (call.state, len(call.output), len(call.result)) == ("done", 32_000, 50_000)
-    assert call.output.endswith("[truncated: cut from 50,000 characters]")
+    assert "가\n[truncated: cut from 50,000 characters]\n가" in call.output
 
 
 class Colour(enum.Enum):

@@ -10,7 +10,9 @@ from aiohttp.test_utils import TestServer
 from pydantic import BaseModel, Field
 
 from callgate import Gate, allow, http_tool, tool
+from callgate.blocking import background_loop
 from callgate.files import MAX_FILE_BYTES, File
+from callgate.tools.lazy_results import LazyParts
 from callgate.tools.results import ResultWithText, render, render_if_quick
 
 PNG = b"\x89PNG\r\n\x1a\npixels"
@@ -33,7 +35,7 @@ class Pair:
 
 
 def rendered(value, limit=32_000):
-    return render_if_quick(value, limit) or render(value, limit, bool)
+    return render_if_quick(value, limit) or render(value, limit, LazyParts(background_loop()))
 
 
 @pytest.mark.filterwarnings("error")

@@ -73,10 +73,11 @@ def check_vast_results():
     vast = [hold(make()) for hold in holders for make in (shared, endless)]
     vast += [Lazy(rows=endless()), ["x" * 10**6] * 10**5, [10**4000] * 10**6, itertools.repeat(b"x" * 10**6)]
     for index, value in enumerate(vast):
-        call = give(value)
+        call = give(value, effect="read")
         assert (call.state, call.result, len(call.output)) == ("done", None, 32_000), index
-        assert call.output.endswith("[truncated: cut from more than 8,000,000 characters]"), index
-    assert give(Page(rows=endless())).output.startswith('{"Rows":[{"n":0,"text":"xxx')
+        assert "\n[truncated: cut from more than 8,000,000 characters]" in call.output, index
+    assert (give(endless()).state, give(shared()).state) == ("unknown", "done")
+    assert give(Page(rows=endless()), effect="read").output.startswith('{"Rows":[{"n":0,"text":"xxx')
     assert give([iter([1, 2]), shared()]).output.startswith("[[1,2],[[[[")
     cycle = []
     cycle += [cycle, cycle]
@@ -123,7 +124,7 @@ def test_a_slow_generator_is_stopped_at_the_tools_time_out():
             closed.set()
 
     call = give(slow(), timeout=0.3)
-    assert (call.state, call.result) == ("done", None) and "could not be read in time" in call.output
+    assert (call.state, call.result) == ("unknown", None) and "timed out" in call.output
     until(closed.is_set)
 
 
@@ -137,7 +138,7 @@ def test_a_generator_loses_no_item():
         for row["n"] in range(2):
             yield row
 
-    assert "has no JSON form" in give(fails()).output
+    assert give(fails()).state == "unknown"
     assert give(iter(["a", "\udce9", "b"])).result == ["a", "\ufffd", "b"]
     assert give(Lazy(rows=reuses_its_row())).result == {"rows": [{"n": 0}, {"n": 1}]}
 

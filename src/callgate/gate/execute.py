@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -21,6 +20,7 @@ from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
 from callgate.tools import ToolError
+from callgate.tools.lazy_results import LazyParts, is_lazy
 from callgate.tools.result_files import trust_with_files
 from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick
 from callgate.tools.tool import UnsureError
@@ -33,6 +33,7 @@ _QUICK_TO_SPLIT = 50_000  # The fields of a longer result are told apart on a th
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 _WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
+_HALF_READ = "Its result, such as a generator, could not be read to its end."
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
@@ -103,7 +104,10 @@ class Execution:
 
     async def late_outcome(self, value: Any) -> Outcome:
         """Return the outcome of an invocation that returned `value` after we had stopped waiting for it."""
-        await self._render(value, self.tool.timeout)
+        # What is lazy in it has not run, and must not now: a person may have found that the write did not happen.
+        await self._render(value, self.tool.timeout, lazy := LazyParts(None))
+        if lazy.is_unfinished or is_lazy(value.__class__):
+            return Outcome(self.call, State.UNKNOWN, Cause.TOOL, _HALF_READ)
         return await self._outcome_of(value)
 
     async def _outcome_of(self, value: Any) -> Outcome:
@@ -154,18 +158,47 @@ class Execution:
         cause = Cause.INTERRUPTED if self.is_stopping and self._may_retry else Cause.TOOL  # Recovery may try again.
         return Outcome(self.call, state, cause, reason, None, text and f"It said: {text}\n", taints, healthy)
 
-    async def _render(self, value: Any, seconds: float) -> None:
-        self._rendered = render_if_quick(value, self.tool.max_result) or await self._render_on_thread(value, seconds)
-
-    async def _render_on_thread(self, value: Any, seconds: float) -> Rendered:
-        seconds, is_late = max(seconds, _LEAST_SECONDS_TO_RENDER), threading.Event()
-        given = value, self.tool.max_result, is_late.is_set
+    async def _render(self, value: Any, seconds: float, lazy: LazyParts) -> Attempt:
+        """Render a result on a thread, and return how that ended."""
+        given, seconds = (value, self.tool.max_result, lazy), max(seconds, _LEAST_SECONDS_TO_RENDER)
         try:
             attempt = await self.call.deps.invoke(render, given, seconds, is_async=False, per=self.tool)
         finally:
-            is_late.set()
-        rendered: Rendered = attempt.value if attempt.returned else TOO_SLOW
-        return rendered
+            lazy.stop()
+        self._rendered = attempt.value if attempt.returned else TOO_SLOW
+        return attempt
+
+    async def _read_result(self, returned: Attempt, seconds: float) -> Attempt:
+        """Render a result, which runs its lazy parts. Return how the tool's work ended, those parts included."""
+        value, deps = returned.value, self.call.deps
+        if rendered := render_if_quick(value, self.tool.max_result):
+            self._rendered = rendered
+            self._note_return()
+            return returned
+        lazy = LazyParts(asyncio.get_running_loop())
+        try:
+            reading = await self._render(value, seconds, lazy)
+        except asyncio.CancelledError:
+            if not (lazy.is_unfinished or is_lazy(value.__class__)):
+                self._note_return()
+            raise
+        if lazy.error:
+            # A generator function that refuses before its first item is like any function that refuses.
+            is_own_body = inspect.isasyncgen(value) or inspect.isgenerator(value)
+            is_at_start = is_own_body and value.__name__ != "<genexpr>" and not lazy.has_given_items
+            self._may_have_happened |= not is_at_start
+            return Attempt(error=lazy.error)
+        if lazy.is_unfinished and not reading.returned:
+            return Attempt(error=reading.error)
+        # Without a thread, nobody has looked for lazy parts. What a factory made may still be in use on one.
+        if lazy.is_unfinished or reading.refusal or (deps.factory and not reading.returned):
+            return Attempt(error=Unfinished(_HALF_READ))
+        self._note_return()
+        return returned
+
+    def _note_return(self) -> None:
+        if not (self.tool.verify or self.call.deps.factory):
+            self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
 
     def _interrupted(self, *, has_begun: bool) -> Outcome:
         if not has_begun:
@@ -196,21 +229,18 @@ class Execution:
         # What a factory made is left as after an error once we stop waiting, so a late return says nothing.
         abandoned = None if deps.factory else self.abandoned
         attempt = await self._invoke(tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned)
-        unfinished = None
+        returned = attempt
         if attempt.returned:
-            if not (tool.verify or deps.factory):
-                self.outcome = Outcome(self.call, State.DONE, Cause.TOOL, rendered=TOO_SLOW)
-            await self._render(attempt.value, deadline - time.monotonic())  # A generator may still use `deps`.
-            if deps.factory and self._rendered.is_unfinished:
-                unfinished = Unfinished("Its result, such as a generator, could not be read to its end.")
-        elif not isinstance(attempt.error, ToolError):
+            attempt = await self._read_result(attempt, deadline - time.monotonic())  # A generator may still use `deps`.
+        is_half_read = returned.returned and isinstance(attempt.error, Unfinished)
+        if not (attempt.returned or is_half_read or isinstance(attempt.error, ToolError)):
             self._may_have_happened |= not attempt.refusal
             self.call.log_failure(tool.name, attempt)
-        failure = await deps.leave(Attempt(error=unfinished) if unfinished else attempt) or unfinished
+        failure = await deps.leave(attempt) or (attempt.error if is_half_read else None)
         if failure and self.is_write:
             self._may_have_happened = True
             return Attempt(error=failure)
-        return attempt
+        return returned if is_half_read else attempt  # The start of a read's result is still of use.
 
     async def _invoke(self, function: Callable[..., Any], args: list[Any], seconds: float, **options: Any) -> Attempt:
         """Call one of the tool's functions with its context. A retry and `verify` get `deps` of their own."""

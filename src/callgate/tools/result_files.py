@@ -27,26 +27,26 @@ class ResultFiles:
         self.kept: list[File] = []
         self.is_trusted: dict[str, bool] = {}
         """By the JSON of each file's description. The model sees that of a file which was left out, too."""
-        self._count = self._bytes = 0
+        self.count = self._bytes = 0
 
     def add(self, file: File) -> Json:
         """Keep a file if it is within the limits, and return its description."""
-        self._count, self._bytes = self._count + 1, self._bytes + len(file.data)
-        if self._count <= MAX_FILES and self._bytes <= MAX_FILE_BYTES:
+        self.count, self._bytes = self.count + 1, self._bytes + len(file.data)
+        if self.count <= MAX_FILES and self._bytes <= MAX_FILE_BYTES:
             self.kept.append(file)
         text = to_json(description := describe(file)).decode()
         self.is_trusted[text] = file.trusted and self.is_trusted.get(text, True)
         return description
 
     def clear(self) -> None:
-        self.kept, self.is_trusted, self._count, self._bytes = [], {}, 0, 0
+        self.kept, self.is_trusted, self.count, self._bytes = [], {}, 0, 0
 
     def note(self) -> str:
         """Tell the model of any files that were left out."""
-        if len(self.kept) == self._count:
+        if len(self.kept) == self.count:
             return ""
         return (
-            f"\n[Files were left out: you get only the first {len(self.kept)} of {self._count:,}. "
+            f"\n[Files were left out: you get only the first {len(self.kept)} of {self.count:,}. "
             f"A result may have {MAX_FILES} files, of {MAX_FILE_BYTES:,} bytes together.]"
         )
 

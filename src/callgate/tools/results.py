@@ -1,10 +1,8 @@
 """Turn a tool's result into JSON for the ledger and text for the model, and tell whether it can hold free text."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from types import GeneratorType
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
@@ -13,12 +11,15 @@ from callgate.files import File
 from callgate.jsonsize import HeldFile, Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
+from callgate.tools.lazy_results import LazyParts, is_lazy
 from callgate.tools.result_files import ResultFiles
+from callgate.tools.result_types import as_record, converter_for
 from callgate.tools.schema import compile_schema
 from callgate.tools.schema_walk import Json
 
 MAX_STORED = 8_000_000
 _QUICK = 200_000
+_END_MARGIN = 1000  # A trimmer counts the brackets that open before the end, and the model is to see none of them.
 _NUL_OR_BACKSLASH_ESCAPE = re.compile(r"\\(?:u0000|\\)")
 _TEXT_FREE_FORMATS = {"date", "date-time", "time", "duration", "uuid"}
 
@@ -36,52 +37,52 @@ class Rendered(NamedTuple):
     """The JSON to store. It is None if the result has no JSON form or is longer than `MAX_STORED`."""
     output: str
     """The text for the model."""
-    is_unfinished: bool = False
-    """Whether the application's code, such as a generator, may have stopped part way."""
     files: tuple[File, ...] = ()
     """The images and PDFs in the result, which the model gets beside the text."""
     file_trust: Mapping[str, bool] | None = None
     """Whether each file is trusted, by the JSON that stands in its place."""
 
 
-TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.", is_unfinished=True)
+TOO_SLOW = Rendered(None, "The call succeeded, but its result could not be read in time.")
 
 
 class _JsonText(NamedTuple):
     text: str
-    is_whole: bool
+    end: str | None = None
+    """Set where the JSON is too long to make, so that `text` is only its start. It is empty if the end is unknown."""
 
 
 def render_if_quick(value: Any, limit: int) -> Rendered | None:
     """Render a result that is small and made of JSON's own types. For any other, return None: it needs a thread."""
     if plain_size(value[:2] if type(value) is ResultWithText else value, _QUICK) > _QUICK:
         return None
-    return _render(value, limit, _plain_json)
+    return _render(value, limit, lambda plain, files: _JsonText(_to_text(plain, Trimmer(MAX_STORED), files, None)))
 
 
-def render(value: Any, limit: int, is_late: Callable[[], bool]) -> Rendered:
+def render(value: Any, limit: int, lazy: LazyParts) -> Rendered:
     """Convert a tool's return value to JSON, and to at most `limit` characters of text for the model.
 
-    A generator or a serialiser is the application's code, and runs here. The work stops once `is_late` says so.
+    A generator or a serialiser is the application's code, and runs here. The work ends once `lazy` is stopped.
     """
-    trimmer = Trimmer(max(limit, MAX_STORED), is_late)
     try:
-        rendered = _render(value, limit, partial(_bounded_json, limit=limit, trimmer=trimmer))
-        return rendered._replace(is_unfinished=trimmer.unfinished_iterators > 0 and rendered.result is None)
+        return _render(value, limit, partial(_bounded_json, limit=limit, lazy=lazy))
     finally:
-        if isinstance(value, GeneratorType):
-            with suppress(Exception):
-                value.close()  # One that was cut off may hold a cursor or a file.
+        lazy.close()
 
 
 def truncate(text: str, limit: int) -> str:
-    """Truncate `text` to `limit` characters, ending with a marker that says so."""
-    return text if len(text) <= limit else _cut(text, limit, f"{len(text):,}")
+    """Cut the middle out of `text`, to leave `limit` characters with a marker. A log has its error at the end."""
+    return text if len(text) <= limit else _join(text, text, limit, f"{len(text):,}")
 
 
-def _cut(text: str, limit: int, length: str) -> str:
+def _join(start: str, end: str, limit: int, length: str) -> str:
+    """Join the start of one text and the end of another with a marker, in `limit` characters."""
     marker = f"\n[truncated: cut from {length} characters]"
-    return text[: max(limit - len(marker), 0)] + marker
+    room = max(limit - len(marker), 0)
+    if not end or room < 3:
+        return start[:room] + marker
+    end = end[-((room - 1) // 2) :]
+    return f"{start[: room - 1 - len(end)]}{marker}\n{end}"
 
 
 def _render(value: Any, limit: int, as_json: Callable[[Any, ResultFiles], _JsonText]) -> Rendered:
@@ -93,13 +94,16 @@ def _render(value: Any, limit: int, as_json: Callable[[Any, ResultFiles], _JsonT
         return _with_files(result, storable(truncate(value.text, limit - len(files.note()))), files)
     if type(value) is str:
         return Rendered(dumps(storable(value)) if len(value) <= MAX_STORED else None, storable(truncate(value, limit)))
+    unwritable = Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
     try:
-        text, is_whole = as_json(value, files)
+        text, end = as_json(value, files)
     except Exception:  # A custom serialiser or a generator may raise anything.
-        return Rendered(None, f"The call succeeded, but its result ({type(value).__name__}) has no JSON form.")
+        return unwritable
+    if text == dumps(_no_json_form(value)):
+        return unwritable
     limit -= len(files.note())
-    if not is_whole:
-        return _with_files(None, _cut(text, limit, f"more than {MAX_STORED:,}"), files)
+    if end is not None:
+        return _with_files(None, _join(text, end, limit, f"more than {MAX_STORED:,}"), files)
     return _with_files(text if len(text) <= MAX_STORED else None, truncate(text, limit), files)
 
 
@@ -107,38 +111,66 @@ def _with_files(result: str | None, output: str, files: ResultFiles) -> Rendered
     return Rendered(result, output + files.note(), files=tuple(files.kept), file_trust=files.is_trusted or None)
 
 
-def _plain_json(value: Any, files: ResultFiles) -> _JsonText:
-    return _to_text(value, Trimmer(MAX_STORED), files)
+def _no_json_form(value: Any) -> str:
+    return f"[This {type(value).__name__} has no JSON form.]"
 
 
-def _bounded_json(value: Any, files: ResultFiles, limit: int, trimmer: Trimmer) -> _JsonText:
-    """Serialise a value. Of one that is too long to store, serialise only the start, for the model."""
-    room = trimmer.left
-    trimmed = value if is_surely_short(value, 5 * _QUICK) else trimmer.trim(value)
+def _needs_conversion(kind: type) -> bool:
+    return converter_for(kind) is not None or is_lazy(kind)
+
+
+def _convert(lazy: LazyParts, value: Any) -> Any:
+    if (convert := converter_for(value.__class__)) and (converted := convert(value)) is not value:
+        return converted
+    return lazy.read(value) if is_lazy(value.__class__) else value
+
+
+def _bounded_json(value: Any, files: ResultFiles, limit: int, lazy: LazyParts) -> _JsonText:
+    """Serialise a value. Of one that is too long to store, serialise only the start and the end, for the model."""
+    new_trimmer = partial(Trimmer, is_late=lambda: lazy.is_late, convert=partial(_convert, lazy))
+    trimmer = new_trimmer(room := max(limit, MAX_STORED))
+    trimmed = value if is_surely_short(value, 5 * _QUICK, _needs_conversion) else trimmer.trim(value)
     if trimmer.is_cut:
         trimmer.left = room = limit
         trimmed = trimmer.trim(value)
     trimmer.left = room  # For the generators and rows, which are read only now.
-    return _to_text(trimmed, trimmer, files)
-
-
-def _to_text(value: Any, trimmer: Trimmer, files: ResultFiles) -> _JsonText:
-    def fallback(other: Any) -> Any:
-        return files.add(other.file) if isinstance(other, HeldFile) else trimmer.trim_mapping(other)
-
-    room = trimmer.left
+    text = _to_text(trimmed, trimmer, files, lazy)
+    if not trimmer.is_cut:
+        return _JsonText(text)
+    lazy.may_start, trimmer = False, new_trimmer(room := limit // 2 + _END_MARGIN, keeps_end=True)
     try:
-        text = _storable_json(value, fallback)
+        trimmed = trimmer.trim(value)
+        trimmer.left = room
+        return _JsonText(text, _to_text(trimmed, trimmer, files, lazy))
+    except Exception:  # The end is in a generator, or can't be written.
+        return _JsonText(text, "")
+
+
+def _to_text(value: Any, trimmer: Trimmer, files: ResultFiles, lazy: LazyParts | None) -> str:
+    def fallback(other: Any) -> Any:
+        if isinstance(other, HeldFile):
+            return files.add(other.file)
+        assert lazy
+        if _convert(lazy, other) is not other:  # A computed field or a serialiser gave it, so it wasn't trimmed.
+            return trimmer.trim(other)
+        if hasattr(type(other), "keys") and hasattr(type(other), "__getitem__"):
+            return trimmer.trim_pairs(as_record(other))
+        # One such value must not cost the model the rest of the result.
+        return trimmer.trim(lazy.read(other)) if isinstance(other, Iterable) else _no_json_form(other)
+
+    room, files_before = trimmer.left, files.count
+    try:
+        return _storable_json(value, fallback)
     except (PydanticSerializationError, UnicodeError):
-        if trimmer.has_iterators:
-            raise  # A second try would find them used up, and silently leave their items out.
-        # Trimming replaces lone surrogates: first the value's own, and then any that a serialiser made.
-        trimmer.left = room
-        files.clear()
-        plain = to_jsonable_python(trimmer.trim(value), bytes_mode="base64", fallback=fallback)
-        trimmer.left = room
-        text = _storable_json(trimmer.trim(plain))
-    return _JsonText(text, is_whole=not trimmer.is_cut)
+        # A second try would find iterators used up, and silently leave their items out.
+        if trimmer.has_iterators or files_before:
+            raise
+    # Trimming replaces lone surrogates: first the value's own, and then any that a serialiser made.
+    trimmer.left = room
+    files.clear()
+    plain = to_jsonable_python(trimmer.trim(value), bytes_mode="base64", fallback=fallback)
+    trimmer.left = room
+    return _storable_json(trimmer.trim(plain))
 
 
 def _storable_json(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
