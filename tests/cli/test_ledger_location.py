@@ -196,7 +196,7 @@ ODD = [
     *("sqlite:a.db", "sqlite:/a.db", "sqlite://a.db", "sqlite\uff1a///a.db", "file:a.db", ":memory", ":MEMORY:"),
     *('"a.db"', "'a.db'", "\u201ca.db\u201d", "\u2018a.db\u2019", "`a.db`", 'sqlite:///"a.db"', "a.db;", "a.db # ours"),
     *("None", "null", "undefined", ".", "data/", "sqlite:///a.db?mode=ro", "CALLGATE_LEDGER=a.db", "C:\\a.db"),
-    *("host=db password=hunter2", "postgres:/kim:hunter2@db/a", '"postgresql://kim:hunter2@db/a"', "localhost:5432"),
+    *("Host=db;Password=hunter2", "postgres:/kim:hunter2@db/a", '"postgresql://kim:hunter2@db/a"', "localhost:5432"),
     *("postgresql://kim:hunter2@db.invalid/${NAME}", "mysql://kim:hunter2@db/a", "~nobody-here/a.db"),
 ]
 
