@@ -12,6 +12,7 @@ import callgate
 from callgate.models import CODECS, why_not_strict, wire_names
 from callgate.models.wire import Definition
 from callgate.testing import ScriptedModel
+from callgate.tools.property_names import PropertyNames
 
 TEXT, NUMBER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 ABSENT = object()
@@ -80,6 +81,7 @@ async def test_every_schema_is_accepted_by_the_fake_provider_and_left_unchanged(
     tools = [Definition(f"own{number}", "", schema) for number, schema in enumerate(own)]
     for name in ("mcp-tools", "routing/bfcl", "routing/metatool"):
         tools += catalogue(name)
+    tools = [tool._replace(parameters=PropertyNames(tool.parameters).to_wire(tool.parameters)) for tool in tools]
     before = copy.deepcopy(tools)
     names = wire_names(tool.name for tool in tools)
     named = list({tool.name: tool._replace(name=names[tool.name]) for tool in tools}.values())

@@ -63,7 +63,8 @@ class Snapshot:
         return self._names.get(wire_name, wire_name)
 
     def definitions(self, names: Iterable[str]) -> list[Definition]:
-        return [Definition(self.wire_names[n], self.tools[n].description, self.tools[n].parameters) for n in names]
+        tools = [self.tools[name] for name in names]
+        return [Definition(self.wire_names[tool.name], tool.description, tool.offered_parameters) for tool in tools]
 
     @cached_property
     def secrets(self) -> Secrets:

@@ -10,10 +10,12 @@ from callgate.models.payload import as_object, as_objects
 from callgate.models.strict import MAX_OPTIONAL_PARAMETERS, MAX_UNION_PARAMETERS, grammar_cost, strict_schema
 from callgate.models.subschemas import NotStrict, flatten, with_note
 from callgate.models.wire import Definition, Item
+from callgate.patterns import is_portable
+from callgate.schema_dialects import translate
+from callgate.schema_rewrite import rewrite, subschemas
 
 _MAX_STRICT_TOOLS = 20
 _FORBIDDEN_AT_TOP_LEVEL = ("anyOf", "oneOf", "allOf", "not", "enum", "const")
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 
 def openai_function(tool: Definition) -> Item:
@@ -21,8 +23,7 @@ def openai_function(tool: Definition) -> Item:
     try:
         parameters, strict = strict_schema(tool.parameters, "responses"), True
     except NotStrict:
-        parameters, strict = loose_schema(tool.parameters), False
-        _add_missing_items(parameters)
+        parameters, strict = rewrite(loose_schema(tool.parameters), _add_missing_items), False
     return {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict}
 
 
@@ -47,8 +48,9 @@ def anthropic_tools(tools: Sequence[Definition]) -> list[Item]:
 
 
 def loose_schema(schema: Item) -> Item:
-    """Rewrite a schema so that its top level is a plain object. Providers require that even without `strict`."""
-    root = deepcopy(as_object(schema))
+    """Rewrite a schema as providers require even without `strict`: a plain object, with patterns that they compile."""
+    root = translate(as_object(schema))
+    root = rewrite(root, _drop_refused_patterns) if any(map(_has_refused_pattern, subschemas(root))) else deepcopy(root)
     top = dict(root)
     if "$ref" in root or "allOf" in root:
         kept: Item = {key: root[key] for key in ("$schema", "$defs", "definitions") if key in root}
@@ -72,17 +74,36 @@ def _flatten_if_possible(schema: Item, root: Item) -> Item:
         return dict(schema)
 
 
-def _add_missing_items(schema: Any) -> None:
-    """Add an empty `items` to each array schema that has none. OpenAI requires it, and it changes no meaning."""
-    if isinstance(schema, list):
-        for each in schema:
-            _add_missing_items(each)
-    elif isinstance(schema, dict):
-        kind = schema.get("type")
-        if kind == "array" or (isinstance(kind, list) and "array" in kind):
-            schema.setdefault("items", {})
-        for key, value in schema.items():
-            if key in ("properties", "$defs", "definitions"):
-                _add_missing_items(list(as_object(value).values()))
-            elif key not in _DATA_KEYWORDS:
-                _add_missing_items(value)
+def _drop_refused_patterns(node: Item, root: Item) -> None:
+    """Remove the patterns for which a provider would refuse the request, so that the schema allows no less."""
+    if _may_lose_a_pattern(node.get("not")):
+        del node["not"]
+    if _may_lose_a_pattern(node.get("if")):
+        for keyword in ("if", "then", "else"):
+            node.pop(keyword, None)
+    if "anyOf" not in node and _may_lose_a_pattern(node.get("oneOf")):
+        node["anyOf"] = node.pop("oneOf")
+    if isinstance(node.get("pattern"), str) and not is_portable(node["pattern"]):
+        del node["pattern"]
+    named = as_object(node.get("patternProperties"))
+    if others := [named.pop(pattern) for pattern in list(named) if not is_portable(pattern)]:
+        for keyword in node.keys() & {"additionalProperties", "unevaluatedProperties"}:
+            node[keyword] = {"anyOf": [each for each in (*others, node[keyword]) if each is not False] or [False]}
+        if not named:
+            del node["patternProperties"]
+
+
+def _has_refused_pattern(node: Item) -> bool:
+    found = [node.get("pattern"), *as_object(node.get("patternProperties"))]
+    return any(isinstance(pattern, str) and not is_portable(pattern) for pattern in found)
+
+
+def _may_lose_a_pattern(schema: Any) -> bool:
+    return any("$ref" in node or _has_refused_pattern(node) for node in subschemas(schema))
+
+
+def _add_missing_items(node: Item, root: Item) -> None:
+    """Add an empty `items` to an array schema that has none. OpenAI requires it, and it changes no meaning."""
+    kind = node.get("type")
+    if kind == "array" or (isinstance(kind, list) and "array" in kind):
+        node.setdefault("items", {})

@@ -6,15 +6,20 @@ not allow less, except that an object which names its properties is closed.
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import permutations
+from typing import Any, NamedTuple
 
 from callgate.jsontext import dumps
 from callgate.models.subschemas import NotStrict, flatten, merge, with_note
 from callgate.models.wire import Api, Item
+from callgate.patterns import is_portable, unrolled_size
+from callgate.schema_dialects import translate
 
 # Anthropic's caps, for all the strict tools of one request together.
 MAX_OPTIONAL_PARAMETERS = 24
 MAX_UNION_PARAMETERS = 16
+_MAX_PATTERN_SIZE = 200
+"""Anthropic refuses `{n,m}` with "large ranges", and doesn't say how large."""
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _CONSTRAINTS = {
@@ -30,10 +35,12 @@ _UNSUPPORTED_KEYWORDS = (
     *("prefixItems", "contains", "$dynamicRef", "$recursiveRef"),
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
-_UNSUPPORTED_REGEX = re.compile(r"\(\?(?!:)|\\[1-9bBkpPAZz]")
+_WORD_EDGE = re.compile(r"\\[bB]")
+_REFUSED_IN_LITERAL = re.compile(r'["\x00-\x1f]')
 _SCALARS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _TYPES = (*_SCALARS.values(), "object", "array")
 _MAX_NODES, _MAX_LEVELS, _MAX_ENUM_VALUES, _MAX_CHARACTERS = 5000, 10, 1000, 120_000
+_LONG_ENUM, _MAX_CHARACTERS_OF_LONG_ENUM = 250, 15_000
 
 
 def why_not_strict(schema: Item, api: Api) -> str | None:
@@ -48,7 +55,7 @@ def why_not_strict(schema: Item, api: Api) -> str | None:
 def strict_schema(schema: Item, api: Api) -> Item:
     """Rewrite a schema for a provider's strict mode. Raise `NotStrict` if that would change its meaning."""
     try:
-        compiled = _Compiler(schema, openai=api != "anthropic").compile()
+        compiled = _Compiler(translate(schema), openai=api != "anthropic").compile()
     except RecursionError:
         raise NotStrict("the schema is nested too deeply") from None
     if api == "anthropic":
@@ -59,6 +66,7 @@ def strict_schema(schema: Item, api: Api) -> Item:
             )
     else:
         _check_size(compiled)
+        _check_literals(compiled)
     return compiled
 
 
@@ -67,6 +75,25 @@ def grammar_cost(compiled: Item) -> tuple[int, int]:
     nodes = list(_walk(compiled))
     optional = sum(len(node["properties"]) - len(node["required"]) for node in nodes if "properties" in node)
     return optional, sum("anyOf" in node or isinstance(node.get("type"), list) for node in nodes)
+
+
+class _Alternative(NamedTuple):
+    """An object in a union."""
+
+    values: dict[str, list[Any] | None]
+    """Each property, with its values if the schema lists them."""
+    required: set[str]
+    never_null: set[str]
+    is_closed: bool
+
+    def has_null_that_fits(self, other: "_Alternative") -> bool:
+        """Tell whether `other` may accept this object with a null for an absent property. The tool would get it."""
+        if not self.never_null - self.required - other.never_null or not other.required <= self.values.keys():
+            return False
+        if other.is_closed and not self.values.keys() <= other.values.keys():
+            return False
+        tags = [(self.values.get(name), other.values.get(name)) for name in self.required]
+        return all(any(value in theirs for value in ours) for ours, theirs in tags if ours and theirs)
 
 
 class _Compiler:
@@ -114,9 +141,11 @@ class _Compiler:
         for keyword in _UNSUPPORTED_KEYWORDS:
             if keyword in schema:
                 raise NotStrict(f"{_describe_path(path)} uses {keyword}")
-        notes: Item = {key: schema[key] for key in ("default", "examples", "deprecated") if key in schema}
+        notes: Item = {key: schema[key] for key in ("default", "examples", "example", "deprecated") if key in schema}
         if branches := _branches(schema, path):
             compiled: Item = {"anyOf": [self.compile_node(branch, path, within, level) for branch in branches]}
+            if self.openai and any(a.has_null_that_fits(b) for a, b in permutations(self.objects_among(branches), 2)):
+                raise NotStrict(f"{_describe_path(path)} is a union in which null can't stand for an absent property")
         else:
             compiled = self.compile_typed(schema, path, within, level, notes)
         if isinstance(schema.get("description"), str):
@@ -140,6 +169,8 @@ class _Compiler:
         for keyword in (keyword for kind in types for keyword in _CONSTRAINTS.get(kind, ())):
             if keyword in schema:
                 (compiled if self.enforces(keyword, schema) else notes)[keyword] = schema[keyword]
+        if values is not None and len(types) > 1 and not self.openai:  # Anthropic holds an enum to a single type.
+            return {"anyOf": [{"type": kind, "enum": _of_type(values, kind)} for kind in types]}
         return compiled
 
     def compile_properties(self, schema: Item, path: str, within: tuple[str, ...], level: int) -> Item:
@@ -175,6 +206,21 @@ class _Compiler:
             compiled["enum"].append(None)
         return {**compiled, "type": [*(kind if isinstance(kind, list) else [kind]), "null"]}
 
+    def objects_among(self, branches: list[Any], within: tuple[str, ...] = ()) -> Iterator["_Alternative"]:
+        """Describe the objects in a union, and in the unions inside it."""
+        for branch in branches:
+            flat, refs = flatten(branch, self.root, "the schema")
+            if inner := _branches(flat, ""):
+                yield from () if set(refs) & set(within) else self.objects_among(inner, within + refs)
+            elif named := flat.get("properties"):
+                parts = {name: flatten(part, self.root, "the schema")[0] for name, part in named.items()}
+                yield _Alternative(
+                    values={name: [p["const"]] if "const" in p else p.get("enum") for name, p in parts.items()},
+                    required=set(flat.get("required", ())),
+                    never_null={name for name, part in parts.items() if not self.allows_null(part)},
+                    is_closed=flat.get("additionalProperties") is False,
+                )
+
     def allows_null(self, schema: Any) -> bool:
         flat, _ = flatten(schema, self.root, "the schema")
         if branches := _branches(flat, ""):
@@ -187,7 +233,8 @@ class _Compiler:
         if keyword == "format":
             return value in _FORMATS or (value == "uri" and not self.openai)
         if keyword == "pattern":
-            return isinstance(value, str) and not _UNSUPPORTED_REGEX.search(value)
+            is_simple = isinstance(value, str) and is_portable(value) and not _WORD_EDGE.search(value)
+            return is_simple and (self.openai or unrolled_size(value) <= _MAX_PATTERN_SIZE)
         if self.openai:
             return keyword in (*_BOUNDS, "minItems", "maxItems") and type(value) in (int, float)
         return keyword == "minItems" and value in (0, 1)
@@ -199,7 +246,7 @@ def _describe_path(path: str) -> str:
 
 def _branches(schema: Item, path: str) -> list[Any]:
     """Return a union's alternatives, each merged with the keywords beside the union. Other schemas have none."""
-    outer = ("anyOf", "oneOf", "description", "title", "default", "examples", "deprecated", "discriminator")
+    outer = ("anyOf", "oneOf", "description", "title", "default", "examples", "example", "deprecated", "discriminator")
     shared = {key: value for key, value in schema.items() if key not in outer}
     if "anyOf" in schema or "oneOf" in schema:
         branches = schema.get("anyOf", schema.get("oneOf"))
@@ -233,6 +280,10 @@ def _types_and_values(schema: Item, path: str) -> tuple[list[str], list[Any] | N
     return types, values
 
 
+def _of_type(values: list[Any], kind: str) -> list[Any]:
+    return [value for value in values if _SCALARS[type(value)] == kind or (kind, type(value)) == ("number", int)]
+
+
 def _walk(compiled: Item) -> Iterator[Item]:
     yield compiled
     children = [*compiled.get("properties", {}).values(), *compiled.get("$defs", {}).values()]
@@ -251,3 +302,15 @@ def _check_size(compiled: Item) -> None:
         raise NotStrict(f"the schema lists more than {_MAX_ENUM_VALUES} values")
     if sum(len(str(each)) for each in values + names) > _MAX_CHARACTERS:
         raise NotStrict(f"the schema's names and values pass {_MAX_CHARACTERS} characters")
+    for listed in (node["enum"] for node in nodes if len(node.get("enum", ())) > _LONG_ENUM):
+        if sum(len(value) for value in listed if isinstance(value, str)) > _MAX_CHARACTERS_OF_LONG_ENUM:
+            raise NotStrict(
+                f"an enum of more than {_LONG_ENUM} values passes {_MAX_CHARACTERS_OF_LONG_ENUM} characters"
+            )
+
+
+def _check_literals(compiled: Item) -> None:
+    for node in _walk(compiled):
+        for text in (*node.get("enum", ()), *node.get("properties", ())):
+            if isinstance(text, str) and _REFUSED_IN_LITERAL.search(text):
+                raise NotStrict(f"{text[:40]!r} holds a double quote or a control character, such as a newline")

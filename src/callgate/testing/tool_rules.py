@@ -13,6 +13,8 @@ _OPENAI = _COMMON | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum
 _OPENAI |= {"default", "minLength", "maxLength"}
 _ANTHROPIC = _COMMON | {"default", "allOf"}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+_PROPERTY_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_LOOK_AROUND = re.compile(r"(?<![\\\[])\(\?<?[=!]")
 
 
 def check_tools(api: Api, body: Item) -> None:
@@ -34,6 +36,11 @@ def check_tools(api: Api, body: Item) -> None:
         schema = tool["input_schema"] if anthropic else tool.get("parameters") or {"type": "object"}
         plain = schema.get("type") == "object" and not {"anyOf", "oneOf", "allOf"} & schema.keys()
         require(plain, f"The schema of {name} must be a plain object at the top level.")
+        if anthropic:
+            for key in schema.get("properties", {}):
+                require(_PROPERTY_KEY.fullmatch(key), f"Property keys should match pattern {_PROPERTY_KEY.pattern}.")
+        else:
+            require(not any(map(_LOOK_AROUND.search, _patterns(schema))), "Regex lookaround is not supported.")
         if tool.get("strict"):
             strict.append(schema)
             (_check_anthropic if anthropic else _check_openai)(schema, f"Invalid strict schema for {name}")
@@ -57,6 +64,16 @@ def _walk(schema: Item, level: int = 1) -> Iterator[tuple[Item, int]]:
         yield from _walk(child, level)
     for child in {**schema.get("$defs", {}), **schema.get("definitions", {})}.values():
         yield from _walk(child)
+
+
+def _patterns(node: object) -> Iterator[str]:
+    """Yield each pattern in a schema that need not be strict."""
+    if isinstance(node, dict):
+        yield from [node["pattern"]] if isinstance(node.get("pattern"), str) else []
+        yield from node.get("patternProperties", ())
+        node = [value for key, value in node.items() if key not in ("default", "const", "enum", "examples")]
+    for inner in node if isinstance(node, list) else ():
+        yield from _patterns(inner)
 
 
 def _types(node: Item) -> list[str]:
@@ -93,6 +110,9 @@ def _check_openai(schema: Item, fault: str) -> None:
         if "$ref" in node:
             require(len(node) == 1, f"{fault}: $ref can't have other keywords beside it.")
             _target(node["$ref"], schema, fault)
+        texts = [each for each in [*node.get("enum", []), node.get("const")] if isinstance(each, str)]
+        require(not re.search('["\n]', "".join([*texts, *named])), f"{fault}: not allowed in string literals.")
+        require(len(texts) <= 250 or len("".join(texts)) <= 15_000, f"{fault}: an enum is too long.")
         properties += len(named)
         values += len(node.get("enum", []))
     require(properties <= 5000 and values <= 1000, f"{fault}: too many properties or enum values.")

@@ -12,22 +12,13 @@ from jsonschema_rs import ValidationError
 from callgate.errors import ConfigError
 from callgate.forks import cached_property
 from callgate.jsontext import dumps
+from callgate.schema_dialects import is_nullable, translate
+from callgate.schema_rewrite import subschemas
 from callgate.tools import refusals, schema_walk
 from callgate.tools.arguments import Invalid, Path, format_path, int_if_whole, printable
 from callgate.tools.schema_walk import Json
 from callgate.tools.secrets import Secrets
-
-_BACKTRACK_STEPS = 100_000
-
-
-def compile_schema(schema: Json | bool) -> Any:
-    """Compile a validator. Its patterns run in linear time or, if one needs look-around, with a cap on steps."""
-    options: Json = {"offline": True, "validate_formats": True, "mask": refusals.VALUE_PLACEHOLDER}
-    try:
-        return jsonschema_rs.validator_for(schema, pattern_options=jsonschema_rs.RegexOptions(), **options)
-    except ValidationError:
-        bounded = jsonschema_rs.FancyRegexOptions(backtrack_limit=_BACKTRACK_STEPS)
-        return jsonschema_rs.validator_for(schema, pattern_options=bounded, **options)
+from callgate.tools.validator import compile_schema as compile_schema
 
 
 class Schema:
@@ -38,6 +29,8 @@ class Schema:
             copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: int_if_whole(float(n)))
             if not isinstance(copied, dict):
                 raise ConfigError(f"its parameters must be a JSON Schema object, not {type(source).__name__}")
+            self.as_written: Json = copied
+            copied = translate(copied, keep_draft=True)
             self._validator = compile_schema(copied)
         except ValidationError as error:
             where = f" at {format_path(error.instance_path)}" if error.instance_path else ""
@@ -45,13 +38,14 @@ class Schema:
         except (TypeError, ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
             raise ConfigError(f"its schema is broken: {error}") from None
         self.source: Json = copied
+        """The schema with the forms of OpenAPI 3.0 translated."""
         named = copied.get("type", "object")
         if "object" not in named:
             raise ConfigError(f"its schema must describe an object, not {named!r}")
         self.properties = schema_walk.properties(copied, copied)
         self.secrets = Secrets.of(copied, mask or {})
         self._names_validator = self._compile_names_validator()
-        self._has_defaults = any("default" in node for node in schema_walk.descendants(copied, copied))
+        self._has_defaults = any("default" in node for node in subschemas(self.as_written))
 
     @cached_property
     def numbers(self) -> set[str]:
@@ -71,14 +65,21 @@ class Schema:
 
     def may_be_null(self, name: str) -> bool:
         """Tell whether the schema lets a top-level property be null, or lists the required ones without it."""
-        required = [branch["required"] for branch in self._certain(self.source) if "required" in branch]
-        defaults = [branch["default"] for branch in self._certain(self.properties[name]) if "default" in branch]
+        written = schema_walk.properties(self.as_written, self.as_written)[name]
+        certain = schema_walk.branches(self.source, self.source, certain=True)
+        required = [branch["required"] for branch in certain if "required" in branch]
+        defaults = [branch["default"] for branch in self._certain(written) if "default" in branch]
         if not any(name in names for names in required) and (None in defaults or (required and not defaults)):
             return True
+        if is_nullable(written, self.as_written):
+            return False  # OpenAPI's generators say so of most strings. A call whose key is null is still refused.
         return not any(error.instance_path == [name] for error in self._validator.iter_errors({name: None}))
 
-    def check(self, values: Json) -> None:
-        """Raise `Invalid` if `values` don't fit. Nulls that stand for absent properties are removed in place."""
+    def check(self, values: Json, known: Iterable[str] = ()) -> None:
+        """Raise `Invalid` if `values` don't fit. Nulls that stand for absent properties are removed in place.
+
+        `known` holds the top-level names to suggest for a misspelt one, if not the schema's own.
+        """
         errors: list[ValidationError] = []
         if not self._validator.is_valid(values):
             self.refuse_if_too_costly(
@@ -87,10 +88,11 @@ class Schema:
             errors = self._drop_misplaced_nulls(values)
         unknown = self._unknown_names(values)
         if errors or unknown:
+            known = list(known or self.properties)
             raise refusals.refuse(
                 chain(
-                    refusals.schema_faults(errors, self.secrets, self.properties),
-                    (refusals.describe_unknown_field([name], self.properties) for name in unknown),
+                    refusals.schema_faults(errors, self.secrets, known),
+                    (refusals.describe_unknown_field([name], known) for name in unknown),
                 )
             )
 
@@ -105,7 +107,7 @@ class Schema:
         if not self._has_defaults:
             return values
         filled = copy.deepcopy(values)
-        added = list(self._fill_defaults(filled, self.source, ()))
+        added = list(self._fill_defaults(filled, self.as_written, ()))
         if self._validator.is_valid(filled):
             return filled
         if schema_walk.is_too_costly(filled, self.source):
@@ -117,7 +119,8 @@ class Schema:
         return filled if self._validator.is_valid(filled) else values
 
     def _certain(self, node: Any) -> Iterator[Json]:
-        return schema_walk.branches(node, self.source, certain=True)
+        """Yield the branches of a part as it was written. Translating `nullable` makes a union, which has none."""
+        return schema_walk.branches(node, self.as_written, certain=True)
 
     def _drop_misplaced_nulls(self, values: Json) -> list[ValidationError]:
         """Remove each property that is null but can't be, and return the errors that remain."""
@@ -138,15 +141,15 @@ class Schema:
                     for index, item in enumerate(value):
                         yield from self._fill_defaults(item, branch["items"], (*path, index))
         elif isinstance(value, dict):
-            for name, inner in schema_walk.properties(node, self.source, certain=True).items():
+            for name, inner in schema_walk.properties(node, self.as_written, certain=True).items():
                 if name in value:
                     yield from self._fill_defaults(value[name], inner, (*path, name))
                     continue
-                for branch in self._certain(inner):
-                    if "default" in branch:
-                        value[name] = copy.deepcopy(branch["default"])
-                        yield (*path, name)
-                        break
+                defaults = [branch["default"] for branch in self._certain(inner) if "default" in branch]
+                # Beside `nullable`, a null would clear a field that the model left alone.
+                if defaults and not (defaults[0] is None and is_nullable(inner, self.as_written)):
+                    value[name] = copy.deepcopy(defaults[0])
+                    yield (*path, name)
 
     def _compile_names_validator(self) -> Any:
         """Compile a check of top-level names, if the schema names some properties and says nothing of others."""

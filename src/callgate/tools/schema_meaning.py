@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from callgate import pointers
-from callgate.jsontext import digest
-from callgate.tools.schema_walk import Json
+from callgate.jsontext import digest, dumps
+from callgate.schema_rewrite import rewrite
+from callgate.tools.schema_walk import Json, members
 
-_WORDING = {"title", "description", "examples", "$comment", "discriminator"}
+_WORDING = {"title", "description", "examples", "example", "externalDocs", "$comment", "discriminator"}
 _DEFINITIONS = {"$defs", "definitions"}
 _SCHEMAS = {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "not", "if", "then", "else"}
 _SCHEMAS |= {"additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"}
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *_DEFINITIONS}
 _SCHEMA_SETS = {"allOf", "anyOf", "oneOf"}
 _VALUE_SETS = {"required", "enum", "type"}
 _MAX_ROUNDS = 32
@@ -23,7 +24,7 @@ def meaning_of(root: Json) -> list[str]:
     A reference stands for the digest of its target. References may form a cycle, so the digests are computed in rounds,
     each from those of the round before, until a round tells no more parts apart.
     """
-    ignored = _WORDING if _uses_anchors(root) else _WORDING | _DEFINITIONS
+    ignored = _WORDING if _uses_anchors(root) else _WORDING | _DEFINITIONS | {"components"}
     parts: list[tuple[str, Any]] = [("#", root)]
     digests = {"#": ""}
 
@@ -43,6 +44,18 @@ def meaning_of(root: Json) -> list[str]:
     return [new["#"], *sorted(set(new.values()))]
 
 
+def in_one_order(schema: Json) -> Json:
+    """Return a schema, word for word, with its lists of names and of values sorted. Their order means nothing."""
+
+    def sort(node: Json, root: Json) -> None:
+        lists = [node.get(keyword) for keyword in _VALUE_SETS]
+        for each in (*lists, *members(node, "dependentRequired").values(), *members(node, "dependencies").values()):
+            if isinstance(each, list):
+                each.sort(key=dumps)
+
+    return rewrite(schema, sort)
+
+
 def _reduce(node: Any, ignored: set[str], follow: Callable[[str], str]) -> Any:
     if isinstance(node, list):
         return [_reduce(item, ignored, follow) for item in node]
@@ -55,12 +68,17 @@ def _reduce(node: Any, ignored: set[str], follow: Callable[[str], str]) -> Any:
         if key == "$ref" and isinstance(value, str):
             value = follow(value)
         elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            value = {name: _reduce(inner, ignored, follow) for name, inner in value.items()}
+            value = {name: _unordered(_reduce(inner, ignored, follow)) for name, inner in value.items()}
+        elif key == "dependentRequired" and isinstance(value, dict):
+            value = {name: _unordered(names) for name, names in value.items()}
         elif key in _SCHEMAS or key in _SCHEMA_SETS:
             value = _reduce(value, ignored, follow)
-        is_set = (key in _SCHEMA_SETS or key in _VALUE_SETS) and isinstance(value, list)
-        reduced[key] = sorted(map(digest, value)) if is_set else value
+        reduced[key] = _unordered(value) if key in _SCHEMA_SETS or key in _VALUE_SETS else value
     return reduced
+
+
+def _unordered(value: Any) -> Any:
+    return sorted(map(digest, value)) if isinstance(value, list) else value
 
 
 def _uses_anchors(node: Any) -> bool:

@@ -9,9 +9,11 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.forks import cached_property
 from callgate.jsontext import digest, dumps, loads
+from callgate.schema_rewrite import rewrite
 from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
 from callgate.tools import outbound, refusals, trust
+from callgate.tools.property_names import PropertyNames
 from callgate.tools.schema import Schema
 from callgate.tools.schema_meaning import meaning_of
 from callgate.tools.schema_walk import Json
@@ -91,6 +93,8 @@ class Tool:
 
     has_validators = False
     """Whether reading its arguments runs the application's own code."""
+    fills_defaults = True
+    """Whether the handler gets the schema's defaults. Another's server applies its own, or leaves a field as it is."""
     instructions: str | None = None
     """What its MCP server says about using its tools. An agent adds this once to its own instructions."""
 
@@ -131,9 +135,10 @@ class Tool:
                 self.summary = Summary(template, self.schema.properties)
             named = [path[-1] for path in self.summary.fact_paths] if self.summary else []
             self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts).with_card_labels(named)
-            self.schema.secrets = self.schema.secrets._replace(from_deps=self.from_deps)
             self._check_options(options)
             self._check_bind()
+            self._names = PropertyNames(self.parameters)
+            self.schema.secrets = self._names.extend(self.schema.secrets)._replace(from_deps=self.from_deps)
         except ConfigError as error:
             raise ConfigError(f"Tool {name!r}: {error}") from None
 
@@ -150,12 +155,18 @@ class Tool:
 
     @cached_property
     def parameters(self) -> Json:
-        """Return the schema that the model sees, which leaves out the bound properties."""
+        """Return the schema of what the model fills in, which leaves out the bound properties."""
         shown = dict(self.schema.source)
         if self.bind:
             shown["properties"] = {k: v for k, v in shown["properties"].items() if k not in self.bind}
             shown["required"] = [name for name in shown.get("required", ()) if name not in self.bind]
         return shown
+
+    @cached_property
+    def offered_parameters(self) -> Json:
+        """Return `parameters` as a model is shown them, with property names that every provider accepts."""
+        offered = self._names.to_wire(self.parameters)
+        return offered if self.fills_defaults else rewrite(offered, _drop_null_default)
 
     @cached_property
     def outbound(self) -> bool:
@@ -167,7 +178,7 @@ class Tool:
     @cached_property
     def digest(self) -> str:
         """Hash the tool's definition, word for word."""
-        return digest([self.name, self.description, self.schema.source, self.bind, self.key, self._flags()])
+        return digest([self.name, self.description, self.schema.as_written, self.bind, self.key, self._flags()])
 
     @cached_property
     def meaning(self) -> str:
@@ -192,14 +203,29 @@ class Tool:
     def validate(self, arguments: Any, ctx: Context) -> Arguments:
         """Parse and validate the model's arguments, and add the bound values. Raise `Invalid` to refuse them."""
         values = strict_json.parse(arguments)
+        if not self._names.wire:
+            return self._read(values, ctx)
+        own = self._names.from_wire(values)
+        # A caller who uses the schema's own names is answered in those.
+        shown = {} if own == values and self._names.has_own_name(values) else self._names.wire
+        try:
+            return self._read(own, ctx, [shown.get(name, name) for name in self.schema.properties])
+        except strict_json.Invalid as error:
+            raise refusals.with_names(error, shown) from None
+
+    def with_own_names(self, arguments: Any) -> Any:
+        """Return a valid call's arguments as they came, but under the schema's own property names."""
+        return self._names.from_wire(strict_json.parse(arguments)) if self._names.wire else arguments
+
+    def _read(self, values: Json, ctx: Context, known: Iterable[str] = ()) -> Arguments:
         if self.bind:
             if sent := [name for name in self.bind if name in values]:
                 raise refusals.refuse(f"{name}: is not a known field" for name in sent)
             values |= strict_json.parse({name: _bound_value(ctx, source) for name, source in self.bind.items()})
-        self.schema.check(values)
+        self.schema.check(values, known)
         read = self._convert(values)
         if absent := [name for name in self.key if read.values.get(name) is None]:
-            raise refusals.refuse(f"{name}: is required" for name in absent)
+            raise refusals.refuse(refusals.describe_missing_field([name]) for name in absent)
         return read
 
     def to_store(self, values: Json) -> StoredArguments:
@@ -269,7 +295,7 @@ class Tool:
     def _convert(self, values: Json) -> Arguments:
         """Turn values that fit the schema into the handler's arguments."""
         filled = self.schema.with_defaults(values)
-        return Arguments(filled, filled)
+        return Arguments(filled, filled if self.fills_defaults else values)
 
     def _check_options(self, options: Options) -> None:
         for option in options.keys() - Options.__annotations__.keys():
@@ -320,6 +346,12 @@ class Tool:
 
     def __repr__(self) -> str:
         return f"<{self.effect} tool {self.name}>"
+
+
+def _drop_null_default(node: Json, root: Json) -> None:
+    """Keep a null apart from an absent property, so that strict mode doesn't make the model send one for the other."""
+    if node.get("default", "") is None:
+        del node["default"]
 
 
 def _as_names(given: Any) -> tuple[str, ...]:
