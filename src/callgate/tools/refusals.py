@@ -1,7 +1,7 @@
 """Describe validation errors to the model. Each fault names the field, the rule and the value that was sent."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -31,9 +31,8 @@ class _Fault(str):
         return fault
 
 
-class _Faults(Invalid):
-    def __str__(self) -> str:
-        return "; ".join(dict.fromkeys(self.args))
+class _Refusal(Invalid):
+    faults: Sequence[str] = ()
 
 
 def refuse(faults: Iterable[str]) -> Invalid:
@@ -41,16 +40,18 @@ def refuse(faults: Iterable[str]) -> Invalid:
     lines = list(islice(faults, _MAX_FAULTS + 1))
     if len(lines) > _MAX_FAULTS:
         lines[-1] = "and more"
-    return _Faults(*lines)
+    error = _Refusal("; ".join(dict.fromkeys(lines)))
+    error.faults = lines
+    return error
 
 
 def with_names(error: Invalid, names: Mapping[Any, str]) -> Invalid:
     """Return a refusal in which each property that `names` maps goes by its other name."""
-    return _Faults(
-        *(
-            _Fault([names.get(key, key) for key in fault.path], fault.rule) if isinstance(fault, _Fault) else str(fault)
-            for fault in error.args
-        )
+    if not isinstance(error, _Refusal):
+        return error
+    return refuse(
+        _Fault([names.get(key, key) for key in fault.path], fault.rule) if isinstance(fault, _Fault) else fault
+        for fault in error.faults
     )
 
 

@@ -137,7 +137,7 @@ class Tool:
             self.fact_secrets: Secrets = self.schema.secrets.with_mask(of_facts).with_card_labels(named)
             self._check_options(options)
             self._check_bind()
-            self._names = PropertyNames(self.parameters)
+            self._names = PropertyNames(self.schema.source)
             self.schema.secrets = self._names.extend(self.schema.secrets)._replace(from_deps=self.from_deps)
         except ConfigError as error:
             raise ConfigError(f"Tool {name!r}: {error}") from None
