@@ -86,6 +86,84 @@ def test_content_is_off_by_default_and_secrets_always(output):
     assert "\u202e" not in json.dumps(json.loads(shown), ensure_ascii=False)
 
 
+SETTINGS = """
+import json, os
+from opentelemetry import _logs, trace
+from opentelemetry.sdk._logs import LoggerProvider
+from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from callgate import Agent, Gate, tool
+from callgate.testing import ScriptedModel, call
+
+@tool(effect="read")
+def look(note: str, password: str) -> str:
+    return "RESULT"
+
+def seen(setting, address=""):
+    os.environ["OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"] = setting
+    spans.clear(), logs.clear()
+    model = ScriptedModel(call("look", note="NOTE", password="CANARY"), "ANSWER")
+    model._transport.address = address  # Only its name is used: a scripted model opens no socket.
+    Agent(model, gate).run_sync("QUESTION", user="u")
+    return {
+        "spans": [dict(span.attributes) for span in spans.get_finished_spans()],
+        "events": [dict(each.log_record.attributes) for each in logs.get_finished_logs()],
+    }
+
+gate, spans, logs = Gate([look], ledger="sqlite://"), InMemorySpanExporter(), InMemoryLogRecordExporter()
+loggers, tracers = LoggerProvider(), TracerProvider()
+loggers.add_log_record_processor(SimpleLogRecordProcessor(logs))
+_logs.set_logger_provider(loggers)
+found = {"no tracer": seen("EVENT_ONLY")}
+tracers.add_span_processor(SimpleSpanProcessor(spans))
+trace.set_tracer_provider(tracers)
+found |= {setting: seen(setting) for setting in json.loads(os.environ["SETTINGS"])}
+found |= {host: seen("", f"https://{host}/v1") for host in json.loads(os.environ["HOSTS"])}
+print(json.dumps(found))
+"""
+CONTENT_GOES_TO = {
+    "SPAN_AND_EVENT": ["spans", "events"],
+    "span_only": ["spans"],
+    "EVENT_ONLY": ["events"],
+    "NO_CONTENT": [],
+    "false": [],
+}
+PROVIDERS = {
+    "shop.openai.azure.com": "azure.ai.openai",
+    "shop.cognitiveservices.azure.com": "azure.ai.openai",
+    "shop.services.ai.azure.com": "azure.ai.inference",
+    "bedrock-runtime.eu-west-1.amazonaws.com": "aws.bedrock",
+    "bedrock-mantle.us-east-1.api.aws": "aws.bedrock",
+    "api.groq.com": "groq",
+    "generativelanguage.googleapis.com": "gcp.gemini",
+    "us-east5-aiplatform.googleapis.com": "gcp.vertex_ai",
+    "api.x.ai": "x_ai",
+    "api.mistral.ai": "mistral_ai",
+    "api.anthropic.com": "anthropic",
+    "api.minimax.ai": "openai",
+    "groq.com.example": "openai",
+}
+
+
+@pytest.fixture(scope="module")
+def seen():
+    return json.loads(python(SETTINGS, SETTINGS=json.dumps([*CONTENT_GOES_TO]), HOSTS=json.dumps([*PROVIDERS])))
+
+
+@pytest.mark.parametrize(("setting", "places"), [*CONTENT_GOES_TO.items(), ("no tracer", ["events"])])
+def test_content_goes_where_the_setting_says(seen, setting, places):
+    for place, found in seen[setting].items():
+        words = [word for word in ("QUESTION", "NOTE", "RESULT", "ANSWER", "CANARY") if word in json.dumps(found)]
+        assert words == (["QUESTION", "NOTE", "RESULT", "ANSWER"] if place in places else [])
+
+
+def test_providers_are_named_by_their_address(seen):
+    names = {host: {span.get("gen_ai.provider.name") for span in seen[host]["spans"]} - {None} for host in PROVIDERS}
+    assert names == {host: {name} for host, name in PROVIDERS.items()}
+
+
 def test_what_is_unused_is_not_even_imported():
     code = """
 import sys

@@ -4,6 +4,7 @@ Until the application sets up a provider, nothing is imported and each function 
 """
 
 import os
+import re
 import sys
 import time
 from collections.abc import Container, Iterator, Sequence
@@ -26,6 +27,22 @@ Span = Any
 _OFF: AbstractContextManager[Any] = nullcontext()
 _SECONDS = [0.01 * 2**n for n in range(14)]
 _TOKENS = [4**n for n in range(14)]
+_PROVIDERS = {
+    "azure.ai.openai": r"(openai|cognitiveservices)\.azure\.(com|us|cn)|cognitive\.microsoft\.(com|us)",
+    "azure.ai.inference": r"(ai|inference\.ml)\.azure\.(com|us|cn)",
+    "aws.bedrock": r"bedrock[\w-]*\.[\w.-]*(amazonaws\.com(\.cn)?|api\.aws)",
+    "gcp.gemini": r"generativelanguage\.googleapis\.com",
+    "gcp.vertex_ai": r"([\w-]+-)?aiplatform\.([\w.-]+\.)?googleapis\.com",
+    "anthropic": r"anthropic\.com",
+    "cohere": r"cohere\.(com|ai)",
+    "deepseek": r"deepseek\.com",
+    "groq": r"groq\.com",
+    "ibm.watsonx.ai": r"ml\.cloud\.ibm\.com",
+    "mistral_ai": r"mistral\.ai",
+    "perplexity": r"perplexity\.ai",
+    "x_ai": r"x\.ai",
+}
+"""The conventions' names for providers, and the domains of each."""
 
 
 def _provider(api: str, getter: str) -> Any:
@@ -37,7 +54,10 @@ def _provider(api: str, getter: str) -> Any:
 
 
 def tracing() -> bool:
-    return _provider("opentelemetry.trace", "get_tracer_provider") is not None
+    """Tell whether spans are needed: for a tracer, or to give content events their context."""
+    if _provider("opentelemetry.trace", "get_tracer_provider") is not None:
+        return True
+    return _provider("opentelemetry._logs", "get_logger_provider") is not None and _has_content_in_events()
 
 
 def _start(name: str, kind: str, attributes: dict[str, Any], start_time: int | None = None) -> Span:
@@ -78,7 +98,9 @@ def run_span(agent: str, conversation: str, run_id: str, model: str) -> Abstract
 def traceparent(span: Span) -> str | None:
     """What a later process needs to link its span to this one."""
     context = span and span.get_span_context()
-    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}" if context else None
+    if not context or not context.is_valid:
+        return None
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
 
 
 def link(span: Span, parent: str | None) -> None:
@@ -95,11 +117,18 @@ def describe_run(span: Span, run: "Run", message: object) -> None:
     span.set_attributes({"callgate.run.status": run.status, "callgate.run.steps": run.steps})
     if run.status == "failed":
         _fail(span, "failed")
-    if _with_content():
-        for key, role, text in (("input", "user", message), ("output", "assistant", run.text)):
-            if text and isinstance(text, str):
-                messages = [{"role": role, "parts": [{"type": "text", "content": text}]}]
-                span.set_attribute(f"gen_ai.{key}.messages", visible(dumps(messages)))
+    said = (("input", "user", message), ("output", "assistant", run.text))
+    texts = [(f"gen_ai.{key}.messages", role, text) for key, role, text in said if text and isinstance(text, str)]
+    if _has_content_in_spans():
+        span.set_attributes({key: visible(dumps(_messages(role, text))) for key, role, text in texts})
+    if texts and _has_content_in_events():
+        ids = {"gen_ai.conversation.id": run.conversation, "callgate.run.id": run.id}
+        content = {key: _messages(role, visible(text)) for key, role, text in texts}
+        _emit(span, "gen_ai.client.inference.operation.details", "invoke_agent", ids | content)
+
+
+def _messages(role: str, text: str) -> Any:
+    return [{"role": role, "parts": [{"type": "text", "content": text}]}]
 
 
 def tool_span(tool: str | None, call_id: str, start_time: int) -> Span:
@@ -121,15 +150,26 @@ def end_tool_span(span: Span, call: "Call") -> None:
         "callgate.call.stage": call.stage,
         "callgate.call.rule": call.rule,
     }
-    if _with_content():
-        attributes |= {
-            "gen_ai.tool.call.arguments": dumps(call.masked_arguments),
-            "gen_ai.tool.call.result": call.output,
-        }
     span.set_attributes(_given(attributes))
+    if _has_content_in_spans():
+        span.set_attributes(_given(_call_content(call)))
+    if _has_content_in_events():
+        ids = {"gen_ai.tool.name": call.tool, "gen_ai.tool.call.id": call.id}
+        _emit(span, "callgate.call.details", "execute_tool", attributes | ids | _call_content(call))
     if call.is_error:
         _fail(span, call.state)
     span.end()
+
+
+def _call_content(call: "Call") -> dict[str, Any]:
+    return {"gen_ai.tool.call.arguments": dumps(call.masked_arguments), "gen_ai.tool.call.result": call.output}
+
+
+def _emit(span: Span, name: str, operation: str, attributes: dict[str, Any]) -> None:
+    from opentelemetry import _logs, trace
+
+    attributes = _given({"gen_ai.operation.name": operation, **attributes})
+    _logs.get_logger("callgate").emit(event_name=name, attributes=attributes, context=trace.set_span_in_context(span))
 
 
 def request_span(api: str, model: str, url: str, max_tokens: int | None, stream: bool) -> AbstractContextManager[Any]:
@@ -142,7 +182,7 @@ def _request(api: str, model: str, url: str, max_tokens: int | None, stream: boo
     server, began, meters = urlsplit(url), time.monotonic(), _meters()
     labels = _given({
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "anthropic" if api == "anthropic" else "openai",
+        "gen_ai.provider.name": _provider_name(api, server.hostname or ""),
         "gen_ai.request.model": model,
         "server.address": server.hostname,
         "server.port": server.port or {"http": 80, "https": 443}.get(server.scheme),
@@ -168,6 +208,13 @@ def _request(api: str, model: str, url: str, max_tokens: int | None, stream: boo
         finally:
             if meters:
                 meters.request_seconds.record(time.monotonic() - began, labels)
+
+
+@lru_cache(maxsize=64)
+def _provider_name(api: str, host: str) -> str:
+    """Name the provider at a host. Any other server is named for its wire format, as the conventions allow."""
+    known = (name for name, domain in _PROVIDERS.items() if re.search(rf"(^|\.)({domain})\.?$", host))
+    return next(known, "anthropic" if api == "anthropic" else "openai")
 
 
 def _reply_attributes(reply: "Reply") -> dict[str, Any]:
@@ -239,8 +286,16 @@ def _fail(span: Span, error_type: str) -> None:
     span.set_status(StatusCode.ERROR)
 
 
-def _with_content() -> bool:
-    return os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").lower() in ("true", "span_only")
+def _content_setting() -> str:
+    return os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").strip().lower()
+
+
+def _has_content_in_spans() -> bool:
+    return _content_setting() in ("true", "span_only", "span_and_event")
+
+
+def _has_content_in_events() -> bool:
+    return _content_setting() in ("event_only", "span_and_event")
 
 
 def _given(attributes: dict[str, Any]) -> dict[str, Any]:

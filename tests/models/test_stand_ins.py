@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 from exchanges import APIS, STOCK, answered, body_with, request
@@ -94,8 +95,10 @@ CLOSED = {"type": "object", "additionalProperties": False}
 async def test_bad_tools_are_refused(api, name, schema, reason):
     tool = {"input_schema": schema} if api == "anthropic" else {"type": "function", "parameters": schema}
     tools = json.dumps([{"name": name, "strict": True, **tool}]).encode()
-    with pytest.raises(ModelError, match=reason):
-        await ScriptedModel("Hi", api=api).request(Request(None, tools, request(api).history))
+    model = ScriptedModel("Hi", api=api)
+    with suppress(ModelError):  # A refused strict schema is sent again without `strict`, and may pass then.
+        await model.request(Request(None, tools, request(api).history))
+    assert reason in model.refused[0]
 
 
 @pytest.mark.parametrize("api", APIS)

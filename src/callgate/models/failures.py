@@ -1,18 +1,14 @@
 """Classify a provider's errors. The error code decides. The message is matched for providers that have no code."""
 
-import math
 import re
-import time
 from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from callgate.models.payload import as_object, as_text, load
+from callgate.models.error_body import parse_error, read_error, wait_in_headers
 from callgate.models.wire import Item, ModelError
 
 _Kind = Literal["transient", "rejected", "overflow", "stale", "halt"]
 
-MAX_ERROR_BYTES = 2**16
 _QUOTA_CODES = {
     "insufficient_quota",
     "credit_balance_exhausted",
@@ -58,17 +54,32 @@ _TRANSIENT_CODES = {
     "timeout_error",
     "internalServerException",
 }
-_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large"}
-_OVERFLOW_PATTERN = (
-    r"(?i)maximum context length|maximum model length|context length is only|(prompt|input) is too long"
-    r"|exceeds? (the )?(available |model's )?context (size|window|limit|length)"
-    r"|context size has been exceeded"
-)
+_GENERATION_CODES = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
+_GENERATION_PATTERN = r"(?i)^error parsing tool call|model produced invalid sequence"
+_OVERFLOW_CODES = {
+    "context_length_exceeded",
+    "context_window_exceeded",
+    "model_context_window_exceeded",
+    "exceed_context_size_error",
+    "model_max_prompt_tokens_exceeded",
+    "request_too_large",
+}
+_PAST = r"(exceed(s|ed|ing)?|(greater|longer|larger|more) than)"
+_CONTEXT = r"context[ _](size|window|limit|length)"
+_OVERFLOW_PATTERN = "(?i)" + "|".join((
+    r"maximum (context|model|prompt) length|context length (is|of) only|context overflow",
+    rf"{_PAST} [^.]{{0,40}}({_CONTEXT}|(input|prompt) (length|tokens? limit)|model token limit|max_model_len)",
+    rf"{_CONTEXT}[ _](has been |is |was )?exceed|configured context size",
+    rf"\b(input|prompt)( tokens?| length)\b[^.]{{0,60}}{_PAST}|\bprompt {_PAST}",
+    r"\b(prompt|input|conversation) (is |was )?too long|too many (input |prompt )?tokens|too many total text bytes",
+    r"reduce the length of the (messages|prompt)|range of input length|`inputs` (tokens|must have less than)",
+    r"total (message )?(tokens?|size|length)[^.]{0,60}exceed",
+))  # fmt: skip
 _STALE_CODES = {"invalid_encrypted_content", "prefix_mismatch", "prefix_binding_mismatch"}
 _STALE_PATTERN = (
     r"(?i)signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
     r"|thought.signature|encrypted.content|parse tool call arguments|item with id .{1,100} not found"
-    r"|without its required.{0,20}(reasoning|following)|reasoning_content.{0,60}passed back"
+    r"|without its required.{0,20}reasoning|reasoning_content.{0,60}passed back"
 )
 _CONTENT_PATTERN = r"(?i)(?<![\w-])(image|file|audio|item|container)s?(?![\w-])"
 _ADVICE = {
@@ -77,6 +88,10 @@ _ADVICE = {
     403: "Check that this key may use this model.",
     404: "Check the model's name and the base URL.",
 }
+
+
+class BadGeneration(ModelError):
+    """The provider refused what its own model wrote, such as a call that doesn't fit. The request was sound."""
 
 
 def raise_if_error(body: Any) -> None:
@@ -89,36 +104,26 @@ def raise_if_error(body: Any) -> None:
 
 def http_failure(status: int, headers: Mapping[str, str], data: bytes) -> ModelError:
     """Build the error for a response with a status of 300 or more."""
-    data = data[:MAX_ERROR_BYTES]
-    try:
-        body = load(data)
-    except ValueError:
-        body = {"message": data.decode(errors="backslashreplace")}
-    if isinstance(body, list) and body:  # Gemini wraps its error in a list.
-        body = body[0]
-    return body_failure(as_object(body), status, headers)
+    return body_failure(parse_error(data), status, headers)
 
 
 def body_failure(body: Item, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
     """Build a `ModelError` from a provider's error body, with its kind and advice for the user."""
-    headers = headers or {}
-    error = as_object(body.get("error")) or body
-    provider_message = as_text(error.get("message")) or as_text(body.get("error")) or as_text(body.get("detail"))
-    found = (as_object(error.get("details")).get("error_code"), error.get("code"), error.get("type"))
-    codes = [code for code in found if isinstance(code, str) and code not in ("", "error")]
-    if not status and type(error.get("code")) is int:
-        status = error["code"]
-
+    headers, error = headers or {}, read_error(body)
+    status, codes, words = status or error.status, error.codes, error.message[:4000]
     label = ", ".join(([f"HTTP {status}"] if status else []) + codes[:1]) or "no code"
-    message = f"The provider answered with an error ({label}). {_advice(status, codes)} {provider_message}"
-    kind = _classify(status, set(codes), provider_message[:4000], headers.get("x-should-retry"))
+    message = f"The provider answered with an error ({label}). {_advice(status, codes)} {error.message}"
+    message = " ".join(message.split())
+    if error.has_failed_generation or _GENERATION_CODES.intersection(codes) or re.search(_GENERATION_PATTERN, words):
+        return BadGeneration(message, status=status)
+    kind = _classify(status, set(codes), words, headers.get("x-should-retry"))
+    wait = wait_in_headers(headers)
     return ModelError(
-        " ".join(message.split()),
+        message,
         kind,
-        retry_after=_retry_after(headers),
+        retry_after=error.retry_after if wait is None else wait,
         status=status,
-        is_about_account=kind not in ("overflow", "stale")
-        and _is_about_account(status, codes, provider_message[:4000]),
+        is_about_account=kind not in ("overflow", "stale") and _is_about_account(status, codes, words),
     )
 
 
@@ -138,13 +143,19 @@ def _advice(status: int, codes: list[str]) -> str:
     return _ADVICE.get(status, "")
 
 
+def _says_overflow(provider_message: str) -> bool:
+    is_pace = re.search(r"(?i)rate.limit|please wait|per (minute|day)", provider_message)
+    return not is_pace and bool(re.search(_OVERFLOW_PATTERN, provider_message))
+
+
 def _classify(status: int, codes: set[str], provider_message: str, should_retry: str | None) -> _Kind:
     if "misalignment_policy_violation" in codes:
         return "halt"
     if codes & _QUOTA_CODES:
         return "rejected"
-    if status not in (401, 403, 429):
-        if status == 413 or codes & _OVERFLOW_CODES or re.search(_OVERFLOW_PATTERN, provider_message):
+    # A limit on tokens a minute can read like an overflow. With 413, one request is past it, and must be shortened.
+    if status == 413 or not (status in (401, 403, 429) or codes & _PACE_CODES):
+        if status == 413 or codes & _OVERFLOW_CODES or _says_overflow(provider_message):
             return "overflow"
         if codes & _STALE_CODES or re.search(_STALE_PATTERN, provider_message):
             return "stale"
@@ -155,20 +166,3 @@ def _classify(status: int, codes: set[str], provider_message: str, should_retry:
     else:
         is_transient = bool(codes & _TRANSIENT_CODES)
     return "transient" if is_transient else "rejected"
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """Return the seconds that the server asks us to wait, or None if it doesn't say."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            seconds = float(headers.get(name, "")) * unit
-        except ValueError:
-            continue
-        if math.isfinite(seconds):
-            return max(seconds, 0.0)
-    if date := headers.get("retry-after"):
-        try:
-            return max(parsedate_to_datetime(date).timestamp() - time.time(), 0.0)
-        except (ValueError, OverflowError):
-            pass
-    return None

@@ -14,22 +14,27 @@ from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.forks import cached_property
 from callgate.jsontext import dumps, storable
+from callgate.logtext import log
 from callgate.models import untrusted
+from callgate.models.failures import BadGeneration
 from callgate.models.providers import CODECS
 from callgate.models.providers.anthropic import INLINE_TOOLS
 from callgate.models.reader import Reader
 from callgate.models.sdk import SdkTransport
 from callgate.models.transport import HttpTransport, Transport
 from callgate.models.wire import Api, Codec, Item, ModelError, Reply, Request
+from callgate.models.workarounds import Workarounds, workaround_for
 
 _PREFIXES: dict[str, Api] = {"openai": "responses", "chat": "chat", "anthropic": "anthropic"}
 _SPEC_FORMS = '"openai:NAME" (Responses), "chat:NAME" (Chat Completions at OPENAI_BASE_URL) or "anthropic:NAME"'
 _RESERVED_FIELDS = ("model", "input", "messages", "instructions", "system", "tools", "tool_choice", "stream")
 _MAX_TOKENS_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
-_VENDOR_URLS = ("https://api.openai.com/", "https://api.anthropic.com/")
+_ANTHROPIC_URL = "https://api.anthropic.com/"
+_VENDOR_URLS = ("https://api.openai.com/", _ANTHROPIC_URL)
 _ANTHROPIC_MAX_TOKENS = 8192  # Anthropic's API requires `max_tokens`.
 _MAX_RETRY_WAIT_SECONDS = 120.0
-_MAX_ERROR_LENGTH = 600
+_MAX_WORKAROUNDS = 6
+_MAX_ERROR_LENGTH = 1000
 _KEY_LIKE = re.compile(r"\bsk-[\w*.-]{6,}")
 
 # Without a handler, an application that sets up no logging would print a bare "stamina.retry_scheduled".
@@ -90,6 +95,7 @@ class Model:
         self._append_tools = append_tools
         self._headers = dict(headers or {})
         self._extra = dict(extra or {})
+        self._workarounds = Workarounds()
         self.max_tokens = max_tokens
         self.context = context
         self.timeout = timeout
@@ -126,7 +132,10 @@ class Model:
         self._unstreamed_settings  # noqa: B018
 
     async def request(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
-        """Request one reply, or raise `ModelError`. If `on_text` is given, the reply's text is streamed to it."""
+        """Request one reply, or raise `ModelError`. If `on_text` is given, the reply's text is streamed to it.
+
+        Where the provider refuses what its model wrote, the reply is empty, with the stop `discard` and a `fault`.
+        """
         address = self._transport.address
         with telemetry.request_span(self.api, self.name, address, self._sent_max_tokens, bool(on_text)) as describe:
             reply = await self._request_with_retries(request, on_text)
@@ -135,40 +144,66 @@ class Model:
             return reply
 
     async def _request_with_retries(self, request: Request, on_text: Callable[[str], None] | None) -> Reply:
-        settings = self._streamed_settings if on_text is not None else self._unstreamed_settings
-        body = self.codec.body(settings, request)
-        beta = INLINE_TOOLS if request.adds_tools and self.api == "anthropic" else ""
         attempts = stamina.retry_context(
             _backoff, attempts=self.retries + 1, timeout=None, wait_initial=0.5, wait_max=8, wait_jitter=0.25
         )
+        workarounds = self._workarounds
         with suppress(_Retry):
             async for attempt in attempts:
                 with attempt:
-                    reader = Reader(self.api, on_text)
-                    outcome = await self._attempt(body, beta, reader)
+                    outcome, workarounds, has_shown_text = await self._attempt(request, workarounds, on_text)
                     # Text that the user has seen can't be taken back, and a second reply would differ from it.
-                    if isinstance(outcome, ModelError) and outcome.kind == "transient" and not reader.has_emitted_text:
+                    if isinstance(outcome, ModelError) and outcome.kind == "transient" and not has_shown_text:
                         raise _Retry(outcome.retry_after)
+        if isinstance(outcome, BadGeneration):
+            outcome = Reply("", [], "", [], "discard", "bad_generation", self.name, fault=self._redact(str(outcome)))
         if isinstance(outcome, ModelError):
+            outcome = outcome.reworded(self._redact(str(outcome)))  # Error reporters record a frame's variables.
             raise outcome
-        if on_text and outcome.text and not reader.has_emitted_text:  # The server didn't stream.
+        self._remember(workarounds)
+        if on_text and outcome.text and not has_shown_text:  # The server didn't stream.
             on_text(outcome.text)
         if self.api == "chat" and not outcome.untrusted and (source := untrusted.in_settings(self._extra)):
             return outcome._replace(untrusted=source)
         return outcome
 
-    async def _attempt(self, body: bytes, beta: str, reader: Reader) -> Reply | ModelError:
-        """Send the request once. A failure is returned, so that the unredacted error is never chained to it."""
+    async def _attempt(
+        self, request: Request, workarounds: Workarounds, on_text: Callable[[str], None] | None
+    ) -> tuple[Reply | ModelError, Workarounds, bool]:
+        """Send the request, and again at once for each refusal that has a workaround.
+
+        Return the last outcome, the workarounds that it had, and whether any of its text went to `on_text`.
+        """
+        settings = self._streamed_settings if on_text is not None else self._unstreamed_settings
+        beta = INLINE_TOOLS if request.adds_tools and self.api == "anthropic" else ""
+        for left in range(_MAX_WORKAROUNDS, -1, -1):
+            sent, reader = workarounds.apply(self.api, request), Reader(self.api, on_text)
+            outcome = await self._send(self.codec.body(settings, sent), beta, reader)
+            if not left or isinstance(outcome, Reply | BadGeneration) or reader.has_emitted_text:
+                break
+            # A server names one faulty schema at a time, and there may be many.
+            if (workaround := workaround_for(self.api, sent, outcome, is_broad=left <= _MAX_WORKAROUNDS // 2)) is None:
+                break
+            workarounds = workarounds.merge(workaround)
+        return outcome, workarounds, reader.has_emitted_text
+
+    async def _send(self, body: bytes, beta: str, reader: Reader) -> Reply | ModelError:
+        """Send a body once. A failure is returned, so that the unredacted error is never chained to another."""
         try:
             async with asyncio.timeout(self.timeout), aclosing(self._transport.post(body, beta)) as chunks:
                 async for chunk in chunks:
                     reader.feed(chunk)
             return self.codec.decode(reader.body(), self._sent_max_tokens)
         except TimeoutError:
-            message = f"No whole reply within {self.timeout:g} s (the model's `timeout`)."
-            return ModelError(self._redact(message), "transient")
+            return ModelError(f"No whole reply within {self.timeout:g} s (the model's `timeout`).", "transient")
         except ModelError as error:
-            return error.reworded(self._redact(str(error)))
+            return error
+
+    def _remember(self, workarounds: Workarounds) -> None:
+        """Keep workarounds that the server has answered to, so that later requests are right the first time."""
+        if (merged := self._workarounds.merge(workarounds)) != self._workarounds:
+            self._workarounds = merged
+            log.warning("%s refused a request, and took it changed. From now on: %s.", self.name, merged.describe())
 
     def _redact(self, message: str) -> str:
         """Prefix an error message with the model and its address, remove credentials, and shorten it."""
@@ -212,6 +247,8 @@ class Model:
                 fields["max_completion_tokens" if is_openai else "max_tokens"] = self.max_tokens
         if self.api == "responses" or (self.api == "chat" and (is_openai or self._store is not None)):
             fields["store"] = bool(self._store)
+        if self.api == "anthropic" and f"{address}/".startswith(_ANTHROPIC_URL):  # It caches only when asked.
+            fields["cache_control"] = {"type": "ephemeral"}
         if self.api == "chat":  # Without this a stream reports no usage, and a token budget would never run out.
             fields["stream_options"] = {"include_usage": True}
         return {key: value for key, value in (fields | self._extra).items() if value is not None}

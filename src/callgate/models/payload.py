@@ -117,6 +117,14 @@ def _dump_with_faults(value: Any, depth: int) -> str:
     return json.dumps(value, default=str)
 
 
+def joined_text(content: Any) -> str:
+    """Return the text of a reply's content, which is text or a list of chunks."""
+    texts = (
+        as_text(chunk.get("text")) for chunk in as_objects(content) if chunk.get("type") in ("text", "output_text")
+    )
+    return as_text(content) or "".join(texts)
+
+
 def readable(content: Any) -> str:
     """Extract the text of a message's content, with a placeholder for each image or file."""
     if not isinstance(content, list):

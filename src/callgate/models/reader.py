@@ -101,6 +101,8 @@ class _EventStream:
     def _end_event(self) -> None:
         data = b"\n".join(self._data).strip()
         self._data.clear()
+        if data == b"[DONE]":
+            self._assembler.end()
         if data in (b"", b"[DONE]"):
             return
         # An unreadable event fails the reply. Skipping it could leave arguments that are valid but wrong.

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from callgate import http
 from callgate.errors import ConfigError
-from callgate.models.failures import MAX_ERROR_BYTES, http_failure
+from callgate.models.error_body import MAX_ERROR_BYTES
+from callgate.models.failures import http_failure
 from callgate.models.wire import Api, ModelError
 from callgate.urls import split_http_url
 

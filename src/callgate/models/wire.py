@@ -1,7 +1,7 @@
 """Define the types that the three wire formats share. Nothing here does I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import add, attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -79,9 +79,11 @@ class Reply(NamedTuple):
     finish: str = ""
     """The provider's own word for why it stopped."""
     model: str = ""
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = Usage()
     untrusted: str | None = None
     """The source of outside text that the model read while it made this turn, such as the provider's own search."""
+    fault: str = ""
+    """The provider's message, where it answered with an error because of what the model wrote."""
 
 
 class Request(NamedTuple):
@@ -135,6 +137,9 @@ class Assembler(Protocol):
 
     def add(self, event: Item) -> str:
         """Take one event, and return any text in it that the user should see."""
+
+    def end(self) -> None:
+        """Note that the server has sent `[DONE]`."""
 
     def body(self) -> Item | None:
         """Return the response body, or None if the stream ended early."""

@@ -21,6 +21,7 @@ from callgate.models.payload import (
     request_body,
     without_nulls,
 )
+from callgate.models.providers.counts import is_at_cap
 from callgate.models.providers.deltas import PartialObject, parse_streamed_json
 from callgate.models.size import ValueCount
 from callgate.models.wire import (
@@ -97,14 +98,19 @@ class AnthropicCodec:
         text = storable("".join(as_text(block.get("text")) for block in given if block.get("type") == "text"))
         blocks = [without_nulls(block, _NEVER_NULL) for block in given if not _is_blank_text(block)]
         calls = [_read_and_repair_call(block) for block in blocks if block.get("type") == "tool_use"]
-        usage = _usage(as_object(body.get("usage")))
+        counts = as_object(body.get("usage"))
+        # The counts leave out a compaction, and add up the other steps. The cap holds for each step.
+        steps = as_objects(counts.get("iterations"))
+        usage = sum((_usage(step) for step in steps if step.get("type") == "compaction"), _usage(counts))
         finish = as_label(body.get("stop_reason"))
 
         stop = _STOP_REASONS.get(finish, "cut")
         if stop == "calls" and not calls:
             stop = "end"
-        elif stop == "calls" and max_tokens and usage.output_tokens >= max_tokens:
+        elif stop == "calls" and is_at_cap(_usage(steps[-1] if steps else counts), max_tokens):
             stop = "cut"
+        elif finish == "compaction" and any(block.get("type") == "compaction" for block in blocks):
+            stop = "pause"
 
         items: list[Item] = [{"role": "assistant", "content": blocks}]
         if not _can_send_back(blocks, stop):
@@ -171,7 +177,7 @@ def _can_send_back(blocks: list[Item], stop: Stop) -> bool:
     unsigned = any(block.get("type") == "thinking" and not block.get("signature") for block in blocks)
     if unsigned and stop not in ("calls", "end"):
         return False
-    return any(block.get("type") in ("text", "tool_use") for block in blocks)
+    return any(block.get("type") in ("text", "tool_use", "compaction") for block in blocks)
 
 
 def _usage(usage: Item) -> Usage:
@@ -216,6 +222,9 @@ class AnthropicAssembler:
             self._stopped = True
         return ""
 
+    def end(self) -> None:
+        pass
+
     def body(self) -> Item | None:
         if not self._stopped:
             return None
@@ -226,7 +235,9 @@ class AnthropicAssembler:
                 self._count.add_value(block["input"])
             if block.get("type") != "tool_use" and isinstance(block.get("input"), Unparsed):
                 block["input"] = {}
-        return {**self._message, "content": blocks, "usage": self._usage}
+        # A call that the provider's own code makes comes whole in the first event.
+        content = [*as_objects(self._message.get("content")), *blocks]
+        return {**self._message, "content": content, "usage": self._usage}
 
 
 def _non_null_fields(fields: Any) -> Item:
@@ -234,11 +245,12 @@ def _non_null_fields(fields: Any) -> Item:
 
 
 def _add_delta(block: PartialObject, delta: Item) -> str:
-    for key in ("text", "thinking", "partial_json"):
+    for key in ("text", "thinking", "partial_json", "content"):
         if isinstance(delta.get(key), str):
             block.append_text(key, delta[key])
-    if "signature" in delta:
-        block.merge("signature", delta["signature"])
+    for key in ("signature", "encrypted_content"):
+        if key in delta:
+            block.merge(key, delta[key])
     if "citation" in delta:
         block.extend_list("citations", [delta["citation"]])
     return as_text(delta.get("text"))

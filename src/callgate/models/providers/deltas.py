@@ -38,11 +38,11 @@ class PartialObject:
 
     def assemble(self) -> Item:
         """Return the object as it stands, with the parts of each text joined."""
-        joined = {key: _join_text([as_text(self.fields.get(key)), *parts]) for key, parts in self._texts.items()}
+        joined = {key: join_text([as_text(self.fields.get(key)), *parts]) for key, parts in self._texts.items()}
         return {**self.fields, **joined}
 
 
-def _join_text(parts: list[str]) -> str:
+def join_text(parts: list[str]) -> str:
     # A server may split a surrogate pair between two events. A round trip through UTF-16 joins the halves.
     return "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 

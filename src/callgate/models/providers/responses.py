@@ -20,6 +20,7 @@ from callgate.models.payload import (
     request_body,
     without_nulls,
 )
+from callgate.models.providers.counts import is_at_cap, with_hidden_reasoning
 from callgate.models.size import ValueCount
 from callgate.models.wire import (
     Api,
@@ -87,13 +88,13 @@ class ResponsesCodec:
         stop: Stop = "calls" if calls else "end"
         if finish == "content_filter" or any(_is_refusal(message) for message in messages):
             stop = "refused"
-        elif not _is_complete(body, items) or (max_tokens and usage.output_tokens >= max_tokens):
+        elif not _is_complete(body, items) or is_at_cap(usage, max_tokens):
             stop = "cut"
 
         # The API refuses a reasoning item that is not followed by the item it led to.
         while items and items[-1].get("type") == "reasoning":
             items.pop()
-        if not calls and not text:
+        if not calls and not text and not any(item.get("type") == "compaction" for item in items):
             items = []
         model = as_label(body.get("model"))
         return Reply(as_id(body.get("id")), items, text, calls, stop, finish, model, usage, source)
@@ -130,7 +131,8 @@ def _clean_item(item: Item) -> Item:
 
 def _read_call(item: Item) -> WireCall:
     name = as_label(item.get("name"))
-    if item.get("namespace"):
+    # OpenAI gives a tool that was added among the messages a namespace of the tool's own name.
+    if item.get("namespace") and item["namespace"] != item.get("name"):
         name = f"{as_label(item['namespace'])}.{name}"
     return WireCall(as_id(item.get("call_id")), name, arguments_from_text(item.get("arguments")))
 
@@ -174,13 +176,14 @@ def _item_text(item: Item) -> str:
 
 def _usage(usage: Item) -> Usage:
     details = as_object(usage.get("input_tokens_details"))
-    return Usage(
+    counted = Usage(
         as_count(usage.get("input_tokens")),
         as_count(usage.get("output_tokens")),
         as_count(details.get("cached_tokens")),
         as_count(details.get("cache_write_tokens")),
         as_count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")),
     )
+    return with_hidden_reasoning(counted, usage)
 
 
 class ResponsesAssembler:
@@ -199,6 +202,9 @@ class ResponsesAssembler:
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self._response = as_object(event.get("response"))
         return ""
+
+    def end(self) -> None:
+        pass
 
     def body(self) -> Item | None:
         if self._response is None or self._response.get("output"):
