@@ -29,7 +29,7 @@ def pay(note: str, password: str, iban: str) -> str:
         return "CONTENT"
 
 paying = call("pay", note="CONTENT\\u202e", password="CANARY", iban="CANARY1")
-replies = [call("CONTENT"), paying], http_error(400, "CONTENT"), "CONTENT"
+replies = [call("CONTENT"), paying], http_error(401, "CONTENT"), "CONTENT"
 with FakeProvider(*replies) as fake:
     agent = Agent(fake.model("chat"), Gate([pay], ledger="sqlite://"), name="desk")
     run = agent.run_sync("CONTENT", user="u", conversation="c")

@@ -14,7 +14,6 @@ from callgate import telemetry
 from callgate.errors import ConfigError, did_you_mean
 from callgate.forks import cached_property
 from callgate.jsontext import dumps, storable
-from callgate.logtext import log
 from callgate.models import untrusted
 from callgate.models.failures import BadGeneration
 from callgate.models.providers import CODECS
@@ -36,6 +35,7 @@ _MAX_RETRY_WAIT_SECONDS = 120.0
 _MAX_WORKAROUNDS = 6
 _MAX_ERROR_LENGTH = 1000
 _KEY_LIKE = re.compile(r"\bsk-[\w*.-]{6,}")
+log = logging.getLogger("callgate")
 
 # Without a handler, an application that sets up no logging would print a bare "stamina.retry_scheduled".
 logging.getLogger("stamina").addHandler(logging.NullHandler())

@@ -69,8 +69,8 @@ def _responses_part(place: Item, part: Item) -> Iterator[Item]:
 def _chat(choice: Item) -> Iterator[Item]:
     for delta in _chat_deltas(choice["message"]):
         yield {"index": 0, "delta": delta, "finish_reason": None}
-    reasons = {key: value for key, value in choice.items() if key != "message"}
-    yield {"finish_reason": None, **reasons, "index": 0, "delta": {}}
+    others = {key: value for key, value in choice.items() if key not in ("message", "finish_reason")}
+    yield {**others, "index": 0, "delta": {}, "finish_reason": choice.get("finish_reason")}
 
 
 def _chat_deltas(message: Item) -> Iterator[Item]:
