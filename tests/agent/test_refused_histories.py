@@ -100,8 +100,10 @@ def test_a_history_that_was_once_taken_is_left_out_when_two_messages_in_a_row_ar
     assert gate.history_sync("c", "u1")[0]["text"] == "An old SECRET."
 
 
-@pytest.mark.parametrize("error", [http_error(500, "A template failed."), ModelError("A stream's own error.")])
-def test_an_error_that_may_be_an_outage_counts_as_a_refusal_once_a_second_message_meets_it(gate, error):
+@pytest.mark.parametrize(
+    "error", [http_error(500, "A template failed."), http_error(403, "Flagged."), ModelError("A stream's own error.")]
+)
+def test_an_error_that_may_have_another_cause_counts_as_a_refusal_once_a_second_message_meets_it(gate, error):
     talk = Talk(gate)
     talk.say("Pay.", call("pay"), "Paid.")
     talk.refuses, talk.error = "tool_call_id", error
@@ -120,3 +122,15 @@ def test_a_model_that_will_not_summarise_does_not_end_a_long_conversation(gate):
     states = "".join(agent.run_sync("x" * 500, user="u1", conversation="c").status[0] for _ in range(12))
     assert "f" in states
     assert "ff" not in states
+
+
+def test_a_call_that_the_provider_refuses_its_model_is_asked_for_again_and_still_forced(gate):
+    bad = http_error(400, "The call did not match its schema.", code="tool_use_failed")
+    model = ScriptedModel(bad, call("pay"), "Paid.", bad, repeat=True)
+    agent = Agent(model, gate)
+    assert agent.run_sync("Pay.", user="u1", tool_choice="required").text == "Paid."
+    assert [body.get("tool_choice") for body in model.requests] == ["required", "required", None]
+    assert "refused your last reply" in model.requests[1]["messages"][-1]["content"]
+    run = agent.run_sync("Pay.", user="u1")
+    assert run.status == "stopped"
+    assert "did not match its schema" in run.reason

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _GO_ON = "Go on with the user's request that is still open. Don't repeat a call that was already made."
+_NOT_IN_SCHEMA = "That answer doesn't fit the schema ({}). Give it again, as JSON alone."
+_REFUSED = "The provider refused your last reply. Try again, and make each call fit its tool's schema."
 _HELD = "An approved call can't run just now, and will be tried again."
 
 
@@ -83,6 +85,8 @@ class RunLoop:
         """The run as our last transaction left it."""
         self._options = loads(claimed.run.options or "{}")
         self._failures, self._has_untold_calls = claimed.run.failures, claimed.has_untold_calls
+        self._discarded_steps, self._fault = 0, ""
+        """How many of its model's replies the provider has refused, and what it said if the latest was one."""
         self._began = request.began - claimed.run.seconds
         self._deadline = self._began + setup.budget.seconds
         user, conversation = request.caller.user, claimed.conversation
@@ -154,11 +158,12 @@ class RunLoop:
             if halted := self._claimed.conversation.halted:
                 return await self._end(Ending.HALTED, halted)
             if spent := self._budget.why_spent(self._run, self._failures, time.monotonic() - self._began):
-                return await self._end(Ending.BUDGET, spent)
+                return await self._end(Ending.BUDGET, f"{spent} {self._fault}".rstrip())
             asked = time.monotonic()
             async with asyncio.timeout(self._deadline - asked):
                 reply = await self._ask()
             stored = self._requester.stored_reply(time.monotonic() - asked)
+            self._fault = reply.fault
             if reply.calls:
                 calls = await self._submit_calls(reply, stored)
             elif run := await self._take_answer(reply, stored):
@@ -257,8 +262,10 @@ class RunLoop:
         if run := await self.transact(Needs(calls_of_runs={self._run.id}), store):
             return run
         self._requester.mark_saved(stored)
-        if fault or (reply.items and reply.stop != "pause"):
-            text = f"That answer doesn't fit the schema ({fault}). Give it again, as JSON alone." if fault else _GO_ON
+        self._discarded_steps += reply.stop == "discard"
+        if fault or reply.fault or (reply.items and reply.stop != "pause"):
+            # Not the provider's own words, which name its address.
+            text = _NOT_IN_SCHEMA.format(fault) if fault else _REFUSED if reply.fault else _GO_ON
             window = self._requester.window
             window.add_unsaved(history.note_after(window.last, self._run.id, self._codec, text))
         return None
@@ -348,7 +355,7 @@ class RunLoop:
     def _choice(self) -> str | None:
         """Return the `tool_choice` of this step. A forced call holds for the first alone, or no answer could come."""
         choice: str | None = self._options.get("tool_choice")
-        return choice if choice == "none" or self._run.steps == 0 else None
+        return choice if choice == "none" or self._run.steps == self._discarded_steps else None
 
     def _wire_choice(self) -> str | None:
         choice = self._choice()

@@ -164,10 +164,10 @@ class Requester:
         if error.status in (400, 422) and error.kind == "rejected" and request.adds_tools:
             self._refusing_added_tools.add(self.model.name)
             return True
-        # A 500 may be a chat template that can't take the history, and an error with no status may be a refusal.
-        # An outage looks the same, so they count only once an earlier message has had no answer either.
-        is_unclear = error.status == 500 or (error.kind == "rejected" and not error.status)
-        is_stuck = not error.is_about_account and not self._attempt.give_up_at and window.has_unanswered(self._run_id)
+        # A 500 may come from a chat template, and a 403 or an error with no status from a filter. They have other
+        # causes too, so they count only once an earlier message has had no answer either.
+        is_unclear = error.status in (403, 500) or (error.kind == "rejected" and not error.status)
+        is_stuck = not self._attempt.give_up_at and window.has_unanswered(self._run_id)
         if _is_about_request(error) or (is_unclear and is_stuck and error.kind != "halt"):
             return await self._take_next_remedy(_Remedy.FILES if error.kind == "transient" else _Remedy.ALL)
         return False
