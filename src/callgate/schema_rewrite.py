@@ -57,7 +57,7 @@ def _follow_moves(root: Json, moved: Json) -> None:
     for target in moved.values():
         if isinstance(target, dict) and id(target) not in places:
             name = f"moved{len(places)}"
-            root.setdefault("$defs", {})[name] = target
+            root["$defs"] = (root["$defs"] if isinstance(root.get("$defs"), dict) else {}) | {name: target}
             places[id(target)] = f"#/$defs/{name}"
     for part in subschemas(root):
         if isinstance(ref := part.get("$ref"), str) and ref in moved:

@@ -36,7 +36,7 @@ class PropertyNames:
 
     def from_wire(self, values: Json) -> Json:
         """Return arguments under the schema's own names. Raise `Invalid` if one came under both of its names."""
-        renamed: Json = _with_keys(values, self._own)
+        renamed: Json = _with_keys(values, self._own, refuse_twins=True)
         return renamed
 
     def has_own_name(self, values: Json) -> bool:
@@ -72,11 +72,11 @@ def _spellings(name: str) -> Iterator[str]:
         hashed.update(b"_")
 
 
-def _with_keys(value: Any, names: Mapping[str, str]) -> Any:
+def _with_keys(value: Any, names: Mapping[str, str], *, refuse_twins: bool = False) -> Any:
     if isinstance(value, list):
-        return [_with_keys(item, names) for item in value]
+        return [_with_keys(item, names, refuse_twins=refuse_twins) for item in value]
     if not isinstance(value, dict):
         return value
-    for key in (key for key in value if names.get(key) in value):
+    for key in (key for key in value if refuse_twins and names.get(key) in value):
         raise Invalid(f"{printable(key, 64)}: is given twice, also as {printable(names[key], 60)}")
-    return {names.get(key, key): _with_keys(item, names) for key, item in value.items()}
+    return {names.get(key, key): _with_keys(item, names, refuse_twins=refuse_twins) for key, item in value.items()}
