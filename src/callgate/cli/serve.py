@@ -12,6 +12,7 @@ import typer
 from callgate.agent import Agent
 from callgate.cli import loading, options, receivers, terminal
 from callgate.errors import ConfigError
+from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger import Transaction, access
@@ -45,7 +46,10 @@ def serve(
     notify: receivers.Notify = None,
     webhook: receivers.WebhookUrl = None,
     public_url: receivers.PublicUrl = None,
-    max_body: Annotated[int, _option("--max-body", "BYTES", "The largest request body.", min=1)] = 2_000_000,
+    max_body: Annotated[int, _option("--max-body", "BYTES", "The largest body, less files.", min=1)] = 2_000_000,
+    max_upload: Annotated[
+        int, _option("--max-upload", "BYTES", "The most for the files of one message.", min=0, max=MAX_FILE_BYTES)
+    ] = MAX_FILE_BYTES,
     rate_limit: Annotated[int, _option("--rate-limit", "N", "Requests a minute for each key.", min=1)] = 6000,
     proxies: Annotated[
         list[str] | None, _option("--trusted-proxy", "NETWORK", "Believe its headers. Repeat it for more.", _PROXY)
@@ -72,6 +76,7 @@ def serve(
             webhook=signed,
             public_url=public_url or server.reachable_url_of(listener),
             max_body=max_body,
+            max_upload=max_upload,
             rate_limit=rate_limit,
         )
         _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))

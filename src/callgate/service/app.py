@@ -8,10 +8,11 @@ from fastapi.responses import RedirectResponse
 
 from callgate import __version__
 from callgate.agent import Agent
+from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
 from callgate.ledger.migrate import version_of
 from callgate.notices import Webhook
-from callgate.service import approvals, calls, console, problems, runs, verifying
+from callgate.service import approvals, auth, calls, console, problems, runs, verifying
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
 from callgate.service.problems import Stopping
 from callgate.service.state import Service
@@ -29,6 +30,7 @@ def create_app(
     webhook: Webhook | None = None,
     public_url: str | None = None,
     max_body: int = MAX_BODY,
+    max_upload: int = MAX_FILE_BYTES,
     rate_limit: int = RATE_LIMIT,
 ) -> FastAPI:
     """The API and the console, to serve or to mount under a prefix.
@@ -42,7 +44,8 @@ def create_app(
         notify: Apprise URLs, at which people hear of waiting calls, unknown calls and alerts. `ROLE=URL` narrows one.
         webhook: Where to tell your own application of the same.
         public_url: The address at which people reach this app, for the links in their notices.
-        max_body: Bytes in one request's body.
+        max_body: Bytes in one request's body, apart from the files in a run's message.
+        max_upload: Bytes of files in one run's message. It can only be lowered; with 0, no file is taken.
         rate_limit: Requests a minute for each key, and for each address without one.
     """
     service = Service(
@@ -56,6 +59,7 @@ def create_app(
         webhook=webhook,
         public_url=public_url,
         max_body=max_body,
+        max_upload=max_upload,
         rate_limit=rate_limit,
     )
     api = FastAPI(
@@ -69,7 +73,7 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     api.state.service = service
-    api.add_middleware(Limits, service=service)
+    api.add_middleware(Limits, service=service, admit_upload=auth.admit_upload)
 
     @api.get("/healthz", responses=problems.DOCUMENTED, tags=["health"])
     async def health() -> dict[str, str]:

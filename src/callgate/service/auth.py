@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -18,7 +18,7 @@ from callgate.errors import NotPermitted
 from callgate.jsontext import digest
 from callgate.ledger import Transaction, access
 from callgate.ledger.access import KeyRow
-from callgate.service import problems
+from callgate.service import problems, uploads
 from callgate.service.state import service_of
 from callgate.tools.arguments import printable
 
@@ -29,6 +29,7 @@ _SIGNED_HEADERS = {
     "Callgate-Nonce": ("[!-~]{8,200}", "8 to 200 visible ASCII characters, new for each request"),
     "Callgate-Signature": ("[0-9a-fA-F]{64}", "the HMAC-SHA256 in hexadecimal"),
 }
+_WRONG_SIGNATURE = "The signature doesn't match, or its key is unknown, expired or revoked."
 _SCHEMES = (
     HTTPBearer(scheme_name="bearer", description="A secret from `callgate keys create`.", auto_error=False),
     APIKeyHeader(
@@ -53,13 +54,16 @@ def needs(*scopes: str) -> Any:
     """A route's parameter: the caller's key, which must have one of these scopes."""
 
     async def key_with_scope(request: Request) -> KeyRow:
-        key: KeyRow = request.state.callgate_key
-        if not set(scopes) & set(key.scopes):
-            wanted = " or ".join(map(repr, scopes))
-            raise NotPermitted(f"This needs a key with the scope {wanted}. This key has {', '.join(key.scopes)}.")
-        return key
+        return _with_scope(request.state.callgate_key, *scopes)
 
     return Depends(key_with_scope)
+
+
+def _with_scope(key: KeyRow, *scopes: str) -> KeyRow:
+    if not set(scopes) & set(key.scopes):
+        wanted = " or ".join(map(repr, scopes))
+        raise NotPermitted(f"This needs a key with the scope {wanted}. This key has {', '.join(key.scopes)}.")
+    return key
 
 
 Runner = Annotated[KeyRow, needs("run")]
@@ -89,6 +93,7 @@ class _Guarded(APIRoute):
             request.state.callgate_key = await _admit(request)
             if await request.body() and "json" not in request.headers.get("content-type", "").lower():
                 raise HTTPException(415, "Send the body as JSON, with Content-Type: application/json.")
+            await uploads.refuse_large_json(request)
             response = await handle(request)
             response.headers["Cache-Control"] = "no-store"
             response.headers["X-Content-Type-Options"] = "nosniff"
@@ -97,15 +102,30 @@ class _Guarded(APIRoute):
         return guarded
 
 
+async def admit_upload(request: Request) -> None:
+    """Refuse a large body before it is read, unless its headers show a key that may start runs.
+
+    A signature covers the body, so until that has come, the id of a live signing key has to do.
+    """
+    if "callgate-signature" in request.headers:
+        await _authenticate(request, _signing_key)  # Its scope is told only to someone who has its secret.
+    else:
+        _with_scope(await _authenticate(request, _by_bearer), "run")
+
+
 async def _admit(request: Request) -> KeyRow:
+    key = await _authenticate(request, _by_signature if "callgate-signature" in request.headers else _by_bearer)
+    service_of(request).limiter.check(key.id)
+    return key
+
+
+async def _authenticate(request: Request, find_key: Callable[[Request], Awaitable[KeyRow]]) -> KeyRow:
     service = service_of(request)
     try:
-        key = await (_by_signature if "callgate-signature" in request.headers else _by_bearer)(request)
+        return await find_key(request)
     except HTTPException:
         service.limiter.check(f"address {service.client_ip(request)}")
         raise
-    service.limiter.check(key.id)
-    return key
 
 
 async def _by_bearer(request: Request) -> KeyRow:
@@ -125,17 +145,24 @@ class _Signed:
     signature: str
 
 
-async def _by_signature(request: Request) -> KeyRow:
+async def _signing_key(request: Request) -> KeyRow:
+    """Return the key that a signed request names. Its signature is yet to be checked."""
     for name, (form, meaning) in _SIGNED_HEADERS.items():
         if not re.fullmatch(form, request.headers.get(name, "")):
             raise _refusal(f"A signed request needs the header {name}: {meaning}.")
-    signed, ledger = _Signed(*(request.headers[name] for name in _SIGNED_HEADERS)), service_of(request).ledger
-    key = await ledger.read(partial(access.active_key, key_id=signed.key_id))
-    secret = key.signing_secret if key else None
-    expected = hmac.new((secret or "").encode(), await _signed_bytes(request, signed), hashlib.sha256).hexdigest()
-    if not (hmac.compare_digest(expected, signed.signature.lower()) and key and secret):
-        raise _refusal("The signature doesn't match, or its key is unknown, expired or revoked.")
-    if objection := await ledger.write(partial(_use_once, signed=signed)):
+    key = await service_of(request).ledger.read(partial(access.active_key, key_id=request.headers["Callgate-Key"]))
+    if not (key and key.signing_secret):
+        raise _refusal(_WRONG_SIGNATURE)
+    return key
+
+
+async def _by_signature(request: Request) -> KeyRow:
+    key, signed = await _signing_key(request), _Signed(*(request.headers[name] for name in _SIGNED_HEADERS))
+    assert key.signing_secret
+    expected = hmac.new(key.signing_secret.encode(), await _signed_bytes(request, signed), hashlib.sha256).hexdigest()
+    if not hmac.compare_digest(expected, signed.signature.lower()):
+        raise _refusal(_WRONG_SIGNATURE)
+    if objection := await service_of(request).ledger.write(partial(_use_once, signed=signed)):
         raise _refusal(objection)
     return key
 

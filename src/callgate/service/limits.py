@@ -4,12 +4,14 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from callgate.errors import CallgateError
 from callgate.service import problems
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 MAX_BODY = 2_000_000
 RATE_LIMIT = 6000
 _BODY_SECONDS = 30
+_UPLOAD_SECONDS = 120
+_UPLOAD_ROUTE = ("POST", "/v1/runs")
+_ENCODED_SIZE = 1.5
+"""Base64 takes a third more than the file, and encoders add line breaks and escapes."""
 _MOST_CALLERS = 50_000
 
 
@@ -48,8 +54,8 @@ class RateLimiter:
 class Limits:
     """The middleware in front of every route."""
 
-    def __init__(self, app: ASGIApp, service: "Service") -> None:
-        self._app, self._service = app, service
+    def __init__(self, app: ASGIApp, service: "Service", admit_upload: Callable[[Request], Awaitable[None]]) -> None:
+        self._app, self._service, self._admit_upload = app, service, admit_upload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -61,8 +67,11 @@ class Limits:
         try:
             if path != "/healthz" and not path.startswith("/v1/"):  # The API counts for each key.
                 self._service.limiter.check(f"address {self._service.client_ip(request)}")
-            unread: list[Message] = [{"type": "http.request", "body": await self._read(request)}]
-        except HTTPException as error:
+            takes_files = (request.method, path) == _UPLOAD_ROUTE
+            unread: list[Message] = [
+                {"type": "http.request", "body": await self._read(request, takes_files=takes_files)}
+            ]
+        except (HTTPException, CallgateError) as error:
             await problems.respond(request, error)(scope, receive, send)
             return
         except ClientDisconnect:
@@ -73,18 +82,35 @@ class Limits:
 
         await self._app(scope, replay, send)
 
-    async def _read(self, request: Request) -> bytes:
-        most, body = self._service.max_body, bytearray()
-        too_large = HTTPException(413, f"The request's body is larger than {most:,} bytes.")
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and float(declared) > most:
-            raise too_large
+    async def _read(self, request: Request, *, takes_files: bool) -> bytes:
+        """Read a body. Only a caller who shows a key may go past `max_body`, and only where files are taken."""
+        service, body, seconds, began = self._service, bytearray(), _BODY_SECONDS, asyncio.get_running_loop().time()
+        most = service.max_body + takes_files * _ENCODED_SIZE * service.max_upload
+        is_admitted, declared = False, request.headers.get("content-length", "")
+
+        async def allow(size: float) -> None:
+            nonlocal is_admitted, seconds
+            if size > most:
+                raise too_large(service, takes_files=takes_files)
+            if size > service.max_body and not is_admitted:
+                await self._admit_upload(request)
+                is_admitted, seconds = True, _UPLOAD_SECONDS
+                timeout.reschedule(began + seconds)
+
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(seconds) as timeout:
+                await allow(float(declared) if declared.isdecimal() else 0)
                 async for chunk in request.stream():
                     body += chunk
-                    if len(body) > most:
-                        raise too_large
+                    await allow(len(body))
         except TimeoutError:
-            raise HTTPException(408, f"The request's body took more than {_BODY_SECONDS} s to arrive.") from None
+            raise HTTPException(408, f"The request's body took more than {seconds} s to arrive.") from None
         return bytes(body)
+
+
+def too_large(service: "Service", *, takes_files: bool) -> HTTPException:
+    detail = f"The request's body is larger than {service.max_body:,} bytes."
+    if takes_files:
+        limits = f"{service.max_upload:,} bytes of files, and {service.max_body:,} bytes besides"
+        detail = f"The request is too large: it may have {limits}."
+    return HTTPException(413, detail)

@@ -9,7 +9,7 @@ from callgate.agent import Agent
 from callgate.agent.agent import RunOptions
 from callgate.errors import ConfigError, NotFound
 from callgate.gate import Run, run_endings
-from callgate.service import caller, shapes, sse
+from callgate.service import caller, shapes, sse, uploads
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.problems import Stopping
@@ -30,11 +30,12 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     """Answer a user's message. The run goes on even if the connection drops."""
     service = service_of(request)
     agent, user = _agent(service), caller.acting_user(request, key, body.user)
-    run_id = (await caller.attempt(request, key, retry, body.model_dump(exclude={"stream", "wait"}))).run_id
+    message = await uploads.read_message(request, body)
+    run_id = (await caller.attempt(request, key, retry, body.as_asked())).run_id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
     if body.stream or _wants_events(request):
-        return await sse.respond(service.worker, agent.stream(body.message, user=user, **options), run_id)
-    return await _answer(request, agent.run(body.message, user=user, **options), run_id, wait=body.wait)
+        return await sse.respond(service.worker, agent.stream(message, user=user, **options), run_id)
+    return await _answer(request, agent.run(message, user=user, **options), run_id, wait=body.wait)
 
 
 @router.get("/runs/{run_id}", response_model=Run)

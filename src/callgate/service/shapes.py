@@ -1,10 +1,11 @@
 """The API's bodies. `Call` and `Run` describe their own JSON forms."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
+from callgate.files import MEDIA_TYPES
 from callgate.gate import Call
 from callgate.jsontext import dumps
 
@@ -41,8 +42,22 @@ class Person(_In):
     tenant: Name | None = None
 
 
+class FileIn(_In):
+    """An image or a PDF in a message."""
+
+    type: Literal["file"] = "file"
+    media_type: str = Field(max_length=200, description=f"One of {', '.join(dict.fromkeys(MEDIA_TYPES.values()))}.")
+    data: str = Field(min_length=1, description="The file's bytes.", json_schema_extra={"contentEncoding": "base64"})
+    name: str | None = Field(default=None, max_length=255)
+
+
 class RunIn(_In):
-    message: str | list[dict[str, Any]] = Field(description="Text, or the provider's own content parts.")
+    message: str | list[str | FileIn | dict[str, Any]] = Field(
+        description="Text, or a list of texts, files and the provider's own content parts."
+    )
+    files_trusted: bool = Field(
+        default=False, description="Your application made all of the files, so they don't mark the conversation."
+    )
     user: UserIn | Name
     conversation: Name | None = Field(default=None, description="With none, a new one starts.")
     tool_choice: Name | None = None
@@ -50,6 +65,10 @@ class RunIn(_In):
         default=False, description="Answer with server-sent events, as `Accept: text/event-stream` does."
     )
     wait: bool = Field(default=True, description="With false, answer as soon as the run has started.")
+
+    def as_asked(self) -> dict[str, Any]:
+        """Return what tells this request from others with its Idempotency-Key, as the ledger has always stored it."""
+        return self.model_dump(exclude={"stream", "wait"} | (set() if self.files_trusted else {"files_trusted"}))
 
 
 class CallIn(_In):

@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from callgate.agent import Agent
 from callgate.errors import ConfigError
+from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.notices import Webhook
@@ -30,6 +31,7 @@ class Service:
         webhook: Webhook | None,
         public_url: str | None,
         max_body: int,
+        max_upload: int,
         rate_limit: int,
     ) -> None:
         self.agent = app if isinstance(app, Agent) else None
@@ -47,9 +49,11 @@ class Service:
         for name, value in (("max_body", max_body), ("rate_limit", rate_limit)):
             if type(value) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
+        if type(max_upload) is not int or not 0 <= max_upload <= MAX_FILE_BYTES:
+            raise ConfigError(f"max_upload must be a whole number from 0 to {MAX_FILE_BYTES:,}, not {max_upload!r}.")
         self.audience = self.runtime.audience.including(notify, webhook, public_url)
         self.audience.register(self.ledger)
-        self.max_body = max_body
+        self.max_body, self.max_upload = max_body, max_upload
         self.limiter = RateLimiter(rate_limit)
         self.worker = Worker(self.runtime, self.agent, self.audience)
 
