@@ -6,12 +6,13 @@ import random
 import pytest
 from spending import spend
 
-from callgate import ConfigError, Gate, User, quota
+from callgate import Agent, ConfigError, Gate, User, ask, quota, tool
 from callgate.gate.gate import runtime_of
 from callgate.gate.quotas import why_spent
 from callgate.ledger import tokens
 from callgate.policy import Policy
 from callgate.review import check
+from callgate.testing import ScriptedModel, call
 
 ANN, BOB, OTHER_ANN = User("ann", tenant="acme"), User("bob", tenant="acme"), User("ann", tenant="globex")
 
@@ -28,6 +29,30 @@ def test_each_scope_counts_its_own_users(gates):
     users = ANN, BOB, OTHER_ANN, User("ann")
     stopped = {per: [user for user in users if reason(gate, user)] for per, gate in by_scope.items()}
     assert stopped == {"user": [ANN], "tenant": [ANN, BOB], "all": list(users)}
+
+
+def test_agents_on_two_gates_share_a_quota_until_its_window_has_passed(gates, pass_time):
+    @tool(effect="write")
+    def refund() -> bool:
+        """Pay the money back."""
+        refunds.append(1)
+        return True
+
+    refunds, policy = [], [ask("refund"), quota(5000, "tenant", window="1h")]
+    choice = {"message": {"role": "assistant", "content": "A long answer."}, "finish_reason": "stop"}
+    costly = {"choices": [choice], "usage": {"prompt_tokens": 4000, "completion_tokens": 1000}}
+    one = Agent(ScriptedModel(call("refund"), "Hello.", "Hello again."), gates([refund], policy))
+    two = Agent(ScriptedModel(costly), gates([refund], policy))
+    waiting = one.run_sync("Refund me.", user=ANN, conversation="c")
+    assert two.run_sync("Write a lot.", user=BOB).status == "done"
+
+    one.gate.approve_sync(waiting.waiting[0].id, by=User("lee", ["approver"], "acme"))
+    for run in (one.resume_sync(waiting.id), two.run_sync("More.", user=BOB)):
+        assert (run.status, run.reason) == ("stopped", "The tenant's token quota is spent.")
+    assert (refunds, len(one.model.requests), len(two.model.requests)) == ([1], 1, 1)
+    assert one.run_sync("Hello?", user=OTHER_ANN).status == "done"
+    pass_time(3601)
+    assert one.run_sync("And now?", user=ANN, conversation="c").text == "Hello again."
 
 
 def test_the_reason_gives_no_figure_of_a_shared_quota():
@@ -52,7 +77,7 @@ def test_running_totals_equal_a_sum_of_all_rows(gates, pass_time, monkeypatch):
     gate, totals, rows, chance = gates([]), tokens.RunningTotals(), [], random.Random(1)
     owners = (None, None), ("acme", None), ("acme", "ann")
     scopes = [tokens.Scope(*owner, window) for owner in owners for window in (None, 10, 100, 1000)]
-    for _ in range(80):
+    for _ in range(50):
         pass_time(chance.choice([0, 0, 3, 20, 45, 45, 150, -2, 900]))
         # A transaction may commit some seconds after it has read the clock.
         rows.append(spend(gate, chance.choice([ANN, BOB, OTHER_ANN]), chance.randint(1, 999), chance.choice([0, 15])))

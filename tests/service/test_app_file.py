@@ -58,3 +58,12 @@ def test_outbound_and_mask_reach_the_tool(load):
         assert gate.tools["fetch"].schema.secrets.mask({"code": "1", "pin": "2"}) == {"code": "***", "pin": "2"}
     with pytest.raises(ConfigError, match="tool 1: mask must be"):
         load(more='mask = ["code"]')
+
+
+def test_model_takes_a_list_of_fallbacks(load):
+    agent = load('model = ["chat:first", "anthropic:second"]')
+    agent.gate.close()
+    assert [(model.api, model.name) for model in agent.models] == [("chat", "first"), ("anthropic", "second")]
+    for wrong, cause in (("model = []", "at least one"), ("model = [1]", "or a list"), ("models = []", "as model =")):
+        with pytest.raises(ConfigError, match=cause):
+            load(wrong)

@@ -37,7 +37,7 @@ def test_files_reach_the_model_and_mark_the_conversation_unless_the_application_
     sent = json.dumps(model.requests[0])
     assert "What is this?" in sent and b64encode(PNG).decode() in sent and b64encode(PDF).decode() in sent
     first = site.app.get("/v1/conversations/c1", params={"user": "u1"}).json()["messages"][0]
-    assert [(file["name"], file["bytes"]) for file in first["files"]] == [("screen.png", 264), (None, 14)]
+    assert first["text"] == "What is this?\n[file: screen.png]\n[file: application/pdf]"
     assert site.start(message, files_trusted=True).json()["status"] == "done"
 
 
@@ -67,6 +67,8 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(site, model):
         detail = problem(site.start(["Look.", part]), 422)
         assert detail.startswith("message[1]") and cause in detail, detail
     problem(site.start([{"type": "callgate_file", "sha256": "0" * 64}]), 422)
+    assert "21 files, and the limit is 20" in problem(site.start([{"data": ""}] * 21), 422)
+    assert problem(site.start([1, 2]), 422).startswith("message: Input should be text, or a list of")
     assert not model.requests
 
 

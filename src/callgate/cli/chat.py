@@ -40,7 +40,7 @@ def register(app: typer.Typer) -> None:
 def chat(
     app: options.App,
     conversation: options.Conversation = None,
-    model: options.Model = None,
+    model: options.Models = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
     user: options.UserId = None,
@@ -59,7 +59,8 @@ def chat(
     loaded = loading.load(app, ledger)
     agent = loading.agent_of(loaded.app, model)
     with agent.gate as gate:
-        agent.model.check()  # Before anyone types a message in vain.
+        for each in agent.models:
+            each.check()  # Before anyone types a message in vain.
         acting = options.acting_user(loaded.user, user, role, tenant, email, attr)
         approver = options.approver(by, approver_role, acting.tenant)
         conversation = new_id("conv") if conversation is None else conversation

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from callgate.cli import terminal
@@ -22,7 +22,7 @@ class Hints:
     gate: Gate
     app: str | None = None
     ledger: str | None = None
-    model: str | None = None
+    models: Sequence[str] | None = None
 
     def answer(self, call: Call, by: str | None = None) -> list[str]:
         """Return the ways to answer for a waiting or an unknown call. `by` is who would answer, if not the login."""
@@ -43,7 +43,7 @@ class Hints:
         return _command("unpause", tools, *(["--tenant", tenant] if tenant else []), *self._where())
 
     def resume(self, run_id: str) -> str:
-        return _command("resume", self.app or "APP", run_id, *self._ledger(), *self._model())
+        return _command("resume", self.app or "APP", run_id, *self._ledger(), *self._models())
 
     def show(self, run_id: str) -> str:
         return _command("show", run_id, *self._where())
@@ -58,8 +58,8 @@ class Hints:
     def _ledger(self) -> list[str]:
         return ["--ledger", without_password(self.ledger)] if self.ledger else []
 
-    def _model(self) -> list[str]:
-        return ["--model", self.model] if self.model else []
+    def _models(self) -> list[str]:
+        return [word for model in self.models or () for word in ("--model", model)]
 
 
 def role_flags(asks: Iterable[Ask], flag: str = "--role") -> list[str]:

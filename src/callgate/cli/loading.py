@@ -26,7 +26,6 @@ from callgate.ledger.location import (
     named_by_dotenv,
     refuse_new_default_above_another,
 )
-from callgate.models import Model
 from callgate.user import User
 
 EXAMPLES = ("support", "shop", "blog", "handbook")
@@ -106,19 +105,19 @@ def load_app(spec: str, ledger: str | None = None) -> Agent | Gate:
     return load(spec, ledger).app
 
 
-def load_agent(spec: str, ledger: str | None = None, model: str | None = None) -> Agent:
-    return agent_of(load_app(spec, ledger), model)
+def load_agent(spec: str, ledger: str | None = None, models: list[str] | None = None) -> Agent:
+    return agent_of(load_app(spec, ledger), models)
 
 
-def agent_of(app: Agent | Gate, model: str | None = None) -> Agent:
-    """`model` is the value of `--model`."""
+def agent_of(app: Agent | Gate, models: list[str] | None = None) -> Agent:
+    """Return the app as an agent. `models` are the values of `--model`, which replace all of its own."""
     if not isinstance(app, Agent):
         app.close()
         raise ConfigError(
             'This command needs an Agent, and the app has only a Gate. Add: agent = Agent("openai:NAME", gate)'
         )
-    if model:
-        app.model = Model(model)
+    if chosen := list(filter(None, models or ())):  # A script may pass a variable that is not set.
+        app.model = chosen
     return app
 
 

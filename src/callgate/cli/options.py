@@ -18,6 +18,7 @@ from callgate.user import APPROVER, User
 
 _DEFAULT_USER = "cli-user"
 _APP = "A Python file, a module, either with :NAME, a folder with app.py, a .toml file, or an example's name."
+_MODEL = "Use this model: openai:NAME, chat:NAME or anthropic:NAME."
 _TIME = "A date, a time (UTC unless it has an offset) or an age such as 24h."
 _WHO = "Acting user"
 
@@ -39,7 +40,8 @@ AppAndCall = Annotated[list[str], typer.Argument(metavar="[APP] CALL", help="The
 Json = Annotated[bool, typer.Option("--json", callback=_use_json, is_eager=True, help="Print only JSON on stdout.")]
 Ledger = Annotated[str | None, _text("--ledger", "URL", "A file or database URL. Else the app's, or this folder's.")]
 LedgerApp = Annotated[str | None, _text("--app", "APP", "Use this application's ledger.")]
-Model = Annotated[str | None, _text("--model", "SPEC", "Use this model: openai:NAME, chat:NAME or anthropic:NAME.")]
+Model = Annotated[str | None, _text("--model", "SPEC", _MODEL)]
+Models = Annotated[list[str] | None, _text("--model", "SPEC", f"{_MODEL} Repeat it for fallback models.")]
 Conversation = Annotated[str | None, _text("--conversation", "ID", "Go on with this conversation, or start it.")]
 
 UserId = Annotated[str | None, _text("--user", "ID", f"Their id. Else the app's `user`, or {_DEFAULT_USER}.", _WHO)]

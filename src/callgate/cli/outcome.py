@@ -64,7 +64,8 @@ def conclude(run: Run, hints: Hints) -> int:
         offer(hints.resume(run.id))
     explain(run, hints)
     tokens = display.count(run.usage.total_tokens, "token")
-    facts = display.joined(run.status, display.count(run.steps, "step"), tokens, display.span(run.seconds), run.id)
+    spent = display.count(run.steps, "step"), tokens, display.span(run.seconds)
+    facts = display.joined(run.status, run.model, *spent, run.id)
     terminal.note((terminal.visible(facts), "dim"))
     return exits.OF_STATUS[run.status]
 

@@ -41,6 +41,7 @@ class _Reply(NamedTuple):
     text: str | None
     seconds: float | None
     usage: Usage
+    model: str | None
 
 
 def register(app: typer.Typer) -> None:
@@ -91,7 +92,7 @@ def show(
         messages = queries.messages(tx, row.tenant, row.conversation, row.id)
         asked = next((_said(message, scrub) for message in messages if message.role == "user"), None)
         replies = {
-            message.step: _Reply(_said(message, scrub), message.seconds, usage_of(message.usage))
+            message.step: _Reply(_said(message, scrub), message.seconds, usage_of(message.usage), message.model)
             for message in messages
             if message.role == "assistant" and message.step
         }
@@ -161,8 +162,8 @@ def _tree(
 def _add_step(tree: "Tree", step: int, reply: _Reply | None) -> "Tree":
     if reply is None:
         return tree.add(text((f"step {step}", "bold")))
-    facts = display.joined(display.span(reply.seconds or 0), _tokens(reply.usage.total_tokens))
-    branch = tree.add(text((f"step {step} ", "bold"), (facts, "dim")))
+    facts = display.joined(display.span(reply.seconds or 0), _tokens(reply.usage.total_tokens), reply.model)
+    branch = tree.add(text((f"step {step} ", "bold"), (visible(facts), "dim")))
     if reply.text:
         branch.add(text(("model ", "bold"), _quote(reply.text)))
     return branch
@@ -216,7 +217,7 @@ def _local(time: datetime) -> str:
 
 
 def _reply(step: int, reply: _Reply) -> dict[str, Any]:
-    return {"step": step, "text": reply.text, "seconds": reply.seconds, "usage": asdict(reply.usage)}
+    return {"step": step, **reply._asdict(), "usage": asdict(reply.usage)}
 
 
 def _said(message: MessageRow, scrub: Callable[[str], str]) -> str | None:

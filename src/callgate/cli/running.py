@@ -1,5 +1,6 @@
 """`run`, `resume`, `cancel` and `recover`."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +9,12 @@ from typing import Annotated
 import typer
 
 from callgate.agent import Agent
+from callgate.agent.message import Message
 from callgate.blocking import background_loop, run_blocking
 from callgate.cli import display, loading, options, outcome, receivers, stdin, terminal
 from callgate.cli.hints import Hints
-from callgate.errors import ConfigError, Conflict, LedgerError
+from callgate.errors import ConfigError, Conflict, LedgerError, located
+from callgate.files import File
 from callgate.gate import Call, Gate, Run
 from callgate.gate.gate import runtime_of
 from callgate.gate.runtime import Runtime
@@ -29,11 +32,14 @@ def register(app: typer.Typer) -> None:
 def run(
     app: options.App,
     message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The user's message, or - to read it from stdin.")],
+    paths: Annotated[
+        list[str] | None, typer.Option("--file", metavar="PATH", help="An image or a PDF to send. Repeat it for more.")
+    ] = None,
     conversation: options.Conversation = None,
     run_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Name the run. The same id again starts nothing new.")
     ] = None,
-    model: options.Model = None,
+    model: options.Models = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
     user: options.UserId = None,
@@ -47,6 +53,7 @@ def run(
         message = stdin.read(stdin.open_stream().read)
     elif storable(message) != message:
         raise ConfigError("The message has bytes that are not text in this locale. Pipe it in as UTF-8, with -.")
+    files = [_read_file(path) for path in paths or ()]
     loaded = loading.load(app, ledger)
     agent = loading.agent_of(loaded.app, model)
     with agent.gate as gate:
@@ -55,14 +62,23 @@ def run(
             run_id, conversation = new_id("run"), new_id("conv") if conversation is None else conversation
         hints = Hints(gate, app, ledger, model)
         with outcome.resumable(run_id, hints), outcome.telling_calls(gate), terminal.spinner("Working"):
-            ended = agent.run_sync(message, user=acting, conversation=conversation, run_id=run_id)
+            said: Message = [message, *files] if files else message
+            ended = agent.run_sync(said, user=acting, conversation=conversation, run_id=run_id)
         raise typer.Exit(outcome.conclude(ended, hints))
+
+
+def _read_file(path: str) -> File:
+    with located(f"--file {terminal.visible(path)}"):
+        try:
+            return File.from_path(os.path.expanduser(path))
+        except OSError as error:
+            raise ConfigError(f"it can't be read: {error.strerror}.") from None
 
 
 def resume(
     app: options.App,
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
-    model: options.Model = None,
+    model: options.Models = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
@@ -97,7 +113,7 @@ def cancel(
 def recover(
     app: options.App,
     every: Annotated[str | None, typer.Option(metavar="SECONDS", help="Keep doing it, at this interval.")] = None,
-    model: options.Model = None,
+    model: options.Models = None,
     ledger: options.Ledger = None,
     as_json: options.Json = False,
     notify: receivers.Notify = None,
@@ -109,7 +125,7 @@ def recover(
     pause = None if every is None else duration("--every", f"{every}s" if is_seconds else every)
     with loading.existing_ledger():
         loaded = loading.load_app(app, ledger)
-    if model:
+    if any(model or ()):
         loaded = loading.agent_of(loaded, model)
     with loading.gate_of(loaded) as gate, outcome.telling_calls(gate):
         runtime = runtime_of(gate)

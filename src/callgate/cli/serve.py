@@ -42,7 +42,7 @@ def serve(
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
-    model: options.Model = None,
+    model: options.Models = None,
     notify: receivers.Notify = None,
     webhook: receivers.WebhookUrl = None,
     public_url: receivers.PublicUrl = None,
@@ -63,7 +63,7 @@ def serve(
     from callgate.service import create_app, server
 
     signed = receivers.webhook_at(webhook)
-    loaded = loading.load_agent(app, ledger, model) if model else loading.load_app(app, ledger)
+    loaded = loading.load_agent(app, ledger, model) if any(model or ()) else loading.load_app(app, ledger)
     with loading.gate_of(loaded) as gate, server.listen(host, port) as listener:
         public_url = public_url or runtime_of(gate).audience.public_url
         api = create_app(
@@ -91,8 +91,8 @@ def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:
     if not ledger.read_blocking(access.list_keys):
         warnings.append("The ledger has no keys yet. Make one: callgate keys create NAME --scope run")
     try:
-        if isinstance(app, Agent):
-            app.model.check()
+        for model in app.models if isinstance(app, Agent) else ():
+            model.check()
     except ConfigError as error:
         warnings.append(f"No run can start. {error}")
     for warning in warnings:

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from callgate.agent import Agent, Budget
 from callgate.agent.agent import note_source
+from callgate.agent.fallback import read_models
 from callgate.errors import ConfigError, located
 from callgate.gate import Gate
 from callgate.ledger.address import parse_address
 from callgate.ledger.location import choose_ledger
-from callgate.models import Model
 from callgate.policy.entries import duration, one_of
 from callgate.tables import Table, key_fault, must_be, read_by, read_table
 from callgate.tomlfile import read_toml
@@ -24,14 +24,16 @@ SECRET_ENV = "CALLGATE_TOOL_SECRET"
 _AGENT_KEYS = {"model", "instructions", "name", "budget"}
 _NO_SECRETS = "secrets stay out of this file. Name an environment variable with {}_env."
 _NO_POLICY = '[[{}]] belongs in the policy file, which this one names: policy = "policy.toml".'
+_Models = Annotated[str | list[str], must_be('a model in quotes, or a list such as ["openai:A", "anthropic:B"]')]
 _Names = Annotated[str | list[str], must_be('a list of arguments\' names, such as ["order_id"]')]
 
 
 class AppTable(Table):
     misplaced_keys = {key: _NO_SECRETS.format(key) for key in ("secret", "headers")}
+    misplaced_keys |= {"models": 'write a list of models as model = ["openai:A", "anthropic:B"].'}
     misplaced_keys |= {key: _NO_POLICY.format(key) for key in ("rule", "limit", "quota")}
 
-    model: str | None = None
+    model: _Models | None = None
     instructions: str | None = None
     name: str | None = None
     budget: dict[str, Any] = {}
@@ -90,11 +92,11 @@ def load(path: str | os.PathLike[str]) -> Agent | Gate:
     with located(os.fspath(path)):
         if fault := key_fault(app.budget, [field.name for field in fields(Budget)], ToolTable.misplaced_keys):
             raise ConfigError(fault)
-        model, budget = Model(app.model), Budget(**app.budget)
+        models, budget = read_models(app.model), Budget(**app.budget)
         gate = Gate(tools, None if app.policy is None else folder / app.policy, _ledger(app, folder))
         if not app.model_fields_set & _AGENT_KEYS:
             return gate
-        return note_source(Agent(model, gate, instructions=app.instructions, budget=budget, name=app.name), path)
+        return note_source(Agent(models, gate, instructions=app.instructions, budget=budget, name=app.name), path)
 
 
 def _tool(table: ToolTable, app: AppTable) -> Tool:

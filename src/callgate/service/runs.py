@@ -76,7 +76,8 @@ def _agent(service: Service) -> Agent:
     if service.agent is None:
         raise NotFound("This service has a gate and no model, so it starts no runs. Use /v1/calls or /v1/replies.")
     try:
-        service.agent.model.check()
+        for model in service.agent.models:
+            model.check()
     except ConfigError as error:
         raise HTTPException(503, f"The service's model is not set up. {error}") from None
     return service.agent

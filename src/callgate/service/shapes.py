@@ -8,6 +8,7 @@ from starlette.responses import Response
 from callgate.files import MEDIA_TYPES
 from callgate.gate import Call
 from callgate.jsontext import dumps
+from callgate.tables import must_be
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Roles = Annotated[list[Name], Field(max_length=200)]
@@ -51,8 +52,13 @@ class FileIn(_In):
     name: str | None = Field(default=None, max_length=255)
 
 
+# Without `fail_fast`, a million wrong parts would take minutes to describe.
+Parts = Annotated[list[str | FileIn | dict[str, Any]], Field(fail_fast=True, max_length=10_000)]
+_MESSAGE_FORMS = "Input should be text, or a list of up to 10,000 texts, files and content parts"
+
+
 class RunIn(_In):
-    message: str | list[str | FileIn | dict[str, Any]] = Field(
+    message: Annotated[str | Parts, must_be(_MESSAGE_FORMS)] = Field(
         description="Text, or a list of texts, files and the provider's own content parts."
     )
     files_trusted: bool = Field(

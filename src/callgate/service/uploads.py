@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
 from callgate.errors import ConfigError, located
-from callgate.files import PDF, File
+from callgate.files import MAX_FILES, PDF, File
 from callgate.jsontext import dumps
 from callgate.service.limits import too_large
 from callgate.service.shapes import FileIn, RunIn
@@ -41,6 +41,8 @@ async def refuse_large_json(request: Request) -> None:
 async def read_message(request: Request, body: RunIn) -> str | list[str | File | dict[str, Any]]:
     """Return the message as an agent takes it."""
     service, parts = service_of(request), [body.message] if isinstance(body.message, str) else body.message
+    if (count := sum(map(_is_upload, parts))) > MAX_FILES:
+        raise ConfigError(f"The message has {count:,} files, and the limit is {MAX_FILES}. Split it.")
     uploads = {index: _upload(part, index) for index, part in enumerate(parts) if _is_upload(part)}
     if len(await request.body()) > service.max_body:
         rest = [body.model_dump(exclude={"message"}), *(part for part in parts if not _is_upload(part))]

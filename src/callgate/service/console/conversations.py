@@ -71,7 +71,7 @@ async def show(visit: Visit) -> Response:
         found = [_message_turn(message, is_edited=checker.is_said_edited(message)) for message in window.said]
         found += [_turn(tx, keys, each, scrub) for each in window.runs]
         for entry in (entry for turn in found for entry in (*turn.before_calls, *turn.after_calls)):
-            entry.text = entry.text and scrub(entry.text)
+            entry.mask(scrub)
         later = None if before is None else turns.time_after(tx, tenant, name, before, TURNS)
         return {
             "conversation": conversation,
@@ -96,7 +96,7 @@ def _turn(tx: Transaction, keys: ChainKeys, listed: Listed, scrub: Callable[[str
     first = [timeline.of_message(each) for each in messages if each.role == "user" or (each.calls and each.items)]
     last = [timeline.of_message(each) for each in messages if each.role != "user" and not each.calls and each.items]
     if run.door == Door.LOOP and run.text:
-        last.append(Entry("assistant", "Answer", None, run.text))
+        last.append(Entry("assistant", "Answer", None, run.text, model=run.model))
     events = [event for event in reports.last_events(tx, run.id, _EVENTS_IN_TURN) if event.call_id is None]
     # The turn's own line tells that it is done, or purged.
     last += [entry for entry in timeline.of_run_events(run, events) if entry.title not in ("Done", "Purged")]

@@ -46,6 +46,7 @@ _ENDINGS: dict[str | None, str] = {
     Ending.REPLY: "The model's reply was cut off or refused",
     Ending.INSTRUCTIONS: "The agent's instructions could not be made",
     Ending.BUDGET: "The run's budget was spent",
+    Ending.QUOTA: "A token quota was spent",
     Ending.CANCELLED: "The run was cancelled",
     Ending.LEASE: "The run's process stopped",
     Ending.INTERRUPTED: "The run was interrupted",

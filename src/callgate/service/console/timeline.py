@@ -3,16 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_call
+from callgate.gate.history import codec_of, items_of
+from callgate.gate.outputs import files_of
 from callgate.gate.states import Door, State, Status
-from callgate.gate.views import Call, call_view, in_order, message_view, usage_of
+from callgate.gate.views import Call, call_view, in_order, usage_of
 from callgate.ledger import Transaction, integrity, reports, turns
 from callgate.ledger.chain import ChainKeys
 from callgate.ledger.rows import CallRow, EventRow, MessageRow, RunRow, SaidRow
 from callgate.ledger.run_search import LATEST_CALLS, outcome_of
-from callgate.models import Usage
+from callgate.models import Usage, attachments
+from callgate.models.wire import Item
 from callgate.origin_words import origins_after_edits
 from callgate.service.console import call_history, wording
 from callgate.service.console.run_access import Access
@@ -29,6 +32,21 @@ _STILL_OPEN = {
 }
 
 
+class ShownFile(NamedTuple):
+    """What a page says of a file. Its content is never shown."""
+
+    name: str | None
+    media_type: str
+    size: int
+
+    @classmethod
+    def of(cls, reference: Item) -> "ShownFile":
+        return cls(reference["name"], reference["media_type"], int(reference["bytes"]))
+
+    def masked(self, scrub: Scrub) -> "ShownFile":
+        return self._replace(name=self.name and scrub(self.name))
+
+
 @dataclass(frozen=True, slots=True)
 class ShownCall:
     """A call, with only what the viewer may see, and with its conversation's secrets masked."""
@@ -36,6 +54,7 @@ class ShownCall:
     call: Call
     origins: dict[str, str]
     output: str | None
+    files: list[ShownFile]
     history: list[call_history.Entry]
     differences: list[str]
     has_page: bool
@@ -56,7 +75,12 @@ class Entry:
     remark: str = ""
     seconds: float | None = None
     usage: Usage | None = None
+    model: str | None = None
+    files: list[ShownFile] = field(default_factory=list)
     calls: list[ShownCall] = field(default_factory=list)
+
+    def mask(self, scrub: Scrub) -> None:
+        self.text, self.files = self.text and scrub(self.text), [file.masked(scrub) for file in self.files]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +125,7 @@ def read(tx: Transaction, keys: ChainKeys, run: RunRow, access: Access) -> Timel
     purge = [entries.pop()] if entries and turns.is_purged(run) else []
     entries += [*_ending(run, outcome, access.calls), *purge]
     for entry in entries:
-        entry.text = entry.text and scrub(entry.text)
+        entry.mask(scrub)
     differences = integrity.message_differences(tx, keys, run)
     return Timeline(outcome, entries, _ended_at(run, events), differences, lacks_events=run.events > _MOST_EVENTS)
 
@@ -109,15 +133,27 @@ def read(tx: Transaction, keys: ChainKeys, run: RunRow, access: Access) -> Timel
 def of_message(message: MessageRow) -> Entry:
     """Return the entry for a message of an agent's run. Its text is not yet masked."""
     try:
-        text = message_view(message)["text"] if message.items else None
-    except (ValueError, LookupError, AttributeError):
-        text = "(This message is damaged, and can't be read.)"
+        text, files = _text_and_files(message) if message.items else (None, [])
+    except (ValueError, TypeError, LookupError, AttributeError):
+        text, files = "(This message is damaged, and can't be read.)", []
     if message.role == "user":
-        return Entry("user", "Message", message.created_at, text)
+        return Entry("user", "Message", message.created_at, text, files=files)
     if message.role == "note":
-        return Entry("note", "Note to the model", message.created_at, text)
+        return Entry("note", "Note to the model", message.created_at, text, files=files)
     usage = usage_of(message.usage) if message.usage else None
-    return Entry("assistant", f"Step {message.step}", message.created_at, text, seconds=message.seconds, usage=usage)
+    entry = Entry("assistant", f"Step {message.step}", message.created_at, text, usage=usage)
+    entry.seconds, entry.model = message.seconds, message.model
+    return entry
+
+
+def _text_and_files(message: MessageRow) -> tuple[str, list[ShownFile]]:
+    """Take the files out of a message's text, so that no typed text can pass for one."""
+    items, files = items_of(message), list[ShownFile]()
+    for item in items if message.role != "assistant" else ():
+        if isinstance(parts := item.get("content"), list):
+            files += map(ShownFile.of, filter(attachments.is_reference, parts))
+            item["content"] = [part for part in parts if not attachments.is_reference(part)]
+    return codec_of(message).text(items), files
 
 
 def of_said(message: SaidRow) -> Entry:
@@ -162,7 +198,9 @@ def _of_record(event: EventRow) -> Entry | None:
 
 def _ending(run: RunRow, outcome: str, calls: list[CallRow]) -> list[Entry]:
     """Return what no event records: the answer of an application's own loop, and what the run still waits for."""
-    entries = [Entry("assistant", "Answer", None, run.text)] if run.door == Door.LOOP and run.text else []
+    entries = (
+        [Entry("assistant", "Answer", None, run.text, model=run.model)] if run.door == Door.LOOP and run.text else []
+    )
     states = Counter(call.state for call in calls)
     if run.status in (Status.RUNNING, Status.WAITING):
         idle = "It goes on when it is resumed." if run.status == Status.WAITING else ""
@@ -200,6 +238,7 @@ def _shown(row: CallRow, events: list[EventRow], access: Access, scrub: Scrub, d
         call=scrubbed_call(call, scrub),
         origins=origins_after_edits(call.origins, row.edits),
         output=scrub(wording.laid_out(call.output)) if was_told and not access.only_confirms else None,
+        files=[] if access.only_confirms else [ShownFile.of(each).masked(scrub) for each in files_of(row)],
         history=[replace(entry, detail=entry.detail and scrub(entry.detail)) for entry in history],
         differences=differences,
         has_page=is_in_full or (access.is_customer and any(ask.confirm for ask in call.asks)),
