@@ -1,4 +1,5 @@
 import pytest
+from adapters.shop import Shop
 
 from callgate.testing import FakeProvider
 
@@ -17,3 +18,10 @@ def provider():
     with FakeProvider() as fake:
         yield fake
     assert fake.refused == []
+
+
+@pytest.fixture
+def shop():
+    made = Shop()
+    with made.gate:
+        yield made

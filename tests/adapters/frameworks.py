@@ -28,10 +28,12 @@ def client(provider):
 class AgentsSdk:
     streams = False
 
-    def __init__(self, provider, gate, user="u", conversation="c", **options):
+    def __init__(self, provider, gate, user="u", conversation="c", responses=True, **options):
         self.gated = openai_agents.GateTools(gate, user=user, conversation=conversation, **options)
         self.client, self.history = client(provider), []
-        model = agents.OpenAIResponsesModel("scripted", self.client)
+        model = (agents.OpenAIResponsesModel if responses else agents.OpenAIChatCompletionsModel)(
+            "scripted", self.client
+        )
         self.agent = agents.Agent("desk", model=model, tools=self.gated.tools)
 
     async def _run(self, given):

@@ -1,12 +1,15 @@
 """What the adapters share: who is acting, in which run, and reading a pause."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from callgate.adapters.recent import Recent
 from callgate.blocking import run_blocking
-from callgate.errors import ConfigError
-from callgate.gate import Gate
+from callgate.errors import ConfigError, NotFound
+from callgate.files import File
+from callgate.gate import Gate, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.gate import runtime_of
 from callgate.gate.runtime import Runtime
@@ -19,6 +22,27 @@ from callgate.user import User, check_name
 Ctx = TypeVar("Ctx")
 Paused = TypeVar("Paused")
 Resume = TypeVar("Resume")
+_runs_of_invocations = Recent[str]()
+
+
+class RunStart(NamedTuple):
+    """Where a run began, as the framework shows it."""
+
+    mark: Any
+    """A JSON value that differs for each run."""
+    is_sure: bool
+    """False if this may be only the point from which an earlier run went on."""
+    invocation: Hashable = None
+    """All calls that share this belong to the run of the first among them, whatever becomes of the history."""
+
+
+class ReplyIdentity(NamedTuple):
+    """JSON values that tell one reply from all others."""
+
+    value: Any
+    step: int
+    format_1: tuple[Any, Any] | None
+    """What stood for the user's message and for the reply in ledger format 1, if it may have been recorded so."""
 
 
 class Adapter(ABC, Generic[Ctx, Paused, Resume]):
@@ -42,8 +66,11 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     async def waiting(self, paused: Paused) -> list[Call]:
         """The paused run's calls that still need `Gate.approve` or `Gate.reject`."""
         # By run, since a framework may report just one of a reply's calls.
-        runs = [await self.gate.get_run(run_id) for run_id in dict.fromkeys(self._run_ids(paused))]
-        return [call for run in runs for call in run.waiting]
+        calls = []
+        for run_id in dict.fromkeys(await self._run_ids(paused)):
+            with suppress(NotFound):  # The pause is none of this gate's.
+                calls += (await self.gate.get_run(run_id)).waiting
+        return calls
 
     def resume_sync(self, paused: Paused) -> Resume:
         return run_blocking(self.resume(paused))
@@ -52,7 +79,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         return run_blocking(self.waiting(paused))
 
     @abstractmethod
-    def _run_ids(self, paused: Paused) -> list[str]:
+    async def _run_ids(self, paused: Paused) -> list[str]:
         """Our run for each call in a pause."""
 
     @property
@@ -69,20 +96,39 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         tool = self.gate.tools.get(name)
         return tool is not None and not self._runtime.policy.always_denies(tool, self._user_of(ctx))
 
-    def _reply(
-        self, ctx: Ctx, conversation: str | None, turn: Any, reply: Any, step: int, whole: bool
-    ) -> FrameworkReply:
-        """`turn` and `reply` are JSON values that identify the user's message and the model's reply."""
+    def _key_of(self, ctx: Ctx, conversation: str | None) -> tuple[User, ConversationKey]:
         user = self._user_of(ctx)
-        key = ConversationKey.of(user, _setting("conversation", self._conversation or conversation, ctx))
-        run_id = _setting("run_id", self._run_id, ctx) if self._run_id else f"run_{digest([*key, turn])}"
-        return FrameworkReply(user, key, check_name("run_id", run_id), reply, step, whole)
+        return user, ConversationKey.of(user, _setting("conversation", self._conversation or conversation, ctx))
+
+    async def _reply(
+        self, ctx: Ctx, conversation: str | None, start: RunStart, identity: ReplyIdentity
+    ) -> FrameworkReply:
+        """Place a reply in its run. One that is on record stays in the run that it has there."""
+        user, key = self._key_of(ctx, conversation)
+        given = check_name("run_id", _setting("run_id", self._run_id, ctx)) if self._run_id else None
+        run_id = given or f"{'run_' if start.is_sure else framework_door.UNSURE}{digest([*key, start.mark])}"
+        forms = [FrameworkReply(user, key, run_id, digest([*key, "reply", given, identity.value]), identity.step)]
+        if identity.format_1:
+            turn, reply = identity.format_1
+            stem = digest([*key, given or f"run_{digest([*key, turn])}", reply])
+            forms.append(forms[0]._replace(stem=stem, has_format_1_ids=True))
+        recorded = await framework_door.as_recorded(self._runtime, *forms)
+        found = recorded or forms[0]
+        if given or start.invocation is None:
+            return found
+        run_id = _runs_of_invocations.keep((key, start.invocation), found.run_id, replace=recorded is not None)
+        return found._replace(run_id=run_id)
 
 
 def shown(call: Call) -> dict[str, Any]:
     """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
     details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
     return {"callgate_id": call.id, "run_id": call.run_id, "summary": call.summary, **details}
+
+
+def pdf_name(file: File) -> str:
+    """Return a name that ends in .pdf, without which OpenAI refuses the file."""
+    return f"{(file.name or 'document').removesuffix('.pdf')}.pdf"
 
 
 def read_strictly(text: str | None) -> dict[str, Any] | str:

@@ -3,24 +3,23 @@
 import asyncio
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import takewhile
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from pydantic import BaseModel
 
-from callgate.adapters.base import Adapter, shown
+from callgate.adapters import langchain_files, langchain_messages, langgraph_runs
+from callgate.adapters.base import Adapter, ReplyIdentity, shown
 from callgate.blocking import run_blocking
-from callgate.errors import NotFound, needs_extra
+from callgate.errors import needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.states import UNSTARTED
+from callgate.gate.submit import RequestedCall
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
-from callgate.models import untrusted
 from callgate.models.offers import loose_schema
-from callgate.models.payload import as_objects
 
 with needs_extra("langchain"):
     from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -32,9 +31,6 @@ with needs_extra("langchain"):
 
 Ctx = ToolRuntime[Any, Any]
 _RUNTIME = "callgate_runtime"
-_NOT_WHOLE = ("length", "max_tokens", "incomplete", "content_filter", "refusal", "model_context_window_exceeded")
-_OWN_BLOCKS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "reasoning_content")
-"""The blocks that only LangChain has, of those that a model writes by itself."""
 _GRACE_SECONDS, _POLL_SECONDS = 5.0, 0.005
 _pausing = threading.Lock()
 
@@ -57,50 +53,65 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
     async def resume(self, paused: Any) -> Command[Any]:
         return Command(resume={each.id: True for each in _ours(paused)})
 
-    def _run_ids(self, paused: Any) -> list[str]:
+    async def _run_ids(self, paused: Any) -> list[str]:
         return [each.value["run_id"] for each in _ours(paused)]
 
-    async def _invoke(self, wire_name: str, arguments: dict[str, Any], runtime: Ctx) -> tuple[Call, str]:
-        messages, name = _messages(runtime.state), self._own_name(wire_name)
-        origin = self._locate(runtime, messages)
-        if self._is_write(name) and (ahead := self._write_before(runtime.tool_call_id, messages)):
-            await self._until_recorded(origin.call_id(ahead["id"], self._own_name(ahead["name"]), ahead["args"]))
-        return await framework_door.call(self._runtime, origin, runtime.tool_call_id, name, arguments)
+    async def _invoke(
+        self, wire_name: str, arguments: dict[str, Any], runtime: Ctx, *, is_async: bool
+    ) -> tuple[Call, Any]:
+        provider_id, (messages, results) = runtime.tool_call_id, _history(runtime)
+        reply = cast(AIMessage, messages[-1]) if messages else None
+        calls = reply.tool_calls if reply else []
+        origin = await self._locate(runtime, messages, is_async)
+        requested = origin.requested(provider_id, self._own_name(wire_name), arguments)
+        if provider_id and [each["id"] for each in calls].count(provider_id) == 1:
+            requested = await framework_door.check_edit(self._runtime, origin, provider_id, requested)
+        await self._check_resume_value(runtime, requested)
+        if self._is_write(requested.name) and (ahead := self._write_before(provider_id, calls, results)):
+            await self._until_recorded(origin, ahead["id"])
+        call, text = await framework_door.call(self._runtime, origin, requested)
+        files = [] if call.is_error else await self._runtime.files_of(call)
+        return call, langchain_files.with_files(wire_name, text, files, reply, runtime)
 
-    async def _until_recorded(self, call_id: str) -> None:
+    async def _check_resume_value(self, runtime: Ctx, requested: RequestedCall) -> None:
+        """Refuse to go on if the graph was resumed with other arguments, which would be dropped in silence."""
+        given = list(_entries(_resume_value(runtime)))
+        if given and (found := await framework_door.unstarted_arguments(self._runtime, requested)):
+            held, arguments = found
+            tool = self.gate.tools.get(held.tool)
+            names = tool.parameters.get("properties", {}) if tool else {}
+            known = [arguments or {}, requested.arguments] if isinstance(requested.arguments, dict) else [arguments]
+            if any(name in names and all(value != each.get(name) for each in known) for name, value in given):
+                raise framework_door.refusal_of_edit(held)
+
+    async def _until_recorded(self, origin: FrameworkReply, provider_id: str | None) -> None:
         """A reply's calls start side by side. Once the one ahead is on record, the gate keeps their order."""
         deadline = time.monotonic() + _GRACE_SECONDS  # Middleware may keep it from ever coming.
         while time.monotonic() < deadline:
-            with suppress(NotFound):
-                await self.gate.get_call(call_id)
+            if await framework_door.is_recorded(self._runtime, origin, provider_id):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _locate(self, runtime: Ctx, messages: list[BaseMessage]) -> FrameworkReply:
-        config = runtime.config.get("configurable", {})
-        thread = str(config["thread_id"]) if config.get("thread_id") is not None else None
+    async def _locate(self, runtime: Ctx, messages: list[BaseMessage], is_async: bool) -> FrameworkReply:
+        config, settings = runtime.config, runtime.config.get("configurable", {})
+        thread = str(settings["thread_id"]) if settings.get("thread_id") is not None else None
+        first = None if self._run_id else await langgraph_runs.first_checkpoint(config, is_async=is_async)
+        start = langgraph_runs.run_start(config, first, messages, by_model=runtime.tool_call_id is not None)
         # With no messages to go by, a graph's task is what stays the same in a replay.
-        turn: Any = config.get("checkpoint_ns") or new_id("turn")
-        reply, step, whole, source, said = turn, 0, True, None, []
-        is_users_turn = True
-        for before, message in zip([None, *messages], messages, strict=False):
-            source, is_users_turn = source or _untrusted_source(message), _is_users_turn(message, is_users_turn)
-            if isinstance(message, AIMessage):
-                stops = (message.response_metadata.get(key) for key in ("finish_reason", "stop_reason", "status"))
-                reply, step, whole = message.id or reply, step + 1, not any(stop in _NOT_WHOLE for stop in stops)
-            elif isinstance(message, HumanMessage):
-                # Not its own id, which is made anew if the process dies before the next checkpoint.
-                turn, step = [before and before.id, str(message.text)], 0
-                if is_users_turn:
-                    said.append(untrusted.typed_text(message.content))
-        origin = self._reply(runtime, thread, turn, reply, step, whole)
-        return origin._replace(untrusted=source, said=() if _is_nested(runtime) else said)
+        task = settings.get("checkpoint_ns") or new_id("turn")
+        turn, reply, step = _as_in_format_1(task, langchain_messages.messages_in(runtime.state))
+        value = [first, langgraph_runs.identity_of_reply(messages) if messages else task]
+        origin = await self._reply(runtime, thread, start, ReplyIdentity(value, step, (turn, reply)))
+        return origin._replace(
+            is_whole=all(langchain_messages.is_whole(each) for each in messages[-1:] if isinstance(each, AIMessage)),
+            untrusted=next(filter(None, map(langchain_messages.untrusted_source, messages)), None),
+            said=() if langgraph_runs.is_nested(config) else langchain_messages.typed_texts(messages),
+        )
 
-    def _write_before(self, provider_id: str | None, messages: list[BaseMessage]) -> ToolCall | None:
+    def _write_before(self, provider_id: str | None, calls: list[ToolCall], answered: set[str]) -> ToolCall | None:
         """The nearest earlier write of this call's reply that has no result yet."""
-        since = takewhile(lambda message: not isinstance(message, AIMessage), reversed(messages))
-        answered, ahead = {message.tool_call_id for message in since if isinstance(message, ToolMessage)}, None
-        for call in next((each.tool_calls for each in reversed(messages) if isinstance(each, AIMessage)), []):
+        ahead = None
+        for call in calls:
             if call["id"] == provider_id:
                 return ahead
             if self._is_write(self._own_name(call["name"])) and call["id"] not in answered:
@@ -131,17 +142,17 @@ class _Tool(BaseTool):
     async def arun(self, tool_input: Any, *args: Any, **options: Any) -> Any:
         return await super().arun(_with_runtime(tool_input, options), *args, **options)
 
-    def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+    def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
         adapter: GateTools = self.adapter
-        call, output = run_blocking(adapter._invoke(self.name, arguments, callgate_runtime))
+        call, output = run_blocking(adapter._invoke(self.name, arguments, callgate_runtime, is_async=False))
         return _result(call, output, callgate_runtime)
 
-    async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
-        call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime)
+    async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
+        call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime, is_async=True)
         return _result(call, output, callgate_runtime)
 
 
-def _result(call: Call, output: str, runtime: Ctx) -> str:
+def _result(call: Call, output: Any, runtime: Ctx) -> Any:
     if call.state in UNSTARTED and "checkpoint_ns" in runtime.config.get("configurable", {}):
         _pause(call)
     if call.is_error:
@@ -168,41 +179,51 @@ def _with_runtime(tool_input: Any, options: dict[str, Any]) -> Any:
     return {**tool_input, _RUNTIME: runtime}
 
 
-def _messages(state: Any) -> list[BaseMessage]:
-    found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", state)
-    return [message for message in found if isinstance(message, BaseMessage)] if isinstance(found, list) else []
+def _history(runtime: Ctx) -> tuple[list[BaseMessage], set[str]]:
+    """Return the messages up to the reply that made this call, and the ids of that reply's calls that have a result."""
+    histories = langchain_messages.histories_in(runtime.state)
+    read = runtime.config.get("configurable", {}).get("__pregel_read")
+    if not histories and read and runtime.tool_call_id:  # A node of the application's own has invoked the tool.
+        with suppress(KeyError):
+            histories = langchain_messages.histories_in(read(["messages"]))
+    for messages in histories:
+        if (place := langchain_messages.place_of_reply(messages, runtime.tool_call_id)) is not None:
+            answered = {each.tool_call_id for each in messages[place:] if isinstance(each, ToolMessage)}
+            return messages[: place + 1], answered
+    messages = langchain_messages.messages_in(runtime.state)
+    end = max((place for place, each in enumerate(messages, 1) if isinstance(each, AIMessage)), default=0)
+    return messages[:end], set()
 
 
-def _is_users_turn(message: BaseMessage, was_users_turn: bool) -> bool:
-    """Tell whether the user has the word at this message. Only the model's final answer gives it back to them.
-
-    A tool can add a `HumanMessage` with a `Command`. Middleware and other agents put a mark or a name on theirs, and a
-    summary hides whether the message after it came from a tool.
-    """
-    if isinstance(message, AIMessage):
-        return not (message.tool_calls or message.invalid_tool_calls)
-    if isinstance(message, HumanMessage):
-        return was_users_turn and not (message.name or message.additional_kwargs)
-    return was_users_turn and not isinstance(message, ToolMessage)
-
-
-def _is_nested(runtime: Ctx) -> bool:
-    """Tell whether this graph runs inside another, whose model may have written its input."""
-    own = runtime.config.get("configurable", {}).get("checkpoint_ns", "")
-    # A graph that is given a `thread_id` starts its namespace anew, but inherits the outer one in its metadata.
-    return "|" in own or (runtime.config.get("metadata", {}).get("checkpoint_ns") or own) != own
+def _as_in_format_1(task: str, messages: list[BaseMessage]) -> tuple[Any, Any, int]:
+    """Return what stood for the user's message and for the reply in ledger format 1, and the reply's step."""
+    turn: Any = task
+    reply, step = task, 0
+    for before, message in zip([None, *messages], messages, strict=False):
+        if isinstance(message, AIMessage):
+            reply, step = message.id or reply, step + 1
+        elif isinstance(message, HumanMessage):
+            turn, step = [before and before.id, str(message.text)], 0
+    return turn, reply, step
 
 
-def _untrusted_source(message: BaseMessage) -> str | None:
-    """Name an attachment in a user's message, or what the provider's own tools put in a reply."""
-    if not isinstance(message, AIMessage):
-        return None if isinstance(message, ToolMessage) else untrusted.in_message(message.content)
-    extras = {key: value for key, value in message.additional_kwargs.items() if not key.startswith("__")}
-    return (
-        untrusted.in_parts(as_objects(message.content), _OWN_BLOCKS)
-        or untrusted.in_chat_message(extras)
-        or untrusted.in_metadata(message.response_metadata)
-    )
+def _resume_value(runtime: Ctx) -> Any:
+    """Return the latest value that this task was resumed with. `interrupt` would use it up, or pause."""
+    settings = runtime.config.get("configurable", {})
+    if (scratchpad := settings.get("__pregel_scratchpad")) is None:
+        return None
+    if not settings.get("__pregel_resume_map") and (value := scratchpad.get_null_resume(False)) is not None:
+        return value
+    return scratchpad.resume[-1] if scratchpad.resume else None
+
+
+def _entries(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each key and value at any depth, since each application and middleware has its own form for an edit."""
+    for key, inner in value.items() if isinstance(value, Mapping) else ():
+        yield key, inner
+        yield from _entries(inner)
+    for inner in value if isinstance(value, list | tuple) else ():
+        yield from _entries(inner)
 
 
 def _ours(paused: Any) -> list[Interrupt]:

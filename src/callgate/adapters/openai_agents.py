@@ -3,18 +3,19 @@
 import asyncio
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from callgate.adapters.base import Adapter, read_strictly
+from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly
+from callgate.adapters.openai_agents_files import Output, move_files_for_chat, with_files
+from callgate.adapters.openai_agents_runs import invocations, stamp_of
 from callgate.adapters.write_order import WriteOrder
-from callgate.errors import NotFound, needs_extra
+from callgate.errors import needs_extra
 from callgate.gate import Gate, doors, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.states import State
-from callgate.gate.views import Call
+from callgate.gate.submit import RequestedCall
 from callgate.jsontext import dumps
 from callgate.models import untrusted
 from callgate.models.offers import openai_function
@@ -33,8 +34,8 @@ with needs_extra("openai-agents"):
         RunResult,
         RunResultStreaming,
         RunState,
+        ToolApprovalItem,
         get_conversation_history_wrappers,
-        usage,
     )
     from agents.lifecycle import AgentHooksBase
     from agents.tool_context import ToolContext
@@ -63,7 +64,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         run_id: str | Callable[[Ctx], str] | None = None,
     ) -> None:
         super().__init__(gate, user=user, conversation=conversation, run_id=run_id)
-        self._orders: WeakValueDictionary[tuple[int, str, int], WriteOrder] = WeakValueDictionary()
+        self._orders: WeakValueDictionary[tuple[int, str], WriteOrder] = WeakValueDictionary()
 
     @property
     def tools(self) -> list[Any]:
@@ -73,27 +74,28 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
 
     async def resume(self, paused: Paused) -> RunState[Any]:
         """The SDK doesn't ask again about a call that it paused at, so those that no longer wait are let go here."""
-        state = _state(paused)
-        origin, is_write_waiting = self._locate(_context(state)), False
-        for item in state.get_interruptions():
-            tool = self.gate.tools.get(self._own_name(item.name or ""))
-            if tool is None or (tool.effect == "write" and is_write_waiting):
+        state, with_waiting_write = _state(paused), set()
+        for item, tool, origin in await self._interruptions(state):
+            if tool.effect == "write" and origin.id in with_waiting_write:
                 continue
-            arguments = read_strictly(item.arguments)
-            if await framework_door.must_wait(self._runtime, origin, item.call_id, tool.name, arguments):
-                is_write_waiting |= tool.effect == "write"
-            else:
+            requested = origin.requested(item.call_id, tool.name, read_strictly(item.arguments))
+            if not await framework_door.must_wait(self._runtime, origin, requested):
                 state.approve(item)  # Only so that it reaches the gate.
+            elif tool.effect == "write":
+                with_waiting_write.add(origin.id)
         return state
 
-    async def waiting(self, paused: Paused) -> list[Call]:
-        with suppress(NotFound):  # The pause is none of the gate's.
-            return await super().waiting(paused)
-        return []
+    async def _run_ids(self, paused: Paused) -> list[str]:
+        return [origin.run_id for _, _, origin in await self._interruptions(_state(paused))]
 
-    def _run_ids(self, paused: Paused) -> list[str]:
-        state = _state(paused)
-        return [self._locate(_context(state)).run_id] if state.get_interruptions() else []
+    async def _interruptions(self, state: RunState[Any]) -> list[tuple[ToolApprovalItem, Tool, FrameworkReply]]:
+        """Return the gate's calls in a pause, with those of agents that run as tools."""
+        found = []
+        for item in state.get_interruptions():
+            if tool := self.gate.tools.get(self._own_name(item.name or "")):
+                owner, _ = state._find_nested_approval_state(item) or (state, item)
+                found.append((item, tool, await self._locate(_context(owner))))
+        return found
 
     def _function_tool(self, tool: Tool, definition: Definition) -> FunctionTool:
         may_ask = tool.effect == "write" or self._runtime.policy.may_ask(tool.name)
@@ -101,22 +103,25 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         async def needs_approval(ctx: Ctx, parsed: dict[str, Any], call_id: str) -> bool:
             if not (may_ask or tool.sends_out(parsed)):
                 return False
-            origin, arguments = self._locate_call(ctx), read_strictly(json.dumps(parsed))
             if tool.effect == "write":
-                await self._order_of(origin).begin_turn(call_id)
-            return await framework_door.must_wait(self._runtime, origin, call_id, tool.name, arguments)
+                await self._order_of(ctx).begin_turn(call_id)
+            origin = await self._locate_call(ctx)
+            requested = origin.requested(call_id, tool.name, read_strictly(json.dumps(parsed)))
+            return await framework_door.must_wait(self._runtime, origin, requested)
 
-        async def invoke(ctx: ToolContext[Any], text: str) -> str:
-            origin, given = self._locate_call(ctx), read_strictly(text)
+        async def run(ctx: ToolContext[Any], text: str) -> Output:
+            origin = await self._locate_call(ctx)
+            requested = origin.requested(ctx.tool_call_id, tool.name, read_strictly(text))
+            if tool.effect == "write" and await framework_door.is_behind_a_write(self._runtime, requested):
+                return _BEHIND
+            return await self._run(origin, requested)
+
+        async def invoke(ctx: ToolContext[Any], text: str) -> Output:
             if tool.effect != "write":
-                return await self._run(origin, ctx.tool_call_id, tool.name, given)
-            async with (order := self._order_of(origin)).running:
+                return await run(ctx, text)
+            async with (order := self._order_of(ctx)).running:
                 try:
-                    if await framework_door.is_behind_a_write(
-                        self._runtime, origin, ctx.tool_call_id, tool.name, given
-                    ):
-                        return _BEHIND
-                    return await self._run(origin, ctx.tool_call_id, tool.name, given)
+                    return await run(ctx, text)
                 finally:
                     order.end_turn(ctx.tool_call_id)
 
@@ -133,27 +138,26 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
         return made
 
-    async def _run(self, origin: FrameworkReply, call_id: str, name: str, arguments: Any) -> str:
+    async def _run(self, origin: FrameworkReply, requested: RequestedCall) -> Output:
         """The SDK can't pause once it has started a tool, so the model must come back to a call that has not run."""
-        call, output = await framework_door.call(
-            self._runtime, origin, call_id, name, arguments, runs_earlier_writes=False
-        )
-        return _NOT_RUN.get(call.state, output)
+        call, output = await framework_door.call(self._runtime, origin, requested, runs_earlier_writes=False)
+        return with_files(_NOT_RUN.get(call.state, output), await self._runtime.files_of(call))
 
-    def _locate(self, ctx: Ctx) -> FrameworkReply:
-        """A run has no id, so it is known by its input; within one, the SDK lets no call id repeat."""
-        items: list[Any] = ctx.turn_input
-        said = [readable(item.get("content")) for item in items if item.get("role") == "user"]
-        # Where the provider keeps the history, only the first request's size tells equal messages apart.
-        turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
-        return self._reply(ctx, None, turn, turn, ctx.usage.requests, whole=True)
+    async def _locate(self, ctx: Ctx) -> FrameworkReply:
+        start, format_1 = stamp_of(ctx).start, None
+        if not start.is_sure:  # It may have been stored before runs had stamps.
+            items: list[Any] = ctx.turn_input
+            said = [readable(item.get("content")) for item in items if item.get("role") == "user"]
+            turn = [said, [request.input_tokens for request in ctx.usage.request_usage_entries[:1]]]
+            format_1 = turn, turn
+        return await self._reply(ctx, None, start, ReplyIdentity(_identity_of_reply(ctx), ctx.usage.requests, format_1))
 
-    def _locate_call(self, ctx: Ctx) -> FrameworkReply:
-        """Add what the user typed. Only inside a run can we tell whether it is the outermost one."""
-        return self._locate(ctx)._replace(said=_typed_texts(ctx.turn_input) if _is_outermost_run() else ())
+    async def _locate_call(self, ctx: Ctx) -> FrameworkReply:
+        """Add what the user typed. The input of a run inside another was written by a model."""
+        return (await self._locate(ctx))._replace(said=_typed_texts(ctx.turn_input) if len(invocations()) == 1 else ())
 
-    def _order_of(self, origin: FrameworkReply) -> WriteOrder:
-        return self._orders.setdefault((id(asyncio.get_running_loop()), origin.run_id, origin.step), WriteOrder())
+    def _order_of(self, ctx: Ctx) -> WriteOrder:
+        return self._orders.setdefault((id(asyncio.get_running_loop()), _identity_of_reply(ctx)), WriteOrder())
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,8 @@ class _Offer:
     def __call__(self, ctx: Ctx, agent: Any) -> bool:
         if not isinstance(agent.hooks, _UntrustedWatch):
             agent.hooks = _UntrustedWatch(agent.hooks or AgentHooks())
+        if invocations():
+            stamp_of(ctx)  # Before the run can pause, be it for another tool.
         return self.adapter._offers(self.tool, ctx)
 
 
@@ -183,6 +189,7 @@ class _UntrustedWatch(AgentHooks[Any]):
 
     async def on_llm_start(self, context: Ctx, agent: Any, system_prompt: str | None, input_items: list[Any]) -> None:
         await self._mark(context, agent, input_items)
+        move_files_for_chat(input_items, _offers_of(agent))
         await self._own_hooks.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Ctx, agent: Any, response: ModelResponse) -> None:
@@ -192,10 +199,14 @@ class _UntrustedWatch(AgentHooks[Any]):
 
     async def _mark(self, ctx: Ctx, agent: Any, items: list[Item]) -> None:
         if source := next(filter(None, map(_untrusted_source, items)), None):
-            offers = [getattr(tool, "is_enabled", None) for tool in agent.tools]
-            for adapter in {offer.adapter for offer in offers if isinstance(offer, _Offer)}:
-                origin = adapter._locate(ctx)
-                await doors.mark_untrusted(adapter._runtime, origin.user, origin.key, source, is_in_next_message=False)
+            for adapter in {offer.adapter for offer in _offers_of(agent).values()}:
+                user, key = adapter._key_of(ctx, None)
+                await doors.mark_untrusted(adapter._runtime, user, key, source, is_in_next_message=False)
+
+
+def _offers_of(agent: Any) -> dict[str, _Offer]:
+    """Return an agent's tools that are a gate's, by name."""
+    return {tool.name: tool.is_enabled for tool in agent.tools if isinstance(getattr(tool, "is_enabled", None), _Offer)}
 
 
 def _typed_texts(items: list[Any]) -> list[str]:
@@ -216,10 +227,9 @@ def _typed_texts(items: list[Any]) -> list[str]:
     return [text for text in texts if summary_start not in text]
 
 
-def _is_outermost_run() -> bool:
-    """Tell whether no other run started this one, and so wrote its input. The SDK has no public sign of that."""
-    runs = getattr(usage, "_span_usage_scopes", None)
-    return runs is not None and len(runs.get()) == 1
+def _identity_of_reply(ctx: Ctx) -> str:
+    """The SDK registers all calls of a reply before it starts one, and lets no call id repeat within a run."""
+    return f"{stamp_of(ctx).own} {len(ctx._tool_invocations)}"
 
 
 def _untrusted_source(item: Item) -> str | None:

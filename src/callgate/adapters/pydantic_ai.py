@@ -3,7 +3,9 @@
 import copy
 from typing import Any, Self
 
-from callgate.adapters.base import Adapter, read_strictly, shown
+from callgate.adapters import stop_reasons
+from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly, shown
+from callgate.adapters.pydantic_ai_runs import ANSWER_PARTS, note_start, start_of
 from callgate.errors import needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
@@ -15,7 +17,7 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
     from pydantic_ai._run_context import get_current_run_context
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
-    from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, UserPromptPart
+    from pydantic_ai.messages import BinaryContent, ModelMessage, ModelRequest, ModelResponse, UserPromptPart
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
@@ -23,8 +25,6 @@ Paused = AgentRunResult[Any] | DeferredToolRequests
 _UNREAD = "callgate_unread"
 _OWN_PARTS = ("text", "thinking", "compaction", "tool-call")
 _TEXT_KINDS = ("text-content", "structured-content", "cache-point")
-_ANSWER_PARTS = ("tool-return", "retry-prompt", "retry-feedback")
-_NOT_WHOLE = ("length", "content_filter", "error")
 
 
 class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any]):
@@ -41,8 +41,9 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         return "callgate"
 
     async def for_run(self, ctx: Ctx) -> Self:
-        own = copy.copy(self)
-        own._is_outermost_run = get_current_run_context() is None  # From now on, this run will be the current one.
+        own, outer = copy.copy(self), get_current_run_context()  # From now on, this run will be the current one.
+        own._is_outermost_run = outer is None
+        note_start(ctx, outer)
         return own
 
     async def get_tools(self, ctx: Ctx) -> dict[str, ToolsetTool[Any]]:
@@ -61,44 +62,58 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: Ctx, tool: ToolsetTool[Any]) -> Any:
         unread = tool_args.get(_UNREAD)
         arguments = str(unread) if isinstance(unread, _Text) else tool_args
-        origin = self._locate(ctx)
-        call, output = await framework_door.call(
-            self._runtime, origin, ctx.tool_call_id, self._own_name(name), arguments
-        )
+        reply = next((each for each in reversed(ctx.messages) if isinstance(each, ModelResponse)), None)
+        origin = await self._locate(ctx, reply)
+        requested = origin.requested(ctx.tool_call_id, self._own_name(name), arguments)
+        provider_ids = [each.tool_call_id for each in reply.tool_calls] if reply else []
+        if ctx.tool_call_approved and ctx.tool_call_id and provider_ids.count(ctx.tool_call_id) < 2:
+            requested = await framework_door.check_edit(self._runtime, origin, ctx.tool_call_id, requested)
+        call, output = await framework_door.call(self._runtime, origin, requested)
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
         if call.is_error:
             raise ToolFailed(output)
-        return output
+        files = [BinaryContent(each.data, media_type=each.media_type) for each in await self._runtime.files_of(call)]
+        return [output, *files] if files else output
 
     async def resume(self, paused: Paused) -> DeferredToolResults:
         # This only lets Pydantic AI ask the gate again.
         return DeferredToolResults(approvals=dict.fromkeys(_ours(paused), True))
 
-    def _run_ids(self, paused: Paused) -> list[str]:
+    async def _run_ids(self, paused: Paused) -> list[str]:
         return list(_ours(paused).values())
 
-    def _locate(self, ctx: Ctx) -> FrameworkReply:
-        """By the messages' own time stamps, which outlast a resume as the run's id doesn't."""
-        turn, reply, step, whole, source, said = None, None, 0, True, None, []
+    async def _locate(self, ctx: Ctx, reply: ModelResponse | None) -> FrameworkReply:
+        turn, step, source, said = None, 0, None, []
         runs: set[str | None] = {None}  # A message with no run was made by hand, as a summary is.
         for message in ctx.messages:
             source = source or _untrusted_source(message)
             if isinstance(message, ModelResponse):
-                reply = [message.timestamp.timestamp(), message.provider_response_id]
-                step, whole = step + 1, message.finish_reason not in _NOT_WHOLE
+                step += 1
             elif prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]:
                 turn, step = prompts[-1].timestamp.timestamp(), 0
                 if message.run_id not in runs and len(prompts) == 1:
                     said.append(_typed_text(prompts[0], message, ctx))
             runs.add(message.run_id)
-        origin = self._reply(ctx, ctx.conversation_id, turn or reply, reply, step, whole)
-        return origin._replace(untrusted=source, said=said if self._is_outermost_run else ())
+        value = [reply.timestamp.timestamp(), reply.provider_response_id] if reply else ctx.run_id
+        identity = ReplyIdentity(value, step, (turn or value, value))
+        origin = await self._reply(ctx, ctx.conversation_id, start_of(ctx, reply), identity)
+        is_whole = reply is None or _is_whole(reply)
+        return origin._replace(is_whole=is_whole, untrusted=source, said=said if self._is_outermost_run else ())
+
+
+def _is_whole(reply: ModelResponse) -> bool:
+    """Tell whether a reply was neither cut off nor filtered. `provider_details` has the provider's own reason."""
+    details = reply.provider_details or {}
+    verdict = stop_reasons.is_whole({"details": details, "finish_reason": reply.finish_reason})
+    # A stream that ends right after a call's name leaves no broken JSON to show it.
+    may_lack_arguments = reply.provider_url and any(call.args in ("", None) for call in reply.tool_calls)
+    return reply.state == "complete" and (not may_lack_arguments if verdict is None else verdict)
 
 
 def _typed_text(prompt: UserPromptPart, request: ModelRequest, ctx: Ctx) -> str:
     """Return what the user typed in the first request of a run. Tools and hooks write the prompts of its later ones."""
-    is_resumed = any(part.part_kind in _ANSWER_PARTS for part in request.parts)
+    is_resumed = any(part.part_kind in ANSWER_PARTS for part in request.parts)
     is_rewritten = request.run_id == ctx.run_id and prompt.content != ctx.prompt
     if is_resumed or is_rewritten or request.conversation_id != ctx.conversation_id:
         return ""
