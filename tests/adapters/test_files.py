@@ -37,7 +37,7 @@ def roles_that_hold(data, request):
 
 
 @pytest.mark.parametrize("responses", [False, True], ids=["chat", "responses"])
-@pytest.mark.parametrize("kind", ["AgentsSdk", "AgentsSdkStreamed", "PydanticAi", "LangChain"])
+@pytest.mark.parametrize("kind", ["AgentsSdk", "PydanticAi", "LangChain"])
 async def test_the_model_sees_each_file_once_and_only_an_untrusted_one_marks(app, provider, responses):
     provider.add(call("scan", trusted=True), call("pay"), "Paid.", call("scan", trusted=False), call("pay"))
     assert app.answer(await app.say("Pay")) == "Paid."

@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 from adapters.desk import LEAD, POLICY, Desk
 
-from callgate import ConfigError, User, deny
+from callgate import ConfigError, Tool, User, allow, deny
 from callgate.testing import call, cut_off
 
 ALL = ["AgentsSdk", "AgentsSdkStreamed", "PydanticAi", "LangChain", "LangGraph", "LangGraphSync"]
@@ -177,3 +177,21 @@ async def test_a_write_that_a_guardrail_stops_holds_up_no_later_one(app, provide
     next(each for each in app.agent.tools if each.name == "note").tool_input_guardrails = [refuse]
     provider.add([call("reserve", order=1), call("note", text="a"), call("reserve", order=2)], results)
     assert json.loads(app.answer(await app.say("go"))) == ["1001", "No notes.", "1002"]
+
+
+@pytest.mark.parametrize("framework", ["AgentsSdk", "PydanticAi", "LangChain"])
+async def test_a_property_name_that_providers_forbid_is_offered_under_another(framework, provider, sqlite_gates):
+    schema, got = {"type": "object", "properties": {"$top": {"type": "integer"}}, "required": ["$top"]}, []
+    gate = sqlite_gates([Tool.from_schema("find", "Find.", schema, lambda given, ctx: got.append(given))], [allow("*")])
+    app = getattr(import_module("adapters.frameworks"), framework)(provider, gate)
+
+    def as_offered(asked):
+        (offer,) = asked.body["tools"]
+        (name,) = offer.get("function", offer)["parameters"]["properties"]
+        assert name != "$top"
+        return call("find", {name: 3})
+
+    provider.add(as_offered, "Found.")
+    assert app.answer(await app.say("go")) == "Found." and got == [{"$top": 3}]
+    if app.client:
+        await app.client.close()

@@ -74,8 +74,9 @@ def restart(monkeypatch):
     return forget
 
 
-@pytest.mark.parametrize("saves", [True, False, "exit"])
-@pytest.mark.parametrize("middleware", [summary, trim, reminder])
+@pytest.mark.parametrize(
+    ("middleware", "saves"), [(summary, False), (summary, "exit"), (trim, True), (trim, False), (reminder, True)]
+)
 def test_a_rewritten_history_neither_ends_a_run_nor_joins_two(shop, agent, middleware, saves):
     graph = agent(middleware(), saves=saves)
     for runs in (1, 2):

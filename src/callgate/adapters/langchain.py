@@ -20,6 +20,7 @@ from callgate.gate.submit import RequestedCall
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
 from callgate.models.offers import loose_schema
+from callgate.models.payload import as_object
 
 with needs_extra("langchain"):
     from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -79,8 +80,10 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
         if given and (found := await framework_door.unstarted_arguments(self._runtime, requested)):
             held, arguments = found
             tool = self.gate.tools.get(held.tool)
-            names = tool.parameters.get("properties", {}) if tool else {}
-            known = [arguments or {}, requested.arguments] if isinstance(requested.arguments, dict) else [arguments]
+            names = (
+                {*tool.parameters.get("properties", ()), *tool.offered_parameters.get("properties", ())} if tool else ()
+            )
+            known = as_object(arguments), as_object(requested.arguments)
             if any(name in names and all(value != each.get(name) for each in known) for name, value in given):
                 raise framework_door.refusal_of_edit(held)
 
