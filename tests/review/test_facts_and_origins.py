@@ -6,7 +6,7 @@ import pytest
 from gate.rig import reply
 from people import APPROVER
 
-from callgate import Agent, allow, ask, deny, tool
+from callgate import Agent, File, allow, ask, deny, tool
 from callgate.gate.gate import runtime_of
 from callgate.review import Replay, explain
 from callgate.testing import ScriptedModel, call
@@ -116,6 +116,19 @@ def test_replay_does_not_let_a_result_ground_a_write_of_its_own_reply(gates):
     )
     made = run(gate, "1", [call("open_account"), call("pay", to="N-1")])
     assert (made.calls[-1].state, list(Replay(gate))) == ("waiting", [])
+
+
+def test_replay_keeps_the_trust_of_a_file_in_a_result(sqlite_gates):
+    @tool(effect="read")
+    def scan(is_ours: bool) -> File:
+        """Give a scan."""
+        return File(b"%PDF-1.7", "application/pdf", trusted=is_ours)
+
+    gate = sqlite_gates([*tools(), scan], [allow("*")])
+    for is_ours, state in ((True, "done"), (False, "waiting")):
+        model = ScriptedModel(call("scan", is_ours=is_ours), call("pay", to=state), "Done.")
+        assert Agent(model, gate).run_sync("Pay it.", user="u").calls[-1].state == state
+    assert list(Replay(gate)) == []
 
 
 def test_replay_reads_the_messages_of_the_older_ledger_format_from_the_history(gates):

@@ -286,7 +286,8 @@ class _Move:
             origins.note_result(self.state, call)
 
     def _trust(self, recorded: CallRow) -> Trust:
-        if (tool := self.tools.get(recorded.tool)) is None:
+        # A file has a `trusted` of its own, which the result's JSON doesn't hold.
+        if (tool := self.tools.get(recorded.tool)) is None or recorded.files:
             return Trust(bool(recorded.taints), recorded.trusted)
         return tool.trust_in(recorded.result) if recorded.result else Trust(bool(recorded.taints) and not tool.trusted)
 
