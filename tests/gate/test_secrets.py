@@ -109,12 +109,13 @@ def test_a_value_from_deps_tells_two_calls_apart_and_hides_none_of_the_models(sq
     assert (send("B").state, send("A").result) == ("waiting", "A")
 
 
-def test_a_key_or_a_value_from_deps_under_a_validation_alias_is_refused():
-    def act(url: str = Field(validation_alias="dbUrl")) -> bool: ...
+def test_a_value_from_deps_under_a_validation_alias_is_not_stored(sqlite_gates):
+    @tool(effect="read", bind={"dbUrl": "deps.url"})
+    def act(url: str = Field(validation_alias="dbUrl")) -> bool:
+        return url == "CANARY"
 
-    for options in ({"key": ["dbUrl"]}, {"bind": {"dbUrl": "deps.url"}}):
-        with pytest.raises(ConfigError, match="make its validation_alias an alias"):
-            tool(act, **options)
+    call = sqlite_gates([act], deps={"url": "CANARY"}).call_sync("act", {}, user="u")
+    assert (call.result, call.arguments) == (True, {})
 
 
 ORDINARY_TEXT = "Order 1 of 11 costs 123.50 or 1,123 or 12.3, ships 2026-12-30 as A1234 to Opener Street, open daily."

@@ -167,7 +167,7 @@ def test_a_condition_that_can_never_work_is_refused(condition, message):
         "args.price * double(args.cents) == 10.0 && args.lines[0].price * 2 == 4",
         "int(args.note) == 7 && string(args.cents) == '5'",
         "args.level == null && args.severity != null",
-        'args.address.zip_code == "1" && args.address["country"] == "de" && "floor" in args.address',
+        'args.address.zipCode == "1" && args.address["country"] == "de" && "floor" in args.address',
         'args.pay.kind == "card" ? args.pay.last4 == "1" : args.pay.branch == "0007"',
         'args.either == "all" || args.either > 5',
         'args.pair[0] == 1 && args.pair[1] == "a"',

@@ -12,6 +12,7 @@ from callgate.gate.validate import ValidCall
 from callgate.jsontext import digest, dumps, loads
 from callgate.ledger.rows import CallRow
 from callgate.policy.asks import Ask, read_asks
+from callgate.tools import stored_defaults
 from callgate.tools.summary import Path, look_up
 
 
@@ -37,7 +38,14 @@ def changes_since_asked(call: CallRow, proposal: Proposal) -> list[Change]:
     changes = [Change("schema")] if call.definition != valid.tool.meaning else []
     if call.fingerprint != valid.fingerprint:
         changes += list(changed_arguments(call, valid)) or [Change("deps")]
+    elif unseen := unseen_defaults(call, valid):
+        changes += [change for change in changed_arguments(call, valid) if change.name.removeprefix("args.") in unseen]
     return changes + list(changed_facts(call, proposal))
+
+
+def unseen_defaults(call: CallRow, valid: ValidCall) -> set[str]:
+    """Return the arguments in which a factory has made a value that the stored call doesn't have."""
+    return stored_defaults.unseen(valid.values, loads(call.arguments or "{}")) - valid.tool.from_deps
 
 
 def changed_arguments(call: CallRow, valid: ValidCall) -> Iterator[Change]:

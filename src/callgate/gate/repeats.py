@@ -13,6 +13,8 @@ from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
 from callgate.ledger.state import KEY_HOLDING_STATES
 from callgate.tools.arguments import Invalid, parse
+from callgate.tools.function import FunctionTool
+from callgate.tools.values import Values, stable_values
 
 _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
 """An equal write in the same run repeats a call in one of these states."""
@@ -28,7 +30,7 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
         if not call.tool.repeatable:
             needs.run_fingerprints.add((call.ctx.run_id, call.fingerprint))
             needs.writes_of_other_definitions.add((call.ctx.run_id, call.name, call.tool.meaning))
-            if call.tool.from_deps and call.arguments and call.given:
+            if (call.tool.from_deps or _has_factories(call)) and call.arguments and call.given:
                 needs.writes_with_arguments.add((call.ctx.run_id, call.name, call.arguments, call.given))
     if call.business_key and call.plain_key:
         needs.business_keys.add(call.business_key)
@@ -41,6 +43,8 @@ def first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | N
         return holders[0]
     is_write = valid.effect == "write"
     changed = [other for other in _of_other_definitions(valid, state) if is_same(other, valid)]
+    if _has_factories(valid):
+        changed += [other for other in state.calls_in(*_ENDED) if _got_the_same(other, valid)]
     alike = state.calls_with(call.fingerprint)
     equal = [*(each for each in alike if each.fingerprint == call.fingerprint or was_made_as(each, call)), *changed]
     in_run = [other for other in equal if other.run_id == call.run_id] if is_write and not valid.tool.repeatable else []
@@ -85,7 +89,7 @@ def doubts(call: CallRow, valid: ValidCall, state: LedgerState) -> Iterator[tupl
 
 def is_same(other: CallRow, valid: ValidCall) -> bool:
     """Tell whether an earlier call of the tool asked for the same, even if the tool has had other parameters since."""
-    if other.fingerprint == valid.fingerprint:
+    if other.fingerprint == valid.fingerprint or _got_the_same(other, valid):
         return True
     return other.definition != valid.tool.meaning and _sent_the_same(other, valid) and _had_same_deps(other, valid)
 
@@ -116,6 +120,16 @@ def _of_other_definitions(valid: ValidCall, state: LedgerState) -> list[CallRow]
         for other in state.calls_in(State.RUNNING, State.UNKNOWN, *_ENDED)
         if other.tool == valid.name and other.definition != valid.tool.meaning
     ]
+
+
+def _has_factories(valid: ValidCall) -> bool:
+    return isinstance(valid.tool, FunctionTool) and valid.tool.has_factories
+
+
+def _got_the_same(other: CallRow, valid: ValidCall) -> bool:
+    """Tell whether two calls have equal values, where one may have been sent what a factory made for the other."""
+    is_all_stored = not valid.tool.from_deps and not (isinstance(valid.values, Values) and valid.values.sent)
+    return _has_factories(valid) and is_all_stored and (other.tool, other.arguments) == (valid.name, valid.arguments)
 
 
 def _sent_the_same(other: CallRow, valid: ValidCall) -> bool:
@@ -153,5 +167,5 @@ def _is_unknown_and_alike(other: CallRow, valid: ValidCall, now: float) -> bool:
         return False
     if other.business_key and valid.business_key:  # Their keys tell whether they are the same.
         return False
-    chosen = {name: value for name, value in valid.values.items() if name not in valid.tool.bind}
+    chosen = {name: value for name, value in stable_values(valid.values).items() if name not in valid.tool.bind}
     return are_alike(loads(other.arguments or "{}"), chosen)

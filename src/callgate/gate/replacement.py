@@ -54,7 +54,7 @@ class Replacement(NamedTuple):
 
         async def propose_as(call_id: str, given: Any) -> Proposal:
             ctx = Context(current.user, first.conversation, first.run_id, call_id, call_id)
-            call = await validate(runtime.catalogue.now(), first.tool, given, ctx, runtime.new_deps())
+            call = await validate(runtime.catalogue.now(), first.tool, given, ctx, runtime.new_deps(), stored=first)
             proposal = await gather_alone(call, runtime.policy, deny_reason=current.deny_reason)
             if proposal.failure == Cause.FACTS:
                 raise Conflict(
@@ -96,7 +96,7 @@ class Replacement(NamedTuple):
         call.changes = binding.write_changes(sorted(changes.values(), key=lambda each: each.name))
         if call.state != State.WAITING:
             skip_stranded_writes(state)
-        elif not unseen and _takes_approval(call, first, by):
+        elif not unseen and not binding.unseen_defaults(first, self.call) and _takes_approval(call, first, by):
             add_approval(state, call, by, reason)
         return call
 

@@ -12,13 +12,17 @@ from callgate.gate.catalogue import Snapshot
 from callgate.gate.deps import Deps
 from callgate.gate.grounding import Value, chosen_values
 from callgate.gate.states import Cause
-from callgate.jsontext import dumps, storable
+from callgate.jsontext import dumps, loads, storable
+from callgate.ledger.rows import CallRow
 from callgate.logtext import log
 from callgate.tools import Context, Tool, ToolError
 from callgate.tools.arguments import Invalid, parse, printable
+from callgate.tools.digits import check_digits
+from callgate.tools.function import FunctionTool
 from callgate.tools.results import truncate
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.tool import Arguments
+from callgate.tools.values import Values, stable_values
 from callgate.user_code import Attempt, HookTimeout, call_hook, seconds_until
 
 
@@ -58,6 +62,8 @@ class ValidCall(_Call):
     fingerprint: str
     business_key: str | None
     plain_key: str | None
+    is_from_ledger: bool = False
+    """Whether it was made from a stored call, with that call's defaults."""
 
     @property
     def effect(self) -> str:
@@ -71,8 +77,9 @@ class ValidCall(_Call):
     @cached_property
     def chosen_values(self) -> dict[str, list[Value]]:
         """Return, for each argument, the strings and numbers that neither its schema nor the application fixed."""
-        own = {name: value for name, value in self.values.items() if name not in self.tool.bind}
+        own = {name: value for name, value in stable_values(self.values).items() if name not in self.tool.bind}
         bound: dict[str, list[Value]] = {name: [] for name in self.tool.bind if name not in self.tool.from_deps}
+        bound |= {name: [] for name in self.values.keys() - stable_values(self.values).keys() - self.tool.from_deps}
         return chosen_values(own, self.tool.schema.source, self.sent) | bound
 
     @cached_property
@@ -92,6 +99,15 @@ class ValidCall(_Call):
         details = function, self.ctx.call_id, attempt.fault + advice
         log.warning("%s (%s) %s.", *details, exc_info=attempt.error, extra={"scrub": self.scrub})
 
+    def can_stand_for(self, stored: CallRow) -> bool:
+        """Tell whether this may be decided and run for a stored call. If not, that call must be validated itself.
+
+        Two calls with one fingerprint can differ in what factories made, and in which fields of a model were set.
+        """
+        if self.is_from_ledger or self.fingerprint != stored.fingerprint or not isinstance(self.values, Values):
+            return True
+        return (self.given, self.arguments) == (stored.given, stored.arguments)
+
     def as_call(self, call_id: str, run_id: str) -> "ValidCall | None":
         """Return this call under an equal call's ids; or None if ids are among its arguments, which then differ."""
         if {"call_id", "run_id", "idempotency_key"} & set(self.tool.bind.values()):
@@ -101,9 +117,19 @@ class ValidCall(_Call):
 
 
 async def validate(
-    catalogue: Snapshot, name: Any, arguments: Any, ctx: Context, deps: Deps, deadline: float = math.inf
+    catalogue: Snapshot,
+    name: Any,
+    arguments: Any,
+    ctx: Context,
+    deps: Deps,
+    deadline: float = math.inf,
+    *,
+    stored: CallRow | None = None,
 ) -> ValidCall | InvalidCall:
-    """Check a call against its tool's schema. The application's own validators must return by `deadline`."""
+    """Check a call against its tool's schema. The application's own validators must return by `deadline`.
+
+    `stored` is the call in the ledger that the arguments are from. The defaults that factories made for it are kept.
+    """
     arguments = bounded(arguments)
     tool = catalogue.tools.get(name) if isinstance(name, str) else None
     if tool is None:
@@ -113,7 +139,7 @@ async def validate(
     if tool.from_deps and not await deps.enter(tool, ctx, seconds_until(deadline)):
         invalid = _invalid(name, "Its bound values could not be had.", arguments, tool.schema.secrets, tool)
         return replace(invalid, failure=Cause.DEPS_FACTORY)
-    given = tool, arguments, deps.given_to(ctx)
+    given = tool, arguments, deps.given_to(ctx), stored
     try:
         if tool.has_validators:
             read, ctx, business_key = await call_hook(_read, *given, seconds=seconds_until(deadline), per=tool)
@@ -130,33 +156,47 @@ async def validate(
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
     finally:
         await deps.leave()  # The call's turn may be a long way off.
-    stored = tool.to_store(read.values)
+    forms, as_given, fingerprint = tool.to_store(read.values), _as_given(arguments), tool.fingerprint(read.values)
+    if stored and stored.given == as_given and stored.fingerprint == tool.fingerprint({**stable_values(read.values)}):
+        fingerprint = stored.fingerprint  # An earlier release didn't tell a null from a field that was left out.
     return ValidCall(
         name=tool.name,
-        given=_as_given(arguments),
-        arguments=stored.arguments,
-        masked=stored.masked,
-        logged=stored.logged,
+        given=as_given,
+        arguments=forms.arguments,
+        masked=forms.masked,
+        logged=forms.logged,
         tool=tool,
         ctx=ctx,
         deps=deps,
         values=read.values,
         payload=read.payload,
         sent=read.sent,
-        fingerprint=tool.fingerprint(read.values),
+        fingerprint=fingerprint,
         business_key=business_key,
         plain_key=tool.plain_key(read.values, ctx.user.tenant or ""),
+        is_from_ledger=stored is not None,
     )
 
 
-def _read(tool: Tool, arguments: Any, ctx: Context) -> tuple[Arguments, Context, str | None]:
+def _read(tool: Tool, arguments: Any, ctx: Context, stored: CallRow | None) -> tuple[Arguments, Context, str | None]:
     """Read the arguments and the business key. That key, where there is one, becomes the idempotency key."""
     read = tool.validate(arguments, ctx)
+    _check_digits(tool, arguments)
     if business_key := tool.business_key(read.values, ctx.user.tenant or ""):
         ctx = replace(ctx, idempotency_key=business_key)
         if "idempotency_key" in tool.bind.values():
             read = tool.validate(arguments, ctx)
+    if stored and stored.arguments and isinstance(tool, FunctionTool):
+        is_changed = stored.given != _as_given(arguments)
+        read = tool.with_stored_defaults(read, loads(stored.arguments), is_changed=is_changed)
     return read, ctx, business_key
+
+
+def _check_digits(tool: Tool, arguments: Any) -> None:
+    was_parsed = not isinstance(arguments, str | bytes)
+    text = dumps(arguments) if was_parsed else arguments.decode() if isinstance(arguments, bytes) else arguments
+    has_decimals = not isinstance(tool, FunctionTool) or tool.has_decimals
+    check_digits(text, tool.schema.source, was_parsed=was_parsed, has_decimals=has_decimals)
 
 
 def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Tool | None) -> InvalidCall:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import jiter
@@ -60,12 +61,22 @@ def _parse_text(text: str | bytes) -> Any:
     if not data.strip():
         return {}
     try:
-        return jiter.from_json(data, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+        return jiter.from_json(
+            data, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys", float_mode="lossless-float"
+        )
     except ValueError as error:
         fault = printable(str(error), 160)
     if "recursion limit" in fault:
         raise Invalid(TOO_DEEP)
     raise Invalid(f"the arguments are not valid JSON: {fault}")
+
+
+def _read_number(text: str) -> int | float:
+    """Read a number that has a point or an exponent. A whole one keeps all its digits, as an int if it must."""
+    number = float(text)
+    if not 2**53 <= abs(number) <= sys.float_info.max or (exact := Decimal(text)) != exact.to_integral_value():
+        return number
+    return int(exact) if abs(number) < 2**63 or exact != Decimal(repr(number)) else number
 
 
 def _normalise(value: Any, path: list[str | int]) -> Any:
@@ -75,11 +86,14 @@ def _normalise(value: Any, path: list[str | int]) -> Any:
             what = "a lone surrogate" if found[0] >= "\ud800" else "a control character"
             raise Invalid(f"{format_path(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
         return value
+    if isinstance(value, jiter.LosslessFloat):
+        value = _read_number(bytes(value).decode())
     if isinstance(value, (int, float)):
         # An integer of 400 digits would reach a `float` parameter as infinity.
         if not abs(value) <= sys.float_info.max:
             raise Invalid(f"{format_path(path)}: must be a finite number, within 1.7e308 of 0")
-        return int_if_whole(value) if isinstance(value, float) else value
+        # A larger float stands for many integers, and it is not known which of them was meant.
+        return int_if_whole(value) if isinstance(value, float) and abs(value) < 2**53 else value
     if value is None:
         return None
     if not isinstance(value, dict | list | tuple):

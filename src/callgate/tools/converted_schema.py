@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from pydantic.json_schema import GenerateJsonSchema
 
 from callgate.jsontext import dumps
+from callgate.tools.fields import core_fields, shown_name
 from callgate.tools.function import FunctionTool
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Tool
@@ -39,8 +40,8 @@ class _Generator(GenerateJsonSchema):
         described = super().model_schema(schema)
         if "properties" not in described:
             return described
-        # Policy sees a field under its `alias` or its name, even where it came under a `validation_alias`.
-        names = [field.alias or name for name, field in schema["cls"].model_fields.items()]
+        # Policy also sees a field that the schema skips.
+        names = [shown_name(name, field, schema.get("config", {})) for name, field in core_fields(schema).items()]
         properties = {name: {} for name in names} | described["properties"]
         return {"additionalProperties": False, **described, "properties": properties}
 

@@ -1,75 +1,110 @@
 """Make a tool of a Python function. Pydantic turns its annotations into a schema, and JSON into its arguments."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
-from decimal import Decimal
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
-import docstring_parser
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, create_model
-from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
 from callgate.errors import ConfigError
 from callgate.forks import cached_property
-from callgate.jsontext import dumps, loads
-from callgate.tools import refusals, results
-from callgate.tools.arguments import int_if_whole, printable
+from callgate.jsontext import digest, dumps, loads
+from callgate.tools import docstrings, fields, refusals, results, signatures, stored_defaults, type_schemas
+from callgate.tools.arguments import printable
 from callgate.tools.schema_walk import Json
-from callgate.tools.tool import Arguments, Context, Options, Tool
+from callgate.tools.tool import Arguments, Context, Options, StoredArguments, Tool
+from callgate.tools.values import Values, read_values, stable_values
+from callgate.tools.values import to_json_value as to_json_value
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_SECTIONS_FOR_THE_MODEL = ("examples", "example", "notes", "note", "warnings", "warning", "returns")
 
 
 class FunctionTool(Tool, Generic[P, R]):
     """A tool that can still be called like the function that it was made from."""
 
     def __init__(self, function: Callable[P, R], name: str | None, scope: Json, options: Options) -> None:
-        inner = function.func if isinstance(function, functools.partial) else function
-        name = name or getattr(inner, "__name__", type(inner).__name__)
-        self.function: Callable[..., R] = function
+        given: Any = function
+        self.function: Callable[..., R] = given.__func__ if isinstance(given, classmethod | staticmethod) else given
+        name = name or signatures.name_of(self.function)
         try:
-            hints = _type_hints(inner, scope)
-            self._read_signature(hints)
-            description, parameter_descriptions = _read_docstring(inspect.getdoc(inner))
-        except (ConfigError, NameError, PydanticUserError, TypeError) as error:
+            self._read_signature(given, scope)
+        except (ConfigError, NameError, PydanticUserError, TypeError, ValueError) as error:
             raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[0]}") from None
-        parameters = self._arguments_model.schema
-        model_description = parameters.pop("description", "")
-        for parameter, schema in parameters["properties"].items():
-            if parameter_descriptions.get(parameter):
-                schema.setdefault("description", parameter_descriptions[parameter])
-        super().__init__(name, description or model_description, parameters, self._invoke, **options)
-        named = {*self.key, *self.exclusive, *self.from_deps}
-        if renamed := min(self._arguments_model.names_unlike_values() & named, default=None):
-            raise ConfigError(
-                f"Tool {name!r}: {renamed!r} is in `key`, `exclusive` or `bind`, so make its validation_alias an alias."
-            )
-        self.is_async = inspect.iscoroutinefunction(function)
-        self.has_validators = _calls_python(self._arguments_model.core_schema)
-        self.return_type = hints.get("return", Any)
+        model = self._arguments_model
+        self._model_description = model.schema.pop("description", "")
+        super().__init__(name, self._read_docstrings(), model.schema, self._invoke, **options)
+        self.schema.secrets = self.schema.secrets.with_python_names(model.python_names)
+        self.is_async = signatures.is_async(self.function)
+        self.has_factories = model.has_factories
+        self.has_validators = model.has_hooks or model.has_factories
+        inner = self.function.func if isinstance(self.function, functools.partial) else self.function
         functools.update_wrapper(self, inner, updated=())
+        self.__wrapped__ = self.function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
-        """Bind a tool that was made from a method to its instance."""
-        if instance is None or not self.needs_instance:
+        """Bind a tool that was made from a method to its instance, or to its class."""
+        receiver = owner if self._is_class_method else instance
+        if receiver is None or not self.needs_instance:
             return self
         bound = copy.copy(self)
-        bound.function = functools.partial(self.function, instance)
+        bound.function = bound.__wrapped__ = functools.partial(self.function, receiver)
         bound.handler, bound.needs_instance = bound._invoke, False
         return bound
+
+    @cached_property
+    def parameters(self) -> Json:
+        """Return the schema that the model sees. In it, null is no way to leave out a field of a Pydantic model."""
+        # The base class caches its own answer under this name.
+        shown = vars(self)["parameters"] = self._arguments_model.without_null_defaults(super().parameters)
+        return shown
+
+    @cached_property
+    def digest(self) -> str:
+        """Hash the tool's definition as a ledger of format 1 has it. Later ones keep its `meaning`."""
+        text = docstrings.description_in_format_1("\n\n".join(signatures.docstrings_of(self.function)))
+        description = text or self._model_description
+        return digest([self.name, description, self.schema.source, self.bind, self.key, self._flags()])
+
+    @cached_property
+    def has_decimals(self) -> bool:
+        return fields.uses(self.arguments_type.__pydantic_core_schema__, "decimal")
+
+    def fingerprint(self, values: Json) -> str:
+        """Hash a call's arguments without what factories made, since `uuid4` would hide that a call is a repeat."""
+        plain = super().fingerprint(stable_values(values))
+        if isinstance(values, Values) and (values.cleared or values.sent is not None):
+            return digest([plain, sorted(map(dumps, values.cleared)), super().fingerprint(values.sent or {})])
+        return plain
+
+    def business_key(self, values: Json, tenant: str) -> str | None:
+        return super().business_key(stable_values(values), tenant)
+
+    def plain_key(self, values: Json, tenant: str) -> str | None:
+        return super().plain_key(stable_values(values), tenant)
+
+    def exclusive_key(self, values: Json, tenant: str) -> str | None:
+        # A default counts where it is the very argument that `exclusive` names.
+        return super().exclusive_key(values | stable_values(values), tenant)
+
+    def to_store(self, values: Json) -> StoredArguments:
+        return super().to_store(values.without_unset() if isinstance(values, Values) else values)
+
+    def with_stored_defaults(self, read: Arguments, stored: Json, *, is_changed: bool) -> Arguments:
+        """Return a call's arguments with the defaults that factories made when it was stored.
+
+        If the call has changed since, a default that is made from its other arguments is made anew.
+        """
+        if not (wanted := stored_defaults.differing(read.values, stored, with_derived=not is_changed)):
+            return read
+        return stored_defaults.restore(read, wanted, self._build, self._arguments_model.read)
 
     def trusts(self, result: str | None) -> bool:
         if self.trusted is not None or self._text_free_validator is None:
@@ -78,39 +113,62 @@ class FunctionTool(Tool, Generic[P, R]):
         return result is None or bool(self._text_free_validator.is_valid(loads(result)))
 
     def result_schema(self) -> Json:
-        return _result_schema(self.return_type)
+        return type_schemas.result_schema(self.return_type)
 
     @cached_property
     def _text_free_validator(self) -> Any:
         """Build the validator at the first result, so that tools that are never called don't slow the start."""
         return results.text_free_validator(self.result_schema())
 
-    def _read_signature(self, hints: Json) -> None:
-        """Sort the function's parameters into `self`, those that get the context, and those that the model fills."""
-        preset = self.function.keywords if isinstance(self.function, functools.partial) else {}
-        parameters = [p for p in inspect.signature(self.function).parameters.values() if p.name not in preset]
-        self.needs_instance = bool(parameters) and parameters[0].name == "self"
+    def _read_signature(self, given: Any, scope: Json) -> None:
+        """Sort the parameters into `self` or `cls`, those that get the context, and those that the model fills."""
+        if signatures.is_generator(self.function):
+            raise ConfigError("it is a generator. Return a list instead.")
+        parameters = signatures.parameters_of(self.function)
+        first = parameters[0] if parameters and not isinstance(given, staticmethod) else None
+        self._is_class_method = isinstance(given, classmethod) or bool(first and _takes_class(first))
+        self.needs_instance = self._is_class_method or bool(first and first.name == "self")
         self._parameters = parameters[1:] if self.needs_instance else parameters
+        hints = signatures.hints_of(self.function, ["return", *(p.name for p in self._parameters)], scope)
         for parameter in self._parameters:
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            if parameter.kind in signatures.VARIADIC:
                 raise ConfigError(f"{parameter} has no schema. Name each parameter, or use Tool.from_schema.")
             if parameter.name not in hints:
                 raise ConfigError(f"parameter {parameter.name!r} has no annotation. Give it a type.")
-        self._context_names = [p.name for p in self._parameters if hints[p.name] in (Context, Context | None)]
+        self._context_names = [p.name for p in self._parameters if _is_context(hints[p.name])]
         exposed = [p for p in self._parameters if p.name not in self._context_names]
         self._arguments_model = _ArgumentsModel(exposed, hints)
-        self.arguments_type = self._arguments_model.model
+        self.arguments_type, self.return_type = self._arguments_model.model, hints.get("return", Any)
+
+    def _read_docstrings(self) -> str:
+        """Put the parameters' descriptions into their schema, and return the tool's own."""
+        model, parts = self._arguments_model, []
+        properties = model.schema["properties"]
+        known = {*properties, *model.shown_names, *(p.name for p in self._parameters)}
+        for text in reversed(signatures.docstrings_of(self.function)):
+            description, described = docstrings.read_docstring(text, known)
+            parts.append(description)
+            for name, words in described.items():
+                if words:
+                    properties.get(model.shown_names.get(name, name), {}).setdefault("description", words)
+        return "\n\n".join(filter(None, reversed(parts))) or self._model_description
 
     def _convert(self, values: Json) -> Arguments:
         if self.schema.has_untagged_recursion:
             self.schema.refuse_if_too_costly(
                 values, "{} is too deeply nested for a type with alternatives", beyond_one_pass=True
             )
+        payload = self._build(values)
+        read = self._arguments_model.read(payload, values)
+        if absent := [name for name in self.key if name not in stable_values(read)]:
+            raise refusals.refuse(f"{name}: is required" for name in absent)
+        return Arguments(read, payload, values)
+
+    def _build(self, values: Json) -> BaseModel:
         try:
-            payload = self._arguments_model.validate(values)
+            return self.arguments_type.model_validate_json(dumps(values))
         except ValidationError as error:
             raise refusals.refuse(self._describe_faults(error, values)) from None
-        return Arguments(to_json_value(payload), payload, values)
 
     def _describe_faults(self, error: ValidationError, values: Json) -> Iterator[str]:
         secrets = self.schema.secrets
@@ -137,33 +195,24 @@ def tool(function: Any = None, /, *, name: str | None = None, **options: Unpack[
     scope = dict(sys._getframe(1).f_locals)
 
     def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
-        if not callable(function):
-            raise ConfigError('@tool takes its options by keyword, as in @tool(effect="read").')
+        if not callable(function) and not isinstance(function, classmethod):
+            raise ConfigError(
+                f"@tool takes a function or a method, not a {type(function).__name__}. "
+                'It takes its options by keyword, as in @tool(effect="read").'
+            )
         return FunctionTool(function, name, scope, options)
 
     return decorate if function is None else decorate(function)
 
 
-def _type_hints(function: Callable[..., Any], scope: Json) -> Json:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigError("it is a generator. Return a list instead.")
-    annotated = function if inspect.isroutine(function) else type(function).__call__
-    return typing.get_type_hints(annotated, localns=scope, include_extras=True)
+def _takes_class(first: inspect.Parameter) -> bool:
+    """Tell whether a first parameter is that of a class method, where `@classmethod` may be yet to come."""
+    return first.name == "cls" and (first.annotation is first.empty or "type[" in str(first.annotation).lower())
 
 
-def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
-    """Return the tool's description and each parameter's description."""
-    # A single line is all description, even if it looks like a section.
-    if not text or "\n" not in text:
-        return text or "", {}
-    parsed = docstring_parser.parse(text)
-    sections = [
-        f"{section.args[0].capitalize()}: {section.description}"
-        for section in parsed.meta
-        if section.args[0] in _SECTIONS_FOR_THE_MODEL
-    ]
-    description = "\n\n".join([(parsed.description or "").strip(), *sections]).strip()
-    return description, {p.arg_name: p.description for p in parsed.params}
+def _is_context(annotation: Any) -> bool:
+    bare = annotation.__origin__ if typing.get_origin(annotation) is Annotated else annotation
+    return bare in (Context, Context | None)
 
 
 class _ArgumentsModel:
@@ -177,23 +226,26 @@ class _ArgumentsModel:
             self._sole_parameter = parameters[0].name
             self.model: type[BaseModel] = hints[self._sole_parameter]
         else:
-            fields: Json = {
+            annotated: Json = {
                 field: (hints[p.name], ... if p.default is p.empty else p.default)
                 for field, p in zip(self._names, parameters, strict=True)
             }
             # Nested dataclasses and typed dicts inherit this config, and their fields keep their own names.
             config = ConfigDict(alias_generator=lambda field: self._names.get(field, field))
-            self.model = create_model("Arguments", __config__=config, **fields)
-        self.schema, self.core_schema = _json_schema(self.model, "validation"), self.model.__pydantic_core_schema__
+            self.model = create_model("Arguments", __config__=config, **annotated)
+        self.schema, self._model_names = type_schemas.arguments_schema(self.model)
+        self.has_hooks = fields.has_any(self.model.__pydantic_core_schema__, "function", "post_init", "custom_init")
+        self.has_factories = fields.has_any(self.model.__pydantic_core_schema__, "default_factory")
+        self._place = fields.Place.of(self.model)
+        self.python_names = {(each.shown, self._names.get(each.name, each.name)) for each in self._place.all_fields()}
+        """Each field's name in the schema and in Python, at any depth."""
+        top = self._place.fields_of(self.model) or {}
+        self.shown_names = {self._names.get(name, name): field.shown for name, field in top.items()}
 
-    def validate(self, values: Json) -> BaseModel:
-        """Build the model from JSON values, or raise Pydantic's `ValidationError`."""
-        return self.model.model_validate_json(dumps(values))
-
-    def names_unlike_values(self) -> set[str]:
-        """Return the schema's properties that the validated values have under another name."""
-        stored = {field.alias or name for name, field in self.model.model_fields.items()}
-        return set(self.schema["properties"]) - stored
+    def read(self, payload: BaseModel, sent: Json) -> Json:
+        """Return the JSON form of all that the function gets from a validated model."""
+        is_users = self._sole_parameter is not None
+        return read_values(payload, self._place, sent, is_users_model=is_users, has_hooks=self.has_hooks)
 
     def as_keywords(self, payload: BaseModel) -> Json:
         """Return the function's keyword arguments for a validated model."""
@@ -201,97 +253,20 @@ class _ArgumentsModel:
             return {self._sole_parameter: payload}
         return {name: getattr(payload, field) for field, name in self._names.items()}
 
+    def without_null_defaults(self, source: Json) -> Json:
+        """Copy the tool's schema without `"default": null` in the models that the function gets.
 
-def _calls_python(node: Any) -> bool:
-    """Tell whether validating against one of Pydantic's core schemas calls a validator, a factory or a hook."""
-    if not isinstance(node, dict):
-        return isinstance(node, list | tuple) and any(map(_calls_python, node))
-    if node.get("function") or node.get("default_factory") or node.get("post_init") or node.get("custom_init"):
-        return True
-    return any(_calls_python(inner) for key, inner in node.items() if key != "serialization")
+        Such a model knows which fields were left out, and a default would say that null does the same.
+        """
+        shown = copy.deepcopy(source)
+        models = [node for name, node in shown.get("$defs", {}).items() if name in self._model_names]
+        for model in [*models, shown] if self._sole_parameter else models:
+            for node in model["properties"].values():
+                if isinstance(node, dict) and node.get("default", ...) is None:
+                    del node["default"]
+        return shown
 
 
 def _is_object_model(annotation: Any) -> bool:
     is_class = inspect.isclass(annotation) and typing.get_origin(annotation) is None
     return is_class and issubclass(annotation, BaseModel) and not annotation.__pydantic_root_model__
-
-
-class _SchemaGenerator(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        # A title only repeats the field's name, and costs tokens in every request.
-        return False
-
-    def decimal_schema(self, schema: Any) -> Json:
-        # The format lets a `Decimal` result be told from free text.
-        if self.mode == "serialization":
-            return {"type": "string", "format": "decimal", "pattern": r"^-?[0-9.]+(E[+-]?[0-9]+)?$"}
-        return super().decimal_schema(schema)
-
-
-def _json_schema(annotation: Any, mode: JsonSchemaMode) -> Json:
-    schema = TypeAdapter(annotation).json_schema(schema_generator=_SchemaGenerator, mode=mode)
-    if "$ref" in schema:  # A recursive model's root is a reference, which providers refuse.
-        schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
-    for node in [schema, *schema.get("$defs", {}).values()]:
-        node.pop("title", None)
-        if "properties" in node:
-            # Pydantic would silently drop an unknown property, so the schema refuses it first.
-            node.setdefault("additionalProperties", False)
-    return schema
-
-
-def _result_schema(annotation: Any) -> Json:
-    """Return the schema of a return annotation. One that Pydantic can't describe allows any value."""
-    try:
-        return _json_schema(annotation, "serialization")
-    except Exception:  # The tool still works. Its results are only untrusted.
-        return {}
-
-
-def to_json_value(value: Any) -> Any:
-    """Convert validated arguments back to JSON values, so that policy sees what the function will get.
-
-    Custom serialisers don't run, because one could hide a field from policy.
-    """
-    if value is None or type(value) in (str, int, bool):
-        return value
-    if isinstance(value, float):
-        return int_if_whole(value)
-    if isinstance(value, Decimal):
-        return _decimal_to_json(value)
-    if isinstance(value, BaseModel):
-        return _model_to_json(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: to_json_value(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(to_json_value(key)): to_json_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json_value(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(to_json_value, value), key=dumps)
-    if hasattr(value, "get_secret_value"):
-        return to_json_value(value.get_secret_value())
-    return to_jsonable_python(value, fallback=lambda other: type(other).__name__)
-
-
-def _decimal_to_json(number: Decimal) -> int | float | str:
-    """Return a decimal as a number if a float holds it exactly, and else as its digits."""
-    if Decimal(repr(float(number))) == number:
-        return int_if_whole(float(number))
-    digits = str(number)
-    return digits.rstrip("0").rstrip(".") if "." in digits and "E" not in digits else digits
-
-
-def _model_to_json(model: BaseModel) -> Any:
-    if model.__pydantic_root_model__:
-        return to_json_value(vars(model)["root"])
-    values = to_json_value(model.model_extra or {})
-    for name, field in type(model).model_fields.items():
-        # A default such as `uuid4` or `now` differs each time, and would hide that a call is a repeat.
-        if name in model.model_fields_set or _has_constant_default(field):
-            values[field.alias or name] = to_json_value(getattr(model, name))
-    return values
-
-
-def _has_constant_default(field: FieldInfo) -> bool:
-    return field.default_factory is None or isinstance(field.default_factory, type)

@@ -24,6 +24,8 @@ class Secrets(NamedTuple):
     """The top-level properties that are bound from `deps`. No message quotes them."""
     card_labels: frozenset[str] = frozenset()
     """The facts with a name such as `card` that a summary shows. Each is secret only where it holds a number."""
+    python_names: Mapping[str, tuple[str, ...]] = {}
+    """The names in Python of the fields that have an alias. Either name can show that a field is secret."""
 
     @classmethod
     def of(cls, schema: schema_walk.Json, mask: Mapping[str, bool]) -> "Secrets":
@@ -48,12 +50,20 @@ class Secrets(NamedTuple):
         """Return a copy in which those of these names that end in "card" may hold a label, such as "Visa 4242"."""
         return self._replace(card_labels=frozenset(n for n in names if words_of(n)[-1:] == ["card"]) - self.declared)
 
+    def with_python_names(self, pairs: Iterable[tuple[str, str]]) -> "Secrets":
+        """Return a copy that knows the fields' names in Python. Each pair has the name in the schema first."""
+        names: dict[str, tuple[str, ...]] = {}
+        for shown, name in pairs:
+            if shown != name:
+                names[shown] = (*names.get(shown, ()), name)
+        return self._replace(python_names=names)
+
     def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
         """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""
         if not isinstance(key, str) or key in self.cleared:
             return False
-        kind = "secret" if key in self.declared else kind_of(key[-200:])
-        return kind == "secret" or (kind == "personal" and not for_approver)
+        kinds = [kind_of(key[-200:]), *map(kind_of, self.python_names.get(key, ()))]
+        return key in self.declared or "secret" in kinds or ("personal" in kinds and not for_approver)
 
     def mask(self, value: Any, *, for_approver: bool = False) -> Any:
         """Copy a JSON value with `MASK` in place of each secret property's value."""
