@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
@@ -26,6 +27,14 @@ def loads(text: str) -> Any:
         return from_json(text)
     except ValueError:  # A lone surrogate, deep nesting, or an integer with more digits than Python reads.
         return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) <= 4300 else digits)
+
+
+def is_rounded(text: str) -> bool:
+    """Tell whether a JSON number has another value once it is read as a float."""
+    number = float(text)
+    if number == 0 or abs(number) == float("inf"):  # Its exponent may be too vast for a `Decimal`.
+        return bool(text.lower().partition("e")[0].strip("-0."))
+    return Decimal(text) != Decimal(repr(number))
 
 
 def digest(value: Any) -> str:

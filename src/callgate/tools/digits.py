@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+from callgate.jsontext import is_rounded
 from callgate.tools import refusals, schema_walk
 from callgate.tools.arguments import Path, format_path
 from callgate.tools.schema_walk import Json
@@ -22,14 +23,6 @@ _AS_STRING = "has more digits than a JSON number keeps. Send it as a string, in 
 
 class _Number(str):
     """A number with a point or an exponent, as it was written."""
-
-
-def is_rounded(text: str) -> bool:
-    """Tell whether a JSON number has another value once it is read as a float."""
-    number = float(text)
-    if number == 0 or abs(number) == float("inf"):  # Its exponent may be too vast for a `Decimal`.
-        return bool(text.lower().partition("e")[0].strip("-0."))
-    return Decimal(text) != Decimal(repr(number))
 
 
 def check_digits(text: str, schema: Json, *, was_parsed: bool, has_decimals: bool) -> None:

@@ -37,7 +37,8 @@ def read_docstring(text: str, parameters: Container[str]) -> tuple[str, dict[str
     """Return the tool's description, and that of each parameter by its name."""
     if "\n" not in text:  # A single line is all description, even if it looks like a section.
         return text, {}
-    paragraphs, described, end = [], {}, 0
+    described: dict[str, str] = {}
+    paragraphs, end = [], 0
     for part in re.finditer(_PART, text):
         paragraphs.append(text[end : part.start()])
         end, kind, body = part.end(), part.lastgroup, part[(part.lastindex or 0) + 1]

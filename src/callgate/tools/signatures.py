@@ -63,7 +63,8 @@ def parameters_of(function: Any) -> list[Parameter]:
 
 def hints_of(function: Any, names: Iterable[str], scope: Json) -> Json:
     """Evaluate the annotations of these parameters only. The others may name types that don't exist at run time."""
-    hints, wanted = {}, set(names)
+    hints: Json = {}
+    wanted = set(names)
     for layer in filter(inspect.isfunction, _layers(function)):
         found = {name: hint for name, hint in layer.__annotations__.items() if name in wanted}
         holder = SimpleNamespace(__annotations__=found, __type_params__=getattr(layer, "__type_params__", ()))

@@ -6,7 +6,7 @@ application's runs, because one could hide a field or change it.
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class Values(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
-    def without_unset(self, names: Iterable[str] | None = None) -> Json:
+    def without_unset(self, names: Container[Any] | None = None) -> Json:
         """Return the arguments without the fields that are None because they were left out, or without the named."""
         paths = [path for path in self.unset if names is None or path[-1] in names]
         kept: Json = _plain(self, (), Values(), with_defaults=True) if paths else self
@@ -97,7 +97,7 @@ def stable_values(values: Json) -> Json:
 def look_up(value: Any, path: Path) -> Any:
     """Return the part of a JSON value at `path`. Raise `LookupError` if it has none."""
     for key in path:
-        if not isinstance(value, list if isinstance(key, int) else dict):
+        if type(value) not in ((list,) if isinstance(key, int) else (dict, Values)):
             raise LookupError(key)
         value = value[key]
     return value
