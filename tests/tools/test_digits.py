@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from callgate import Gate, Tool, limit, tool
+from callgate.adapters.base import read_strictly
 
 
 class Line(BaseModel):
@@ -62,6 +63,7 @@ def test_a_number_that_can_be_kept_arrives(send, name, sent, got):
         ('{"lines": [{"price": 1.000000000000000001}]}', "lines[0].price: has more digits"),
         ('{"whole": 1.0000000000000000001}', "whole: must be an integer, written in full"),
         ('{"pair": [1, 1.0000000000000000001]}', "pair[1]: must be an integer"),
+        (read_strictly('{"exact": 1.000000000000000001}'), "as a string"),
         ({"whole": 1234567890123456789.0}, "no decimal point"),
         ({"exact": 2.123456789012345678}, "as a string"),
     ],

@@ -16,7 +16,7 @@ from callgate.jsontext import dumps, loads, storable
 from callgate.ledger.rows import CallRow
 from callgate.logtext import log
 from callgate.tools import Context, Tool, ToolError
-from callgate.tools.arguments import Invalid, parse, printable
+from callgate.tools.arguments import Invalid, Parsed, parse, printable
 from callgate.tools.digits import check_digits
 from callgate.tools.function import FunctionTool
 from callgate.tools.results import truncate
@@ -197,6 +197,8 @@ def _check_digits(tool: Tool, arguments: Any) -> None:
     text = dumps(arguments) if was_parsed else arguments.decode() if isinstance(arguments, bytes) else arguments
     has_decimals = not isinstance(tool, FunctionTool) or tool.has_decimals
     check_digits(text, tool.schema.source, was_parsed=was_parsed, has_decimals=has_decimals)
+    if isinstance(arguments, Parsed):  # An adapter has read them.
+        _check_digits(tool, arguments.text)
 
 
 def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Tool | None) -> InvalidCall:

@@ -12,6 +12,8 @@ from callgate.argument_limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE, 
 from callgate.jsontext import dumps
 
 _FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+MAY_BE_LONG = re.compile(r"[0-9.]{17}|[0-9][eE][-+]?0*[1-9][0-9]|[0-9.]{7}[eE]")
+"""Finds each JSON number that a float may not hold, and some other text."""
 _TYPE_NAMES = {type(None): "null", list: "an array", str: "a string", bool: "a boolean"}
 
 Path = Sequence[str | int]
@@ -19,6 +21,12 @@ Path = Sequence[str | int]
 
 class Invalid(Exception):
     """The arguments are refused. The message is for the model, and holds no secret."""
+
+
+class Parsed(dict[str, Any]):
+    """Arguments that keep the text that they were read from, since a float may have dropped some of its digits."""
+
+    text: str
 
 
 def format_path(path: Path) -> str:
@@ -44,6 +52,9 @@ def parse(arguments: Any) -> dict[str, Any]:
     normalised: dict[str, Any] = _normalise(value, [])
     if not is_text and len(dumps(normalised).encode()) > MAX_BYTES:
         raise Invalid(TOO_LARGE)
+    if is_text and MAY_BE_LONG.search(text := arguments if isinstance(arguments, str) else arguments.decode()):
+        normalised = Parsed(normalised)
+        normalised.text = text
     return normalised
 
 

@@ -5,18 +5,16 @@ asks for. An integer or a `Decimal` would get another number than was sent.
 """
 
 import json
-import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from callgate.jsontext import is_rounded
 from callgate.tools import refusals, schema_walk
-from callgate.tools.arguments import Path, format_path
+from callgate.tools.arguments import MAY_BE_LONG, Path, format_path
 from callgate.tools.schema_walk import Json
 
 _SURE_DIGITS = 15
-_MAY_BE_LONG = re.compile(r"[0-9.]{17}|[0-9][eE][-+]?0*[1-9][0-9]|[0-9.]{7}[eE]")
 _AS_INTEGER = "must be an integer, written in full with no decimal point or exponent"
 _AS_STRING = "has more digits than a JSON number keeps. Send it as a string, in quotes"
 
@@ -31,7 +29,7 @@ def check_digits(text: str, schema: Json, *, was_parsed: bool, has_decimals: boo
     `was_parsed` says that `text` was written from floats, so that any rounding has happened already. With
     `has_decimals`, a value that may be a number or a string is taken for a `Decimal`.
     """
-    if not _MAY_BE_LONG.search(text):
+    if not MAY_BE_LONG.search(text):
         return
 
     def faults(value: Any, branches: list[Json], path: Path) -> Iterator[str]:
@@ -42,7 +40,7 @@ def check_digits(text: str, schema: Json, *, was_parsed: bool, has_decimals: boo
             inner = schema_walk.inner_branches(branches, None, schema)
             for index, item in enumerate(value):
                 yield from faults(item, _at_index(branches, index, schema) or inner, [*path, index])
-        elif isinstance(value, _Number) and _MAY_BE_LONG.search(value):
+        elif isinstance(value, _Number) and MAY_BE_LONG.search(value):
             if rule := _broken_rule(value, schema_walk.types(branches, schema), was_parsed, has_decimals):
                 yield f"{format_path(path)}: {rule}"
 

@@ -70,8 +70,9 @@ class FunctionTool(Tool, Generic[P, R]):
     def digest(self) -> str:
         """Hash the tool's definition as a ledger of format 1 has it. Later ones keep its `meaning`."""
         text = docstrings.description_in_format_1("\n\n".join(signatures.docstrings_of(self.function)))
-        description = text or self._model_description
-        return digest([self.name, description, self.schema.source, self.bind, self.key, self._flags()])
+        earlier = copy.copy(self)
+        earlier.description = text or self._model_description
+        return super(FunctionTool, earlier).digest
 
     @cached_property
     def has_decimals(self) -> bool:
@@ -258,6 +259,8 @@ class _ArgumentsModel:
 
         Such a model knows which fields were left out, and a default would say that null does the same.
         """
+        if not (self._sole_parameter or self._model_names):
+            return source
         shown = copy.deepcopy(source)
         models = [node for name, node in shown.get("$defs", {}).items() if name in self._model_names]
         for model in [*models, shown] if self._sole_parameter else models:
