@@ -47,6 +47,9 @@ class InvalidCall(_Call):
     """Set where the values that it binds from `deps` could not be had."""
     effect: None = None
 
+    def can_stand_for(self, stored: CallRow) -> bool:
+        return True
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ValidCall(_Call):
