@@ -14,14 +14,16 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    Json,
     Secret,
     SecretStr,
     with_config,
 )
 from pydantic.alias_generators import to_camel
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
-from callgate import ConfigError, Gate, User, allow, deny, tool
+from callgate import ConfigError, Gate, ToolError, User, allow, deny, tool
 
 ANYTHING = allow("*", after_untrusted=True)
 LEAD = User("lead", roles=["approver"])
@@ -64,6 +66,23 @@ def test_a_field_is_masked_by_either_of_its_names_and_by_its_type(gate_of):
 
     call = send(gate_of(log_in), {"word": "CANARY", "number": 4171, "name": "al"})
     assert call.masked_arguments == {"word": "***", "number": "***", "name": "al"}
+
+
+def test_a_secret_that_the_schema_does_not_show_is_masked_too(gate_of):
+    class Login(BaseModel):
+        word: SecretStr
+
+    def connect(
+        packed: Json[Login],
+        wrapped: Annotated[str, AfterValidator(SecretStr)],
+        made: SkipJsonSchema[SecretStr] = Field(default_factory=lambda: SecretStr("CANARY-3")),  # noqa: B008
+    ):
+        raise ToolError(f"{made.get_secret_value()} is wrong")
+
+    gate = gate_of(connect, ANYTHING, summary="{args.wrapped}")
+    call = send(gate, {"packed": '{"word": "CANARY-1"}', "wrapped": "CANARY-2"})
+    assert call.masked_arguments == {"packed": {"word": "***"}, "wrapped": "***", "made": "***"}
+    assert (call.summary, call.reason) == ("***", "*** is wrong")
 
 
 def test_an_extra_property_cannot_stand_in_for_a_field(gate_of):

@@ -54,7 +54,8 @@ def read_docstring(text: str, parameters: Container[str]) -> tuple[str, dict[str
             paragraphs += [] if entries else [part[0]]
             for entry in entries:
                 names = [name.strip(" *") for name in entry.arg_name.split(",")]
-                if all(name in parameters or (name.islower() and name.isidentifier()) for name in names):
+                is_entry = entry.description and all(name.islower() and name.isidentifier() for name in names)
+                if is_entry or all(name in parameters for name in names):
                     described |= dict.fromkeys(names, (entry.description or "").strip())
                 else:  # It only looks like a parameter, as "Note: there is no undo" does.
                     paragraphs.append(f"{entry.arg_name}: {entry.description or entry.type_name or ''}")

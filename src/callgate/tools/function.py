@@ -96,7 +96,14 @@ class FunctionTool(Tool, Generic[P, R]):
         return super().exclusive_key(values | stable_values(values), tenant)
 
     def to_store(self, values: Json) -> StoredArguments:
-        return super().to_store(values.without_unset() if isinstance(values, Values) else values)
+        if not isinstance(values, Values):
+            return super().to_store(values)
+        kept = {name: value for name, value in values.without_unset().items() if name not in self.from_deps}
+        secrets = self.schema.secrets.for_call(values)
+        masked, logged = secrets.mask(kept, for_approver=True), secrets.mask(kept)
+        return StoredArguments(
+            dumps(kept), None if masked == kept else dumps(masked), None if logged == masked else dumps(logged)
+        )
 
     def with_stored_defaults(self, read: Arguments, stored: Json, *, is_changed: bool) -> Arguments:
         """Return a call's arguments with the defaults that factories made when it was stored.

@@ -8,6 +8,7 @@ from callgate.tools import schema_walk
 from callgate.tools.scrubbing import MASK as MASK
 from callgate.tools.scrubbing import Scrubber, texts_in
 from callgate.tools.secret_names import kind_of, words_of
+from callgate.tools.values import Values
 
 _SHORTEST_CREDENTIAL = 4
 _MOST_DIGITS_IN_LABEL = 8
@@ -58,6 +59,11 @@ class Secrets(NamedTuple):
                 names[shown] = (*names.get(shown, ()), name)
         return self._replace(python_names=names)
 
+    def for_call(self, arguments: Any) -> "Secrets":
+        """Return a copy that also knows the fields in which these validated arguments hold a secret type."""
+        found = arguments.secret_names - self.cleared if isinstance(arguments, Values) else set()
+        return self if found <= self.declared else self._replace(declared=self.declared | found)
+
     def is_secret(self, key: str | int, *, for_approver: bool = False) -> bool:
         """Tell whether the property named `key` is secret. An approver may see personal numbers, such as an IBAN."""
         if not isinstance(key, str) or key in self.cleared:
@@ -71,6 +77,8 @@ class Secrets(NamedTuple):
             return [self.mask(item, for_approver=for_approver) for item in value]
         if not isinstance(value, dict):
             return value
+        if (more := self.for_call(value)) is not self:
+            return more.mask(value, for_approver=for_approver)
         masked = {}
         for key, item in value.items():
             is_switch = isinstance(item, bool) and key not in self.declared  # As in `pin=True`, for a message.
@@ -84,7 +92,7 @@ class Secrets(NamedTuple):
         # Masking a value from `deps` that is as short as "eur" would only garble the text.
         bound = texts_in([arguments.get(name) for name in self.from_deps])
         credentials = [value for value in bound if len(value) >= _SHORTEST_CREDENTIAL]
-        return Scrubber([*self._secret_values(arguments), *credentials])(text)
+        return Scrubber([*self.for_call(arguments)._secret_values(arguments), *credentials])(text)
 
     def _secret_values(self, value: Any) -> Iterator[str]:
         if isinstance(value, dict):

@@ -49,6 +49,8 @@ class Values(dict[str, Any]):
         self.cleared: list[Path] = []
         """The fields that could have been left out, and were sent as null."""
         self.models: dict[Path, BaseModel] = {}
+        self.secret_names: set[str] = set()
+        """The fields that hold a value such as a `SecretStr`, which a validator or a factory may have made."""
         self.stable: Json = {}
         """The arguments without what factories made. These are the same each time that a call is validated."""
         self.sent: Json | None = None
@@ -80,6 +82,7 @@ def read_values(payload: BaseModel, place: Place, sent: Json, *, is_users_model:
     values = Values()
     values.update(_plain(marked, (), values, with_defaults=True))
     values.stable = _plain(marked, (), Values(), with_defaults=False) if values.defaults else dict(values)
+    values.secret_names = reader.secret_names
     values.sent = sent if reader.relies_on_sent and has_hooks else None
     return values
 
@@ -110,6 +113,8 @@ class _Reader:
         self._parameters = parameters  # The function gets this model's fields, and never the model.
         self.has_marks = False
         self.relies_on_sent = False
+        self.secret_names: set[str] = set()
+        self._has_loose_secret = False
 
     def read(self, value: Any, place: Place, sent: Any) -> Any:
         if value is None or type(value) in (str, int, bool):
@@ -135,7 +140,9 @@ class _Reader:
             items = [self.read(item, place, _UNKNOWN) for item in value]
             return sorted(items, key=lambda item: dumps(_plain(item, (), Values(), with_defaults=False)))
         if hasattr(value, "get_secret_value"):
-            return self.read(value.get_secret_value(), place, sent)
+            revealed = self.read(value.get_secret_value(), place, sent)
+            self.has_marks = self._has_loose_secret = True
+            return revealed
         try:
             if not isinstance(value, Iterator):  # Reading one would leave nothing for the function.
                 return to_jsonable_python(value)
@@ -184,16 +191,24 @@ class _Reader:
             name = key if type(key) is str else str(to_json_value(key))
             if name in taken and name in given and not isinstance(owner, Mapping):
                 raise _second_name(name)
-            members[name] = self.read(item, place.rest, given.get(name, _UNKNOWN))
+            members[name] = self._read_member(name, item, place.rest, given)
         for name, item in own.items():
             field = fields[name]
             if field.shown in members:
                 raise _second_name(field.shown)
-            value = self.read(item, field.place, given.get(field.shown, _UNKNOWN))
+            value = self._read_member(field.shown, item, field.place, given)
             if field.default_may_vary and self._is_default(owner, field, sent):
                 value, self.has_marks = Default(value, owner, field), True
             members[field.shown] = value
         return members
+
+    def _read_member(self, name: str, value: Any, place: Place, sent: Json) -> Any:
+        outer, self._has_loose_secret = self._has_loose_secret, False
+        member = self.read(value, place, sent.get(name, _UNKNOWN))
+        if self._has_loose_secret:  # No field further in has taken it.
+            self.secret_names.add(name)
+        self._has_loose_secret = outer
+        return member
 
     def _is_default(self, owner: Any, field: Field, sent: Any) -> bool:
         if isinstance(owner, BaseModel):
