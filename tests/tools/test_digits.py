@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel
 
-from callgate import Gate, Tool, limit, tool
+from callgate import Gate, Tool, User, limit, tool
 from callgate.adapters.base import read_strictly
 
 
@@ -71,6 +71,15 @@ def test_a_number_that_can_be_kept_arrives(send, name, sent, got):
 def test_one_that_would_lose_digits_is_refused(send, arguments, advice):
     call = send(arguments)
     assert call.state == "invalid" and advice in call.reason
+
+
+def test_so_is_one_under_a_name_that_was_respelt_for_the_provider(sqlite_gates):
+    made = Tool.from_schema("top", "", {"properties": {"$top": {"type": "integer"}}}, lambda given, ctx: given)
+    gate, (name,) = sqlite_gates([made]), made.offered_parameters["properties"]
+    assert gate.call_sync("top", f'{{"{name}": 1.0000000000000000001}}', user="u").state == "invalid"
+    waiting = gate.call_sync("top", f'{{"{name}": 1.0}}', user="u")
+    changed = gate.approve_sync(waiting.id, by=User("lead", roles=["approver"]), arguments={"$top": 2})
+    assert changed.arguments == {"$top": 2}
 
 
 def numbers(count):

@@ -159,7 +159,8 @@ async def validate(
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
     finally:
         await deps.leave()  # The call's turn may be a long way off.
-    forms, as_given, fingerprint = tool.to_store(read.values), _as_given(arguments), tool.fingerprint(read.values)
+    forms, fingerprint = tool.to_store(read.values), tool.fingerprint(read.values)
+    as_given = _as_given(tool.with_own_names(arguments))  # An approver's changes come under those names.
     if stored and stored.given == as_given and stored.fingerprint == tool.fingerprint({**stable_values(read.values)}):
         fingerprint = stored.fingerprint  # An earlier release didn't tell a null from a field that was left out.
     return ValidCall(
@@ -199,7 +200,9 @@ def _check_digits(tool: Tool, arguments: Any) -> None:
     was_parsed = not isinstance(arguments, str | bytes)
     text = dumps(arguments) if was_parsed else arguments.decode() if isinstance(arguments, bytes) else arguments
     has_decimals = not isinstance(tool, FunctionTool) or tool.has_decimals
-    check_digits(text, tool.schema.source, was_parsed=was_parsed, has_decimals=has_decimals)
+    check_digits(text, tool.parameters, was_parsed=was_parsed, has_decimals=has_decimals)
+    if tool.offered_parameters is not tool.parameters:  # They may have come under other names.
+        check_digits(text, tool.offered_parameters, was_parsed=was_parsed, has_decimals=has_decimals)
     if isinstance(arguments, Parsed):  # An adapter has read them.
         _check_digits(tool, arguments.text)
 
