@@ -40,7 +40,8 @@ def send():
     ("name", "sent", "got"),
     [
         ("whole", "1234567890123456789.0", "1234567890123456789"),
-        ("whole", "1.234567890123457e18", "1234567890123457000"),
+        ("whole", "1.5e18", "1500000000000000000"),
+        ("exact", "1.234567890123457e18", "1234567890123457000"),
         ("whole", "123456789012345678901234567890.00", "123456789012345678901234567890"),
         ("whole", "0.000000000000000000", "0"),
         ("exact", "0.30000000000000004", "0.30000000000000004"),
@@ -62,6 +63,7 @@ def test_a_number_that_can_be_kept_arrives(send, name, sent, got):
         ('{"exact": 1e-400}', "as a string"),
         ('{"lines": [{"price": 1.000000000000000001}]}', "lines[0].price: has more digits"),
         ('{"whole": 1.0000000000000000001}', "whole: must be an integer, written in full"),
+        ('{"whole": 1.234567890123457e18}', "whole: must be an integer, written in full"),
         ('{"pair": [1, 1.0000000000000000001]}', "pair[1]: must be an integer"),
         (read_strictly('{"exact": 1.000000000000000001}'), "as a string"),
         ({"whole": 1234567890123456789.0}, "no decimal point"),

@@ -9,7 +9,7 @@ from typing import Any
 import jiter
 
 from callgate.argument_limits import MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE, Refused, bounded
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, is_rounded
 
 _FORBIDDEN_CHARACTER = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 MAY_BE_LONG = re.compile(r"[0-9.]{17}|[0-9][eE][-+]?0*[1-9][0-9]|[0-9.]{7}[eE]")
@@ -82,12 +82,12 @@ def _parse_text(text: str | bytes) -> Any:
     raise Invalid(f"the arguments are not valid JSON: {fault}")
 
 
-def _read_number(text: str) -> int | float:
+def read_number(text: str) -> int | float:
     """Read a number that has a point or an exponent. A whole one keeps all its digits, as an int if it must."""
     number = float(text)
     if not 2**53 <= abs(number) <= sys.float_info.max or (exact := Decimal(text)) != exact.to_integral_value():
         return number
-    return int(exact) if abs(number) < 2**63 or exact != Decimal(repr(number)) else number
+    return int(exact) if is_rounded(text) or (abs(number) < 2**63 and exact == int(number)) else number
 
 
 def _normalise(value: Any, path: list[str | int]) -> Any:
@@ -98,7 +98,7 @@ def _normalise(value: Any, path: list[str | int]) -> Any:
             raise Invalid(f"{format_path(path)}: holds {what} (U+{ord(found[0]):04X}), which is not allowed")
         return value
     if isinstance(value, jiter.LosslessFloat):
-        value = _read_number(bytes(value).decode())
+        value = read_number(bytes(value).decode())
     if isinstance(value, (int, float)):
         # An integer of 400 digits would reach a `float` parameter as infinity.
         if not abs(value) <= sys.float_info.max:

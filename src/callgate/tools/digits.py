@@ -11,7 +11,7 @@ from typing import Any
 
 from callgate.jsontext import is_rounded
 from callgate.tools import refusals, schema_walk
-from callgate.tools.arguments import MAY_BE_LONG, Path, format_path
+from callgate.tools.arguments import MAY_BE_LONG, Path, format_path, read_number
 from callgate.tools.schema_walk import Json
 
 _SURE_DIGITS = 15
@@ -59,7 +59,7 @@ def _broken_rule(text: str, types: set[str], was_parsed: bool, has_decimals: boo
     number = float(text)
     is_whole = Decimal(text) == Decimal(text).to_integral_value() if number else not is_rounded(text)
     if "number" not in types:
-        is_exact = abs(number) < 2**53 if was_parsed else abs(number) < 2**63 or is_rounded(text)
+        is_exact = abs(number) < 2**53 or (not was_parsed and isinstance(read_number(text), int))
         return _AS_INTEGER if "integer" in types and not (is_whole and is_exact) else None
     if not (has_decimals and "string" in types):
         return None
