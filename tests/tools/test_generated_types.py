@@ -5,7 +5,9 @@ import inspect
 import itertools
 import json
 import random
+import uuid
 from collections.abc import Callable
+from datetime import datetime
 from typing import Annotated, Any, NamedTuple
 
 import pydantic
@@ -16,7 +18,14 @@ from typing_extensions import TypedDict
 
 from callgate import Gate, User, ask, deny, tool
 
-FACTORIES = [(str, lambda: "made", str), (list[str], lambda: ["made"], list), (list[str], list, list)]
+FACTORIES = [
+    (str, lambda: "made", str),
+    (list[str], list, list),
+    (str, lambda: uuid.uuid4().hex, str),
+    (uuid.UUID, uuid.uuid4, lambda got: str(uuid.UUID(got.hex))),
+    (list[uuid.UUID], lambda: [uuid.uuid4()], lambda got: [str(uuid.UUID(each.hex)) for each in got]),
+    (datetime, datetime.now, datetime.isoformat),
+]
 """For each, the type, the factory, and how its value is written as JSON."""
 
 

@@ -123,9 +123,11 @@ class Pipeline:
             if self._spans:
                 self._spans.end_all(self._queue.calls)
 
-    async def _validate(self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float) -> None:
+    async def _validate(
+        self, call_id: str, run_id: str, name: Any, arguments: Any, deadline: float, stored: CallRow | None = None
+    ) -> None:
         ctx = Context(self.user, self.lease.key.conversation, run_id, call_id, call_id)
-        call = await validate(self.catalogue, name, arguments, ctx, self.runtime.new_deps(), deadline)
+        call = await validate(self.catalogue, name, arguments, ctx, self.runtime.new_deps(), deadline, stored=stored)
         self._validated[call_id] = call
         if isinstance(call, ValidCall) and call.name in self.runtime.tools_with_old_calls:  # It came after the start.
             await in_thread(self.runtime.update_old_calls)
@@ -196,9 +198,9 @@ class Pipeline:
         deadline = self.deadline
         if self._queue.state_of(call_id) == State.APPROVED and time.monotonic() >= deadline:
             deadline = math.inf  # An approved call runs even when the budget is spent, so its checks must too.
-        if call_id not in self._validated:
-            call = self._queue.calls[call_id]
-            await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"), deadline)
+        call, known = self._queue.calls.get(call_id), self._validated.get(call_id)
+        if call and (known is None or not known.can_stand_for(call)):
+            await self._validate(call.id, call.run_id, call.tool, json.loads(call.given or "null"), deadline, call)
         if isinstance(given := self._validated[call_id], ValidCall) and given.deps.factory:
             self._entered.add(given.deps)
         return await gather(given, self.runtime.policy, deadline=deadline, deny_reason=self.deny_reason)

@@ -41,7 +41,8 @@ class Preview(NamedTuple):
         """Validate and gather. With `facts`, the tool's own are not fetched."""
         (call,) = submission.calls
         ctx = Context(submission.user, key.conversation, submission.run_id, call.id, call.id)
-        validated = await validate(runtime.catalogue.now(), call.name, call.arguments, ctx, runtime.new_deps())
+        catalogue, deps = runtime.catalogue.now(), runtime.new_deps()
+        validated = await validate(catalogue, call.name, call.arguments, ctx, deps, stored=call.stored)
         if facts is not None and isinstance(validated, ValidCall):
             return cls(submission, await judge(validated, policy, facts, now), policy)
         return cls(submission, await gather_alone(validated, policy, now=now), policy)
@@ -68,8 +69,9 @@ class Preview(NamedTuple):
         return call, decide(call, self.proposal, state, self.policy, ahead), earlier
 
     def is_replaced_by(self, call: CallRow) -> bool:
-        """Tell whether this is what an approver made of our call, so that our proposal says nothing about it."""
-        valid = self.proposal.call
+        """Tell whether our proposal says nothing about this call: an approver made it, or it has other defaults."""
+        if not (valid := self.proposal.call).can_stand_for(call):
+            return True
         is_equal = isinstance(valid, ValidCall) and valid.fingerprint == call.fingerprint
         return bool(call.replaces) and call.id != self.submission.calls[0].id and not is_equal
 
@@ -83,7 +85,7 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
 
     def record_wait(state: LedgerState) -> bool | CallRow:
         call, decision, earlier = preview.decide(state)
-        if call.state == State.APPROVED and preview.is_replaced_by(call):
+        if call.state in UNSTARTED and call.state != State.WAITING and preview.is_replaced_by(call):
             state.is_discarded = True
             return call
         if not isinstance(decision, Start):
@@ -97,5 +99,5 @@ async def must_wait(runtime: Runtime, key: ConversationKey, submission: submit.S
     found = await runtime.transact(key, preview.needs(), record_wait)
     if isinstance(found, bool):
         return found
-    replacement = submit.RequestedCall(found.id, found.tool, loads(found.given or "null"))
+    replacement = submit.RequestedCall(found.id, found.tool, loads(found.given or "null"), stored=found)
     return await must_wait(runtime, key, submission._replace(run_id=found.run_id, calls=[replacement]))

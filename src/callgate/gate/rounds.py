@@ -128,7 +128,7 @@ def _advance(
         result.finished.add(call.id)
         call.unheard_until = None  # Its answer reaches the caller now.
         return
-    if proposal is None:  # A later round gathers one.
+    if proposal is None or not proposal.call.can_stand_for(call):  # A later round gathers one.
         return
     given = proposal.call
     if call.state == State.UNKNOWN and isinstance(given, ValidCall):

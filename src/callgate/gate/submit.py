@@ -33,6 +33,8 @@ class RequestedCall(NamedTuple):
     arguments: Any
     skip: Refuse | None = None
     """Set where an agent's budget or `tool_choice` rules the call out."""
+    stored: CallRow | None = None
+    """The call in the ledger that it was read from."""
 
 
 class PartOfReply(NamedTuple):

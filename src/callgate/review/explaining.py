@@ -117,7 +117,7 @@ def explain(
         if not (call.state == State.APPROVED and preview.is_replaced_by(call)):
             break
         # An approver has changed this call, so the one in its place would go on.
-        replacement = RequestedCall(call.id, call.tool, loads(call.given or "null"))
+        replacement = RequestedCall(call.id, call.tool, loads(call.given or "null"), stored=call)
         submission = submission._replace(run_id=call.run_id, calls=[replacement], has_lasting_ids=True)
     proposal = preview.proposal
     limits = list(_limits(call, proposal, state))

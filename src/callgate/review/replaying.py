@@ -113,7 +113,8 @@ class Replay:
         if recorded.tool not in self._catalogue.tools:
             return "tool gone"
         ctx = Context(user, recorded.conversation, recorded.run_id, recorded.id, recorded.id)
-        call = await validate(self._catalogue, recorded.tool, json.loads(recorded.given), ctx, self._runtime.new_deps())
+        given, deps = json.loads(recorded.given), self._runtime.new_deps()
+        call = await validate(self._catalogue, recorded.tool, given, ctx, deps, stored=recorded)
         if isinstance(call, InvalidCall):
             return "deps_factory failed" if call.failure else "arguments no longer valid"
         facts = loads((recorded.first_facts or recorded.facts if is_first else recorded.facts) or "null")
