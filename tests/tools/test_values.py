@@ -233,3 +233,9 @@ def test_leaving_a_field_out_and_clearing_it_are_two_calls(gate_of):
     other = send(gate, clear)
     assert (waiting.arguments, other.arguments, other.state) == (rename, clear, "waiting")
     assert send(gate, rename).result == rename
+
+
+@pytest.mark.parametrize("test", ["has(args.owner)", '"owner" in args'])
+def test_a_rule_can_tell_a_cleared_field_from_one_that_was_left_out(gate_of, test):
+    gate = gate_of(update, ANYTHING, deny("*", f"{test} && args.owner == null"), deny("*", 'args.title == "x"'))
+    assert [send(gate, {"id": 7, **more}).state for more in ({}, {"owner": None})] == ["done", "denied"]

@@ -17,6 +17,7 @@ from callgate.errors import ConfigError, did_you_mean
 from callgate.jsontext import storable
 from callgate.policy.syntax import Node, read_tree
 from callgate.tools import Tool
+from callgate.tools.values import Values
 from callgate.user import User
 from callgate.user_code import takes
 
@@ -72,6 +73,15 @@ class RuleInput:
             }
         return self._variables
 
+    def variables_for(self, tested: set[str]) -> dict[str, Any]:
+        """Return the variables for an expression that asks whether these fields are there.
+
+        A model's field that was left out reads as null, and is absent only to an expression that asks.
+        """
+        if not (tested and isinstance(self.arguments, Values) and self.arguments.unset):
+            return self.variables()
+        return RuleInput(self.tool, self.arguments.without_unset(tested), self.user, self.facts, self.now).variables()
+
 
 def _double(value: Any) -> Any:
     return float(value) if type(value) is int and abs(value) < 2**53 else value
@@ -102,6 +112,7 @@ class Expression:
                 raise ConfigError(f"{key} must give {needed}, but `{self.text:.200}` gives {given.lower()}.")
         self.tree = read_tree(self._program.serialize())
         self.variables = {node.value for node in self.tree.walk() if node.kind == "variable"}
+        self._tested = {name for node in self.tree.walk() if (name := node.tested_field())}
         _refuse_bad_times(key, self.tree)
         if not self.text.isascii():
             self._refuse_hidden_characters(key, self.tree)
@@ -150,7 +161,7 @@ class Expression:
                 raise answer
             return answer
         try:
-            value = self._program.eval(data=given.variables())
+            value = self._program.eval(data=given.variables_for(self._tested))
         except RuntimeError as error:
             raise Undecided(_explain(error)) from None
         if value.type() == cel.Type.ERROR:  # The engine returns its errors as values, and they are truthy.

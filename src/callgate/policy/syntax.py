@@ -34,6 +34,12 @@ class Node(NamedTuple):
             return str(self.children[1].value)
         return None
 
+    def tested_field(self) -> str | None:
+        """Return NAME if this is `has(x.NAME)` or `"NAME" in x`."""
+        if self[:2] == ("function", "@in") and self.children[0].kind == "literal":
+            return str(self.children[0].value)
+        return str(self.value) if self.kind == "has" else None
+
 
 class Unsigned(int):
     """A literal such as `5u`."""
