@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from callgate import Gate, Tool, User, limit, tool
 from callgate.adapters.base import read_strictly
+from callgate.models import CODECS
+from callgate.models.payload import load
 
 
 class Line(BaseModel):
@@ -107,3 +109,12 @@ def test_no_integer_or_decimal_arrives_as_another_number(send, tool_name, name):
         if name == "exact" or meant == int(meant):
             assert Decimal(send({name: number if name == "exact" else int(meant)}, tool_name).result) == meant
     assert states == {"done", "invalid"}
+
+
+@pytest.mark.parametrize(("name", "state"), [("exact", "invalid"), ("whole", "invalid"), ("near", "done")])
+def test_the_digits_in_a_reply_of_anthropics_reach_the_gate(send, name, state):
+    block = f'{{"type": "tool_use", "id": "t1", "name": "echo", "input": {{"{name}": 1.000000000000000001}}}}'
+    body = load(f'{{"type": "message", "stop_reason": "tool_use", "content": [{block}]}}'.encode())
+    reply = CODECS["anthropic"].decode(body)
+    assert send(reply.calls[0].arguments).state == state
+    assert CODECS["anthropic"].history_items(reply, ["t1"])[0]["content"][0]["input"] == {name: 1}

@@ -2,22 +2,34 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from jiter import from_json
 
 from callgate.argument_limits import Refused, bounded
-from callgate.jsontext import dumps, storable
+from callgate.jsontext import dumps, is_rounded, storable
 from callgate.models.wire import Item
 
 _MAX_ID_LENGTH = 128
 # This is deeper than the gate accepts, and shallow enough for servers and Python's recursion limit.
 _MAX_DEPTH = 100
+_LONG_NUMBER = re.compile(rb"[:,\[]\s{0,80}-?(?:(?=[0-9.]{17})[0-9]{1,400}[.eE]|[0-9.]{1,16}[eE]-[0-9]{3})")
 
 
 class Unparsed(str):
     """The text of streamed arguments that are not valid JSON."""
+
+
+class WithDigits(str):
+    """The text of arguments that are valid JSON, and have a number that a float would round."""
+
+
+class _Rounded(float):
+    """A number that a float doesn't hold. It keeps its digits, so that the gate can tell whether they matter."""
+
+    text: str
 
 
 class _DuplicateKeyObject(dict[str, Any]):
@@ -29,13 +41,27 @@ class _DuplicateKeyObject(dict[str, Any]):
 def load(data: bytes) -> Any:
     """Parse JSON, even with duplicate keys, NaN or lone surrogates. Raise `ValueError` for other faults."""
     try:
-        return from_json(data, catch_duplicate_keys=True, cache_mode="keys")
+        if not _LONG_NUMBER.search(data):
+            return from_json(data, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError:
         pass
     try:
-        return json.loads(data, object_pairs_hook=_object_from_pairs)
+        return json.loads(data, object_pairs_hook=_object_from_pairs, parse_float=_read_float)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def _read_float(text: str) -> float:
+    if not is_rounded(text):
+        return float(text)
+    number = _Rounded(text)
+    number.text = text
+    return number
+
+
+def _has_rounded(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, _Rounded) or any(map(_has_rounded, inner))
 
 
 def _object_from_pairs(pairs: list[tuple[str, Any]]) -> Item:
@@ -84,7 +110,7 @@ def arguments_from_value(value: Any) -> Any:
     if isinstance(value := bounded(value), Refused):
         return value
     if isinstance(value, dict) and _is_strict_json(value, 0):
-        return value
+        return WithDigits(_dump_with_faults(value, 0)) if _has_rounded(value) else value
     return _dump_with_faults(value, 0)
 
 
@@ -114,7 +140,7 @@ def _dump_with_faults(value: Any, depth: int) -> str:
         return "{" + ",".join(f"{json.dumps(key)}:{_dump_with_faults(each, depth + 1)}" for key, each in pairs) + "}"
     if isinstance(value, list):
         return "[" + ",".join(_dump_with_faults(each, depth + 1) for each in value) + "]"
-    return json.dumps(value, default=str)
+    return value.text if isinstance(value, _Rounded) else json.dumps(value, default=str)
 
 
 def joined_text(content: Any) -> str:

@@ -9,6 +9,7 @@ from callgate.models.failures import raise_if_error
 from callgate.models.offers import anthropic_tools
 from callgate.models.payload import (
     Unparsed,
+    WithDigits,
     arguments_from_value,
     as_count,
     as_id,
@@ -163,7 +164,8 @@ def _read_and_repair_call(block: Item) -> WireCall:
         name = f"{as_label(block['toolset_name'])}.{name}"
     arguments = arguments_from_value(block.get("input", {}))
     block["name"] = as_text(block.get("name")) or "unnamed"
-    block["input"] = arguments if isinstance(arguments, dict) else {}
+    if not isinstance(arguments, WithDigits):
+        block["input"] = arguments if isinstance(arguments, dict) else {}
     return WireCall(as_id(block.get("id")), name, arguments)
 
 
