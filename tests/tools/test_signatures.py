@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from typing import Annotated, NotRequired
 
 import pytest
@@ -109,6 +110,8 @@ def test_a_class_method_gets_the_class_that_it_is_taken_from():
         index = "guests"
 
     assert send(Guests.over_class, {"query": "x"}).result == Guests.over_class("x") == "guests:x"
+    for method in (Guests.under_class, types.MethodType(vars(Handbook)["under_class"].__func__, Guests)):
+        assert send(method, {"query": "x"}).result == "guests:x"
     with pytest.raises(ConfigError, match="not a property"):
         tool(property(search))
 

@@ -3,7 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 from callgate.errors import ConfigError
 from callgate.forks import cached_property
@@ -12,6 +13,7 @@ from callgate.models import wire_names
 from callgate.models.wire import Definition
 from callgate.policy.faults import KnownTools
 from callgate.tools import Tool
+from callgate.tools.function import FunctionTool
 from callgate.tools.secrets import Secrets
 
 
@@ -130,6 +132,9 @@ def wire_name(name: str) -> str:
 
 
 def _flatten(item: Any) -> Iterator[Tool | Toolset]:
+    # From Python 3.13 on, `@classmethod` over `@tool` doesn't bind the tool.
+    if isinstance(item, MethodType) and isinstance(item.__func__, FunctionTool):
+        item = item.__func__.__get__(None, cast(type, item.__self__))
     if getattr(item, "needs_instance", False):
         raise ConfigError(f"Tool {item.name!r} is a method. Pass it from an instance, not from the class.")
     if isinstance(item, Tool | Toolset):
