@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,13 @@ MEDIA_TYPES = {
     ".pdf": PDF,
 }
 """What all three wire formats can carry, by the ending of a file's name."""
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF.{4}WEBP",
+    PDF: rb".{0,1024}%PDF-",
+}
 _MAX_NAME = 255
 
 
@@ -59,16 +67,24 @@ class File:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], *, trusted: bool = False) -> "File":
-        """Read a file from the disk. The ending of its name gives the media type."""
+        """Read a file from the disk. Its first bytes give the media type, since a saved image is often misnamed."""
         path = Path(path)
-        if (media_type := MEDIA_TYPES.get(path.suffix.lower())) is None:
-            raise ConfigError(
-                f"The name {path.name!r} doesn't end in one of {', '.join(MEDIA_TYPES)}. "
-                "If it is an image or a PDF, use File(data, media_type). Send a text file as text."
-            )
         with path.open("rb") as file:
-            return cls(file.read(MAX_FILE_BYTES + 1), media_type, name=path.name, trusted=trusted)
+            data = file.read(MAX_FILE_BYTES + 1)
+        if (media_type := media_type_of(data) or MEDIA_TYPES.get(path.suffix.lower())) is None:
+            raise ConfigError(f"{path.name!r} is no PNG, JPEG, GIF, WebP or PDF. Send a text file as text.")
+        return cls(data, media_type, name=path.name, trusted=trusted)
 
     @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+
+def media_type_of(data: bytes) -> str | None:
+    """Tell from a file's first bytes which kind of image it is, or that it is a PDF."""
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def pdf_name(name: str | None) -> str:
+    """Return a name that ends in .pdf. OpenAI requires a name, and reads the kind of file from its ending."""
+    return re.sub(r"(?i)\.pdf$", "", name or "document") + ".pdf"

@@ -215,9 +215,12 @@ def test_a_bad_message_is_refused(sqlite_gates, message, fault):
 def test_a_file_is_read_from_a_path_and_a_bad_one_is_refused(tmp_path):
     (tmp_path / "Photo.JPG").write_bytes(b"jpeg")
     assert File.from_path(tmp_path / "Photo.JPG") == File(b"jpeg", "Image/JPEG; q=1", name="Photo.JPG")
+    (tmp_path / "notes.txt").write_text("Words.")
+    (tmp_path / "misnamed.jpg").write_bytes(PNG)
+    assert File.from_path(tmp_path / "misnamed.jpg").media_type == "image/png"
     assert "jpeg'" not in repr(File(b"jpeg", "image/png"))
     for make, fault in [
-        (lambda: File.from_path("notes.txt"), "Send a text file as text"),
+        (lambda: File.from_path(tmp_path / "notes.txt"), "Send a text file as text"),
         (lambda: File("a.png", "image/png"), "File.from_path"),
         (lambda: File(b"", "image/png"), "from 1 to 20,000,000 bytes"),
         (lambda: File(b"<svg>", "image/svg+xml"), "must be one of image/png"),

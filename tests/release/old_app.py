@@ -1,7 +1,7 @@
 """The application whose ledger each release leaves behind.
 
 `PYTHONPATH=tests python -m release.old_app > tests/release/ledger-N.sql` writes that of a new format N. With the
-argument `queues`, `untrusted` or `secrets`, it writes `ledger-N-queues.sql` and so on.
+argument `queues`, `untrusted`, `secrets` or `aliases`, it writes `ledger-N-queues.sql` and so on.
 """
 
 import os
@@ -13,8 +13,9 @@ from contextlib import closing
 from pathlib import Path
 
 from gate.rig import reply
+from pydantic import BaseModel, Field
 
-from callgate import Agent, Gate, Tool, User, allow, ask, limit
+from callgate import Agent, Gate, Tool, User, allow, ask, limit, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger import access, audit
 from callgate.testing import ScriptedModel, call, http_error
@@ -105,6 +106,25 @@ def write_secrets(path):
     with gate_with_deps(path, "old-password") as gate:
         gate.approve_sync(transfer(gate, "Inv-1").id, LEAD)
         assert [transfer(gate, invoice).state for invoice in ("Inv-1", "Inv-2")] == ["done", "waiting"]
+    return "no", "seal"
+
+
+class Seat(BaseModel):
+    row_number: int = Field(validation_alias="rowNumber")
+
+
+def book_seat(ledger, row):
+    @tool(key=["seat"])
+    def book(seat: Seat, note: str = "") -> bool:
+        return True
+
+    with Gate([book], [allow("book")], ledger) as gate:
+        return gate.call_sync("book", {"seat": {"rowNumber": row}}, user=USER)
+
+
+def write_aliases(path):
+    """Leave a write whose key is an object with an aliased field."""
+    assert book_seat(path, 7).state == "done"
     return "no", "seal"
 
 

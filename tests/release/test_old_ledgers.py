@@ -11,7 +11,18 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from release.old_app import APIS, AUDIT_KEY, QUEUED, STRANGER, USER, agent, gate_with_deps, new_gate, transfer
+from release.old_app import (
+    APIS,
+    AUDIT_KEY,
+    QUEUED,
+    STRANGER,
+    USER,
+    agent,
+    book_seat,
+    gate_with_deps,
+    new_gate,
+    transfer,
+)
 
 from callgate import User
 from callgate.gate.gate import runtime_of
@@ -166,3 +177,9 @@ def test_old_calls_go_on_without_their_secrets_and_keep_their_keys_in_any_spelli
         events = opened.read_blocking(lambda tx: audit.Filter(run_id=approved.run_id).page(tx, 9))
         assert {event.arguments for event in events[1:]} == {'{"invoice":"Inv-2","iban":"***","pin":"***"}'}
         assert "password" not in str(opened.read_blocking(lambda tx: tx.tuples("SELECT * FROM callgate_calls")))
+
+
+def test_an_old_key_still_stops_a_write_though_its_fields_were_stored_under_other_names(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    restore(ledger, 1, "ledger-1-aliases.sql")
+    assert [book_seat(ledger, row).state for row in (7, 8)] == ["waiting", "done"]

@@ -8,7 +8,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from callgate.adapters.recent import Recent
 from callgate.blocking import run_blocking
 from callgate.errors import ConfigError, NotFound
-from callgate.files import File
 from callgate.gate import Gate, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.gate import runtime_of
@@ -124,11 +123,6 @@ def shown(call: Call) -> dict[str, Any]:
     """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
     details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
     return {"callgate_id": call.id, "run_id": call.run_id, "summary": call.summary, **details}
-
-
-def pdf_name(file: File) -> str:
-    """Return a name that ends in .pdf, without which OpenAI refuses the file."""
-    return f"{(file.name or 'document').removesuffix('.pdf')}.pdf"
 
 
 def read_strictly(text: str | None) -> dict[str, Any] | str:

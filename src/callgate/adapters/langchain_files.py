@@ -4,10 +4,9 @@ import base64
 from collections.abc import Sequence
 from typing import Any
 
-from callgate.adapters.base import pdf_name
 from callgate.adapters.langchain_messages import FILES_OF_RESULT, messages_in, place_of_reply
 from callgate.errors import needs_extra
-from callgate.files import PDF, File
+from callgate.files import PDF, File, pdf_name
 
 with needs_extra("langchain"):
     from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -45,5 +44,5 @@ def with_files(
 def _block(file: File) -> dict[str, Any]:
     block = {"base64": base64.b64encode(file.data).decode(), "mime_type": file.media_type}
     if file.media_type == PDF:
-        return {"type": "file", **block, "extras": {"filename": pdf_name(file)}}
+        return {"type": "file", **block, "extras": {"filename": pdf_name(file.name)}}
     return {"type": "image", **block}

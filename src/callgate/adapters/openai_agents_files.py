@@ -4,9 +4,8 @@ import base64
 from collections.abc import Container, Sequence
 from typing import Any
 
-from callgate.adapters.base import pdf_name
 from callgate.errors import needs_extra
-from callgate.files import PDF, File
+from callgate.files import PDF, File, pdf_name
 from callgate.models.payload import as_objects
 
 with needs_extra("openai-agents"):
@@ -44,5 +43,5 @@ def move_files_for_chat(items: list[Any], tool_names: Container[str]) -> None:
 def _part(file: File) -> ToolOutputImage | ToolOutputFileContent:
     url = f"data:{file.media_type};base64,{base64.b64encode(file.data).decode()}"
     if file.media_type == PDF:
-        return ToolOutputFileContent(file_data=url, filename=pdf_name(file))
+        return ToolOutputFileContent(file_data=url, filename=pdf_name(file.name))
     return ToolOutputImage(image_url=url, detail="auto")

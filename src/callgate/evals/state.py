@@ -65,7 +65,8 @@ async def fault(case: Case, database: str | None, ending: Ending) -> str | None:
 
 def _rows(case: Case, sql: str, database: str | None, data: Path | None) -> Any:
     assert database
-    location = data / database if data and "://" not in database else databases.locate(database)
+    is_address = "://" in database or databases.has_keywords(database)
+    location = data / database if data and not is_address else databases.locate(database)
     if location is None:
         raise ConfigError("The cases' database must be a SQLite file or a PostgreSQL URL, not a database in memory.")
     try:

@@ -8,16 +8,15 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from callgate.blocking import blocking, in_thread
-from callgate.errors import ConfigError, LedgerError, NotPermitted
+from callgate.errors import ConfigError, LedgerError
 from callgate.files import File
-from callgate.gate import approvals, doors, files, pauses, purging
+from callgate.gate import approvals, doors, files, history, pauses, purging
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
 from callgate.gate.views import Call, Handled, Message, Run, call_view, message_view
-from callgate.ledger import ConversationKey, Ledger, Transaction, queries
+from callgate.ledger import ConversationKey, Ledger, queries
 from callgate.ledger.purge import Purged
-from callgate.ledger.rows import MessageRow
 from callgate.models import CODECS
 from callgate.models.wire import Api, Item
 from callgate.notices import Audience, Courier, Webhook
@@ -196,16 +195,8 @@ class Gate:
 
     async def history(self, conversation: str, user: User | str) -> list[Message]:
         """Return the messages of an agent's conversation, oldest first, without those that were purged."""
-        key = ConversationKey.of(User.of(user), conversation)
-
-        def load(tx: Transaction) -> list[MessageRow]:
-            found = queries.conversation(tx, key.tenant, key.conversation)
-            if found and found.user_id != key.user_id:
-                raise NotPermitted(f"The conversation {conversation!r} belongs to another user.")
-            return queries.messages(tx, key.tenant, key.conversation)
-
-        read = runtime_of(self).ledger.read
-        rows = [row for row in await read(load) if row.items and row.role not in ("prefix", "offer")]
+        key, read = ConversationKey.of(User.of(user), conversation), runtime_of(self).ledger.read
+        rows = await read(lambda tx: history.stored_messages(tx, key))
         messages = [message_view(row) for row in rows]
         for row, message in zip(rows, messages, strict=True):
             if files.has_references(row):

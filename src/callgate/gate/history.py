@@ -4,11 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import cast
 
+from callgate.errors import NotPermitted
 from callgate.gate.outputs import files_of, output_of, results_of
 from callgate.gate.states import OPEN, UNSTARTED, State
 from callgate.gate.transitions import expire_if_overdue
 from callgate.jsontext import dumps
-from callgate.ledger import LedgerState
+from callgate.ledger import ConversationKey, LedgerState, Transaction, queries
 from callgate.ledger.rows import CallRow, MessageRow
 from callgate.models import CODECS
 from callgate.models.attachments import text_part
@@ -25,6 +26,15 @@ def codec_of(message: MessageRow) -> Codec:
 def items_of(message: MessageRow) -> list[Item]:
     items: list[Item] = json.loads(f"[{message.items or ''}]")
     return items
+
+
+def stored_messages(tx: Transaction, key: ConversationKey) -> list[MessageRow]:
+    """Return the original messages of a user's conversation, without those that were purged."""
+    found = queries.conversation(tx, key.tenant, key.conversation)
+    if found and found.user_id != key.user_id:
+        raise NotPermitted(f"The conversation {key.conversation!r} belongs to another user.")
+    rows = queries.messages(tx, key.tenant, key.conversation)
+    return [row for row in rows if row.items and row.role not in ("prefix", "offer")]
 
 
 def after(last: MessageRow, run_id: str, role: str, codec: Codec, items: Sequence[Item]) -> MessageRow:

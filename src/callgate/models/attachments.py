@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from callgate.files import PDF, File
+from callgate.files import PDF, File, pdf_name
 from callgate.models.payload import as_label, as_object, as_objects, as_text
 from callgate.models.wire import Api, Item
 
@@ -125,7 +125,7 @@ def _for_responses(file: _Attachment) -> Item:
         return {"type": "input_image", "image_url": file.url, "detail": "auto"}
     if not file.url.startswith("data:"):
         return {"type": "input_file", "file_url": file.url}
-    return {"type": "input_file", "filename": _pdf_name(file), "file_data": file.url}
+    return {"type": "input_file", "filename": pdf_name(file.name), "file_data": file.url}
 
 
 def _for_chat(file: _Attachment) -> Item | None:
@@ -133,7 +133,7 @@ def _for_chat(file: _Attachment) -> Item | None:
         return {"type": "image_url", "image_url": {"url": file.url}}
     if not file.url.startswith("data:"):
         return None
-    return {"type": "file", "file": {"filename": _pdf_name(file), "file_data": file.url}}
+    return {"type": "file", "file": {"filename": pdf_name(file.name), "file_data": file.url}}
 
 
 def _for_anthropic(file: _Attachment) -> Item:
@@ -144,12 +144,6 @@ def _for_anthropic(file: _Attachment) -> Item:
     if not file.is_pdf:
         return {"type": "image", "source": source}
     return {"type": "document", "source": source} | ({"title": file.name} if file.name else {})
-
-
-def _pdf_name(file: _Attachment) -> str:
-    """Return a name that ends in .pdf. OpenAI requires a name, and reads the kind of file from its ending."""
-    name = file.name or "document"
-    return f"{name[:-4] if name.lower().endswith('.pdf') else name}.pdf"
 
 
 _WRITERS: dict[Api, Callable[[_Attachment], Item | None]] = {

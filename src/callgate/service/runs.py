@@ -1,6 +1,7 @@
 """Routes for the agent's runs."""
 
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
@@ -8,7 +9,9 @@ from fastapi import HTTPException, Request, Response
 from callgate.agent import Agent
 from callgate.agent.agent import RunOptions
 from callgate.errors import ConfigError, NotFound
-from callgate.gate import Run, run_endings
+from callgate.gate import Run, history, run_endings
+from callgate.gate.views import message_view
+from callgate.ledger import ConversationKey
 from callgate.service import caller, shapes, sse, uploads
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
@@ -67,7 +70,8 @@ async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
 async def get_history(request: Request, key: Runner, conversation: str, user: str, tenant: str | None = None) -> Json:
     """The messages of a user's conversation with the agent, oldest first."""
     owner = User(user, tenant=caller.tenant_for(key, tenant))
-    messages = await service_of(request).gate.history(conversation, owner)
+    load = partial(history.stored_messages, key=ConversationKey.of(owner, conversation))
+    messages = map(message_view, await service_of(request).runtime.ledger.read(load))
     # The provider's own items stay here: they hold secret arguments.
     return Json({"messages": [{k: v for k, v in message.items() if k != "items"} for message in messages]})
 

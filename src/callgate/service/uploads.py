@@ -1,6 +1,5 @@
 """Read the files in a run's message, and hold them and the rest of the request to their limits."""
 
-import re
 import string
 from base64 import b64decode
 from typing import Any
@@ -10,19 +9,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
 from callgate.errors import ConfigError, located
-from callgate.files import MAX_FILES, PDF, File
+from callgate.files import MAX_FILES, File, media_type_of
 from callgate.jsontext import dumps
 from callgate.service.limits import too_large
 from callgate.service.shapes import FileIn, RunIn
 from callgate.service.state import service_of
 
-_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
-    PDF: re.compile(rb".{0,1024}%PDF-", re.DOTALL),
-}
 _BASE64_IN_JSON = f"{string.ascii_letters}{string.digits}+/=\\".encode()
 _WITHOUT_BLANKS = str.maketrans("", "", string.whitespace)
 _NOT_IN_A_PART = (
@@ -88,7 +80,7 @@ def _decode(text: str) -> bytes:
 
 def _check_signature(file: File) -> None:
     """Refuse a file that isn't what it says, which a provider would refuse only once it is in the conversation."""
-    found = next((kind for kind, signature in _SIGNATURES.items() if signature.match(file.data)), None)
+    found = media_type_of(file.data)
     if found is None:
         raise ConfigError(f"The file is sent as {file.media_type}, and its content is no PNG, JPEG, GIF, WebP or PDF.")
     if found != file.media_type:
