@@ -19,6 +19,8 @@ else:
         def __get__(self, instance, owner=None):
             if instance is None:
                 return self
+            if getattr(type(instance), self._compute.__name__) is not self:  # An override asks, through `super()`.
+                return self._compute(instance)
             return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 

@@ -67,7 +67,8 @@ class Replacement(NamedTuple):
         proposal = await propose_as(new_id("call"), arguments)
         if isinstance(call := proposal.call, InvalidCall):
             raise ConfigError(f"{call.reason} {_STILL_WAITS}")
-        if call.fingerprint == first.fingerprint:
+        sends_a_default = not call.tool.fills_defaults and any(binding.changed_arguments(first, call))
+        if call.fingerprint == first.fingerprint and not sends_a_default:
             return None
         # Gathering the first call again, and last, tells the approver's changes from those that came unseen.
         return cls(first.id, await propose_as(first.id, loads(first.given or "null")), call, proposal, runtime.policy)

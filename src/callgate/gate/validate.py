@@ -107,7 +107,8 @@ class ValidCall(_Call):
 
         Two calls with one fingerprint can differ in what factories made, and in which fields of a model were set.
         """
-        if self.is_from_ledger or self.fingerprint != stored.fingerprint or not isinstance(self.values, Values):
+        may_differ = isinstance(self.values, Values) or not self.tool.fills_defaults
+        if self.is_from_ledger or self.fingerprint != stored.fingerprint or not may_differ:
             return True
         return (self.given, self.arguments) == (stored.given, stored.arguments)
 
@@ -159,7 +160,8 @@ async def validate(
         return replace(invalid, timed_out=isinstance(error, HookTimeout))
     finally:
         await deps.leave()  # The call's turn may be a long way off.
-    forms, fingerprint = tool.to_store(read.values), tool.fingerprint(read.values)
+    forms = tool.to_store(read.values if tool.fills_defaults else read.payload)  # Approvers see what the tool gets.
+    fingerprint = tool.fingerprint(read.values)
     as_given = _as_given(tool.with_own_names(arguments))  # An approver's changes come under those names.
     if stored and stored.given == as_given and stored.fingerprint == tool.fingerprint({**stable_values(read.values)}):
         fingerprint = stored.fingerprint  # An earlier release didn't tell a null from a field that was left out.

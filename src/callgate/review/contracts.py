@@ -70,7 +70,7 @@ def _description(tool: Tool) -> Iterator[Finding]:
 def _strictness(tool: Tool, apis: Sequence[Api]) -> Iterator[Finding]:
     reasons: dict[str, list[str]] = {}
     for api in apis:
-        if reason := why_not_strict(tool.parameters, api):
+        if reason := why_not_strict(tool.offered_parameters, api):
             reasons.setdefault(reason, []).append("Anthropic" if api == "anthropic" else "OpenAI")
     if reasons:
         said = " ".join(f"Not strict at {' or '.join(where)}: {reason}." for reason, where in reasons.items())
