@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 import time
 
@@ -118,7 +119,7 @@ def test_a_new_message_leaves_a_waiting_call_alive(agents, provider, shop):
     assert (second.status, states(second)) == ("done", ["repeat"]) and "still waiting for approval" in sent(provider)
     agent.gate.approve_sync(first.waiting[0].id, by=LEAD)
     assert agent.resume_sync(first.id).text == "Paid."
-    assert shop.effects == [("pay", 1)] and sent(provider).count("2001") == 1
+    assert shop.effects == [("pay", 1)] and len(re.findall(r"\b2001\b", sent(provider))) == 1
 
 
 def test_a_rejection_is_heard_once_whichever_run_comes_first(agents, provider):
@@ -215,7 +216,7 @@ def test_a_providers_failure_is_resumed_without_repeating_the_write(agents, prov
     run = agents().run_sync("go", user="u", run_id="r1")
     assert run.status == "failed" and "500" in run.reason
     assert agents().run_sync("go", user="u", run_id="r1").status == "done"
-    assert shop.effects == [("reserve", 1)] and sent(provider).count("1001") == 1
+    assert shop.effects == [("reserve", 1)] and len(re.findall(r"\b1001\b", sent(provider))) == 1
 
 
 def test_the_same_run_id_starts_nothing_new(agents, provider):

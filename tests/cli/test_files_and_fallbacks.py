@@ -20,7 +20,7 @@ def test_run_sends_files_and_show_names_them(cli, provider, folder):
 def test_a_file_that_cannot_be_sent_is_named_and_starts_nothing(cli, folder):
     (folder / "empty.png").touch()
     (folder / "shots.png").mkdir()
-    causes = {"gone.png": "No such file", "shots.png": "a directory", "app.py": "end in one of", "empty.png": "from 1"}
+    causes = {"gone.png": "No such file", "shots.png": "a directory", "app.py": "is no PNG", "empty.png": "from 1"}
     for name, cause in causes.items():
         said = cli("run", "app.py", "Look", "--file", name)
         assert said.code == 2 and f"--file {name}: " in said.err and cause in said.err

@@ -13,7 +13,9 @@ SAID = (
     "INSERT INTO callgate_said (id, tenant, conversation, user_id, created_at, size, untrusted, text) "
     "VALUES ('s' || ?1, '', '~minji', 'minji', ?2 + ?1, 2, 0, 'Hi')"
 )
-MESSAGE = "INSERT INTO callgate_messages VALUES ('', '~minji', ?1, 'r' || ?1, ?2, 'user', 'chat', '{}', 1, 0, 0, NULL)"
+MESSAGE = (
+    "INSERT INTO callgate_messages VALUES ('', '~minji', ?1, 'r' || ?1, ?2, 'user', 'chat', '{}', 1, 0, 0, NULL, NULL)"
+)
 
 
 def test_no_query_grows_with_a_standing_conversation(sqlite_gate, tmp_path, monkeypatch):

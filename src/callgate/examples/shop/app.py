@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from callgate import Agent, Context, Gate, Model, User, tool
 
@@ -28,17 +29,18 @@ MATCHING = """
       AND (:min_price IS NULL OR price >= :min_price)
       AND (:max_price IS NULL OR price <= :max_price)
 """
+LeftOut = SkipJsonSchema[None]  # Null then means the same as absent, so the tool can be strict.
 
 user = User("guest", ip="192.0.2.20")
 
 
 class Search(BaseModel):
     query: str = Field(min_length=2, max_length=200, description="A few words. A product must have them all.")
-    category: Literal["electronics", "fashion", "home", "food", "sports", "books"] | None = Field(
+    category: Literal["electronics", "fashion", "home", "food", "sports", "books"] | LeftOut = Field(
         None, description="Leave it out to search every category."
     )
-    min_price: int | None = Field(None, ge=0, le=10_000_000, description="The lowest price, in won.")
-    max_price: int | None = Field(None, ge=0, le=10_000_000, description="The highest price, in won.")
+    min_price: int | LeftOut = Field(None, ge=0, le=10_000_000, description="The lowest price, in won.")
+    max_price: int | LeftOut = Field(None, ge=0, le=10_000_000, description="The highest price, in won.")
     page: int = Field(1, ge=1, le=100, description="Which page of the results.")
     limit: int = Field(20, ge=1, le=100, description="Products on a page.")
 
