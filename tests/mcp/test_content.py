@@ -3,7 +3,12 @@
 import json
 from base64 import b64encode
 
-from callgate import allow
+from mcp import Client
+
+from callgate import Agent, User, allow, tool
+from callgate.files import File
+from callgate.mcp.proxy import Proxy
+from callgate.testing import FakeProvider, call
 from tests.mcp.rig import PICTURE, says
 
 PNG, JPEG, PDF = b"\x89PNG\r\n\x1a\n" + bytes(99), b"\xff\xd8\xff\xe0 photo", b"%PDF-1.7 report"
@@ -49,15 +54,15 @@ async def test_images_and_pdfs_become_files_that_are_as_trusted_as_their_tool(ra
     answer = gives(image(PNG), image(JPEG), {"type": "resource", "resource": report}, wrapped)
     raw = raws("plain", "sure", "fields", answers={"get": answer})
     tools = {"sure": {"trusted": True}, "fields": {"trusted_fields": ["id"]}}
-    for tool in connected(s=raw.entry(tools=tools)):
-        files = (await tool.handler({"do": "get"}, None)).files
+    for each in connected(s=raw.entry(tools=tools)):
+        files = (await each.handler({"do": "get"}, None)).files
         assert [(file.data, file.media_type, file.name) for file in files] == [
             (PNG, "image/png", None),
             (JPEG, "image/jpeg", None),
             (PDF, "application/pdf", "report.pdf"),
             (PNG, "image/png", None),
         ]
-        assert {file.trusted for file in files} == {tool.name == "s__sure"}
+        assert {file.trusted for file in files} == {each.name == "s__sure"}
 
 
 def test_a_block_that_cannot_be_a_file_is_named_and_fails_no_call(raws, connected, sqlite_gates, monkeypatch):
@@ -76,5 +81,32 @@ def test_a_block_that_cannot_be_a_file_is_named_and_fails_no_call(raws, connecte
     raw = raws("put", answers={name: gives(*blocks) for name, (blocks, _) in cases.items()})
     gate = sqlite_gates([connected(s=raw.entry())], [allow("*", after_untrusted=True)])
     for name, (_, words) in cases.items():
-        call = gate.call_sync("s__put", {"do": name}, user="u")
-        assert call.state == "done" and words in call.output, name
+        made = gate.call_sync("s__put", {"do": name}, user="u")
+        assert made.state == "done" and words in made.output, name
+
+
+def test_an_agents_model_gets_the_image_and_the_servers_instructions(raws, connected, sqlite_gates):
+    raw = raws("shot", "other", answers={"shot": gives(image(PNG))}, instructions="Take one shot.")
+    gate = sqlite_gates([connected(s=raw.entry(effect="read"))])
+    with FakeProvider() as provider:
+        provider.add(call("s__shot"), "Done.")
+        Agent(provider.model("anthropic"), gate).run_sync("Look", user="u")
+    (result,) = provider.requests[1]["messages"][-1]["content"]
+    assert [part["source"]["data"] for part in result["content"] if part["type"] == "image"] == [image(PNG)["data"]]
+    assert json.dumps(provider.requests[1]).count("Take one shot.") == 1
+
+
+async def test_the_proxy_hands_on_each_file_once(raws, connected, sqlite_gates, monkeypatch):
+    @tool(effect="read")
+    def own():
+        """Make a chart and a report."""
+        return [File(PNG, "image/png"), File(PDF, "application/pdf", name="a b.pdf")]
+
+    monkeypatch.setattr("callgate.tools.results.MAX_STORED", 1000)
+    raw = raws("small", "large", answers={"small": gives(image(PNG)), "large": gives(image(PNG * 20))})
+    gate = sqlite_gates([own, connected(s=raw.entry(effect="read"))])
+    async with Client(Proxy(gate, User("u"), "c", None).server) as client:
+        for name, data in [("s__small", PNG), ("s__large", PNG * 20), ("own", PNG)]:
+            blocks = (await client.call_tool(name)).content
+            assert [block.data for block in blocks if block.type == "image"] == [image(data)["data"]]
+    assert blocks[-1].resource.blob == image(PDF)["data"]

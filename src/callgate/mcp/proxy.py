@@ -15,7 +15,8 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from callgate import __version__
-from callgate.errors import CallgateError, Conflict, NotPermitted
+from callgate.errors import CallgateError, Conflict, LedgerError, NotPermitted
+from callgate.files import File
 from callgate.gate import Call, Gate, approvals, doors
 from callgate.gate.gate import runtime_of
 from callgate.gate.interruptions import UNHEARD_SECONDS
@@ -32,9 +33,11 @@ from callgate.mcp.replies import (
     definition_of,
     error_result,
     late_result,
+    needs_stored_files,
     result_of,
 )
 from callgate.mcp.session import fits_protocol
+from callgate.tools import Tool
 from callgate.user import APPROVER, User
 
 log = logging.getLogger("callgate.mcp")
@@ -125,14 +128,24 @@ class Proxy:
         name, arguments = catalogue.own_name(params.name), params.arguments or {}
         try:
             reply = await self._reply(ctx, params, name, arguments)
+            if not isinstance(reply, Call):
+                return reply
+            if reply.state == "invalid" and name not in catalogue.tools:
+                raise MCPError(types.INVALID_PARAMS, reply.reason or "Unknown tool.")
+            return await self._result_of(ctx, reply, catalogue.tools.get(name))
         except CallgateError as error:
             log.error("%s", error)
             return error_result(BROKEN_OFF)
-        if not isinstance(reply, Call):
-            return reply
-        if reply.state == "invalid" and name not in catalogue.tools:
-            raise MCPError(types.INVALID_PARAMS, reply.reason or "Unknown tool.")
-        return result_of(reply, catalogue.tools.get(name), modern=_is_modern(ctx))
+
+    async def _result_of(self, ctx: Any, call: Call, tool: Tool | None) -> types.CallToolResult:
+        files: list[File] = []
+        if needs_stored_files(call, tool):
+            # The call is done, and an error here would have the model make it again.
+            try:
+                files = await self._runtime.files_of(call)
+            except LedgerError as error:
+                log.error("The files of %s are left out. %s", call.id, error)
+        return result_of(call, tool, files, modern=_is_modern(ctx))
 
     async def _reply(self, ctx: Any, params: Any, name: str, arguments: dict[str, Any]) -> Call | Reply:
         request = digest([name, arguments])
@@ -142,7 +155,7 @@ class Proxy:
         earlier = self._unheard.take(request)
         call = await self._call(name, arguments, earlier)
         if earlier and call.state == "done":
-            return late_result(call, self._gate.tools.get(name), modern=_is_modern(ctx))
+            return late_result(await self._result_of(ctx, call, self._gate.tools.get(name)))
         question = self._approver and question_for(call, self._user, self._approver, ctx.session.client_capabilities)
         if question and _is_modern(ctx):
             return self._questions.put(question, request)

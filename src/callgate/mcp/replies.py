@@ -1,9 +1,13 @@
 """A gate's tools and calls in the shapes that an MCP client reads."""
 
+from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote
 
 from mcp import types
 
+from callgate.files import PDF, File
 from callgate.gate import Call
 from callgate.jsontext import dumps
 from callgate.mcp.confirm import lacks_confirmation
@@ -44,7 +48,7 @@ def definition_of(tool: Tool, name: str) -> dict[str, Any]:
     return definition
 
 
-def result_of(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolResult:
+def result_of(call: Call, tool: Tool | None, files: Sequence[File], *, modern: bool) -> types.CallToolResult:
     if call.state == "waiting":
         # Not the call's reason, which is written for the approver.
         text = _TO_CONFIRM if lacks_confirmation(call) else _WAITING
@@ -54,14 +58,18 @@ def result_of(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolR
     if call.state != "done" and not (call.state == "repeat" and call.result is not None):
         return error_result(call.output)
     content, structured = _parts(call, tool)
-    result: dict[str, Any] = {"content": content, "isError": False}
+    result: dict[str, Any] = {"content": [*content, *map(_block_of, files)], "isError": False}
     if isinstance(structured, dict) or (modern and structured is not None):
         result["structuredContent"] = structured
     return types.CallToolResult.model_validate(result)
 
 
-def late_result(call: Call, tool: Tool | None, *, modern: bool) -> types.CallToolResult:
-    result = result_of(call, tool, modern=modern)
+def needs_stored_files(call: Call, tool: Tool | None) -> bool:
+    """Tell whether a call has files that its result doesn't hold. A server's result does, unless it was too long."""
+    return call.has_files and not (isinstance(tool, RemoteTool) and call.state == "done" and call.result is not None)
+
+
+def late_result(result: types.CallToolResult) -> types.CallToolResult:
     result.content.append(types.TextContent(type="text", text=_LATE))
     return result
 
@@ -72,6 +80,14 @@ def asked_again_result(call: Call) -> types.CallToolResult:
 
 def error_result(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=True)
+
+
+def _block_of(file: File) -> dict[str, Any]:
+    data = b64encode(file.data).decode()
+    if file.media_type != PDF:
+        return {"type": "image", "data": data, "mimeType": file.media_type}
+    uri = f"callgate://files/{file.sha256}/{quote(file.name or 'file.pdf', safe='')}"
+    return {"type": "resource", "resource": {"uri": uri, "mimeType": PDF, "blob": data}}
 
 
 def _not_run(call: Call, text: str) -> types.CallToolResult:
