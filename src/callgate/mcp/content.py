@@ -10,21 +10,13 @@ import jiter
 from mcp import types
 from pydantic import TypeAdapter, ValidationError
 
-from callgate.files import MAX_FILE_BYTES, PDF, File
+from callgate.files import MAX_FILE_BYTES, File, media_type_of
 from callgate.jsontext import digest, dumps
 from callgate.tools.results import ResultWithText
 
 Json = dict[str, Any]
 MAX_FILES = 20
 _BLOCK: TypeAdapter[Any] = TypeAdapter(types.ContentBlock)
-# Servers often name the wrong media type, and a provider refuses the whole request for that.
-_SIGNATURES = {
-    rb"\x89PNG": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8": "image/gif",
-    rb"(?s)RIFF.{4}WEBP": "image/webp",
-    rb"(?s).{0,1000}?%PDF-": PDF,
-}
 _SHORTEST_COPY = 64
 """A shorter text in the structured content may equal a block's base64 by chance."""
 
@@ -109,7 +101,8 @@ def _file_of(block: Json, encoded: str, earlier: list[File], *, trusted: bool) -
         data = b64decode(encoded + "=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise _LeftOut("its data is not base64") from None
-    media_type = next((kind for start, kind in _SIGNATURES.items() if re.match(start, data)), None)
+    # Servers often name the wrong media type, and a provider refuses the whole request for that.
+    media_type = media_type_of(data)
     if media_type is None or block["type"] == "audio":
         raise _LeftOut("it is no PNG, JPEG, GIF, WebP or PDF")
     if len(data) + sum(len(file.data) for file in earlier) > MAX_FILE_BYTES:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from callgate.invisible import visible
 from callgate.jsontext import digest
+from callgate.tools.schema_meaning import in_one_order
 
 Definition = dict[str, Any]
 Pins = dict[str, dict[str, Definition]]
@@ -60,7 +61,9 @@ def difference(pinned: Definition | None, present: Definition, *, annotations: b
 
 
 def _compared(definition: Definition, annotations: bool) -> Definition:
-    return {key: value for key, value in definition.items() if annotations or key != "annotations"}
+    """Return what counts of a definition. A server that builds `required` from a set lists it in any order."""
+    kept = {key: value for key, value in definition.items() if annotations or key != "annotations"}
+    return kept | {key: in_one_order(kept[key]) for key in kept.keys() & {"inputSchema", "outputSchema"}}
 
 
 def _lines(definition: Definition) -> list[str]:

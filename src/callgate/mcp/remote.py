@@ -38,6 +38,7 @@ class InvalidResult(ValueError):
 
 
 class RemoteTool(Tool):
+    fills_defaults = False
     toolset: Toolset | None = None
     """The set that offers it. A gate that was given this tool without its set still lends the set its ledger."""
 

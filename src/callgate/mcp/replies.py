@@ -41,7 +41,7 @@ _APPROVED = "This call is approved and has not run yet. Tell the user so, and ma
 def definition_of(tool: Tool, name: str) -> dict[str, Any]:
     """The hints are the gate's own view. No `outputSchema`: a cut or repeated result could not keep to it."""
     hints = {"readOnlyHint": tool.effect == "read", "idempotentHint": tool.idempotent}
-    schema = {**tool.parameters, "type": "object"}
+    schema = {**tool.offered_parameters, "type": "object"}
     definition = {"name": name, "description": tool.description, "inputSchema": schema, "annotations": hints}
     if isinstance(tool, RemoteTool) and "title" in tool.definition:
         definition["title"] = tool.entry.clean(tool.definition["title"])
