@@ -3,13 +3,19 @@ import os
 import shutil
 import signal
 import threading
+import time
+from contextlib import closing
+from functools import cache
 
 import pytest
 from hypothesis import settings
 from servers import Postgres, missing, temporal
 
 from callgate import Gate
+from callgate.ledger import sqlite
+from callgate.ledger.migrate import migrate, version_of
 from callgate.ledger.postgres import _Session
+from callgate.ledger.sql import Statement, Transaction
 from callgate.ledger.sqlite import Connection
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,6 +35,27 @@ def _own_environment(request, monkeypatch):
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "CALLGATE_")) and name != "CALLGATE_TEST_CACHE":
                 monkeypatch.delenv(name)
+
+
+@cache
+def _migrated_tables():
+    """The statements that make an empty SQLite ledger as the migrations leave it."""
+    with closing(sqlite.connect("", time.time)) as connection:
+        migrate(Transaction(connection))
+        return [line for line in connection.iterdump() if line.startswith(("CREATE", "INSERT"))]
+
+
+@pytest.fixture(autouse=True)
+def _quick_new_ledgers(request, monkeypatch):
+    """SQLite rereads its schema at each ALTER TABLE, so making the tables directly saves most tests half their time."""
+
+    def make_or_migrate(tx):
+        if tx.dialect is not sqlite.DIALECT or version_of(tx):
+            return migrate(tx)
+        return tx.queue(*map(Statement, _migrated_tables()))
+
+    if request.path.parent.name not in ("ledger", "release", "faults"):
+        monkeypatch.setattr("callgate.ledger.ledger.migrate", make_or_migrate)
 
 
 @pytest.fixture(scope="session")
