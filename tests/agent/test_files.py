@@ -156,6 +156,12 @@ def test_the_audit_check_finds_a_file_that_was_edited(gates, file):
     assert verify(ledger).problems == [f"Run {run.id}: one of its files was edited or removed."]
 
 
+def test_a_users_part_that_looks_like_a_stored_file_does_not_fail_the_audit_check(sqlite_gates):
+    gate, part = sqlite_gates([]), {"type": "text", "text": "Hi.", "more": {"type": "callgate_file", "sha256": "ab"}}
+    Agent(ScriptedModel("Hello."), gate).run_sync([part], user="u1")
+    assert verify(runtime_of(gate).ledger).problems == []
+
+
 @pytest.mark.parametrize(
     ("files", "state"),
     [

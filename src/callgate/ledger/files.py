@@ -2,16 +2,15 @@
 
 import base64
 import hashlib
-import re
 from collections.abc import Iterable, Iterator
 
+from callgate.jsontext import loads
 from callgate.ledger.queries import HERE
 from callgate.ledger.rows import FileRow, FileUseRow, RunRow
 from callgate.ledger.sql import Statement, Transaction, insert
 from callgate.ledger.state import LedgerState
-from callgate.models.attachments import REFERENCE_IN_JSON
+from callgate.models.attachments import REFERENCE_IN_JSON, references_in
 
-_DIGEST = re.compile(REFERENCE_IN_JSON + r',"sha256":"(\w+)"')
 _UNLESS_STORED = "ON CONFLICT DO NOTHING"
 
 
@@ -33,15 +32,15 @@ def base64_of(tx: Transaction, tenant: str, conversation: str, digests: Iterable
 def are_intact(tx: Transaction, run: RunRow) -> bool:
     """Tell whether each file of a run's message and results is there, with the digest that the audit log covers."""
     in_message = "SELECT items FROM callgate_messages WHERE run_id = ? AND role = 'user' AND items LIKE ?"
-    in_results = "SELECT files FROM callgate_calls WHERE run_id = ? AND files IS NOT NULL"
+    in_results = """SELECT '{"content":' || files || '}' FROM callgate_calls WHERE run_id = ? AND files IS NOT NULL"""
     found = tx.tuples(f"{in_message} UNION ALL {in_results}", run.id, f"%{REFERENCE_IN_JSON}%", run.id)
-    for sha256 in {sha256 for (text,) in found for sha256 in _DIGEST.findall(str(text))}:
-        try:
+    try:
+        for sha256 in {each["sha256"] for (items,) in found for each in references_in(loads(f"[{items}]"))}:
             data = base64.b64decode(base64_of(tx, run.tenant, run.conversation, [sha256])[sha256], validate=True)
-        except (KeyError, TypeError, ValueError):
-            return False
-        if hashlib.sha256(data).hexdigest() != sha256:
-            return False
+            if hashlib.sha256(data).hexdigest() != sha256:
+                return False
+    except (AttributeError, KeyError, TypeError, ValueError):  # The rows may hold anything that an editor wrote.
+        return False
     return True
 
 
