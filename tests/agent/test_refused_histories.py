@@ -1,6 +1,7 @@
 """No error leaves a conversation dead for good. The scripted models refuse a request that holds a given text."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -134,3 +135,47 @@ def test_a_call_that_the_provider_refuses_its_model_is_asked_for_again_and_still
     run = agent.run_sync("Pay.", user="u1")
     assert run.status == "stopped"
     assert "did not match its schema" in run.reason
+
+
+@pytest.mark.parametrize("has_fallback", [False, True])
+def test_a_message_that_meets_a_403_is_left_out_after_earlier_calls_and_with_a_fallback_at_hand(gate, has_fallback):
+    talk = Talk(gate)
+    talk.agent = Agent([talk.model, *[ScriptedModel()] * has_fallback], gate)
+    talk.say("Pay.", call("pay"), "Paid.")
+    talk.error = http_error(403, "Flagged.")
+    assert talk.say("POISON") == ("failed", 1)
+    assert talk.say("Sorry.", "No harm done.") == ("done", 3)
+    assert "Paid." in talk.sent
+
+
+class Filtering(ScriptedModel):
+    """A scripted model whose provider ends a reply with `content_filter` while the request holds POISON."""
+
+    async def request(self, request, on_text=None):
+        reply = await super().request(request, on_text)
+        if b"POISON" not in b"".join(request.history):
+            return reply
+        return reply._replace(stop="refused", finish="content_filter")
+
+
+@pytest.mark.parametrize("begun", ["", "Well, the"])
+def test_a_message_that_a_filter_stops_each_reply_to_is_left_out_and_every_request_counts(gate, begun):
+    model = Filtering("Noted.", begun, begun, "Hello.", "Bye.", api="chat")
+    say = partial(Agent(model, gate).run_sync, user="u1", conversation="c")
+    say("My order is 7.")
+    first, second = say("POISON"), say("Sorry.")
+    assert "content_filter" in first.reason
+    assert (second.status, second.text, second.reason) == ("done", "Hello.", None)
+    assert second.usage.input_tokens > 2 * first.usage.input_tokens
+    assert say("Bye.").text == "Bye."
+    assert "My order is 7." in json.dumps(model.requests[-1])
+
+
+def test_a_filter_that_stops_a_second_stream_costs_that_message_alone(gate):
+    model = Filtering("Well, the", "Well, the", "Hello.", api="chat")
+    stream = partial(Agent(model, gate).stream_sync, user="u1", conversation="c")
+    list(stream("POISON"))
+    *texts, run = stream("Sorry.")
+    assert ("".join(each.text for each in texts), run.status) == ("Well, the", "failed")
+    *_, run = stream("Hello?")
+    assert (run.text, run.reason) == ("Hello.", None)

@@ -27,7 +27,7 @@ class Meter:
         self.unsaved: list[Tokens] = []
         """The run's next transaction stores these. A step's own count is stored with its reply."""
         self.has_streamed = False
-        """Whether the user has seen text of the latest request that failed."""
+        """Whether the user has seen text of the latest request."""
 
     async def ask_for_step(self, attempt: Attempt, request: Request) -> Reply:
         """Send a request, or raise `QuotaSpent`."""
@@ -36,16 +36,17 @@ class Meter:
         return await self._ask(attempt, request)
 
     async def ask_for_summary(self, attempt: Attempt, request: Request) -> Reply:
-        reply = await self.ask_for_step(attempt._replace(on_text=None), request)
-        self.unsaved.append(Tokens(reply.model, reply.usage))
-        return reply
+        return self.count(await self.ask_for_step(attempt._replace(on_text=None), request))
 
     async def ask_for_router(self, model: Model, request: Request) -> Reply | None:
         """Send the router's request, unless a quota is spent. It may come from a tool, so it saves nothing itself."""
         try:
-            reply = await self._ask(Attempt(model), request)
+            return self.count(await self._ask(Attempt(model), request))
         except QuotaSpent:
             return None
+
+    def count(self, reply: Reply) -> Reply:
+        """Count the tokens of a reply that won't be stored as a step."""
         self.unsaved.append(Tokens(reply.model, reply.usage))
         return reply
 
@@ -68,12 +69,13 @@ class Meter:
             async with limit:
                 reply = await model.request(request, on_text and count_and_pass_on)
         except BaseException as error:
-            self.has_streamed = streamed > 0
             if streamed:  # The count comes at the end of a stream, and this one broke or was left.
                 self.unsaved.append(_estimate(model, request, streamed))
             if isinstance(error, TimeoutError) and limit.expired():
                 raise ModelError(f"{model.name}: No reply in half of the time that the run had.", "transient") from None
             raise
+        finally:
+            self.has_streamed = streamed > 0
         if not reply.usage.total_tokens:
             self.unsaved.append(_estimate(model, request, len(str(reply.items))))
         return reply._replace(model=model.name)

@@ -24,6 +24,9 @@ from callgate.models.wire import Item, Reply, Request
 T = TypeVar("T")
 log = logging.getLogger("callgate")
 _MOST_COMPACTIONS = 8
+_LARGE_BODY = 1_000_000
+_OWN_ENDS = ("stop", "completed", "")
+"""A refusal that ends so is the model's own answer, and no filter's."""
 _NO_SUMMARY = "The conversation is too long, and could not be summarised."
 _ALL_REFUSED = "The provider refuses the earlier messages, so they are left out. Ask the user for what you lack."
 _WITH_FILE = "The model refused a message that has a file. It may not take files of that kind or size."
@@ -119,19 +122,37 @@ class Requester:
     async def _ask_until_taken(self, instructions: str | None, tool_choice: str | None) -> Reply:
         if self._has_overflowed or self.window.is_nearly_full(self.model):
             await self._shorten()
+        elif self.window.has_too_large_files:
+            await self._compact()
         compactions = 0
         while True:
             request = await self._build(instructions, tool_choice)
             try:
-                return await self._meter.ask_for_step(self._attempt, request)
+                return await self._send(request)
             except ModelError as error:
-                may_ask_again = compactions < _MOST_COMPACTIONS and not self._meter.has_streamed
-                if may_ask_again and await self._adapt_to(error, request):
+                if self._meter.has_streamed:
+                    await self._spare_next_message(error)
+                elif compactions < _MOST_COMPACTIONS and await self._adapt_to(error, request):
                     compactions += 1
-                elif _is_about_request(error) and self.window.count_files():
+                    continue
+                if _is_about_request(error) and self.window.count_files():
                     raise error.reworded(f"{_WITH_FILE} {error}") from None
-                else:
-                    raise
+                raise
+
+    async def _send(self, request: Request) -> Reply:
+        """Send a request. A filter that stops the replies to two messages in a row has refused the history."""
+        reply = await self._meter.ask_for_step(self._attempt, request)
+        if reply.stop == "refused" and reply.finish not in _OWN_ENDS and await self._follows_unanswered():
+            self._meter.count(reply)
+            raise ModelError(f"{reply.model}: The provider's filter stopped the reply ({reply.finish}).")
+        return reply
+
+    async def _spare_next_message(self, error: ModelError) -> None:
+        """Leave out what is refused from the next message on. Text that the user has seen rules out another try."""
+        if error.kind == "rejected" and not error.is_about_account and await self._follows_unanswered():
+            self._changes.remedy = _Remedy.UNANSWERED
+            await self._compact()
+            await self._store_changes()
 
     async def _build(self, instructions: str | None, tool_choice: str | None) -> Request:
         model, tools = self.model, self._tools.tools()
@@ -157,20 +178,39 @@ class Requester:
 
     async def _adapt_to(self, error: ModelError, request: Request) -> bool:
         """Change what the next request will hold, and tell whether that may help."""
-        window, is_first = self.window, self._changes.compacted is None
-        if error.kind == "overflow" and any(m.role != "user" or m.run_id != self._run_id for m in window.messages):
-            await self._shorten()
-            return is_first or self.window.size < window.size or self.window.count_files() < window.count_files()
+        if error.kind == "overflow":
+            return await self._make_room(request)
         if error.status in (400, 422) and error.kind == "rejected" and request.adds_tools:
             self._refusing_added_tools.add(self.model.name)
             return True
         # A 500 may come from a chat template, and a 403 or an error with no status from a filter. They have other
         # causes too, so they count only once an earlier message has had no answer either.
         is_unclear = error.status in (403, 500) or (error.kind == "rejected" and not error.status)
-        is_stuck = not self._attempt.give_up_at and window.has_unanswered(self._run_id)
-        if _is_about_request(error) or (is_unclear and is_stuck and error.kind != "halt"):
-            return await self._take_next_remedy(_Remedy.FILES if error.kind == "transient" else _Remedy.ALL)
+        is_outage = error.kind == "transient"
+        if is_outage and error.status in (0, 502) and self.window.count_files():
+            # A server may close the connection on a large body, so that its 413 never arrives.
+            is_unclear = sum(map(len, request.history)) > _LARGE_BODY
+        if error.kind == "halt" or (is_outage and self._attempt.give_up_at):
+            return False
+        if _is_about_request(error) or (is_unclear and await self._follows_unanswered()):
+            return await self._take_next_remedy(_Remedy.FILES if is_outage else _Remedy.ALL)
         return False
+
+    async def _make_room(self, request: Request) -> bool:
+        """Leave out some of the earlier tools, text or files, and tell whether there was any."""
+        window, changes = self.window, self._changes
+        if len(request.tools) > window.size and self._tools.drop_earlier():
+            await self._compact()
+            return True
+        if all(message.role == "user" and message.run_id == self._run_id for message in window.messages):
+            return False
+        is_first = changes.compacted is None
+        await self._shorten()
+        if is_first or self.window.is_smaller_than(window):
+            return True
+        changes.most_files, has_dropped = 0, self._tools.drop_earlier()
+        await self._compact(window.size)
+        return has_dropped or self.window.is_smaller_than(window)
 
     async def _take_next_remedy(self, last: _Remedy) -> bool:
         """Go on to the next remedy that changes the history, and tell whether there was one."""
@@ -188,6 +228,12 @@ class Requester:
         changes = self._changes
         changes.most_files = min(changes.most_files // 2, (self.window.count_files() + 1) // 2)
         await self._compact(self.window.size)
+
+    async def _follows_unanswered(self) -> bool:
+        """Tell whether an earlier run has left a message after the model's last answer."""
+        conversation = await self._ledger.transact(Needs(), lambda state: state.conversation)
+        turns = await self._ledger.read(lambda tx: read_turns(tx, conversation, self._run_id, conversation.summarised))
+        return any(turn.is_unanswered for turn in turns)
 
     async def _compact(self, size: int | None = None) -> None:
         """Replace the window by one message that holds its turns as plain text. Given its `size`, halve that."""

@@ -48,6 +48,8 @@ class ToolSelection:
     ) -> None:
         self._runtime, self._router, self._user, self._meter = runtime, router, user, meter
         self._names: list[str] = json.loads(offered or "[]")
+        self._wanted: set[str] = set()
+        """The names that this run has asked for."""
         self._finder = _finder(self) if router else None
         self.has_router = router is not None
         self._base: Snapshot | None = None
@@ -83,6 +85,7 @@ class ToolSelection:
         """Add the tools that fit a user's message best."""
         if self._router:
             best = await self.search(text, _AT_A_TIME if self._names else _AT_FIRST)
+            self._wanted.update(best)
             # The same topic again adds nothing, which keeps the provider's cache.
             if not set(best[:2]) <= set(self._names):
                 self.add(best)
@@ -94,8 +97,14 @@ class ToolSelection:
                 if self.catalogue.tools[FIND_TOOLS] is self._finder:
                     self.add(json.loads(call.result)["now_available"])
 
-    def add(self, names: Iterable[str]) -> None:
+    def add(self, names: Sequence[str]) -> None:
+        self._wanted.update(names)
         self._names = self._names_with(names)
+
+    def drop_earlier(self) -> bool:
+        """Keep only the router's tools that this run has asked for, and tell whether that left any out."""
+        before, self._names = self._names, [name for name in self._names if name in self._wanted]
+        return self._router is not None and self._names != before
 
     async def search(self, query: str, count: int) -> list[str]:
         assert self._router

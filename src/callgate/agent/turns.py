@@ -7,6 +7,7 @@ from typing import NamedTuple
 from callgate.files import MAX_FILE_BYTES
 from callgate.gate.history import NOTE, codec_of, items_of
 from callgate.gate.outputs import files_of, output_of
+from callgate.gate.states import Status
 from callgate.jsontext import dumps
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import CallRow, ConversationRow, MessageRow
@@ -31,7 +32,7 @@ class Turn(NamedTuple):
     is_request: bool = False
     """What the present run was asked to do. It always stays whole."""
     is_unanswered: bool = False
-    """Whether it is the end of an earlier run, to which the model never replied."""
+    """Whether it is the end of an earlier run, to which the model gave no reply, or only a refused one."""
     is_withheld: bool = False
 
     def as_text(self, room: int | None) -> str:
@@ -74,13 +75,13 @@ def read_turns(tx: Transaction, conversation: ConversationRow, run_id: str, star
     for each_run in {message.run_id for message in messages if message.role == "tool"}:
         for call in queries.calls_of(tx, each_run):
             calls[each_run, call.step].append(call)
-    last_reply = max((message.position for message in messages if message.role == "assistant"), default=-1)
+    last_answer = next((message.position for message in reversed(messages) if _is_answer(tx, message)), -1)
     turns = []
     for message in messages:
         is_covered = message.position < start and message.position not in request
         if is_covered or message.items is None or message.role in ("prefix", "offer"):
             continue
-        is_unanswered = message.position > last_reply and message.run_id != run_id
+        is_unanswered = message.position > last_answer and message.run_id != run_id
         items = items_of(message)
         if message.role == "tool":
             text, made = f"{NOTE} Tool calls that the assistant made here. {DATA}", calls[message.run_id, message.step]
@@ -116,6 +117,14 @@ def with_latest_files(turns: Sequence[Turn], count: int) -> list[Turn]:
         turn if turn.is_request else turn._replace(parts=[kept(part) for part in reversed(turn.parts)][::-1])
         for turn in reversed(turns)
     ][::-1]
+
+
+def _is_answer(tx: Transaction, message: MessageRow) -> bool:
+    """Tell whether this is a reply, but not the refused one that ended its run. Only that gives a done run a reason."""
+    if message.role != "assistant":
+        return False
+    run = queries.run(tx, message.run_id)
+    return not (run.status == Status.DONE and run.reason and message.step == run.steps)
 
 
 def _is_file(part: Item) -> bool:

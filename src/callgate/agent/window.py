@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import NamedTuple
 
+from callgate.files import MAX_FILE_BYTES
 from callgate.gate import files
 from callgate.gate.history import items_of
 from callgate.gate.views import usage_of
@@ -39,6 +39,7 @@ class Window:
         """These are stored with the reply to them. If that never comes, they can be made again."""
         self.size = 0
         """The bytes of the messages as they are stored, so without their files."""
+        self._file_bytes = 0
         self._with_references: list[int] = []
         """The indexes of the parts whose files are yet to be filled in."""
         self.prefix = prefix
@@ -52,6 +53,11 @@ class Window:
     def has_replies(self) -> bool:
         return any(message.role == "assistant" for message in self.messages)
 
+    @property
+    def has_too_large_files(self) -> bool:
+        """Tell whether the files are more than a compaction keeps: a run's own message, and as much of the rest."""
+        return self._file_bytes > 2 * MAX_FILE_BYTES
+
     def added_tools(self, codec: Codec) -> list[Item]:
         offers = [message for message in self.messages if message.role == "offer" and message.api == codec.api]
         return [tool for message in offers for tool in codec.added_tools(items_of(message))]
@@ -60,6 +66,7 @@ class Window:
         for message in messages:
             if files.has_references(message):
                 self._with_references.append(len(self.parts))
+                self._file_bytes += sum(each["bytes"] for each in attachments.references_in(items_of(message)))
             self.messages.append(message)
             self.parts.append((message.items or "").encode())
             self.size += len(self.parts[-1])
@@ -78,10 +85,8 @@ class Window:
     def count_files(self) -> int:
         return sum(attachments.count_in(items_of(m)) for m in self.messages if m.role != "assistant")
 
-    def has_unanswered(self, run_id: str) -> bool:
-        """Tell whether an earlier run has left a message after the model's last reply."""
-        since = takewhile(lambda message: message.role != "assistant", reversed(self.messages))
-        return any(message.run_id != run_id for message in since)
+    def is_smaller_than(self, other: "Window") -> bool:
+        return self.size < other.size or self.count_files() < other.count_files()
 
     def as_json(self) -> str:
         return ",".join(message.items or "" for message in self.messages)
