@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import re
 import uuid
 from collections.abc import Iterable
-from typing import Annotated, NotRequired
+from decimal import Decimal
+from typing import Annotated, Literal, NotRequired
 
 import pytest
 from pydantic import (
@@ -23,7 +25,9 @@ from pydantic.alias_generators import to_camel
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
-from callgate import ConfigError, Gate, ToolError, User, allow, deny, tool
+from callgate import Agent, ConfigError, Gate, ToolError, User, allow, deny, tool
+from callgate.testing import ScriptedModel
+from callgate.testing import call as scripted_call
 
 ANYTHING = allow("*", after_untrusted=True)
 LEAD = User("lead", roles=["approver"])
@@ -239,3 +243,79 @@ def test_leaving_a_field_out_and_clearing_it_are_two_calls(gate_of):
 def test_a_rule_can_tell_a_cleared_field_from_one_that_was_left_out(gate_of, test):
     gate = gate_of(update, ANYTHING, deny("*", f"{test} && args.owner == null"), deny("*", 'args.title == "x"'))
     assert [send(gate, {"id": 7, **more}).state for more in ({}, {"owner": None})] == ["done", "denied"]
+
+
+def offered_names(gate):
+    return list(gate.definitions("anthropic")[0]["input_schema"]["properties"])
+
+
+def test_a_refused_call_hides_a_secret_under_any_name_at_any_depth(gate_of):
+    class Door(BaseModel):
+        code: SecretStr = Field(validation_alias=AliasChoices("doorCode", "dc"))
+        floor: int
+
+    def enter(doors: list[Door], labels: dict[str, str], password: Annotated[str, Field(alias="$p")]): ...
+
+    gate = gate_of(enter)
+    *_, word = offered_names(gate)
+    call = send(gate, {"doors": [{"code": "A", "dc": "B", "floor": 1}], "labels": {"a": "b"}, word: "C"})
+    assert call.state == "invalid"
+    doors = [{"code": "***", "dc": "***", "floor": 1}]
+    assert call.masked_arguments == {"doors": doors, "labels": {"a": "b"}, word: "***"}
+
+
+def test_the_items_of_an_iterable_are_validated_before_rules_see_them(gate_of):
+    class Notice(BaseModel):
+        to: Annotated[str, AfterValidator(str.lower)] = "all"
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    def announce(notices: Iterable[Notice]):
+        return [notice.id for notice in notices]
+
+    gate = gate_of(announce, ANYTHING, deny("*", 'args.notices.exists(n, n.to == "all")'), effect="read")
+    assert [send(gate, {"notices": [sent]}).state for sent in ({}, {"to": "ALL"})] == ["denied", "denied"]
+    call = send(gate, {"notices": [{"to": "team"}]})
+    assert call.result == [call.arguments["notices"][0]["id"]]
+
+
+def test_a_number_that_is_not_finite_is_refused_wherever_it_comes_from(gate_of):
+    def search(filters: Json[dict]): ...
+    def cheaper_than(price: float = float("inf")): ...
+
+    assert "must be finite" in send(gate_of(search, ANYTHING), {"filters": '{"price": NaN}'}).reason
+    with pytest.raises(ConfigError, match=r"JSON has no Infinity\. .* use None"):
+        tool(cheaper_than)
+
+
+def test_a_pattern_that_pydantic_cannot_compile_is_refused_with_advice_that_works(gate_of):
+    def plain(name: Annotated[str, Field(pattern=r"^(?!\.)")]): ...
+    def advised(name: Annotated[str, Field(pattern=re.compile(r"^(?!\.)"))]): ...
+
+    with pytest.raises(ConfigError, match=r"look-around.*re\.compile"):
+        tool(plain)
+    assert [send(gate_of(advised, ANYTHING), {"name": name}).state for name in ("a", ".a")] == ["done", "invalid"]
+
+
+def test_an_approved_call_keeps_its_digits_under_a_name_that_was_respelt(gate_of):
+    def transfer(amount: Annotated[Decimal, Field(alias="$amount")]):
+        return amount
+
+    gate = gate_of(transfer)
+    sent = json.dumps({offered_names(gate)[0]: 0.1234567890123456})
+    agent = Agent(ScriptedModel(scripted_call("act", sent), "Sent."), gate)
+    run = agent.run_sync("Send it", user="u")
+    gate.approve_sync(run.waiting[0].id, by=LEAD)
+    assert agent.resume_sync(run.id).calls[0].result == "0.1234567890123456"
+
+
+def test_a_discriminator_names_its_property_as_it_is_offered(gate_of):
+    class Cat(BaseModel):
+        kind: Literal["cat"] = Field(alias="@type")
+
+    class Dog(BaseModel):
+        kind: Literal["dog"] = Field(alias="@type")
+
+    def feed(pet: Annotated[Cat | Dog, Field(discriminator="kind")], not_strict: dict): ...
+
+    offered = gate_of(feed).definitions("responses")[0]["parameters"]
+    assert [offered["properties"]["pet"]["discriminator"]["propertyName"]] == offered["$defs"]["Cat"]["required"]

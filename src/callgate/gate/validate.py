@@ -20,7 +20,7 @@ from callgate.tools.arguments import Invalid, Parsed, parse, printable
 from callgate.tools.digits import check_digits
 from callgate.tools.function import FunctionTool
 from callgate.tools.results import truncate
-from callgate.tools.secrets import MASK, Secrets
+from callgate.tools.secrets import Secrets
 from callgate.tools.tool import Arguments
 from callgate.tools.values import Values, stable_values
 from callgate.user_code import Attempt, HookTimeout, call_hook, seconds_until
@@ -216,10 +216,7 @@ def _invalid(name: str, reason: str, arguments: Any, secrets: Secrets, tool: Too
     except Invalid:
         # Text that doesn't parse can't be masked, so the audit log gets none of it.
         return InvalidCall(name=name, reason=reason, given=given, arguments=None, masked=None)
-    masked = secrets.mask(values)
-    if tool and any(map(secrets.is_secret, [*tool.schema.properties, *secrets.declared])):
-        # A secret may have come under a misspelt name.
-        masked = {key: value if key in tool.schema.properties else MASK for key, value in masked.items()}
+    masked = tool.mask_refused(values) if tool else secrets.mask(values)
     return InvalidCall(name=name, reason=reason, given=given, arguments=dumps(values), masked=dumps(masked))
 
 

@@ -17,6 +17,8 @@ from callgate.tools.schema_walk import Json
 
 _CLASSES = ("model", "dataclass")
 _MAPPINGS = ("typed-dict", "dict", "any")
+HOOKS = frozenset({"function", "post_init", "custom_init"})
+_CODE = HOOKS | {"default_factory"}
 _NOT_INPUT = ("metadata", "serialization", "default", "definitions", "python_schema", "expected", "config")
 
 
@@ -91,7 +93,8 @@ class Place:
             groups = [place.fields_of(node["cls"]) or {} for node in place._types if node["type"] in _CLASSES]
             fields = [field for group in (*groups, place.dict_fields) for field in group.values()]
             for node in place._types:
-                _check_names(node, place._read_fields([node]).values())
+                own = place.fields_of(node["cls"]) if node["type"] in _CLASSES else place._read_fields([node])
+                _check_names(node, (own or {}).values())
             yield from fields
             todo += (new := {place.rest, *(field.place for field in fields)} - seen)
             seen |= new
@@ -150,30 +153,28 @@ def shown_name(name: str, field: Json, config: Json) -> str:
     return name if is_lone_path else next((str(path[0]) for path in paths if len(path) == 1), name)
 
 
-def uses(schema: Any, kind: str) -> bool:
-    """Tell whether a core schema has a part of this kind, such as "decimal"."""
-    return any(node["type"] == kind for node in _nodes(schema))
+def features(model: type[BaseModel]) -> set[str]:
+    """Return the kinds of part in a model's core schema, such as "decimal", and the kinds of code that it runs."""
+    nodes = list(_nodes(model.__pydantic_core_schema__))
+    return {node["type"] for node in nodes} | {key for node in nodes for key in node.keys() & _CODE if node[key]}
 
 
-def has_any(schema: Any, *keys: str) -> bool:
-    """Tell whether some part of a core schema sets one of these keys, such as "default_factory"."""
-    return any(node.get(key) for node in _nodes(schema) for key in keys)
-
-
-def _nodes(node: Any) -> Iterator[Json]:
-    if isinstance(node, dict):
-        if isinstance(node.get("type"), str):
-            yield node
-            yield from _nodes([node.get("definitions"), node.get("python_schema")])
-        yield from _nodes(_inner(node))
-    elif isinstance(node, list | tuple):
-        for inner in node:
-            yield from _nodes(inner)
+def _nodes(schema: Any) -> Iterator[Json]:
+    todo = [schema]
+    while todo:
+        if isinstance(node := todo.pop(), list | tuple):
+            todo += node
+        elif isinstance(node, dict):
+            if isinstance(node.get("type"), str):
+                yield node
+                todo += (node[key] for key in ("definitions", "python_schema") if key in node)
+            todo += _inner(node)
 
 
 def _inner(node: Json) -> list[Any]:
     is_schema = isinstance(node.get("type"), str)  # If not, its keys are the names of fields or the tags of a union.
-    return [inner for key, inner in node.items() if not (is_schema and key in _NOT_INPUT)]
+    skipped = _NOT_INPUT if is_schema else ()
+    return [inner for key, inner in node.items() if isinstance(inner, (dict, list, tuple)) and key not in skipped]
 
 
 def _holder_of_fields(node: Json) -> Json:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic_core import SchemaError
 
 from callgate.errors import ConfigError
 from callgate.forks import cached_property
@@ -16,8 +17,8 @@ from callgate.jsontext import digest, dumps, loads
 from callgate.tools import docstrings, fields, refusals, results, signatures, stored_defaults, type_schemas
 from callgate.tools.arguments import printable
 from callgate.tools.schema_walk import Json
-from callgate.tools.tool import Arguments, Context, Options, StoredArguments, Tool
-from callgate.tools.values import Values, read_values, stable_values
+from callgate.tools.tool import Arguments, Context, Options, Tool
+from callgate.tools.values import Values, read_iterables, read_values, stable_values
 from callgate.tools.values import to_json_value as to_json_value
 
 P = ParamSpec("P")
@@ -35,13 +36,16 @@ class FunctionTool(Tool, Generic[P, R]):
             self._read_signature(given, scope)
         except (ConfigError, NameError, PydanticUserError, TypeError, ValueError) as error:
             raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[0]}") from None
+        except SchemaError as error:
+            advice = ". Pydantic takes such a pattern as Field(pattern=re.compile(...))" * ("regex" in str(error))
+            raise ConfigError(f"Tool {name!r} can't be described: {str(error).splitlines()[-1]}{advice}") from None
         model = self._arguments_model
         self._model_description = model.schema.pop("description", "")
         super().__init__(name, self._read_docstrings(), model.schema, self._invoke, **options)
-        self.schema.secrets = self.schema.secrets.with_python_names(model.python_names)
+        self.schema.secrets = self._names.extend(self.schema.secrets.with_python_names(model.python_names))
         self.is_async = signatures.is_async(self.function)
-        self.has_factories = model.has_factories
-        self.has_validators = model.has_hooks or model.has_factories
+        self.has_decimals, self.has_factories = "decimal" in model.features, "default_factory" in model.features
+        self.has_validators = model.has_hooks or self.has_factories
         inner = self.function.func if isinstance(self.function, functools.partial) else self.function
         functools.update_wrapper(self, inner, updated=())
         self.__wrapped__ = self.function
@@ -62,9 +66,7 @@ class FunctionTool(Tool, Generic[P, R]):
     @cached_property
     def parameters(self) -> Json:
         """Return the schema that the model sees. In it, null is no way to leave out a field of a Pydantic model."""
-        # The base class caches its own answer under this name.
-        shown = vars(self)["parameters"] = self._arguments_model.without_null_defaults(super().parameters)
-        return shown
+        return self._arguments_model.without_null_defaults(super().parameters)
 
     @cached_property
     def digest(self) -> str:
@@ -73,10 +75,6 @@ class FunctionTool(Tool, Generic[P, R]):
         earlier = copy.copy(self)
         earlier.description = text or self._model_description
         return super(FunctionTool, earlier).digest
-
-    @cached_property
-    def has_decimals(self) -> bool:
-        return fields.uses(self.arguments_type.__pydantic_core_schema__, "decimal")
 
     def fingerprint(self, values: Json) -> str:
         """Hash a call's arguments without what factories made, since `uuid4` would hide that a call is a repeat."""
@@ -94,16 +92,6 @@ class FunctionTool(Tool, Generic[P, R]):
     def exclusive_key(self, values: Json, tenant: str) -> str | None:
         # A default counts where it is the very argument that `exclusive` names.
         return super().exclusive_key(values | stable_values(values), tenant)
-
-    def to_store(self, values: Json) -> StoredArguments:
-        if not isinstance(values, Values):
-            return super().to_store(values)
-        kept = {name: value for name, value in values.without_unset().items() if name not in self.from_deps}
-        secrets = self.schema.secrets.for_call(values)
-        masked, logged = secrets.mask(kept, for_approver=True), secrets.mask(kept)
-        return StoredArguments(
-            dumps(kept), None if masked == kept else dumps(masked), None if logged == masked else dumps(logged)
-        )
 
     def with_stored_defaults(self, read: Arguments, stored: Json, *, is_changed: bool) -> Arguments:
         """Return a call's arguments with the defaults that factories made when it was stored.
@@ -174,7 +162,8 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def _build(self, values: Json) -> BaseModel:
         try:
-            return self.arguments_type.model_validate_json(dumps(values))
+            payload = self.arguments_type.model_validate_json(dumps(values))
+            return read_iterables(payload) if "generator" in self._arguments_model.features else payload
         except ValidationError as error:
             raise refusals.refuse(self._describe_faults(error, values)) from None
 
@@ -242,8 +231,8 @@ class _ArgumentsModel:
             config = ConfigDict(alias_generator=lambda field: self._names.get(field, field))
             self.model = create_model("Arguments", __config__=config, **annotated)
         self.schema, self._model_names = type_schemas.arguments_schema(self.model)
-        self.has_hooks = fields.has_any(self.model.__pydantic_core_schema__, "function", "post_init", "custom_init")
-        self.has_factories = fields.has_any(self.model.__pydantic_core_schema__, "default_factory")
+        self.features = fields.features(self.model)
+        self.has_hooks = not self.features.isdisjoint(fields.HOOKS)
         self._place = fields.Place.of(self.model)
         self.python_names = {(each.shown, self._names.get(each.name, each.name)) for each in self._place.all_fields()}
         """Each field's name in the schema and in Python, at any depth."""

@@ -28,7 +28,7 @@ class PropertyNames:
         for name in sorted(name for name in names if not _VALID_NAME.fullmatch(name)):
             self.wire[name] = next(wire for wire in _spellings(name) if wire not in names)
             names.add(self.wire[name])
-        self._own = {wire: name for name, wire in self.wire.items()}
+        self.own = {wire: name for name, wire in self.wire.items()}
 
     def to_wire(self, schema: Json) -> Json:
         """Return the schema under the wire names. A property's description gives its own name, which others may use."""
@@ -36,7 +36,7 @@ class PropertyNames:
 
     def from_wire(self, values: Json) -> Json:
         """Return arguments under the schema's own names. Raise `Invalid` if one came under both of its names."""
-        renamed: Json = _with_keys(values, self._own, refuse_twins=True)
+        renamed: Json = _with_keys(values, self.own, refuse_twins=True)
         return renamed
 
     def has_own_name(self, values: Json) -> bool:
@@ -56,6 +56,8 @@ class PropertyNames:
                 node[keyword] = {self.wire.get(name, name): self._rename_list(inner) for name, inner in named.items()}
         if "required" in node:
             node["required"] = self._rename_list(node["required"])
+        if isinstance(tag := members(node, "discriminator").get("propertyName"), str):
+            node["discriminator"]["propertyName"] = self.wire.get(tag, tag)
         if "enum" in (allowed := members(node, "propertyNames")):
             allowed["enum"] = self._rename_list(allowed["enum"])
         node.update({keyword: _with_keys(node[keyword], self.wire) for keyword in DATA_KEYWORDS if keyword in node})

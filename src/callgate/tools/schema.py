@@ -26,7 +26,8 @@ class Schema:
 
     def __init__(self, source: Any, mask: Mapping[str, bool] | None = None) -> None:
         try:
-            copied = json.loads(json.dumps(source, allow_nan=False), parse_float=lambda n: int_if_whole(float(n)))
+            text = json.dumps(source)
+            copied = json.loads(text, parse_float=lambda n: int_if_whole(float(n)), parse_constant=_refuse_constant)
             if not isinstance(copied, dict):
                 raise ConfigError(f"its parameters must be a JSON Schema object, not {type(source).__name__}")
             self.as_written: Json = copied
@@ -168,6 +169,10 @@ class Schema:
         if self._names_validator is None or self._names_validator.is_valid(values):
             return []
         return [name for name in values if not self._names_validator.is_valid({name: None})]
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}. For a default that means no limit, use None")
 
 
 def _misplaced_nulls(errors: Iterable[ValidationError]) -> Iterator[ValidationError]:

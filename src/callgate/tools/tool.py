@@ -12,7 +12,7 @@ from callgate.jsontext import digest, dumps, loads
 from callgate.schema_rewrite import rewrite
 from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
-from callgate.tools import outbound, refusals, trust
+from callgate.tools import outbound, refusals, schema_walk, trust
 from callgate.tools.property_names import PropertyNames
 from callgate.tools.schema import Schema
 from callgate.tools.schema_meaning import meaning_of
@@ -20,6 +20,7 @@ from callgate.tools.schema_walk import Json
 from callgate.tools.secrets import MASK, Secrets
 from callgate.tools.summary import Summary
 from callgate.tools.trust import Trust
+from callgate.tools.values import Values
 from callgate.user import User, check_name
 from callgate.user_code import takes
 
@@ -215,7 +216,11 @@ class Tool:
 
     def with_own_names(self, arguments: Any) -> Any:
         """Return a valid call's arguments as they came, but under the schema's own property names."""
-        return self._names.from_wire(strict_json.parse(arguments)) if self._names.wire else arguments
+        if not self._names.wire:
+            return arguments
+        own = self._names.from_wire(strict_json.parse(arguments))
+        # Text stays text, since a long number in a dict is taken for one that was rounded.
+        return dumps(own) if isinstance(arguments, str | bytes) else own
 
     def _read(self, values: Json, ctx: Context, known: Iterable[str] = ()) -> Arguments:
         if self.bind:
@@ -230,11 +235,33 @@ class Tool:
 
     def to_store(self, values: Json) -> StoredArguments:
         """Return the forms in which the ledger keeps arguments. Those bound from `deps` are in none."""
-        kept = {name: value for name, value in values.items() if name not in self.from_deps}
-        masked, logged = self.schema.secrets.mask(kept, for_approver=True), self.schema.secrets.mask(kept)
+        shown = values.without_unset() if isinstance(values, Values) else values
+        kept = {name: value for name, value in shown.items() if name not in self.from_deps}
+        secrets = self.schema.secrets.for_call(values)
+        masked, logged = secrets.mask(kept, for_approver=True), secrets.mask(kept)
         return StoredArguments(
             dumps(kept), None if masked == kept else dumps(masked), None if logged == masked else dumps(logged)
         )
+
+    def mask_refused(self, values: Json) -> Any:
+        """Mask arguments that don't fit. A secret may have come misspelt, or under another of its field's names."""
+        root, secrets = self.schema.source, self.schema.secrets
+
+        def mask_unknown(value: Any, branches: list[Json]) -> Any:
+            if isinstance(value, list):
+                inner = schema_walk.inner_branches(branches, None, root)
+                return [mask_unknown(item, inner) for item in value]
+            if not isinstance(value, dict) or not (known := schema_walk.properties(branches, root)):
+                return value
+            masked = dict.fromkeys(value, MASK)
+            for key, item in value.items():
+                if (name := self._names.own.get(key, key)) in known:
+                    masked[key] = mask_unknown(item, schema_walk.inner_branches(branches, name, root))
+            return masked
+
+        has_secrets = secrets.declared or any(secrets.is_secret(name) for name, _ in schema_walk.all_properties(root))
+        by_name = secrets.mask(values)
+        return mask_unknown(by_name, list(schema_walk.branches(root, root))) if has_secrets else by_name
 
     def fingerprint(self, values: Json) -> str:
         """Hash a call's arguments, to detect repeats. Bound ids that change between calls or runs are left out."""

@@ -5,10 +5,11 @@ application's runs, because one could hide a field or change it.
 """
 
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -18,6 +19,7 @@ from callgate.tools.arguments import Invalid, int_if_whole, printable
 from callgate.tools.fields import Field, Place
 from callgate.tools.schema_walk import Json
 
+T = TypeVar("T")
 Path = tuple[str | int, ...]
 
 _UNKNOWN: Any = object()
@@ -87,6 +89,24 @@ def read_values(payload: BaseModel, place: Place, sent: Json, *, is_users_model:
     return values
 
 
+def read_iterables(value: T) -> T:
+    """Put a list in the place of each `Iterable`, whose items Pydantic would validate only once the function runs."""
+    found: Any = value
+    if type(value).__name__ == "ValidatorIterator":
+        found = list(found)
+    if isinstance(found, BaseModel):
+        read_iterables(vars(found))
+    elif dataclasses.is_dataclass(found) and not isinstance(found, type):
+        for name in (field.name for field in dataclasses.fields(found) if hasattr(found, field.name)):
+            object.__setattr__(found, name, read_iterables(getattr(found, name)))  # The class may be frozen.
+    elif isinstance(found, dict | list):
+        for key in list(found) if isinstance(found, dict) else range(len(found)):
+            found[key] = read_iterables(found[key])
+    elif type(found) is tuple:
+        found = tuple(map(read_iterables, found))
+    return found  # type: ignore[no-any-return]
+
+
 def to_json_value(value: Any) -> Any:
     """Return the JSON form of any value, with the fields of a Pydantic model under the names in its schema."""
     return _plain(_Reader(None).read(value, _ANYWHERE, _UNKNOWN), (), Values(), with_defaults=True)
@@ -120,6 +140,8 @@ class _Reader:
         if value is None or type(value) in (str, int, bool):
             return value
         if isinstance(value, float):
+            if not math.isfinite(value):  # A validator has made it, or it was inside a `Json` string.
+                raise Invalid("they give NaN or infinity, and each number must be finite")
             return int_if_whole(value)
         if isinstance(value, Decimal):
             return _decimal_to_json(value)
