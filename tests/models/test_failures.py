@@ -66,6 +66,11 @@ def relayed(raw, status=400):
         "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
         "input length and `max_tokens` exceed context limit: 198000 + 8192 > 200000",
         "Input length 9000 exceeds the maximum allowed input length of 8192 tokens",
+        "The input token count is 40000 but model only supports up to 32768.",
+        "Request payload size exceeds the limit: 20971520 bytes.",
+        "Invalid 'messages': array too long. Expected an array with maximum length 2048.",
+        "Cannot truncate prompt with n_keep (9000) >= n_ctx (4096)",
+        "max_tokens must be at least 1, got -512.",
     ],
 )
 async def test_an_overflow_is_known_in_any_providers_words_and_wrapping(words):
@@ -86,6 +91,12 @@ async def test_an_overflow_is_known_in_any_providers_words_and_wrapping(words):
         (429, "Too many tokens, please wait before trying again.", "transient"),
         (200, {"error": {"code": "throttlingException", "message": "Too many tokens."}}, "transient"),
         (200, {"error": {"status_code": 503, "message": "Over capacity."}}, "transient"),
+        (200, {"error": {"code": "502", "message": "Bad gateway."}}, "transient"),
+        (200, {"error": {"code": 1214, "message": "Wrong parameter."}}, "rejected"),
+        (402, "Prompt tokens limit exceeded: 64128 > 6964. Upgrade to a paid account.", "rejected"),
+        (400, "Input tokens exceed your monthly quota.", "rejected"),
+        (400, "Invalid schema for function 'f': total length of enum values exceeds 15000.", "rejected"),
+        (503, {"error": {"message": "Over capacity.", "failed_generation": None}}, "transient"),
         (400, "Invalid 'tools': array too long. Expected an array with maximum length 128.", "rejected"),
         (400, "max_tokens: 99999 > 64000, which is the maximum allowed number of output tokens", "rejected"),
         (400, "messages.0.content.1.image: image exceeds 5 MB maximum", "rejected"),
@@ -113,6 +124,11 @@ async def test_the_wait_in_geminis_body_is_read(delay, seconds):
     assert (await failure(429, body)).retry_after == seconds
     assert (await failure(429, relayed(json.dumps([body]), 429))).retry_after == seconds
     assert (await failure(429, body, headers={"Retry-After": "7"})).retry_after == 7
+
+
+async def test_a_bad_generation_is_known_where_a_gateway_has_dropped_its_code():
+    bad = http_error(400, "Upstream error: Tool call validation failed: missing properties: 'name'")
+    assert (await ScriptedModel(bad).request(HELLO)).stop == "discard"
 
 
 async def test_a_bad_generation_is_asked_for_again_within_the_budget_of_failures():

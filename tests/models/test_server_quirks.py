@@ -40,6 +40,11 @@ def test_either_stop_reason_can_hold_a_call_back(given, native, stop):
     assert [reply.stop for reply in both_ways(body)] == [stop] * 2
 
 
+def test_a_response_that_says_why_it_is_incomplete_is_cut_off_whatever_its_status():
+    body = body_with("responses", status="completed", incomplete_details={"reason": "max_output_tokens"})
+    assert CODECS["responses"].decode(body).stop == "cut"
+
+
 def test_a_native_reason_in_a_later_chunk_counts():
     late = {"choices": [{"delta": {}, "native_finish_reason": "length"}]}
     assert read("chat", sse(*deltas("content", "So"), STOP, late, STOP)).stop == "cut"

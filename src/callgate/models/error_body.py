@@ -1,6 +1,7 @@
 """Read what an error's body and headers say, in the shapes that providers and gateways give them."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -63,10 +64,15 @@ def _read_one(body: Item) -> ErrorBody:
     return ErrorBody(
         next(filter(None, map(_message_text, messages)), ""),
         [code for code in codes if isinstance(code, str) and code not in ("", "error")],
-        as_count(error.get("status_code")) or as_count(error.get("code")),
+        next(filter(None, (_status(error.get(key)) for key in ("status_code", "code", "status"))), 0),
         _retry_delay(as_objects(error.get("details"))),
-        "failed_generation" in error,
+        error.get("failed_generation") is not None,
     )
+
+
+def _status(code: Any) -> int:
+    """Read an HTTP status, which some gateways give as text. Other numbers are a provider's own codes."""
+    return int(code) if isinstance(code, int | str) and re.fullmatch("[45][0-9][0-9]", str(code)) else 0
 
 
 def _message_text(message: Any) -> str:

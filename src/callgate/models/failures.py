@@ -55,7 +55,9 @@ _TRANSIENT_CODES = {
     "internalServerException",
 }
 _GENERATION_CODES = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
-_GENERATION_PATTERN = r"(?i)^error parsing tool call|model produced invalid sequence"
+_GENERATION_PATTERN = (
+    r"(?i)^error parsing tool call|model produced invalid sequence|tool call validation failed|'failed_generation'"
+)
 _OVERFLOW_CODES = {
     "context_length_exceeded",
     "context_window_exceeded",
@@ -70,11 +72,15 @@ _OVERFLOW_PATTERN = "(?i)" + "|".join((
     r"maximum (context|model|prompt) length|context length (is|of) only|context overflow",
     rf"{_PAST} [^.]{{0,40}}({_CONTEXT}|(input|prompt) (length|tokens? limit)|model token limit|max_model_len)",
     rf"{_CONTEXT}[ _](has been |is |was )?exceed|configured context size",
-    rf"\b(input|prompt)( tokens?| length)\b[^.]{{0,60}}{_PAST}|\bprompt {_PAST}",
-    r"\b(prompt|input|conversation) (is |was )?too long|too many (input |prompt )?tokens|too many total text bytes",
+    rf"\b(input|prompt)( tokens?| length)\b[^.]{{0,60}}({_PAST}|only supports)|\bprompt {_PAST}",
+    r"\b(prompt|input|conversation) (is |was )?too (long|large)|too many (input |prompt )?tokens",
+    r"too many total text bytes|request payload size exceeds",
     r"reduce the length of the (messages|prompt)|range of input length|`inputs` (tokens|must have less than)",
     r"total (message )?(tokens?|size|length)[^.]{0,60}exceed",
+    r"'(messages|input)': array too long|n_keep\b.{0,30}n_ctx|max_tokens must be at least 1, got -",
 ))  # fmt: skip
+# The same words are used of the pace, the account and a tool's schema, which a shorter history would not mend.
+_NO_OVERFLOW_PATTERN = r"(?i)rate.limit|please wait|per (minute|day)|quota|invalid schema|\benum\b"
 _STALE_CODES = {"invalid_encrypted_content", "prefix_mismatch", "prefix_binding_mismatch"}
 _STALE_PATTERN = (
     r"(?i)signature.{0,40}thinking|thinking.{0,80}(signature|cannot be modified|prefix|bound to)"
@@ -144,8 +150,8 @@ def _advice(status: int, codes: list[str]) -> str:
 
 
 def _says_overflow(provider_message: str) -> bool:
-    is_pace = re.search(r"(?i)rate.limit|please wait|per (minute|day)", provider_message)
-    return not is_pace and bool(re.search(_OVERFLOW_PATTERN, provider_message))
+    has_other_cause = re.search(_NO_OVERFLOW_PATTERN, provider_message)
+    return not has_other_cause and bool(re.search(_OVERFLOW_PATTERN, provider_message))
 
 
 def _classify(status: int, codes: set[str], provider_message: str, should_retry: str | None) -> _Kind:
@@ -154,7 +160,7 @@ def _classify(status: int, codes: set[str], provider_message: str, should_retry:
     if codes & _QUOTA_CODES:
         return "rejected"
     # A limit on tokens a minute can read like an overflow. With 413, one request is past it, and must be shortened.
-    if status == 413 or not (status in (401, 403, 429) or codes & _PACE_CODES):
+    if status == 413 or not (status in (401, 402, 403, 429) or codes & _PACE_CODES):
         if status == 413 or codes & _OVERFLOW_CODES or _says_overflow(provider_message):
             return "overflow"
         if codes & _STALE_CODES or re.search(_STALE_PATTERN, provider_message):

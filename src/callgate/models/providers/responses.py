@@ -165,6 +165,8 @@ def _is_refusal(message: Item) -> bool:
 
 def _is_complete(body: Item, items: list[Item]) -> bool:
     statuses = (item.get("status", "completed") for item in items if item.get("type") == "function_call")
+    if as_object(body.get("incomplete_details")).get("reason"):
+        return False
     return body.get("status") == "completed" and all(status == "completed" for status in statuses)
 
 
