@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from exchanges import request, shared
+from exchanges import read, request, shared
 
 from callgate import Agent, Budget, Gate, Tool, events
 from callgate.models import Model, ModelError
@@ -116,7 +116,7 @@ def is_within(sent, got):
         return all(is_within(value, got.get(key)) for key, value in sent.items() if value is not None)
     if isinstance(sent, list) and isinstance(got, list):
         return len(sent) == len(got) and all(map(is_within, sent, got))
-    return sent == got
+    return sent == got and isinstance(sent, bool) == isinstance(got, bool)
 
 
 def check_error(error, played):
@@ -143,6 +143,10 @@ def check_turn(record, played):
     expect, run = record["expect"], played.run
     calls = expect["calls"]
     assert [call.tool for call in run.calls] == [each["name"] for each in calls], "calls"
+    assert [call.state == "done" for call in run.calls] == [each["valid"] and not expect["cut_off"] for each in calls]
+    # A run shows neither of these for a reply with calls, or for one that is cut off.
+    reply = read(record["api"], record["body"].encode())
+    assert (reply.text, reply.finish) == (expect["text"], expect["finish"]), "text or stop reason"
     valid = [] if expect["cut_off"] else [each for each in calls if each["valid"]]
     assert is_within([[each["name"], each["arguments"]] for each in valid], [list(each) for each in played.ran]), "ran"
     if expect["cut_off"]:
@@ -150,7 +154,8 @@ def check_turn(record, played):
     else:
         assert (run.status, run.text) == ("done", AFTERWARDS if calls else expect["text"]), "answer"
     if record["streamed"]:
-        assert played.shown.endswith(expect["text"]), "streamed text"
+        has_commentary = '"commentary"' in record["body"]
+        assert played.shown.endswith(expect["text"]) if has_commentary else played.shown == expect["text"], "streamed"
     if usage := expect.get("usage"):
         assert (run.usage.input_tokens, run.usage.total_tokens) == (usage["input"], usage["total"]), "usage"
 
@@ -170,6 +175,7 @@ def check_next_request(record, body):
     if api == "chat":
         turn = [message for message in body["messages"] if message["role"] == "assistant"]
         fields = {key for message in turn for each in (message, *message.get("tool_calls", ())) for key in each}
+        assert record["server"] != "groq" or not fields & {"channel", "reasoning_content"}, "fields that Groq refuses"
         accepted = {key for each in objects(record["accepted_next"]) for key in each}
         known = accepted | STANDARD_FIELDS | REASONING_FIELDS
         assert not record["accepted_next"] or fields <= known, f"unaccepted fields {fields - known}"
