@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from callgate.held_thread import HeldThread
 from callgate.protected_tasks import start_task
 from callgate.thread_limits import NoThread, start_limited
 
@@ -69,12 +70,14 @@ async def invoke(
     per: Hashable = None,
     abandoned: list[Invocation] | None = None,
     runner: Callable[..., Any] | None = None,
+    hold: Callable[[Any], HeldThread | None] | None = None,
 ) -> Attempt:
     """Call a function, and stop waiting on time even if it ignores its cancel or runs on a thread.
 
     An invocation that may still return after that is added to `abandoned`. A function that works for many tools
     names the tool in `per`, so that its threads are counted for each apart. A plain function is called
-    through `runner(function, *args)`, if that is given.
+    through `runner(function, *args)`, if that is given. `hold` gets what a plain function returns, on its thread,
+    which then stays to serve any `HeldThread` that `hold` gives.
     """
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
@@ -93,7 +96,8 @@ async def invoke(
     else:
         plain = partial(runner, function) if runner else function
         try:
-            invocation = await start_limited(thread_key(function, per), seconds, _call, plain, args, end_from_thread)
+            key = thread_key(function, per)
+            invocation = await start_limited(key, seconds, _call, plain, args, end_from_thread, hold)
         except NoThread as error:
             return Attempt(refusal=str(error))
     deadline = loop.time() + seconds
@@ -143,12 +147,20 @@ def _is_pending(value: Any) -> bool:
     return inspect.isawaitable(value) or isinstance(value, Future)
 
 
-def _call(function: Callable[..., Any], args: Sequence[Any], end: Callable[[Attempt], None]) -> Attempt:
+def _call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    end: Callable[[Attempt], None],
+    hold: Callable[[Any], HeldThread | None] | None,
+) -> Attempt:
     try:
         attempt = Attempt(returned=True, value=function(*args))
     except BaseException as error:
         attempt = Attempt(error=error)
+    held = hold(attempt.value) if hold and not _is_pending(attempt.value) else None
     end(attempt)
+    if held:
+        held.serve()
     return attempt
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -177,3 +178,19 @@ def test_a_write_is_unknown_if_its_lazy_part_lies_past_the_limit(send):
 def test_a_value_with_no_json_form_holds_up_no_work(send):
     made = send(lambda: [object(), Post().mapped(["a"])])
     assert (made.state, made.result) == ("done", ["[This object has no JSON form.]", ["a"]])
+
+
+@pytest.mark.parametrize("shape", [lambda rows: rows, lambda rows: map(list, rows)])
+async def test_a_cursor_is_read_on_the_thread_of_its_tool(shape):
+    together, connections = threading.Barrier(4, timeout=20), []
+
+    @tool(effect="read")
+    def numbers(n: int):
+        connections.append(connection := sqlite3.connect(":memory:"))
+        together.wait()
+        return {"rows": shape(connection.execute("SELECT ?", [n]))}
+
+    async with Gate([numbers], [allow("*")], "sqlite://") as gate:
+        calls = await asyncio.gather(*(gate.call("numbers", {"n": n}, user=f"u{n}") for n in range(4)))
+    assert [call.result for call in calls] == [{"rows": [[n]]} for n in range(4)]
+    assert len(connections) == 4, "a call was tried again"

@@ -7,8 +7,6 @@ runs the call's plain functions, and an async one in one task.
 import asyncio
 import contextvars
 import inspect
-import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from callgate import user_code
+from callgate.held_thread import HeldThread
 from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import start_limited
@@ -67,10 +66,11 @@ class Deps:
         self, function: Callable[..., Any], args: Sequence[Any], seconds: float, **options: Any
     ) -> Attempt:
         """Call one of the application's functions as `user_code.invoke` does, on the thread that entered."""
-        runner = self._entry.run if self._entry and self._entry.is_plain else None
+        if self._entry and self._entry.is_plain:
+            options |= {"runner": self._entry.thread.run, "hold": None}
         tokens = [variable.set(value) for variable, value in self._entry.variables.items()] if self._entry else []
         try:
-            return await user_code.invoke(function, args, seconds, runner=runner, **options)
+            return await user_code.invoke(function, args, seconds, **options)
         finally:
             for token in tokens:
                 with suppress(ValueError):  # The garbage collector ends a coroutine in a context of its own.
@@ -106,8 +106,8 @@ class _Entry:
         """The context variables that entering has set, such as a tenant's. The call's functions get them too."""
         self._entered: Future[Any] = Future()
         self._entered.set_running_or_notify_cancel()  # So that our own time-out doesn't cancel it.
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._is_ending, self._lock = asyncio.Event(), threading.Lock()
+        self.thread = HeldThread()
+        self._is_ending = asyncio.Event()
         self._error: BaseException | None = None
         self._holder: asyncio.Future[Any] | None = None
         """The thread or the task that is inside the context manager."""
@@ -123,22 +123,6 @@ class _Entry:
             await self._wait_until(entered, start_protected(self._hold_in_task(thread.result())), deadline)
         return entered.result()
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Run a plain function on the thread that entered, and wait for it."""
-        outcome, context = Future[Any](), contextvars.copy_context()
-
-        def job() -> None:
-            try:
-                outcome.set_result(context.run(function, *args))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        with self._lock:  # A job that came after the end would be waited for for ever.
-            if self._is_ending.is_set():
-                raise Unfinished("The call's dependencies have been left.")
-            self._jobs.put(job)
-        return outcome.result()
-
     async def leave(self, error: BaseException | None) -> None:
         assert self._holder
         has_left_early = self._holder.done()  # As when a time-out of its own has passed.
@@ -151,9 +135,8 @@ class _Entry:
 
     def end(self, error: BaseException | None) -> None:
         self._error = error
-        with self._lock:
-            self._is_ending.set()
-            self._jobs.put(None)
+        self._is_ending.set()
+        self.thread.release()
         if isinstance(task := self._holder, asyncio.Task):
             seconds = user_code.HOOK_SECONDS if self._entered.done() else 0
             timer = task.get_loop().call_later(seconds, asyncio.Task.cancel, task)  # Its own `cancel` would refuse.
@@ -179,8 +162,7 @@ class _Entry:
             raise TypeError(f"it must give a context manager, not a {type(manager).__name__}: use nullcontext(value)")
         with manager as value:
             self._hand_over(value, before)
-            while job := self._jobs.get():
-                job()
+            self.thread.serve()
             if self._error:
                 raise self._error
         return None

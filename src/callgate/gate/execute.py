@@ -16,6 +16,8 @@ from callgate.cancellation import wait_despite_cancels
 from callgate.gate.deps import NotLeft, Unfinished
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
+from callgate.held_thread import HeldThread
+from callgate.jsonsize import plain_size
 from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
@@ -30,6 +32,7 @@ from callgate.user_code import Attempt, Invocation, seconds_until, thread_key
 _ATTEMPTS = 3
 _LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last moment keeps its result.
 _QUICK_TO_SPLIT = 50_000  # The fields of a longer result are told apart on a thread.
+_SMALL_RESULT = 1000
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 _WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
@@ -60,6 +63,16 @@ class Outcome(NamedTuple):
 
 class _TryAgain(Exception):
     """Stands for the tool's own exception, whose text stamina would log with any secrets in it."""
+
+
+class _ToolThread(HeldThread):
+    """Keeps a plain tool's thread until its result is read. A `sqlite3` cursor works on no other."""
+
+    is_held = False
+
+    def hold_for(self, value: Any) -> HeldThread | None:
+        self.is_held = plain_size(value, _SMALL_RESULT) > _SMALL_RESULT
+        return self if self.is_held else None
 
 
 class Execution:
@@ -158,17 +171,19 @@ class Execution:
         cause = Cause.INTERRUPTED if self.is_stopping and self._may_retry else Cause.TOOL  # Recovery may try again.
         return Outcome(self.call, state, cause, reason, None, text and f"It said: {text}\n", taints, healthy)
 
-    async def _render(self, value: Any, seconds: float, lazy: LazyParts) -> Attempt:
+    async def _render(
+        self, value: Any, seconds: float, lazy: LazyParts, runner: Callable[..., Any] | None = None
+    ) -> Attempt:
         """Render a result on a thread, and return how that ended."""
         given, seconds = (value, self.tool.max_result, lazy), max(seconds, _LEAST_SECONDS_TO_RENDER)
         try:
-            attempt = await self.call.deps.invoke(render, given, seconds, is_async=False, per=self.tool)
+            attempt = await self.call.deps.invoke(render, given, seconds, is_async=False, per=self.tool, runner=runner)
         finally:
             lazy.stop()
         self._rendered = attempt.value if attempt.returned else TOO_SLOW
         return attempt
 
-    async def _read_result(self, returned: Attempt, seconds: float) -> Attempt:
+    async def _read_result(self, returned: Attempt, seconds: float, thread: _ToolThread) -> Attempt:
         """Render a result, which runs its lazy parts. Return how the tool's work ended, those parts included."""
         value, deps = returned.value, self.call.deps
         if rendered := render_if_quick(value, self.tool.max_result):
@@ -177,7 +192,7 @@ class Execution:
             return returned
         lazy = LazyParts(asyncio.get_running_loop())
         try:
-            reading = await self._render(value, seconds, lazy)
+            reading = await self._render(value, seconds, lazy, thread.run if thread.is_held else None)
         except asyncio.CancelledError:
             if not (lazy.is_unfinished or is_lazy(value.__class__)):
                 self._note_return()
@@ -228,10 +243,15 @@ class Execution:
         deps, deadline = self.call.deps, time.monotonic() + seconds
         # What a factory made is left as after an error once we stop waiting, so a late return says nothing.
         abandoned = None if deps.factory else self.abandoned
-        attempt = await self._invoke(tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned)
-        returned = attempt
-        if attempt.returned:
-            attempt = await self._read_result(attempt, deadline - time.monotonic())  # A generator may still use `deps`.
+        thread = _ToolThread()
+        try:
+            returned = attempt = await self._invoke(
+                tool.handler, [payload], seconds, is_async=tool.is_async, abandoned=abandoned, hold=thread.hold_for
+            )
+            if attempt.returned:  # A generator may still use `deps`.
+                attempt = await self._read_result(attempt, deadline - time.monotonic(), thread)
+        finally:
+            thread.release()
         is_half_read = returned.returned and isinstance(attempt.error, Unfinished)
         if not (attempt.returned or is_half_read or isinstance(attempt.error, ToolError)):
             self._may_have_happened |= not attempt.refusal
