@@ -88,9 +88,10 @@ def test_content_is_off_by_default_and_secrets_always(output):
 
 SETTINGS = """
 import json, os
-from opentelemetry import _logs, trace
-from opentelemetry.sdk._logs import LoggerProvider
-from opentelemetry.sdk._logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
+from opentelemetry import trace
+from opentelemetry.logs import set_logger_provider
+from opentelemetry.sdk.logs import LoggerProvider
+from opentelemetry.sdk.logs.export import InMemoryLogRecordExporter, SimpleLogRecordProcessor
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -115,7 +116,7 @@ def seen(setting, address=""):
 gate, spans, logs = Gate([look], ledger="sqlite://"), InMemorySpanExporter(), InMemoryLogRecordExporter()
 loggers, tracers = LoggerProvider(), TracerProvider()
 loggers.add_log_record_processor(SimpleLogRecordProcessor(logs))
-_logs.set_logger_provider(loggers)
+set_logger_provider(loggers)
 found = {"no tracer": seen("EVENT_ONLY")}
 tracers.add_span_processor(SimpleSpanProcessor(spans))
 trace.set_tracer_provider(tracers)

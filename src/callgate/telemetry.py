@@ -57,7 +57,12 @@ def tracing() -> bool:
     """Tell whether spans are needed: for a tracer, or to give content events their context."""
     if _provider("opentelemetry.trace", "get_tracer_provider") is not None:
         return True
-    return _provider("opentelemetry._logs", "get_logger_provider") is not None and _has_content_in_events()
+    return _logger_provider() is not None and _has_content_in_events()
+
+
+def _logger_provider() -> Any:
+    api = "opentelemetry.logs"  # Before version 1.46 its name began with an underscore.
+    return _provider(api if api in sys.modules else "opentelemetry._logs", "get_logger_provider")
 
 
 def _start(name: str, kind: str, attributes: dict[str, Any], start_time: int | None = None) -> Span:
@@ -166,10 +171,12 @@ def _call_content(call: "Call") -> dict[str, Any]:
 
 
 def _emit(span: Span, name: str, operation: str, attributes: dict[str, Any]) -> None:
-    from opentelemetry import _logs, trace
+    from opentelemetry import trace
 
-    attributes = _given({"gen_ai.operation.name": operation, **attributes})
-    _logs.get_logger("callgate").emit(event_name=name, attributes=attributes, context=trace.set_span_in_context(span))
+    if (provider := _logger_provider()) is not None:
+        attributes = _given({"gen_ai.operation.name": operation, **attributes})
+        context = trace.set_span_in_context(span)
+        provider.get_logger("callgate").emit(event_name=name, attributes=attributes, context=context)
 
 
 def request_span(api: str, model: str, url: str, max_tokens: int | None, stream: bool) -> AbstractContextManager[Any]:
