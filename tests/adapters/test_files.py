@@ -52,3 +52,12 @@ async def test_the_model_sees_each_file_once_and_only_an_untrusted_one_marks(app
 async def test_the_model_is_told_of_files_that_chat_completions_has_no_place_for(app, provider):
     provider.add([call("scan", trusted=True), call("pay")], lambda asked: asked.results[0])
     assert "can't be shown" in app.answer(await app.say("Pay")) and not roles_that_hold(CHART, provider.requests[-1])
+
+
+@pytest.mark.parametrize(("kind", "responses"), [("LangChain", False)])
+async def test_a_loop_outside_any_graph_gets_a_result_that_every_format_takes(app, provider):
+    provider.add(call("scan", trusted=True), lambda asked: asked.results[0])
+    model, tools = app.model.bind_tools(app.gated.tools), {each.name: each for each in app.gated.tools}
+    reply = await model.ainvoke("Scan")
+    result = await tools["scan"].ainvoke(reply.tool_calls[0], {"configurable": {"thread_id": "c"}})
+    assert "can't be shown" in (await model.ainvoke([("user", "Scan"), reply, result])).text

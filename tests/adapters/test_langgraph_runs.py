@@ -263,3 +263,32 @@ def test_an_edit_before_the_gate_meets_the_rules_and_keeps_its_place(shop, agent
     shop.approve()
     graph.invoke(gated.resume_sync(paused), THREAD)
     assert shop.paid == ([900, 8] if mode == "batched" else [900])
+
+
+def test_two_threads_of_one_conversation_that_save_only_at_exit_have_a_run_each(shop):
+    from adapters.scripted_models import ScriptedChatModel
+    from langchain.agents import create_agent
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    from callgate.adapters.langchain import GateTools
+
+    tools = GateTools(shop.gate, user="u", conversation="c").tools
+    for thread in ("one", "two", "two"):  # The last is a retry after a crash, which has saved nothing.
+        shop.script(PAY)
+        graph = create_agent(ScriptedChatModel(shop=shop), tools, checkpointer=InMemorySaver())
+        graph.invoke(ONE_MORE, {"configurable": {"thread_id": thread}}, durability="exit")
+    assert shop.paid == [7, 7]
+
+
+@pytest.mark.parametrize("entry", [{"sender": "ann", "text": "Pay"}, 7])
+def test_an_outer_graph_may_keep_anything_under_messages(shop, agent, entry):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, StateGraph
+
+    inner = agent(saves=False)
+    outer = StateGraph(dict).add_node("inner", lambda state: inner.invoke(ONE_MORE)).add_edge(START, "inner")
+    graph = outer.compile(checkpointer=InMemorySaver())
+    for runs in (1, 2):
+        shop.script(PAY, PAY)
+        graph.invoke({"messages": [entry]}, THREAD)
+        assert shop.paid == [7] * runs

@@ -138,3 +138,21 @@ async def test_override_args_runs_only_what_the_gate_has_approved(shop, agent, g
         with pytest.raises(ConfigError, match=r"gate\.approve\(call\.id, by, arguments="):
             await resuming
     assert shop.paid == ([50] if answer == "changed" else [])
+
+
+async def test_the_next_prompt_starts_a_run_while_the_last_ones_block_is_open(shop, agent):
+    shop.script(PAY, "Paid.", PAY)
+    async with (made := agent()).iter("Pay") as first:
+        async for _ in first:
+            pass
+        await made.run("Pay", message_history=first.result.all_messages())
+    assert shop.paid == [7, 7]
+
+
+async def test_a_stream_is_not_taken_for_a_run_with_nothing_waiting(gated):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.test import TestModel
+
+    async with Agent(TestModel()).run_stream("Hello") as stream:
+        with pytest.raises(ConfigError, match="get_output"):
+            await gated.waiting(stream)

@@ -27,6 +27,8 @@ def with_files(
     if not files:
         return text
     blocks: list[str | dict[str, Any]] = [_block(file) for file in files]
+    if reply is None and runtime.tool_call_id:  # Nothing shows which format the model speaks.
+        return f"{text}\n{_NOT_SHOWN}"
     if reply is None or not str(reply.response_metadata.get("finish_reason")).startswith(("tool_calls", "stop")):
         return [{"type": "text", "text": text}, *blocks]
     call_id = runtime.tool_call_id

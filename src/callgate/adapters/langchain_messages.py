@@ -1,6 +1,5 @@
 """Reading LangChain's messages: what the user typed, what came from outside, and whether a reply is whole."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -86,7 +85,7 @@ def is_whole(reply: AIMessage) -> bool:
     reply must have a stop reason.
     """
     verdicts = {stop_reasons.is_whole(reply.response_metadata), stop_reasons.is_whole(reply.additional_kwargs)}
-    if False in verdicts or not all(map(_is_json, _texts_of_arguments(reply))):
+    if False in verdicts or not all(map(stop_reasons.is_json, _texts_of_arguments(reply))):
         return False
     return True in verdicts or not _was_streamed(reply)
 
@@ -108,11 +107,3 @@ def _texts_of_arguments(reply: AIMessage) -> Iterator[str]:
         if entry.get("call_id", entry.get("id")) in valid:
             texts = (entry.get(key) for key in ("args", "arguments", "partial_json", "input"))
             yield from (text for text in texts if text and isinstance(text, str))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True

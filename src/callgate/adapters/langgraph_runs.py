@@ -81,7 +81,8 @@ def run_start(config: RunnableConfig, first: str | None, messages: list[BaseMess
     is_sure = is_sure and asked >= 0 and _opens_a_turn(messages, asked)
     if is_sure and _saves_only_at_exit(config) and not is_nested(config):
         # After a crash the thread is as it was, and the application sends the same message again.
-        return RunStart([messages[asked - 1].id if asked else None, str(messages[asked].text)], True, invocation)
+        before = messages[asked - 1].id if asked else str(settings.get("thread_id"))
+        return RunStart([before, str(messages[asked].text)], True, invocation)
     first_reply = next(place for place in range(asked + 1, len(messages)) if isinstance(messages[place], AIMessage))
     return RunStart(identity_of_reply(messages[: first_reply + 1]), is_sure, invocation)
 
@@ -119,7 +120,10 @@ def _started_by_input(saved: CheckpointTuple) -> str | None:
         return None
     given = saved.checkpoint["channel_values"].get("__start__")
     if isinstance(given, Mapping) and isinstance(given.get("messages"), list):
-        messages = convert_to_messages(given["messages"])
+        try:
+            messages = convert_to_messages(given["messages"])
+        except (ValueError, NotImplementedError):  # The graph keeps something of its own under that key.
+            return saved.checkpoint["id"]
         if not any(isinstance(each, HumanMessage) for each in messages):
             if len(given) == 1 and saved.parent_config and all(isinstance(each, ToolMessage) for each in messages):
                 return None

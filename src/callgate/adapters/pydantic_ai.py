@@ -6,7 +6,7 @@ from typing import Any, Self
 from callgate.adapters import stop_reasons
 from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly, shown
 from callgate.adapters.pydantic_ai_runs import ANSWER_PARTS, note_start, start_of
-from callgate.errors import needs_extra
+from callgate.errors import ConfigError, needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.states import UNSTARTED
@@ -18,6 +18,7 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai._run_context import get_current_run_context
     from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
     from pydantic_ai.messages import BinaryContent, ModelMessage, ModelRequest, ModelResponse, UserPromptPart
+    from pydantic_ai.result import StreamedRunResult, StreamedRunResultSync
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 Ctx = RunContext[Any]
@@ -157,6 +158,8 @@ class _Reader:
 
 def _ours(paused: Paused) -> dict[str, str]:
     """Our run for each of the provider's call ids."""
+    if isinstance(paused, StreamedRunResult | StreamedRunResultSync):
+        raise ConfigError("A stream doesn't show which calls wait. Pass what its get_output() returns.")
     requests = paused.output if isinstance(paused, AgentRunResult) else paused
     details = requests.metadata if isinstance(requests, DeferredToolRequests) else {}
     return {call_id: said["run_id"] for call_id, said in details.items() if "callgate_id" in said}

@@ -21,7 +21,7 @@ _starts = Recent[RunStart]()
 
 def note_start(ctx: Ctx, outer: Ctx | None = None) -> RunStart:
     """Return where the run of this `Agent.run` began. `outer` is the run that is current as this one begins."""
-    if outer is not None and outer.run_id != ctx.run_id:
+    if outer is not None and outer.run_id != ctx.run_id and not _follows(ctx, outer):
         return _starts.keep(ctx.run_id, note_start(outer))
     # Pydantic AI also reports a prompt that it has found in the last request of the history.
     earlier = [each for each in ctx.messages[-1:] if each.run_id != ctx.run_id and isinstance(each, ModelRequest)]
@@ -37,6 +37,12 @@ def start_of(ctx: Ctx, reply: ModelResponse | None) -> RunStart:
     if reply is not None and reply.run_id != ctx.run_id and start.mark == ctx.run_id:
         return _start_in(ctx.messages, ctx.run_id)
     return start
+
+
+def _follows(ctx: Ctx, outer: Ctx) -> bool:
+    """Tell whether this is the next turn of a run that has answered, but whose `async with` block is still open."""
+    last = next((each for each in reversed(ctx.messages) if isinstance(each, ModelResponse)), None)
+    return outer.tool_name is None and last is not None and last.run_id == outer.run_id and not last.tool_calls
 
 
 def _start_in(messages: list[ModelMessage], run_id: str | None) -> RunStart:

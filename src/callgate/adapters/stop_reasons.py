@@ -1,5 +1,6 @@
 """Reading why a reply ended, from the metadata in which frameworks pass on each provider's own words."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,6 +27,15 @@ def is_whole(metadata: Mapping[str, Any]) -> bool | None:
     if _is_flagged(metadata) or any(map(_ENDED_BADLY.search, reasons)):
         return False
     return any(map(_ENDED_WELL.fullmatch, reasons)) if reasons else None
+
+
+def is_json(text: str) -> bool:
+    """Tell whether the text of a call's arguments has arrived to its end."""
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _reasons(metadata: Mapping[str, Any]) -> Iterator[str]:
