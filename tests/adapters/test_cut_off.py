@@ -2,6 +2,7 @@
 
 import enum
 import json
+from contextlib import nullcontext
 from typing import TypedDict
 
 import pytest
@@ -151,3 +152,45 @@ async def test_pydantic_ais_signs_are_read(shop, made, fields, paid):
     agent = Agent(scripted_pydantic_model(shop, **fields), toolsets=[pydantic_ai.GateTools(shop.gate, user="u")])
     result = await agent.run("Pay")
     assert shop.paid == paid and (paid or "cut off" in result.all_messages()[2].parts[0].content)
+
+
+@pytest.mark.parametrize(
+    ("streams", "ending", "last", "paid"),
+    [
+        (False, {"finish_reason": "length"}, "", []),
+        (False, {"finish_reason": "tool_calls", "native_finish_reason": "max_tokens"}, "{}", []),
+        (False, {"finish_reason": None}, "{}", [12, 0]),
+        (True, {"finish_reason": "content_filter"}, "{}", []),
+        (True, {"finish_reason": None}, '{"cents": 1', []),
+        (True, {"finish_reason": None}, "", []),
+        (True, {"finish_reason": None}, "{}", [12, 0]),
+    ],
+)
+async def test_the_stop_reason_that_the_agents_sdk_drops_is_read(shop, streams, ending, last, paid):
+    import agents
+    import httpx2
+    from openai import AsyncOpenAI
+
+    from callgate.adapters import openai_agents
+
+    functions = enumerate({"name": "pay", "arguments": text} for text in ('{"cents": 12}', last))
+    calls = [{"index": place, "id": f"c{place}", "type": "function", "function": each} for place, each in functions]
+    replies = [({"tool_calls": calls}, ending), ({"content": "A text may be cut"}, {"finish_reason": "length"})]
+
+    def scripted_server(request):
+        message, reasons = replies.pop(0)
+        choice = {"index": 0, "delta" if streams else "message": {"role": "assistant", **message}, **reasons}
+        body = {"id": "chatcmpl", "choices": [choice]}
+        return httpx2.Response(200, **({"text": f"data: {json.dumps(body)}\n\n"} if streams else {"json": body}))
+
+    async with httpx2.AsyncClient(transport=httpx2.MockTransport(scripted_server)) as http:
+        client = AsyncOpenAI(base_url="http://127.0.0.1/v1", api_key="key", http_client=http)
+        config = agents.RunConfig("scripted", agents.OpenAIProvider(openai_client=client, use_responses=False))
+        agent = agents.Agent("desk", tools=openai_agents.GateTools(shop.gate, user="u", conversation="c").tools)
+        with nullcontext() if paid else pytest.raises(agents.ModelBehaviorError, match="cut off"):
+            if streams:
+                async for _ in agents.Runner.run_streamed(agent, "Pay", run_config=config).stream_events():
+                    pass
+            else:
+                await agents.Runner.run(agent, "Pay", run_config=config)
+    assert shop.paid == paid

@@ -1,6 +1,7 @@
 """Under the Agents SDK, a write happens once in a run and again in the next. The SDK is real, the model scripted."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 from adapters.shop import PAY, PAY_MUCH
@@ -93,6 +94,38 @@ async def test_an_agent_as_a_tool_shares_the_outer_run_and_its_waiting_call_is_l
                 shop.approve()
             paused = await Runner.run(desk, await gated.resume(state))
         assert not paused.interruptions and shop.paid == [7, 900] * runs
+
+
+async def test_going_on_from_a_session_after_a_crash_repeats_no_write(shop, billing):
+    from agents import Runner, SQLiteSession
+
+    with closing(SQLiteSession("c")) as session:
+        shop.script(PAY, OSError(), PAY)
+        with pytest.raises(OSError):
+            await Runner.run(billing, ONE_MORE, session=session)
+        await Runner.run(billing, [], session=session)
+        assert shop.paid == [7]
+        shop.script(PAY.with_id("next"))
+        await Runner.run(billing, ONE_MORE, session=session)
+    assert shop.paid == [7, 7]
+
+
+@pytest.mark.parametrize("is_own_tool", [True, False])
+async def test_an_inner_agent_keeps_its_run_through_a_pause_of_the_outer_one(shop, billing, look, is_own_tool):
+    from agents import Runner, function_tool
+
+    @function_tool(name_override="billing")
+    async def own_tool(input: str) -> str:
+        return (await Runner.run(billing, input)).final_output
+
+    desk, inner = desk_with(billing, look), [call("billing", input="Pay"), PAY, "Paid."]
+    desk = desk.clone(tools=[own_tool, look]) if is_own_tool else desk
+    for runs in (1, 2):
+        shop.script(*inner, call("look"), *inner)
+        state = await loaded(desk, await Runner.run(desk, ONE_MORE))
+        state.approve(*state.get_interruptions())
+        await Runner.run(desk, state)
+        assert shop.paid == [7] * runs
 
 
 @pytest.mark.parametrize("way", ["own tool", "before a hand-off", "between two agents as tools"])

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly
+from callgate.adapters.openai_agents_cut_off import refuse_cut_off_replies
 from callgate.adapters.openai_agents_files import Output, move_files_for_chat, with_files
 from callgate.adapters.openai_agents_runs import invocations, stamp_of
 from callgate.adapters.write_order import WriteOrder
@@ -206,7 +207,14 @@ class _UntrustedWatch(AgentHooks[Any]):
 
 def _offers_of(agent: Any) -> dict[str, _Offer]:
     """Return an agent's tools that are a gate's, by name."""
-    return {tool.name: tool.is_enabled for tool in agent.tools if isinstance(getattr(tool, "is_enabled", None), _Offer)}
+    return {tool.name: tool.is_enabled for tool in agent.tools if _is_gated(tool)}
+
+
+def _is_gated(tool: Any) -> bool:
+    return isinstance(getattr(tool, "is_enabled", None), _Offer)
+
+
+refuse_cut_off_replies(_is_gated)
 
 
 def _typed_texts(items: list[Any]) -> list[str]:

@@ -4,21 +4,22 @@ The id is kept among the context's approvals, as an entry that approves nothing.
 stores and loads them, and keeps them through hand-offs. None of this has a public interface.
 """
 
+from functools import wraps
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from callgate.adapters.base import RunStart
 from callgate.errors import needs_extra
 from callgate.ledger.rows import new_id
 
 with needs_extra("openai-agents"):
-    from agents import RunContextWrapper, usage
+    from agents import Agent, RunContextWrapper, Tool, usage
     from agents.agent_tool_state import get_agent_tool_state_scope
     from agents.run_context import _ApprovalRecord
-    from agents.tool_context import ToolContext
 
 Ctx = RunContextWrapper[Any]
-_STAMP = "callgate run "
+_STAMP, _CONTEXT = "callgate run ", "callgate context"
+_get_all_tools = Agent.get_all_tools
 _last_uses: WeakKeyDictionary[_ApprovalRecord, tuple[object, str | None]] = WeakKeyDictionary()
 """The outermost invocation and the SDK's scope in which each stamp was last seen."""
 
@@ -34,11 +35,14 @@ def stamp_of(ctx: Ctx) -> Stamp:
     """Return the stamp of this context's run, and add one if it has none."""
     outermost, scope = next(iter(invocations()), None), get_agent_tool_state_scope(ctx)
     shared = {} if outermost is None else vars(outermost)
+    if _STAMP not in shared and len(invocations()) > 1 and _CONTEXT in shared and (outer := shared.pop(_CONTEXT)()):
+        stamp_of(outer)  # Only its stamp is stored if the outer run pauses later.
     key = next((key for key in ctx._approvals if isinstance(key, str) and key.startswith(_STAMP)), None)
     last_outermost, last_scope = _last_uses.get(ctx._approvals[key], (outermost, scope)) if key else (outermost, scope)
     # The application may give one context to several runs. A state that is resumed twice keeps its scope.
     if key is None or (outermost is not None and last_outermost is not outermost and last_scope != scope):
-        is_sure = outermost is not None and (key is not None or not _may_be_resumed(ctx))
+        has_paused_unstamped = key is None and bool(ctx._approvals)
+        is_sure = outermost is not None and not has_paused_unstamped and not _may_go_on(ctx)
         start = shared.get(_STAMP) or RunStart(new_id("run"), is_sure)
         ctx._approvals.pop(key or _STAMP, None)
         key = f"{_STAMP}{start.mark} {'sure' if start.is_sure else 'unsure'} {new_id('part')}"
@@ -57,12 +61,18 @@ def invocations() -> tuple[object, ...]:
     return () if scopes is None else tuple(scopes.get())
 
 
-def _may_be_resumed(ctx: Ctx) -> bool:
-    """Tell whether a run that has no stamp may have paused before any of the gate's tools was offered to it."""
-    if ctx._approvals:
-        return True
-    if not isinstance(ctx, ToolContext) or ctx.agent is None:
-        return False
-    # This is an agent that runs as a tool. The outer agent's context is out of its sight.
-    pausing = [tool.name for tool in ctx.agent.tools if getattr(tool, "needs_approval", False)]
-    return ctx.tool_name in pausing or (bool(pausing) and ctx.usage.requests > 1)
+def _may_go_on(ctx: Ctx) -> bool:
+    """Tell whether a run's input is a history that ends in mid-run, as after a crash."""
+    items: list[Any] = ctx.turn_input
+    return any(item.get("type") == "function_call_output" for item in items[-1:])
+
+
+@wraps(_get_all_tools)
+async def _note_context(agent: Agent[Any], run_context: Ctx) -> list[Tool]:
+    """Let an agent inside a tool find the outermost run's context, even if that run has none of a gate's tools."""
+    if len(current := invocations()) == 1:
+        vars(current[0]).setdefault(_CONTEXT, ref(run_context))
+    return await _get_all_tools(agent, run_context)
+
+
+Agent.get_all_tools = _note_context  # type: ignore[method-assign, assignment]
