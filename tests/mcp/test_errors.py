@@ -125,6 +125,17 @@ def test_a_tools_own_words_about_a_session_are_no_refusal(raws, connected, sqlit
     assert len(web.raw.calls) == 1
 
 
+@pytest.mark.parametrize(("status", "words"), [(200, "Session terminated"), (500, "Internal error")])
+def test_a_session_that_may_have_ended_in_mid_call_leaves_the_write_unknown(
+    status, words, raws, connected, sqlite_gates
+):
+    with RawHttp(raws("put", "get")) as web:
+        gate = sqlite_gates([connected(s={"url": web.url, "tools": {"get": {"effect": "read"}}})], OPEN)
+        web.session, web.lost_status, web.lost_error = "restarted", status, error(-32000, words)["error"]
+        assert run(gate, "s__put", "a").state == "unknown"
+        assert [run(gate, "s__get", deed).state for deed in "bc"][-1] == "done"
+
+
 BANK = '''
 from mcp.server import MCPServer
 

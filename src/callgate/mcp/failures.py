@@ -33,6 +33,12 @@ _RESULT_FAULT_WORDS = re.compile(
 # The protocol says 404 for a session that a server has lost. Servers also use these, or only say so in words.
 _LOST_SESSION_STATUSES = (400, 401, 403, 409, 410, 422)
 _LOST_SESSION_WORDS = re.compile("session|initiali[sz]", re.IGNORECASE)
+# "Session closed" may also be the answer to a call that was running.
+_UNKNOWN_SESSION_WORDS = re.compile(
+    r"initiali[sz]|\b(unknown|invalid|missing|no|expired)\b.{0,40}session"
+    r"|session.{0,100}(not found|not exist|unknown|invalid|missing|expired|required)",
+    re.IGNORECASE,
+)
 
 
 class ServerFailure(Exception):
@@ -78,6 +84,11 @@ def may_mean_lost_session(error: Exception, statuses: Sequence[int]) -> bool:
     if type(error) is not MCPError or not statuses:
         return False
     return statuses[-1] in _LOST_SESSION_STATUSES or bool(_LOST_SESSION_WORDS.search(error.message[:1000]))
+
+
+def came_before_the_tool(error: Exception, statuses: Sequence[int]) -> bool:
+    """Tell whether the session was lost before a call arrived, and not while its tool ran."""
+    return statuses[-1] in _LOST_SESSION_STATUSES or bool(_UNKNOWN_SESSION_WORDS.search(str(error)[:1000]))
 
 
 def gist_of(error: Exception, statuses: Sequence[int]) -> tuple[object, ...]:

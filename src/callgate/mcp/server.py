@@ -9,7 +9,7 @@ from mcp import types
 from callgate.blocking import background_loop, in_thread
 from callgate.jsontext import digest
 from callgate.mcp.entry import Entry, Unusable, matches
-from callgate.mcp.failures import NotRun, SessionExpired
+from callgate.mcp.failures import ErrorAnswer, NotRun, ServerFailure, SessionExpired
 from callgate.mcp.link import Link, Listed
 from callgate.mcp.listing import Listing, Offer, make_offer, misnamed, read_listing
 from callgate.mcp.pin_store import PinStore
@@ -76,7 +76,9 @@ class Server:
             raise NotRun("the server has just changed or removed this tool")
         try:
             return await session.call(tool.own_name, arguments)
-        except asyncio.CancelledError:
+        except (NotRun, ErrorAnswer):
+            raise
+        except (asyncio.CancelledError, ServerFailure):  # With no answer, the session may be of no more use.
             self.link().doubt()
             raise
 

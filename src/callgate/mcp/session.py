@@ -24,6 +24,7 @@ from callgate.mcp.failures import (
     NotRun,
     ServerFailure,
     SessionExpired,
+    came_before_the_tool,
     gist_of,
     is_servers_answer,
     may_mean_lost_session,
@@ -115,7 +116,8 @@ class Session:
         try:
             return await self._client.call_tool(name, arguments)
         except Exception as error:
-            if self._may_be_lost(error, seen) and await self._refuses_everything_with(error, seen):
+            is_lost = self._may_be_lost(error, seen) and await self._refuses_everything_with(error, seen)
+            if is_lost and came_before_the_tool(error, seen):
                 raise NotRun(self._describe(error, seen)) from None
             if is_servers_answer(error, seen) and not was_refused(error, seen):
                 raise ErrorAnswer(words_of(error)) from None
