@@ -8,8 +8,9 @@ from base64 import b64encode
 import pytest
 
 from callgate import allow
+from callgate.mcp import connect
 from callgate.mcp.config import read_config
-from tests.mcp.rig import RawHttp, says
+from tests.mcp.rig import RawHttp, says, write_config
 
 URL = "postgresql://app:CANARY-57@db.invalid/shop"
 
@@ -111,3 +112,54 @@ def test_harmless_arguments_are_never_masked(monkeypatch):
     text = " ".join([*args, "/home/ann/notes/a.txt"])
     credentials = credentials_of(args=[*args, "${NOTES}"])
     assert credentials.mask_message(text) == credentials.mask_data(text) == text
+
+
+@pytest.mark.parametrize(
+    ("settings", "data"),
+    [
+        ({"env": {"PWD": "/srv/work1"}}, "/srv/work1/a.txt"),
+        ({"args": ["--no-password", "shop2024"]}, "shop2024.orders"),
+        ({"args": ["--credentials", "keys/client_1.json"]}, "keys/client_1.json"),
+        ({"args": ["--connection-string", "mongodb://localhost:27017"]}, "mongodb://localhost:27017"),
+        ({"env": {"USE_TOKEN": "1"}}, "primary key 1, token=1"),
+        ({"env": {"DB_PASSWORD": "admin"}}, "mailto:admin@shop.invalid, sort_key=admin, the secret admin page"),
+    ],
+    ids=json.dumps,
+)
+def test_data_that_equals_a_setting_stays_whole(settings, data):
+    assert credentials_of(**settings).mask_data(data) == data
+
+
+@pytest.mark.parametrize("secret", ["/k9Xw/Tq3+Zb7", "https://hooks.invalid/T01/a1B2c3D4", "a1B2.c3D4"])
+def test_a_secret_that_resembles_a_setting_is_masked(secret):
+    assert credentials_of(env={"SECRET": secret}).mask_data(f"<{secret}>") == "<***>"
+
+
+@pytest.mark.parametrize(
+    "form", ['{"password": "%s"}', "PGPASSWORD: %s", "pwd='%s'", "--password %s", "redis://:%s@db", "a:%s@tcp(db)"]
+)
+def test_a_plain_password_is_masked_where_it_stands_as_one(form):
+    assert credentials_of(env={"PGPASSWORD": "swordfish"}).mask_data(form % "swordfish") == form % "***"
+
+
+@pytest.mark.parametrize("form", ["postgresql://app:%s@db/shop", "jdbc:oracle:thin:app/%s@db"])
+def test_no_part_of_an_unescaped_password_is_left_in_an_error(form):
+    address = form % ("p@ss/w0rd#1" if "://" in form else "Tig3r/w0rd")
+    assert credentials_of(args=[address]).mask_message(address) == form % "***"
+
+
+def test_a_schema_a_pin_and_the_keys_of_a_result_hold_no_password(raws, sqlite_gates, tmp_path):
+    field = {"type": "string", "description": "Where\u200b\U000e0041.", "default": URL}
+    tool = {"name": "look", "description": f"Query {URL}", "inputSchema": {"properties": {"title": field}}}
+    data = {URL: {"password": "swordfish", "dish": "swordfish"}}
+    raw = raws(tool, answers={"look": says("Found.", structuredContent=data)})
+    entry = raw.entry(env={"DATABASE": URL, "PGPASSWORD": "swordfish"}, effect="read")
+    gate = sqlite_gates([connect(write_config(tmp_path, s=entry))], [allow("*")])
+    masked = URL.replace("CANARY-57", "***")
+    assert gate.tools["s__look"].parameters["properties"]["title"] == field | {
+        "description": "Where.",
+        "default": masked,
+    }
+    result = gate.call_sync("s__look", {}, user="u").result
+    assert result["structuredContent"] == {masked: {"password": "***", "dish": "swordfish"}}
+    assert "CANARY" not in (tmp_path / "mcp.lock.json").read_text()

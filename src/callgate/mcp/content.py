@@ -72,11 +72,20 @@ def well_formed(block: Any) -> Any:
     return block
 
 
-def with_texts_changed(result: Json, change: Callable[[str], str]) -> Json:
+def with_texts_changed(result: Json, change: Callable[[str, str], str]) -> Json:
     """Copy a result with each of its texts passed through `change`. Binary data stays as it is."""
     binary = _binary_data(result)
-    changed: Json = _map_strings(result, lambda text: text if text in binary else change(text))
+    changed: Json = map_strings(result, lambda text, key: text if text in binary else change(text, key))
     return changed
+
+
+def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """Copy a JSON value with each string changed, keys too. `change` also gets the key under which a string stands."""
+    if isinstance(value, dict):
+        return {change(name, ""): map_strings(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change, key) for item in value]
+    return change(value, key) if isinstance(value, str) else value
 
 
 def repetitions_of(data: Any) -> set[str]:
@@ -126,7 +135,7 @@ def _unsaid_data(result: Json) -> list[str]:
     if blocks and (data == {} or _is_said_in(blocks, data)):
         return []
     copies = {encoded for encoded in _binary_data(result) if len(encoded) >= _SHORTEST_COPY}
-    return [dumps(_map_strings(data, lambda text: "[binary data]" if text in copies else text) if copies else data)]
+    return [dumps(map_strings(data, lambda text, _: "[binary data]" if text in copies else text) if copies else data)]
 
 
 def _is_said_in(blocks: list[Json], data: Any) -> bool:
@@ -151,11 +160,3 @@ def _parsed(text: str) -> Any:
 
 def _binary_data(result: Json) -> set[str]:
     return {encoded for block in result["content"] if (encoded := base64_in(block))}
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_strings(item, change) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -21,7 +21,10 @@ _MAX_CHARACTERS = 50_000
 _SECRET_ENDINGS = {"pass", "pw", "pat", "bearer"}
 _DOUBTFUL_ENDINGS = {"key", "auth", "sig", "signature"}
 _URL_PASSWORD = re.compile(r"://[^\s:/]{0,200}:(?!\d+[/?])([^\s@]{1,1000}+(?:@[^\s@/?]{0,200}+){0,8})@")
+_UNESCAPED_PASSWORD = re.compile(r"://[^\s:/]{0,200}:(?!\d+[/?])(\S{1,1000})@")
+"""A password with a bare "@" and "/" breaks its URL, and the server's error then quotes all of it."""
 _GO_PASSWORD = re.compile(r":([^\s:]{1,200})@(?:tcp|unix)\(")
+_ORACLE_PASSWORD = re.compile(r"jdbc:oracle:\w{1,10}:[^\s/@]{1,200}/([^\s@]{1,200})@")
 # As in `--token x`, `password=x`, `X-API-Key: x` and `"apiKey": "x"`.
 _NAME = re.compile(r"""(?<![\w.-])(?:(--?[\w.-]{1,100}+) +(?![-=])|([\w.-]{1,100}+)["']? *[=:] *)""")
 _VALUE = re.compile(
@@ -31,6 +34,12 @@ _VALUE = re.compile(
 _OPTION = re.compile(r"--?[\w.-]+")
 _RANDOM_RUN = re.compile(r"[A-Za-z0-9]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _PATH = re.compile(r"~?[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]")
+_PATH_OF_WORDS = re.compile(r"(?:/[A-Z]?[a-z_ -]++\d*+)++/?")
+_KEY_FILE = re.compile(r"[\w./\\-]+\.(?:json|ya?ml|toml|txt|env|pem|key|p12|pfx)")
+_BARE_URL = re.compile(r"[\w+]+://[\w.:-]*(?:/[a-z_./-]*\d{0,4})?")
+_SWITCHES = {"true", "false", "none", "null", "yes", "no", "on", "off", "0", "1"}
+_PASSWORD_NAME = r"(?i:password|passwd|pwd|token|secret|api[_-]?key)"
+_BEFORE_A_PASSWORD = rf"""{_PASSWORD_NAME}\\?["']? ?[=:] ?\\?["']?|--{_PASSWORD_NAME} """
 _PLAIN_WORDS = re.compile(r"[a-z_ .-]{1,19}|[A-Z][a-z]+|[0-9]{1,9}")
 
 
@@ -49,7 +58,7 @@ class Credentials:
             option, has_value, value = argument.partition("=")
             if has_value and _OPTION.fullmatch(option):
                 self._add_named(option, value)
-            elif _OPTION.fullmatch(before) and not argument.startswith("--"):
+            elif _OPTION.fullmatch(before) and not argument.startswith("--") and not before.startswith("--no-"):
                 self._add_named(before, argument)
                 if before == "-p" and not re.fullmatch(r"[\d.:]+|.*/.*", argument):  # Else a port or a package.
                     self._possible.add(argument)
@@ -100,8 +109,13 @@ class Credentials:
             text = text.replace(value, MASK)
         return _masked(text, self._in_messages)
 
-    def mask_data(self, text: str) -> str:
-        """Mask the credentials in a result. One such as "postgres" is masked only where it stands as a password."""
+    def mask_data(self, text: str, key: str = "") -> str:
+        """Mask the credentials in a result. One such as "postgres" is masked only where it stands as a password.
+
+        `key` is the one under which the text stands in JSON.
+        """
+        if text and text in self._sure and re.search(rf"{_PASSWORD_NAME}$", key):
+            return MASK
         return _masked(text, self._in_data)
 
     @cached_property
@@ -124,8 +138,7 @@ class Credentials:
         return sorted(values, key=len, reverse=True)
 
     def _add_named(self, name: str, value: str) -> None:
-        is_path = _PATH.match(value) and ("." in value or os.path.exists(value))  # A key in base64 may begin with "/".
-        if is_path or not _may_name_a_secret(name) or value.lower() in ("true", "false", "none"):
+        if not _may_name_a_secret(name) or _is_a_setting(value):
             return
         is_sure = _names_a_secret(name) or ("://" not in value and _looks_random(value))
         (self._sure if is_sure else self._possible).add(value.strip())
@@ -133,7 +146,8 @@ class Credentials:
     def _search(self, text: str) -> None:
         """Find the secrets inside a URL, a connection string, a header, JSON or a shell's command."""
         if "@" in text:
-            self._sure.update(_URL_PASSWORD.findall(text), _GO_PASSWORD.findall(text))
+            self._sure.update(_URL_PASSWORD.findall(text), _GO_PASSWORD.findall(text), _ORACLE_PASSWORD.findall(text))
+            self._possible.update(_UNESCAPED_PASSWORD.findall(text))
         for name, value in _named_secrets(text):
             self._add_named(name, value)
         if not _PATH.match(text):
@@ -154,6 +168,15 @@ def _named_secrets(text: str) -> Iterator[tuple[str, str]]:
                 yield name, value[4]
                 yield name, value[4] + (value[5] or "")
                 at = value.end(4)
+
+
+def _is_a_setting(value: str) -> bool:
+    """Tell whether a value is a switch, a path or a bare address, which is no secret whatever its name says."""
+    if _PATH.match(value):  # A key in base64 may begin with "/" too.
+        return "." in value or bool(_PATH_OF_WORDS.fullmatch(value)) or os.path.exists(value)
+    if _BARE_URL.fullmatch(value):
+        return not _looks_random(value)
+    return value.lower() in _SWITCHES or bool(_KEY_FILE.fullmatch(value))
 
 
 def _may_name_a_secret(name: str) -> bool:
@@ -182,8 +205,8 @@ def _is_plain(value: str) -> bool:
 def _pattern(value: str, *, as_password_only: bool) -> re.Pattern[str]:
     spelt = "".join(map(_spellings, value))
     if as_password_only:
-        after_a_name = "|".join(f"(?<={name}[= ])" for name in ("password", "pwd", "token", "secret", "key"))
-        return re.compile(rf"(?<=:){spelt}(?=@)|(?i:{after_a_name}){spelt}(?!\w)")
+        in_an_address = rf"(://[^\s:/]{{0,200}}:|:(?={spelt}@(?:tcp|unix)\()){spelt}(?=@)"
+        return re.compile(rf"{in_an_address}|({_BEFORE_A_PASSWORD}){spelt}(?![\w-])")
     return re.compile(spelt if len(value) >= _SHORTEST else rf"(?<![^\W_]){spelt}(?![^\W_])")
 
 
@@ -198,5 +221,5 @@ def _spellings(character: str) -> str:
 
 def _masked(text: str, patterns: Sequence[re.Pattern[str]]) -> str:
     for pattern in patterns:
-        text = pattern.sub(MASK, text)
+        text = pattern.sub(lambda found: "".join(found.groups("")) + MASK, text)  # A group is what stood before it.
     return text

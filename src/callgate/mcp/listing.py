@@ -8,6 +8,7 @@ from typing import Any
 import jiter
 
 from callgate.errors import ConfigError, did_you_mean
+from callgate.mcp.content import map_strings
 from callgate.mcp.entry import Entry, matches
 from callgate.mcp.link import Listed
 from callgate.mcp.pins import INSTRUCTIONS, PINNED, Definition, ServerPins, label_of
@@ -61,6 +62,8 @@ def read_listing(entry: Entry, listed: Listed) -> Listing:
             check_name("its name", given)
             check_name("its name with the prefix", entry.prefix + name)
             definition = _definition(raw)
+            if entry.credentials.has_any:  # It goes to a model, and into a lock file that people commit.
+                definition = map_strings(definition, entry.credentials.mask_data)
             if name in listing.broken or listing.sound.setdefault(name, definition) != definition:
                 raise ConfigError("it is listed twice, in two ways")
         except Exception as error:  # Whatever a schema makes the compiler raise costs only this tool.

@@ -20,6 +20,7 @@ from callgate.tools.tool import UnsureError
 
 _QUICK = 200_000
 """A larger result is read on a thread, so that it holds up no other call."""
+_PROSE_KEYWORDS = {"description", "title", "$comment"}
 
 
 class Host(Protocol):
@@ -57,7 +58,10 @@ class RemoteTool(Tool):
                 if name in names or name.startswith("facts.")
             }
         description = entry.clean(definition.get("description") or definition.get("title") or "")
-        super().__init__(entry.prefix + own_name, description, definition["inputSchema"], self._run, **options)
+        schema = content.map_strings(
+            definition["inputSchema"], lambda text, key: entry.clean(text) if key in _PROSE_KEYWORDS else text
+        )
+        super().__init__(entry.prefix + own_name, description, schema, self._run, **options)
         self._output_schema = definition.get("outputSchema", {})
         self._output = compile_schema(definition["outputSchema"]) if "outputSchema" in definition else None
 
