@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
-from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from callgate.errors import ConfigError
 from callgate.forks import cached_property
@@ -33,37 +35,59 @@ _SIGNATURES = {
 _MAX_NAME = 255
 
 
-@dataclass(frozen=True)
-class File:
+class File:  # Not a dataclass: Pydantic would write its data into the JSON of a result.
     """An image or a PDF, in a user's message or as a tool's result.
 
     It may hold a prompt injection, so it marks its conversation as untrusted unless `trusted` is True.
     """
 
-    data: bytes = field(repr=False)
+    data: bytes
     media_type: str
-    _: KW_ONLY
-    name: str | None = None
-    trusted: bool = False
+    name: str | None
+    trusted: bool
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.data, bytes | bytearray | memoryview):
-            kind = type(self.data).__name__
+    def __init__(self, data: bytes, media_type: str, *, name: str | None = None, trusted: bool = False) -> None:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            kind = type(data).__name__
             raise ConfigError(f"A File's data must be bytes, not a {kind}. To read a path, use File.from_path(path).")
-        object.__setattr__(self, "data", bytes(self.data))
-        if not 0 < len(self.data) <= MAX_FILE_BYTES:
+        if not 0 < len(data := bytes(data)) <= MAX_FILE_BYTES:
             raise ConfigError(f"A File must have from 1 to {MAX_FILE_BYTES:,} bytes.")
-        media_type = str(self.media_type).partition(";")[0].strip().lower()
+        media_type = str(media_type).partition(";")[0].strip().lower()
         if media_type not in MEDIA_TYPES.values():
             known = ", ".join(dict.fromkeys(MEDIA_TYPES.values()))
             raise ConfigError(f"A File's media type must be one of {known}, not {media_type[:80]!r}.")
-        object.__setattr__(self, "media_type", media_type)
-        if self.name is not None:
-            if not isinstance(self.name, str) or len(self.name) > _MAX_NAME:
-                raise ConfigError(f"A File's name must be text of at most {_MAX_NAME} characters.")
-            object.__setattr__(self, "name", storable(self.name))
-        if not isinstance(self.trusted, bool):
+        if name is not None and (not isinstance(name, str) or len(name) > _MAX_NAME):
+            raise ConfigError(f"A File's name must be text of at most {_MAX_NAME} characters.")
+        if not isinstance(trusted, bool):
             raise ConfigError("A File's `trusted` must be True or False.")
+        vars(self).update(data=data, media_type=media_type, name=name and storable(name), trusted=trusted)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A File can't be changed. Make a new one.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __repr__(self) -> str:
+        return f"File(media_type={self.media_type!r}, name={self.name!r}, trusted={self.trusted})"
+
+    def _fields(self) -> tuple[object, ...]:
+        return self.data, self.media_type, self.name, self.trusted
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        """Let a model have a field of this type, and hand its value to the serialiser's `fallback` as it is."""
+
+        def as_it_is(value: Any) -> Any:
+            if not isinstance(value, File):  # So that another member of a union is written by its own rules.
+                raise PydanticSerializationUnexpectedValue("Expected a File.")
+            return value
+
+        serialiser = core_schema.plain_serializer_function_ser_schema(as_it_is, return_schema=core_schema.any_schema())
+        return core_schema.is_instance_schema(cls, serialization=serialiser)
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], *, trusted: bool = False) -> "File":

@@ -115,13 +115,6 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     return _give_up if issubclass(kind, Iterator) else lambda _: "about as long as a date"
 
 
-class HeldFile:
-    """Hides a file from Pydantic, which would write its data. The serialiser's `fallback` gets this in its place."""
-
-    def __init__(self, file: File) -> None:
-        self.file = file
-
-
 class Items:
     """A list whose items are made `step` at a time, so that a vast table is never copied whole."""
 
@@ -155,7 +148,6 @@ class Trimmer:
         self.left = limit
         self.is_cut = False
         self.has_iterators = False
-        self.has_files = False
         self._is_late, self._convert, self._keeps_end = is_late, convert, keeps_end
         self._edits = 0
         self._sizes: dict[int, int | None] = {}
@@ -168,8 +160,8 @@ class Trimmer:
         self._sizes.clear()  # A generator may reuse an object, or its id, for its next item.
         self._has_cycle = False
         (trimmed,) = self._trim_each([value]) or [None]
-        if self._has_cycle and (self.has_iterators or self.has_files):
-            raise ValueError("The copy would lead back to an iterator that is not cut off, or to the data of a file.")
+        if self._has_cycle and self.has_iterators:
+            raise ValueError("The copy would lead back to an iterator that is not cut off.")
         return trimmed
 
     def trim_pairs(self, pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -210,9 +202,8 @@ class Trimmer:
 
     def _trim_other(self, value: Any) -> Any:
         if isinstance(value, File):
-            self._edits, self.has_files = self._edits + 1, True
             self.left -= 40 + len(value.name or "")
-            return HeldFile(value)
+            return value
         if (converted := self._convert(value)) is not value:
             self._edits += 1
             if not isinstance(converted, Iterator):
@@ -310,8 +301,6 @@ class Trimmer:
         trimmed = own._trim_each([value])
         if own.has_iterators:
             to_json(trimmed, bytes_mode="base64", fallback=str)
-        if own.has_files:
-            raise ValueError("A File must be in a field that is stored, not in a computed one.")
         self.left = min(self.left, own.left)
         if own.is_cut:
             self._cut()

@@ -164,7 +164,7 @@ def test_a_message_that_a_filter_stops_each_reply_to_is_left_out_and_every_reque
     say = partial(Agent(model, gate).run_sync, user="u1", conversation="c")
     say("My order is 7.")
     first, second = say("POISON"), say("Sorry.")
-    assert "content_filter" in first.reason
+    assert (first.status, first.text, "content_filter" in first.reason) == ("failed", begun, True)
     assert (second.status, second.text, second.reason) == ("done", "Hello.", None)
     assert second.usage.input_tokens > 2 * first.usage.input_tokens
     assert say("Bye.").text == "Bye."

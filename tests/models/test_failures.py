@@ -101,6 +101,7 @@ async def test_an_overflow_is_known_in_any_providers_words_and_wrapping(words):
         (400, "max_tokens: 99999 > 64000, which is the maximum allowed number of output tokens", "rejected"),
         (400, "messages.0.content.1.image: image exceeds 5 MB maximum", "rejected"),
         (400, relayed('{"error": {"code": "context_length_exceeded"}}'), "overflow"),
+        (429, "Request too large for a-model on tokens per min (TPM): Limit 30000, Requested 30601.", "overflow"),
         (400, relayed('{"error": {"code": "invalid_encrypted_content"}}'), "stale"),
     ],
 )

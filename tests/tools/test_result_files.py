@@ -7,7 +7,7 @@ from types import MappingProxyType
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field, model_serializer
 
 from callgate import Gate, allow, http_tool, tool
 from callgate.blocking import background_loop
@@ -34,6 +34,20 @@ class Pair:
     more: tuple
 
 
+class Computed(BaseModel):
+    scan: File
+
+    @computed_field
+    def more(self) -> list[File]:
+        return [CHART]
+
+
+class Serialised(BaseModel):
+    @model_serializer
+    def write(self):
+        return {"scan": SCAN, "more": [CHART]}
+
+
 def rendered(value, limit=32_000):
     return render_if_quick(value, limit) or render(value, limit, LazyParts(background_loop()))
 
@@ -47,12 +61,29 @@ def rendered(value, limit=32_000):
         MappingProxyType({"scan": SCAN, "more": {CHART}}),
         Report(scan=SCAN, more=[CHART]),
         Pair(SCAN, (CHART,)),
+        Computed(scan=SCAN),
+        Serialised(),
+        Report(scan=SCAN, more=[CHART]).model_dump(),
+        dataclasses.asdict(Pair(SCAN, (CHART,))),
     ],
 )
 def test_files_are_taken_out_in_order_and_described_in_their_place(value):
     made = rendered(value)
     assert made.files == (SCAN, CHART)
     assert json.loads(made.result) == json.loads(made.output) == {"scan": SCAN_JSON, "more": [CHART_JSON]}
+
+
+def test_a_union_with_a_file_shows_only_the_declared_fields_of_its_other_member():
+    class Person(BaseModel):
+        name: str
+
+    class Account(Person):
+        password: str
+
+    class Found(BaseModel):
+        what: File | Person
+
+    assert rendered(Found(what=Account(name="Ada", password="hidden"))).output == '{"what":{"name":"Ada"}}'
 
 
 def test_a_result_with_its_own_text_keeps_its_files():

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import threading
 import uuid
 from collections.abc import Iterable
 from decimal import Decimal
@@ -319,3 +320,11 @@ def test_a_discriminator_names_its_property_as_it_is_offered(gate_of):
 
     offered = gate_of(feed).definitions("responses")[0]["parameters"]
     assert [offered["properties"]["pet"]["discriminator"]["propertyName"]] == offered["$defs"]["Cat"]["required"]
+
+
+def test_a_read_may_take_what_cannot_be_copied(sqlite_gates):
+    @tool(effect="read")
+    def count(lock: Annotated[str, AfterValidator(lambda name: threading.Lock())], numbers: list[int]) -> int:
+        return len(numbers)
+
+    assert sqlite_gates([count]).call_sync("count", {"lock": "a", "numbers": [1, 2]}, user="u").result == 2

@@ -253,7 +253,9 @@ class RunLoop:
             if goes_on:
                 return None
             run.text = reply.text
-            is_answer = reply.stop == "end" or (reply.stop == "refused" and reply.text and schema is None)
+            # A model's refusal is its answer. What a filter has let through is only the start of one.
+            is_refusal = reply.stop == "refused" and reply.finish != "content_filter"
+            is_answer = reply.stop == "end" or (is_refusal and reply.text and schema is None)
             reason = f"The model's reply was cut off or refused ({reply.finish or 'no stop reason'})."
             status = Status.DONE if is_answer else Status.FAILED
             run_endings.release(state, run, status, None if reply.stop == "end" else reason)

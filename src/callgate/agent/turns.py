@@ -120,11 +120,12 @@ def with_latest_files(turns: Sequence[Turn], count: int) -> list[Turn]:
 
 
 def _is_answer(tx: Transaction, message: MessageRow) -> bool:
-    """Tell whether this is a reply, but not the refused one that ended its run. Only that gives a done run a reason."""
+    """Tell whether this is a reply, but not a refused or cut-off one that ended its run, which then has a reason."""
     if message.role != "assistant":
         return False
     run = queries.run(tx, message.run_id)
-    return not (run.status == Status.DONE and run.reason and message.step == run.steps)
+    has_ended_run = run.status in (Status.DONE, Status.FAILED) and message.step == run.steps and not message.calls
+    return not (has_ended_run and run.reason)
 
 
 def _is_file(part: Item) -> bool:

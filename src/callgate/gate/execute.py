@@ -238,7 +238,10 @@ class Execution:
         if payload is self.call.values or self._may_retry:
             # A handler may change what it gets, and neither a retry nor `verify` must see that.
             is_nested = any(type(value) in (dict, list) for value in self.call.values.values())
-            payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
+            try:
+                payload = copy.deepcopy(payload) if is_nested else copy.copy(payload)
+            except TypeError:  # A validator has made something that can't be copied, such as a connection.
+                payload = copy.copy(payload)
         tool, seconds = self.tool, min(self.tool.timeout, self._deadline - time.monotonic())
         deps, deadline = self.call.deps, time.monotonic() + seconds
         # What a factory made is left as after an error once we stop waiting, so a late return says nothing.

@@ -159,6 +159,8 @@ def _classify(status: int, codes: set[str], provider_message: str, should_retry:
         return "halt"
     if codes & _QUOTA_CODES:
         return "rejected"
+    if status == 429 and provider_message.startswith("Request too large"):  # No wait helps a request past the limit.
+        return "overflow"
     # A limit on tokens a minute can read like an overflow. With 413, one request is past it, and must be shortened.
     if status == 413 or not (status in (401, 402, 403, 429) or codes & _PACE_CODES):
         if status == 413 or codes & _OVERFLOW_CODES or _says_overflow(provider_message):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from callgate.files import File
-from callgate.jsonsize import HeldFile, Trimmer, is_surely_short, plain_size
+from callgate.jsonsize import Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
 from callgate.tools.lazy_results import LazyParts, is_lazy
@@ -148,8 +148,8 @@ def _bounded_json(value: Any, files: ResultFiles, limit: int, lazy: LazyParts) -
 
 def _to_text(value: Any, trimmer: Trimmer, files: ResultFiles, lazy: LazyParts | None) -> str:
     def fallback(other: Any) -> Any:
-        if isinstance(other, HeldFile):
-            return files.add(other.file)
+        if isinstance(other, File):
+            return files.add(other)
         assert lazy
         if _convert(lazy, other) is not other:  # A computed field or a serialiser gave it, so it wasn't trimmed.
             return trimmer.trim(other)
