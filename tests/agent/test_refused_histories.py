@@ -179,3 +179,18 @@ def test_a_filter_that_stops_a_second_stream_costs_that_message_alone(gate):
     assert ("".join(each.text for each in texts), run.status) == ("Well, the", "failed")
     *_, run = stream("Hello?")
     assert (run.text, run.reason) == ("Hello.", None)
+
+
+def test_streams_that_break_with_an_unknown_error_cost_the_conversation_nothing(gate):
+    class Breaking(ScriptedModel):
+        async def request(self, request, on_text=None):
+            reply = await super().request(request, on_text)
+            if reply.text == "Well, the":
+                raise ModelError("The upstream connection was reset.")
+            return reply
+
+    model = Breaking("Well, the", "Well, the", "It is cancelled.", api="chat")
+    stream = partial(Agent(model, gate).stream_sync, user="u1", conversation="c")
+    runs = [list(stream(text))[-1] for text in ("Cancel order 7.", "Hello?", "Try again.")]
+    assert [run.status for run in runs] == ["failed", "failed", "done"]
+    assert "Cancel order 7." in json.dumps(model.requests[-1])

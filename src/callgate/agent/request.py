@@ -78,9 +78,8 @@ class Requester:
             try:
                 return await self._send(request)
             except ModelError as error:
-                if self._meter.has_streamed:
-                    await self._spare_next_message(error)
-                elif compactions < _MOST_COMPACTIONS and await self._adapt_to(error, request):
+                may_ask_again = compactions < _MOST_COMPACTIONS and not self._meter.has_streamed
+                if may_ask_again and await self._adapt_to(error, request):
                     compactions += 1
                     continue
                 if _is_about_request(error) and self.window.count_files():
@@ -92,15 +91,16 @@ class Requester:
         reply = await self._meter.ask_for_step(self._rewriter.attempt, request)
         if reply.stop == "refused" and reply.finish not in _OWN_ENDS and await self._rewriter.follows_unanswered():
             self._meter.count(reply)
+            if self._meter.has_streamed:
+                await self._spare_next_message()
             raise ModelError(f"{reply.model}: The provider's filter stopped the reply ({reply.finish}).")
         return reply
 
-    async def _spare_next_message(self, error: ModelError) -> None:
+    async def _spare_next_message(self) -> None:
         """Leave out what is refused from the next message on. Text that the user has seen rules out another try."""
-        if error.kind == "rejected" and not error.is_about_account and await self._rewriter.follows_unanswered():
-            self._rewriter.changes.remedy = Remedy.UNANSWERED
-            await self._rewriter.compact()
-            await self._rewriter.store_changes()
+        self._rewriter.changes.remedy = Remedy.UNANSWERED
+        await self._rewriter.compact()
+        await self._rewriter.store_changes()
 
     async def _build(self, instructions: str | None, tool_choice: str | None) -> Request:
         model, tools = self.model, self._tools.tools()
