@@ -1,6 +1,7 @@
 """A call is `done` only if all of the work that its result put off has run."""
 
 import asyncio
+import contextlib
 import functools
 import sqlite3
 import threading
@@ -194,3 +195,31 @@ async def test_a_cursor_is_read_on_the_thread_of_its_tool(shape):
         calls = await asyncio.gather(*(gate.call("numbers", {"n": n}, user=f"u{n}") for n in range(4)))
     assert [call.result for call in calls] == [{"rows": [[n]]} for n in range(4)]
     assert len(connections) == 4, "a call was tried again"
+
+
+@contextlib.contextmanager
+def _mailing(post):
+    yield post.mail("a")
+
+
+@contextlib.asynccontextmanager
+async def _mailing_later(post):
+    yield post.mail("a")
+
+
+@pytest.mark.parametrize(
+    ("result_of", "state"),
+    [
+        (lambda post: post.mail, "unknown"),
+        (lambda post: lambda: post.mail("a"), "unknown"),
+        (lambda post: functools.partial(post.mail, "a"), "unknown"),
+        (_mailing, "unknown"),
+        (_mailing_later, "unknown"),
+        (lambda post: {"undo": post.mail}, "done"),
+        (lambda post: threading.Lock(), "done"),  # Like a response, it is also a context manager.
+    ],
+)
+def test_a_write_that_returns_its_work_unstarted_is_unknown(result_of, state):
+    post = Post()
+    with Gate([tool(lambda: result_of(post), name="send")], [allow("send")], "sqlite://") as gate:
+        assert (gate.call_sync("send", {}, user="u1").state, post.sent) == (state, [])

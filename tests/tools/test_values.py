@@ -288,6 +288,14 @@ def test_a_number_that_is_not_finite_is_refused_wherever_it_comes_from(gate_of):
         tool(cheaper_than)
 
 
+def test_an_integer_that_a_validator_makes_too_long_to_write_is_refused(gate_of):
+    def scale(power: Annotated[int, AfterValidator(lambda power: -(10**power))]): ...
+
+    gate = gate_of(scale, ANYTHING)
+    assert send(gate, {"power": 4299}).state == "done"
+    assert "over 4,300 digits" in send(gate, {"power": 4300}).reason
+
+
 def test_a_pattern_that_pydantic_cannot_compile_is_refused_with_advice_that_works(gate_of):
     def plain(name: Annotated[str, Field(pattern=r"^(?!\.)")]): ...
     def advised(name: Annotated[str, Field(pattern=re.compile(r"^(?!\.)"))]): ...

@@ -22,7 +22,7 @@ from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
 from callgate.tools import ToolError
-from callgate.tools.lazy_results import LazyParts, is_lazy
+from callgate.tools.lazy_results import LazyParts, is_lazy, is_unstarted
 from callgate.tools.result_files import trust_with_files
 from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick
 from callgate.tools.tool import UnsureError
@@ -37,6 +37,7 @@ _SMALL_RESULT = 1000
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 _WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
 _HALF_READ = "Its result, such as a generator, could not be read to its end."
+_UNSTARTED = "It returned a function or a context manager, so its work may not have run."
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
 
 
@@ -124,6 +125,8 @@ class Execution:
         return await self._outcome_of(value)
 
     async def _outcome_of(self, value: Any) -> Outcome:
+        if self.is_write and not self.tool.verify and is_unstarted(value):
+            return Outcome(self.call, State.UNKNOWN, Cause.TOOL, _UNSTARTED)
         has_effect = await self._verify(value) if self.tool.verify else True
         if has_effect is None:
             return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")

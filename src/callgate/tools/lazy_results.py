@@ -7,9 +7,9 @@ is handed to one task on the tool's event loop, since an async generator must st
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import AsyncContextDecorator, ContextDecorator, suppress
 from functools import lru_cache, partial
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, BuiltinFunctionType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 from callgate.protected_tasks import start_task
@@ -27,6 +27,13 @@ class NotRead(Exception):
 def is_lazy(kind: Any) -> bool:
     is_only_async = issubclass(kind, AsyncIterable) and not issubclass(kind, Iterable)
     return is_only_async or issubclass(kind, Iterator | Awaitable | Future)
+
+
+def is_unstarted(value: Any) -> bool:
+    """Tell whether a value is work that its caller must start: a function, or what a `@contextmanager` gives."""
+    # Other context managers, such as a response or a connection, are often the result of work that is done.
+    kinds = FunctionType, BuiltinFunctionType, MethodType, partial, ContextDecorator, AsyncContextDecorator
+    return issubclass(type(value), kinds)
 
 
 class LazyParts:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 
 from pydantic_core import to_json
 
-from callgate.files import MAX_FILE_BYTES, File
+from callgate.files import MAX_FILE_BYTES, MAX_FILES, File
 from callgate.tools.schema_walk import Json
 from callgate.tools.trust import FIELD_NAME, WHOLE, Trust
 
-MAX_FILES = 20
 # The quotes inside a JSON string are escaped, so this matches only a whole object.
 _DESCRIPTION = re.compile(r'\{"file":(null|"(?:[^"\\]|\\.)*+"),"media_type":"[a-z/]+","bytes":[0-9]+\}')
 _ONLY_STRUCTURE = re.compile(rf'(?:[\[\]{{}},]|null|"{FIELD_NAME.pattern}":)*+')

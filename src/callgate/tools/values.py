@@ -22,6 +22,7 @@ from callgate.tools.schema_walk import Json
 T = TypeVar("T")
 Path = tuple[str | int, ...]
 
+_TOO_LONG = 10**4300  # Python writes no integer from here on as text.
 _UNKNOWN: Any = object()
 """Stands for what was sent where nothing was, or where a validator has changed its shape."""
 _ANYWHERE = Place([], {}, {})
@@ -137,6 +138,8 @@ class _Reader:
         self._has_loose_secret = False
 
     def read(self, value: Any, place: Place, sent: Any) -> Any:
+        if isinstance(value, int) and abs(value) >= _TOO_LONG:
+            raise Invalid("they give an integer of over 4,300 digits")
         if value is None or type(value) in (str, int, bool):
             return value
         if isinstance(value, float):
