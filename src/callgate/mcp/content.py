@@ -10,12 +10,11 @@ import jiter
 from mcp import types
 from pydantic import TypeAdapter, ValidationError
 
-from callgate.files import MAX_FILE_BYTES, File, media_type_of
+from callgate.files import MAX_FILE_BYTES, MAX_FILES, File, media_type_of
 from callgate.jsontext import digest, dumps
 from callgate.tools.results import ResultWithText
 
 Json = dict[str, Any]
-MAX_FILES = 20
 _BLOCK: TypeAdapter[Any] = TypeAdapter(types.ContentBlock)
 _SHORTEST_COPY = 64
 """A shorter text in the structured content may equal a block's base64 by chance."""
