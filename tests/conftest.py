@@ -26,6 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_finish():
     gc.freeze()  # What is imported stays, so no collection or forked child need walk it.
+    gc.set_threshold(20_000)  # Fewer collections save a twentieth of the time.
 
 
 @pytest.fixture(autouse=True)
