@@ -1,6 +1,8 @@
 """An agent takes no run that isn't its own, with or without a name. The models are scripted."""
 
 import runpy
+import threading
+import weakref
 
 import pytest
 from people import APPROVER
@@ -153,6 +155,9 @@ def test_the_runs_of_a_released_ledger_go_to_the_agent_that_fits(ledger, gates, 
         assert Agent(model, gates([leave])).recover_sync() == []
         seller, other = (Agent(model, gate, instructions=text) for text in ("Sell.", HR))
         assert other.recover_sync() == []
+        gone = threading.Event()
+        weakref.finalize(other, gone.set)
         del other
+        assert gone.wait(5)  # A thread of the ledger's may hold it for a moment longer.
         seller.instructions = "Sell more."
         assert {run.id for run in seller.recover_sync()} == {"approved", "running"}

@@ -147,6 +147,7 @@ class Workers:
                 self._serve(wanted)
             with self._lock:
                 self._finish(jobs)
+            del jobs, wanted  # An idle thread must not keep their work and results, such as a file, in memory.
 
     def _take(self) -> list[Job]:
         """Take the next jobs, one from each user in turn. If none comes, give up this thread's place."""
