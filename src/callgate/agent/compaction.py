@@ -7,8 +7,8 @@ oldest go into a summary when there is too much. The ledger keeps the originals.
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from callgate.agent.turns import DATA, LEAST_SHARE, Turn
-from callgate.gate.history import NOTE
+from callgate.agent.turns import LEAST_SHARE, Turn
+from callgate.gate.history import DATA, NOTE
 from callgate.jsontext import dumps
 from callgate.models.wire import Codec, Item, ModelError
 from callgate.tools.results import truncate

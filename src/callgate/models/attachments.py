@@ -15,7 +15,7 @@ from callgate.models.wire import Api, Item
 REFERENCE = "callgate_file"
 REFERENCE_IN_JSON = f'"type":"{REFERENCE}"'
 """Inside a JSON string its quotes would be escaped, so no text can pass for a reference."""
-_TEXT_KINDS = ("text", "input_text")
+TEXT_KINDS = ("text", "input_text")
 _KINDS: dict[Api, tuple[str, ...]] = {
     "responses": ("input_image", "input_file"),
     "chat": ("image_url", "file", "input_audio"),
@@ -42,7 +42,7 @@ def text_part(api: Api, text: str) -> Item:
 
 
 def is_text(part: Item) -> bool:
-    return part.get("type") in _TEXT_KINDS
+    return part.get("type") in TEXT_KINDS
 
 
 def is_reference(part: Item) -> bool:
@@ -64,8 +64,8 @@ def count_in(items: Iterable[Item]) -> int:
     return sum(part.get("type") in kinds for parts in _lists_of_parts(items) for part in as_objects(parts))
 
 
-def fill_in(items: list[Item], api: Api, base64_of: Mapping[str, str]) -> list[Item]:
-    """Put the format's own part in the place of each reference, and return the items, which this has changed."""
+def fill_in(items: list[Item], api: Api, base64_of: Mapping[str, str]) -> None:
+    """Put the format's own part in the place of each reference."""
 
     def written(part: Item) -> Item:
         if (data := base64_of.get(part["sha256"])) is None:
@@ -77,13 +77,12 @@ def fill_in(items: list[Item], api: Api, base64_of: Mapping[str, str]) -> list[I
 
     for parts in _lists_of_parts(items):
         parts[:] = [written(part) if is_reference(as_object(part)) else part for part in parts]
-    return items
 
 
 def in_format(part: Item, api: Api) -> Item | None:
     """Return a content part of any format as `api` writes it, or None if that format can't carry it."""
     kind = as_label(part.get("type"))
-    if kind in _TEXT_KINDS:
+    if kind in TEXT_KINDS:
         own = text_part(api, as_text(part.get("text")))
         return part if kind == own["type"] else own
     if not any(kind in kinds for other, kinds in _KINDS.items() if other != api):

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from callgate.models.attachments import TEXT_KINDS
 from callgate.models.payload import as_label, as_object, as_objects, as_text
 from callgate.models.wire import Item
 
-_TEXT_KINDS = {"text", "input_text"}
 _OWN_KINDS = {
-    *(*_TEXT_KINDS, "message", "output_text", "refusal"),
+    *(*TEXT_KINDS, "message", "output_text", "refusal"),
     *("reasoning", "thinking", "redacted_thinking", "compaction", "fallback"),
     *("function", "function_call", "tool_use"),
 }
@@ -36,14 +36,14 @@ def hosted(kind: object) -> str:
 def in_message(content: Any) -> str | None:
     """Look at a user's message, which is text or a list of parts. Any part but text is an attachment."""
     kinds = (part.get("type") for part in as_objects(content))
-    return next((attachment(kind) for kind in kinds if as_label(kind) not in _TEXT_KINDS), None)
+    return next((attachment(kind) for kind in kinds if as_label(kind) not in TEXT_KINDS), None)
 
 
 def typed_text(content: Any) -> str:
     """Return the text of a user's message without its attachments."""
     if isinstance(content, str):
         return content
-    parts = (part for part in as_objects(content) if as_label(part.get("type")) in _TEXT_KINDS)
+    parts = (part for part in as_objects(content) if as_label(part.get("type")) in TEXT_KINDS)
     return "\n\n".join(as_text(part.get("text")) for part in parts)
 
 
