@@ -10,7 +10,7 @@ from callgate.gate import Call, Gate, Run
 from callgate.markup import render_html
 from callgate.models import Model
 from callgate.policy import allow, ask, confirm, deny, limit, quota, settings
-from callgate.tools import Context, Tool, ToolError, http_tool, sql_tool, tool
+from callgate.tools import Context, Deferred, Tool, ToolError, http_tool, sql_tool, tool
 from callgate.user import User
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "ConfigError",
     "Conflict",
     "Context",
+    "Deferred",
     "File",
     "Gate",
     "LedgerError",

@@ -39,6 +39,22 @@ class CallWaiting:
 
 
 @dataclass(frozen=True, slots=True)
+class CallProgress:
+    """The call's tool has said how far it has come, in `call.progress`."""
+
+    type: ClassVar[str] = "progress"
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class CallDeferred:
+    """The call's work was handed over, and its end comes later."""
+
+    type: ClassVar[str] = "deferred"
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
 class CallFinished:
     """The call has the result that the model will get."""
 
@@ -46,4 +62,4 @@ class CallFinished:
     call: Call
 
 
-Event = Text | CallProposed | CallDecided | CallWaiting | CallFinished | Run
+Event = Text | CallProposed | CallDecided | CallWaiting | CallProgress | CallDeferred | CallFinished | Run

@@ -1,11 +1,14 @@
 """What one run may spend."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from callgate.errors import ConfigError
 from callgate.gate.views import usage_of
-from callgate.ledger.rows import RunRow
+from callgate.ledger.rows import CallRow, RunRow
 from callgate.models import Usage
+
+_SECONDS_TO_ANSWER = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +17,7 @@ class Budget:
     """Replies of the model."""
     calls: int = 40
     seconds: float = 300
-    """Time at work. Waiting for a person doesn't count."""
+    """Time at work. Waiting for a person or for a deferred call doesn't count."""
     tokens: int | None = None
     failures: int = 4
     """Steps in a row in which no call succeeded."""
@@ -29,9 +32,14 @@ class Budget:
     def is_out_of_tokens(self, usage: Usage) -> bool:
         return self.tokens is not None and usage.total_tokens >= self.tokens
 
-    def why_spent(self, run: RunRow, failures: int, seconds: float) -> str | None:
+    def seconds_to_answer(self, calls: Iterable[CallRow]) -> float:
+        """Return the least time that the model gets after these calls. The user must hear of work that was done."""
+        has_done_work = any(call.attempts and (call.effect == "write" or call.deferred_until) for call in calls)
+        return min(self.seconds, _SECONDS_TO_ANSWER) if has_done_work else 0
+
+    def why_spent(self, run: RunRow, failures: int, *, is_out_of_time: bool) -> str | None:
         """Say why the run may not ask the model again, or return None if it may."""
-        if seconds >= self.seconds:
+        if is_out_of_time:
             return f"The time budget of {self.seconds:g} seconds is spent."
         if self.is_out_of_tokens(usage_of(run.usage)):
             return f"The budget of {self.tokens:,} tokens is spent."

@@ -24,7 +24,7 @@ from callgate.gate.runs import LeaseLost
 from callgate.gate.runtime import CurrentUser, Runtime
 from callgate.gate.states import OPEN, Cause, Door, State, Status
 from callgate.gate.submit import RequestedCall, Submission
-from callgate.gate.transitions import WAITING_REASON, mark_untrusted
+from callgate.gate.transitions import DEFERRED_REASON, WAITING_REASON, mark_untrusted
 from callgate.gate.views import Run, usage_of
 from callgate.jsontext import loads, storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, Transaction
@@ -143,13 +143,13 @@ class RunLoop:
         except TimeoutError:
             if time.monotonic() < self._deadline:
                 raise
-            return await self._end(Ending.BUDGET, self._budget.why_spent(self._run, 0, self._budget.seconds))
+            return await self._end(Ending.BUDGET, self._budget.why_spent(self._run, 0, is_out_of_time=True))
 
     async def _loop(self) -> Run:
         await self._select_tools()
         calls = await self._resume_calls(self._claimed.calls)
         while True:
-            while any(call.state in (State.WAITING, State.APPROVED) for call in calls):
+            while any(call.state in (State.WAITING, State.APPROVED, State.DEFERRED) for call in calls):
                 paused = await self._pause(calls)
                 if isinstance(paused, Run):
                     return paused
@@ -157,29 +157,30 @@ class RunLoop:
             await self._tell_results(calls)
             if halted := self._claimed.conversation.halted:
                 return await self._end(Ending.HALTED, halted)
-            if spent := self._budget.why_spent(self._run, self._failures, time.monotonic() - self._began):
-                return await self._end(Ending.BUDGET, f"{spent} {self._fault}".rstrip())
             asked = time.monotonic()
-            async with asyncio.timeout(self._deadline - asked):
-                reply = await self._ask()
+            deadline = max(self._deadline, asked + self._budget.seconds_to_answer(calls))
+            if spent := self._budget.why_spent(self._run, self._failures, is_out_of_time=asked >= deadline):
+                return await self._end(Ending.BUDGET, f"{spent} {self._fault}".rstrip())
+            async with asyncio.timeout(deadline - asked):
+                reply = await self._ask(deadline, "none" if asked >= self._deadline else self._wire_choice())
             stored = self._requester.stored_reply(time.monotonic() - asked)
             self._fault = reply.fault
             if reply.calls:
                 calls = await self._submit_calls(reply, stored)
-            elif run := await self._take_answer(reply, stored):
+            elif run := await self._take_answer(reply, stored, deadline):
                 return run
             else:
                 calls = []
 
-    async def _ask(self) -> Reply:
+    async def _ask(self, deadline: float, tool_choice: str | None) -> Reply:
         if callable(self._instructions):
             if not isinstance(made := await call_hook(self._instructions, self.request.caller.user), str | None):
                 raise ConfigError(f"The instructions function must return text, not a {type(made).__name__}.")
             self._instructions = made
         self._tools.refresh()
         instructions = self._tools.with_instructions_of_servers(self._instructions and storable(self._instructions))
-        ask, watcher = partial(self._requester.ask, instructions, self._wire_choice()), self.request.watcher
-        return await fallback.ask_in_order(self._models, ask, watcher.text if watcher else None, self._deadline)
+        ask, watcher = partial(self._requester.ask, instructions, tool_choice), self.request.watcher
+        return await fallback.ask_in_order(self._models, ask, watcher.text if watcher else None, deadline)
 
     async def _select_tools(self) -> None:
         if self._tools.has_router and self._run.steps == 0:
@@ -236,11 +237,11 @@ class RunLoop:
             if window.last.role == "assistant" or window.last.run_id != self._run.id:
                 window.add_unsaved(history.note_after(window.last, self._run.id, self._codec, _GO_ON))
 
-    async def _take_answer(self, reply: Reply, stored: runs.StoredReply) -> Run | None:
+    async def _take_answer(self, reply: Reply, stored: runs.StoredReply, deadline: float) -> Run | None:
         """Store a reply without calls. Return the run if that ends it, or None if the model is to be asked again."""
         schema, fault = self._options.get("output"), None
         if reply.stop == "end" and schema is not None:
-            fault = await output.find_fault(reply.text, self.request.output, schema, self._deadline)
+            fault = await output.find_fault(reply.text, self.request.output, schema, deadline)
         goes_on = fault or reply.stop in ("pause", "discard", "overflow")
         self._failures += bool(goes_on and reply.stop != "pause")
 
@@ -273,13 +274,16 @@ class RunLoop:
         return None
 
     async def _pause(self, seen: list[CallRow]) -> Run | list[CallRow]:
-        """Release the run while a person decides. If one already has, return the calls as they are now instead."""
+        """Release the run while others decide or end its calls. If they have, return the calls as they are now."""
         needs_person = any(call.state == State.WAITING for call in seen)
 
         def pause(state: LedgerState) -> Run | list[CallRow]:
             if any(state.calls[call.id].state != call.state for call in seen):
                 return state.calls_of_step(self._run.id, seen[0].step)
             run = state.run(self._run.id)
+            if not any(call.state in (State.WAITING, State.APPROVED) for call in seen):
+                run_endings.release(state, run, Status.DEFERRED, DEFERRED_REASON)
+                return run_endings.view(state, run)
             run_endings.release(state, run, Status.WAITING, WAITING_REASON if needs_person else _HELD)
             if not needs_person or any(call.held not in (None, Cause.EARLIER_WRITE) for call in seen):
                 # An approved call could not run just now, so any process may try again.

@@ -7,7 +7,7 @@ from callgate.agent.message import UserMessage
 from callgate.errors import Conflict
 from callgate.gate import history, origins
 from callgate.gate.run_endings import interrupt, needs_to_end, view
-from callgate.gate.states import Cause, Door, State, Status
+from callgate.gate.states import SUSPENDED, Cause, Door, State, Status
 from callgate.gate.transitions import expire_if_overdue, mark_untrusted, set_status
 from callgate.gate.views import Run
 from callgate.jsontext import digest, dumps
@@ -125,7 +125,7 @@ def _check_is_same(state: LedgerState, run: RunRow, claim: Claim) -> None:
 
 
 def _needs_work(state: LedgerState, run: RunRow) -> bool:
-    if run.status == Status.WAITING:
+    if run.status in SUSPENDED:
         for call in (calls := state.calls_of_step(run.id, run.steps)):
             expire_if_overdue(state, call)
         return run.due_at is not None and not _is_paused(state, calls)

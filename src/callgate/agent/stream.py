@@ -27,6 +27,8 @@ class Watcher:
     def call(self, row: CallRow) -> None:
         before = self._seen.get(row.id)
         if before == row.state:
+            if row.progress and row.state == State.RUNNING:
+                self.queue.put_nowait(events.CallProgress(call_view(row)))
             return
         self._seen[row.id], call, emit = row.state, call_view(row), self.queue.put_nowait
         if before is None:
@@ -35,6 +37,8 @@ class Watcher:
             emit(events.CallDecided(call))
         if row.state == State.WAITING:
             emit(events.CallWaiting(call))
+        elif row.state == State.DEFERRED:
+            emit(events.CallDeferred(call))
         elif row.state not in (*UNSTARTED, State.RUNNING):
             emit(events.CallFinished(call))
 

@@ -30,6 +30,7 @@ _FAMILIES = [
     "evaluating",
     "mcp",
     "serve",
+    "keys",
 ]
 
 

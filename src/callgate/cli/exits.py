@@ -23,7 +23,14 @@ UNVERIFIED = 9
 INTERRUPTED = 130
 CLOSED_PIPE = 141
 
-OF_STATUS = {"done": OK, "failed": FAILED, "waiting": WAITING, "stopped": STOPPED, "running": CONFLICT}
+OF_STATUS = {
+    "done": OK,
+    "failed": FAILED,
+    "waiting": WAITING,
+    "deferred": WAITING,
+    "stopped": STOPPED,
+    "running": CONFLICT,
+}
 _OF_ERROR = {
     ConfigError: USAGE,
     NotFound: NOT_FOUND,

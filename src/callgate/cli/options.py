@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from callgate.cli import terminal
+from callgate.durations import duration
 from callgate.errors import ConfigError
-from callgate.policy.entries import duration
 from callgate.spelling import is_same_person
 from callgate.user import APPROVER, User
 

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from callgate.cli import display, exits, loading, options, stdin, terminal
+from callgate.durations import duration
 from callgate.errors import ConfigError
 from callgate.gate.gate import runtime_of
 from callgate.gate.purging import check_tenant
 from callgate.ledger import Transaction, queries
-from callgate.policy.entries import duration
 from callgate.user import check_name
 
 

@@ -13,6 +13,7 @@ from callgate.agent.message import Message
 from callgate.blocking import background_loop, run_blocking
 from callgate.cli import display, loading, options, outcome, receivers, stdin, terminal
 from callgate.cli.hints import Hints
+from callgate.durations import duration
 from callgate.errors import ConfigError, Conflict, LedgerError, located
 from callgate.files import File
 from callgate.gate import Call, Gate, Run
@@ -21,7 +22,6 @@ from callgate.gate.runtime import Runtime
 from callgate.jsontext import storable
 from callgate.ledger.rows import new_id
 from callgate.notices import Audience, Courier
-from callgate.policy.entries import duration
 
 
 def register(app: typer.Typer) -> None:

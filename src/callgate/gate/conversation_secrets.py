@@ -2,18 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from callgate.gate.views import Call, Run
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, loads
 from callgate.ledger import Transaction, secret_arguments
-from callgate.ledger.rows import EventRow
+from callgate.ledger.rows import CallRow, EventRow
 from callgate.ledger.secret_arguments import Forms
-from callgate.tools.scrubbing import MASK, Scrubber, masked_texts, scrubbed
+from callgate.tools.scrubbing import MASK, Scrubber, masked_texts, scrubbed, texts_in
 from callgate.tools.secret_names import kind_of
 
 WITHHELD = "[Not shown: this conversation's secret arguments could not all be read and masked.]"
@@ -86,3 +86,12 @@ def _secrets_of(call: Forms) -> Iterator[str]:
         for name, value in _NAMED_VALUE.findall(given if isinstance(given, str) else call.given or ""):
             if kind_of(name) == "secret":
                 yield value.lstrip("\"'")
+
+
+def scrubber_for(calls: Iterable[CallRow]) -> Scrubber:
+    """Return what masks these calls' secret arguments and personal numbers in a text. It needs none of their tools."""
+    secrets = set[str]()
+    for call in calls:
+        if call.arguments and (shown := call.logged or call.masked):
+            secrets |= set(texts_in(loads(call.arguments))) - set(texts_in(loads(shown)))
+    return Scrubber(secrets)

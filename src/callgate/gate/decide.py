@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from callgate.gate import binding, limits, origins, repeats
 from callgate.gate.decisions import FIRST, Ahead, Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
-from callgate.gate.states import Cause, State, Status
+from callgate.gate.states import UNDER_WAY, Cause, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
@@ -154,7 +154,7 @@ def _unless_early_or_late(call: CallRow, proposal: Proposal, state: LedgerState,
         repeat = _check_user(proposal, state) or _check_repeat(call, valid, proposal, state)
         if isinstance(repeat, Repeat) and repeat.cause == Cause.REPEAT and repeat.first:
             is_unheard = (repeat.first.unheard_until or 0) > state.now
-            return repeat if is_unheard or repeat.first.state in (State.RUNNING, State.UNKNOWN) else None
+            return repeat if is_unheard or repeat.first.state in (*UNDER_WAY, State.UNKNOWN) else None
     return None
 
 
@@ -222,9 +222,9 @@ def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState, ahead:
     for other in (
         (*state.calls_in(*EXCLUSIVE_STATES), *state.elsewhere) if valid.exclusive_key and not ahead.waiting else ()
     ):
-        has_died = other.effect == "read" and (other.lease_until or 0) < state.now
+        has_died = other.effect == "read" and other.state == State.RUNNING and (other.lease_until or 0) < state.now
         if other.exclusive_key == valid.exclusive_key and other.state in EXCLUSIVE_STATES and not has_died:
-            what = "is running" if other.state == State.RUNNING else "has an outcome that a person must check first"
+            what = "is running" if other.state in UNDER_WAY else "has an outcome that a person must check first"
             reason = f"Another call with the same {', '.join(valid.tool.exclusive)} {what}. Try again later."
             return _not_now(call, Cause.EXCLUSIVE, reason)
     return None

@@ -1,5 +1,6 @@
 """The doors for callers that have no agent. Each only derives ids and shapes its answer; none checks anything."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ async def call(
     ref: str | None,
     *,
     is_ref_private: bool = False,
+    on_change: Callable[[CallRow], None] | None = None,
 ) -> Call:
     """Submit one call. With a `ref`, its id derives from that, so that asking again finds the same call."""
     call_id = new_id("call")
@@ -48,7 +50,7 @@ async def call(
         are_ids_private=is_ref_private,
     )
     while True:
-        calls, owner = await run_pipeline(runtime, key, submission)
+        calls, owner = await run_pipeline(runtime, key, submission, on_change)
         answer = next(iter(calls.values()))  # The call itself, or the approved call that it asks for again.
         # Whoever lost the race for an approved call came after it, and must not report it as their own.
         if ref or answer.id == call_id or answer.owner in (None, owner):
@@ -113,7 +115,7 @@ async def mark_untrusted(
 
 
 async def run_pipeline(
-    runtime: Runtime, key: ConversationKey, submission: Submission
+    runtime: Runtime, key: ConversationKey, submission: Submission, on_change: Callable[[CallRow], None] | None = None
 ) -> tuple[dict[str, CallRow], str]:
     """Take a submission through the stages under a new lease. Return its calls, and the owner of that lease."""
     # A caller who can ask again also keeps the results itself, and wants the outcome of a call that runs elsewhere.
@@ -127,6 +129,7 @@ async def run_pipeline(
                 runtime.catalogue.now(),
                 wait_for_running_calls=can_ask_again,
                 fsync_untrusted_mark=can_ask_again,
+                on_change=on_change,
             )
             return await pipeline.submit(submission), lease.owner
 

@@ -6,7 +6,8 @@ import inspect
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import stamina
@@ -21,7 +22,7 @@ from callgate.jsonsize import plain_size
 from callgate.logtext import log
 from callgate.protected_tasks import start_protected
 from callgate.thread_limits import has_threads_to_spare
-from callgate.tools import ToolError
+from callgate.tools import Deferred, Tool, ToolError
 from callgate.tools.lazy_results import LazyParts, is_lazy, is_unstarted
 from callgate.tools.result_files import trust_with_files
 from callgate.tools.results import TOO_SLOW, Rendered, render, render_if_quick
@@ -60,6 +61,7 @@ class Outcome(NamedTuple):
     seconds: float | None = None
     was_invoked: bool = True
     """False where only `verify` was asked, about a call that another process had made."""
+    deferred: Deferred | None = None
 
 
 class _TryAgain(Exception):
@@ -105,7 +107,7 @@ class Execution:
 
     async def run(self) -> None:
         if self.only_verifies:
-            if await self._verify(None):  # Only a yes settles it: the write may still be on its way.
+            if await self.verify(None):  # Only a yes settles it: the write may still be on its way.
                 reason = "A check found its effect."
                 self.outcome = Outcome(
                     self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, was_invoked=False
@@ -118,6 +120,8 @@ class Execution:
 
     async def late_outcome(self, value: Any) -> Outcome:
         """Return the outcome of an invocation that returned `value` after we had stopped waiting for it."""
+        if isinstance(value, Deferred):
+            return self._deferral(value)
         # What is lazy in it has not run, and must not now: a person may have found that the write did not happen.
         await self._render(value, self.tool.timeout, lazy := LazyParts(None))
         if lazy.is_unfinished or is_lazy(value.__class__):
@@ -125,24 +129,22 @@ class Execution:
         return await self._outcome_of(value)
 
     async def _outcome_of(self, value: Any) -> Outcome:
+        if isinstance(value, Deferred):
+            return self._deferral(value)
         if self.is_write and not self.tool.verify and is_unstarted(value):
             return Outcome(self.call, State.UNKNOWN, Cause.TOOL, _UNSTARTED)
-        has_effect = await self._verify(value) if self.tool.verify else True
+        has_effect = await self.verify(value) if self.tool.verify else True
         if has_effect is None:
             return Outcome(self.call, State.UNKNOWN, Cause.VERIFY, "It returned, but the check of its effect failed.")
         if not has_effect:
             reason = "It returned, but a check found no effect."
             return Outcome(self.call, State.NO_EFFECT, Cause.VERIFY, reason, healthy=True)
-        rendered = self._rendered
-        is_slow = (self.tool.trusted_fields or rendered.file_trust) and len(rendered.result or "") > _QUICK_TO_SPLIT
-        taints, trusted = await in_thread(self._trust_in, rendered) if is_slow else self._trust_in(rendered)
-        done = Outcome(self.call, State.DONE, Cause.TOOL, rendered=rendered, healthy=True)
+        taints, trusted = await trust_in(self.tool, self._rendered)
+        done = Outcome(self.call, State.DONE, Cause.TOOL, rendered=self._rendered, healthy=True)
         return done._replace(taints=taints, trusted=trusted)
 
-    def _trust_in(self, rendered: Rendered) -> Trust:
-        if rendered.file_trust and not self.tool.trusted:
-            return trust_with_files(rendered.result, rendered.file_trust, self.tool.trust_in)
-        return self.tool.trust_in(rendered.result)
+    def _deferral(self, deferred: Deferred) -> Outcome:
+        return Outcome(self.call, State.DEFERRED, Cause.TOOL, healthy=True, deferred=deferred)
 
     async def _outcome_of_failure(self, attempt: Attempt) -> Outcome:
         error = attempt.error
@@ -167,7 +169,7 @@ class Execution:
         healthy = None if isinstance(error, (ToolError, NotLeft, Unfinished, *_NO_OUTAGE)) else False
         if attempt.refusal:
             reason, healthy = f"It was not tried again: {attempt.refusal}.", None
-        if self.tool.verify and await self._verify(None):
+        if self.tool.verify and await self.verify(None):
             reason += " A check found its effect."
             return Outcome(self.call, State.DONE, Cause.VERIFY, reason, rendered=_CONFIRMED, healthy=healthy)
         state = State.UNKNOWN if self.is_write else State.FAILED
@@ -189,6 +191,8 @@ class Execution:
     async def _read_result(self, returned: Attempt, seconds: float, thread: _ToolThread) -> Attempt:
         """Render a result, which runs its lazy parts. Return how the tool's work ended, those parts included."""
         value, deps = returned.value, self.call.deps
+        if isinstance(value, Deferred):
+            return returned
         if rendered := render_if_quick(value, self.tool.max_result):
             self._rendered = rendered
             self._note_return()
@@ -284,7 +288,7 @@ class Execution:
             return has_threads_to_spare(thread_key(self.tool.handler, self.tool))
         return isinstance(attempt.error, Exception | None)
 
-    async def _verify(self, result: Any) -> bool | None:
+    async def verify(self, result: Any) -> bool | None:
         """Ask the tool's `verify` whether the effect is there. Return None if it gives no answer."""
         verify = self.tool.verify
         assert verify
@@ -297,6 +301,15 @@ class Execution:
             attempt = Attempt(error=TypeError(f"it must return a bool, not {type(attempt.value).__name__}"))
         self.call.log_failure(f"verify of {self.tool.name}", attempt)
         return None
+
+
+async def trust_in(tool: Tool, rendered: Rendered) -> Trust:
+    """Tell whether a tool's result marks its conversation, and which parts of it can ground later values."""
+    read: Callable[[], Trust] = partial(tool.trust_in, rendered.result)
+    if rendered.file_trust and not tool.trusted:
+        read = partial(trust_with_files, rendered.result, rendered.file_trust, tool.trust_in)
+    is_slow = (tool.trusted_fields or rendered.file_trust) and len(rendered.result or "") > _QUICK_TO_SPLIT
+    return await in_thread(read) if is_slow else read()
 
 
 class Executions:
@@ -315,10 +328,10 @@ class Executions:
     def __bool__(self) -> bool:
         return bool(self._tasks)
 
-    def start(self, execution: Execution) -> None:
+    def start(self, execution: Execution, reporting: AbstractContextManager[object] | None = None) -> None:
         (self.verified if execution.only_verifies else self.started).add(execution.call_id)
         start = start_protected if execution.must_finish else asyncio.create_task
-        self._tasks[execution] = start(self._run(execution))
+        self._tasks[execution] = start(self._run(execution, reporting or nullcontext()))
 
     def ended(self) -> list[Execution]:
         return list(self._ended)
@@ -347,9 +360,9 @@ class Executions:
             execution.call.deps.abandon()
         return list(self._tasks)
 
-    async def _run(self, execution: Execution) -> None:
+    async def _run(self, execution: Execution, reporting: AbstractContextManager[object]) -> None:
         try:
-            with self._within_span(execution.call_id):
+            with self._within_span(execution.call_id), reporting:
                 await execution.run()
         finally:
             self._ended[execution] = None

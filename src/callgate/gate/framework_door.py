@@ -190,7 +190,7 @@ async def _skip_if_it_may_repeat(runtime: Runtime, reply: FrameworkReply, reques
         values = reply.key.tenant, reply.key.conversation, tool.name
         done = f"{here} AND user_id = ? AND started_at > ? AND state IN ('done', 'no_effect') AND run_id <> ?"
         rows = tx.rows(CallRow, done, *values, reply.key.user_id, tx.now - _UNSURE_SECONDS, reply.run_id)
-        return rows and [*tx.rows(CallRow, f"{here} AND {queries.OPEN}", *values), *rows]
+        return rows and [*tx.rows(CallRow, f"{here} AND {queries.OPEN_UNDEFERRED}", *values), *rows]
 
     if not (others := await runtime.ledger.read(look)):
         return requested

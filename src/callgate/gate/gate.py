@@ -8,9 +8,10 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from callgate.blocking import blocking, in_thread
+from callgate.durations import Duration
 from callgate.errors import ConfigError, LedgerError
 from callgate.files import File
-from callgate.gate import approvals, doors, files, history, pauses, purging
+from callgate.gate import approvals, deferrals, doors, files, history, pauses, purging
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
@@ -21,8 +22,9 @@ from callgate.models import CODECS
 from callgate.models.wire import Api, Item
 from callgate.notices import Audience, Courier, Webhook
 from callgate.policy import Policy, PolicySource
-from callgate.policy.entries import Duration, Names, one_of
+from callgate.policy.entries import Names, one_of
 from callgate.tools import Tool
+from callgate.tools.progress import Progress
 from callgate.user import User, check_name
 from callgate.user_code import takes
 
@@ -150,6 +152,29 @@ class Gate:
         """Say what became of an unknown call, after looking at the real system."""
         return await approvals.resolve(runtime_of(self), call_id, User.of(by), happened, reason)
 
+    async def complete(self, call_id: str, result: Any, by: User | str | None = None) -> Call:
+        """Give a deferred call its result, from any process. The same answer again is harmless.
+
+        A different answer raises `Conflict`. `by` is a name for the record; a `User` reaches only their own tenant.
+        """
+        return await deferrals.complete(runtime_of(self), call_id, result, by)
+
+    async def fail(self, call_id: str, reason: str, by: User | str | None = None) -> Call:
+        """Say that a deferred call did not happen. The model is told `reason`. Otherwise this is like `complete`."""
+        return await deferrals.fail(runtime_of(self), call_id, reason, by)
+
+    async def progress(
+        self,
+        call_id: str,
+        message: str | None = None,
+        *,
+        done: float | None = None,
+        total: float | None = None,
+        by: User | str | None = None,
+    ) -> Call:
+        """Say how far a deferred call has come, as a running tool does with `ctx.progress`."""
+        return await deferrals.report_progress(runtime_of(self), call_id, Progress.of(message, done, total), by)
+
     async def pause(self, tools: Names, by: User | str, reason: str | None = None) -> None:
         """Stop these tools in every process: for `by`'s tenant, or for all tenants if `by` is staff.
 
@@ -164,7 +189,7 @@ class Gate:
         await pauses.unpause(runtime, tools, by, everywhere=runtime.policy.is_staff(by))
 
     async def recover(self) -> list[Call]:
-        """Expire old approvals, settle the unknown calls that `verify` or a retry can, and send the due notices."""
+        """Expire what is overdue, settle the unknown calls that `verify` or a retry can, and send the due notices."""
         runtime = runtime_of(self)
         settled = await recover_calls(runtime)
         await Courier(runtime.ledger, runtime.audience).deliver_due()
@@ -211,6 +236,9 @@ class Gate:
     approve_sync = blocking(approve)
     reject_sync = blocking(reject)
     resolve_sync = blocking(resolve)
+    complete_sync = blocking(complete)
+    fail_sync = blocking(fail)
+    progress_sync = blocking(progress)
     pause_sync = blocking(pause)
     unpause_sync = blocking(unpause)
     recover_sync = blocking(recover)

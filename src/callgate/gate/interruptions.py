@@ -88,7 +88,7 @@ def watch_for_late_success(runtime: Runtime, lease: Lease, execution: Execution)
     """Record the success of a write that we stopped waiting for, should it still return."""
 
     async def record(value: Any) -> None:
-        if (outcome := await execution.late_outcome(value)).state == State.DONE:
+        if (outcome := await execution.late_outcome(value)).state in (State.DONE, State.DEFERRED):
             add_needs(needs := Needs(), outcome)
             change = partial(record_outcome, outcome=outcome, owner=lease.owner, settings=runtime.policy.settings)
             await _with_retries(partial(runtime.transact, lease.key, needs, change, durable=True), [execution.call_id])

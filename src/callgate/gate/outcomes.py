@@ -1,9 +1,13 @@
 """The last stage: recording how a call ended. Nothing here does I/O."""
 
+from collections.abc import Callable
+from functools import partial
+
 from callgate.gate import origins
+from callgate.gate.completion import Completion
 from callgate.gate.execute import Outcome
 from callgate.gate.states import Cause, Door, State
-from callgate.gate.transitions import move, raise_alert, record_event
+from callgate.gate.transitions import end_by_kept_completion, move, raise_alert, record_event
 from callgate.jsontext import dumps
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
@@ -26,14 +30,49 @@ def record_outcome(state: LedgerState, outcome: Outcome, owner: str, settings: S
     call = state.calls[outcome.call.ctx.call_id]
     is_success = outcome.state == State.DONE and call.effect == "write"
     if call.state == State.RUNNING and call.owner == owner:
-        _store(state, call, outcome, outcome.cause, outcome.reason)
+        _store_unless_completed(state, call, outcome, outcome.reason)
         _update_breaker(state, call, outcome, settings)
     elif is_success and (call.state == State.UNKNOWN or (call.state == State.RUNNING and outcome.was_invoked)):
-        _store(state, call, outcome, outcome.cause, outcome.reason or "It returned late.")
-    elif is_success and call.state == State.FAILED and call.cause == Cause.RESOLVED:
-        _store_late_success(state, call, outcome)
-    elif outcome.was_invoked and outcome.state != State.UNKNOWN:
+        _store_unless_completed(state, call, outcome, outcome.reason or "It returned late.")
+    elif is_success and was_resolved_as_failed(call):
+        store_late_success(state, call, partial(_store, state, call, outcome, Cause.LATE_SUCCESS))
+    elif outcome.deferred and call.state != State.DEFERRED:
+        if call.given is not None:  # Whoever looks into the unknown call needs it.
+            call.reference = call.reference or _reference_of(outcome)
+        record_event(state, call, "late", outcome.state, f"Its tool returned after it was recorded as {call.state}.")
+    elif outcome.was_invoked and outcome.state not in (State.UNKNOWN, State.DEFERRED):
         record_event(state, call, "late", outcome.state, f"It ended after the call was recorded as {call.state}.")
+
+
+def was_resolved_as_failed(call: CallRow) -> bool:
+    return call.state == State.FAILED and call.cause == Cause.RESOLVED
+
+
+def _store_unless_completed(state: LedgerState, call: CallRow, outcome: Outcome, reason: str | None) -> None:
+    """Store an outcome. A kept completion goes before all but a result that the tool itself has returned."""
+    kept = Completion.kept_in(call)
+    if outcome.deferred:
+        _defer(state, call, outcome, outcome.deferred.seconds)
+        end_by_kept_completion(state, call)
+        return
+    if kept and kept.state != State.FAILED and outcome.state == State.DONE and outcome.cause == Cause.VERIFY:
+        kept._replace(state=State.DONE).keep_in(call)  # A check has found the effect, and this is its result.
+    elif outcome.state in (State.DONE, State.NO_EFFECT):
+        call.kept_completion = None
+    if not end_by_kept_completion(state, call):
+        _store(state, call, outcome, outcome.cause, reason)
+
+
+def _defer(state: LedgerState, call: CallRow, outcome: Outcome, seconds: float) -> None:
+    call.reference, call.deferred_until, call.seconds = _reference_of(outcome), state.now + seconds, outcome.seconds
+    move(state, call, State.DEFERRED, outcome.cause)
+    if call.reference and outcome.call.tool.trusted:  # Any other tool's reference may be an outsider's text.
+        call.reason = f"Its reference is {call.reference}."
+
+
+def _reference_of(outcome: Outcome) -> str | None:
+    reference = outcome.deferred.reference if outcome.deferred else None
+    return reference and outcome.call.scrub(reference)
 
 
 def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, reason: str | None) -> None:
@@ -52,13 +91,16 @@ def _store(state: LedgerState, call: CallRow, outcome: Outcome, cause: Cause, re
         origins.note_result(state, call)
 
 
-def _store_late_success(state: LedgerState, call: CallRow, outcome: Outcome) -> None:
-    """Correct a person's finding that a write did not happen, and raise an alert, since it may have run again."""
+def store_late_success(state: LedgerState, call: CallRow, store: Callable[[str], None]) -> None:
+    """Correct a person's finding that a write did not happen, and raise an alert, since it may have run again.
+
+    `store` takes the reason, and moves the call to `done` with its result.
+    """
     reason = f"{call.tool} took effect after a person had resolved it as not having happened."
     others, was_purged = state.holders_of(call.business_key), call.given is None
     if state.run(call.run_id).door == Door.AGENT:
         call.told = call.told or call.state
-    _store(state, call, outcome, Cause.LATE_SUCCESS, reason)
+    store(reason)
     if was_purged:
         call.result = call.output = None
     if others:

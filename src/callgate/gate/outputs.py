@@ -37,6 +37,10 @@ _TEXTS: dict[str, str] = {
     State.APPROVED: "This call is approved and has not run yet. Don't call it again: you will be told the outcome.",
     State.PROPOSED: f"This call is queued behind an earlier one. {_WAITING}",
     State.RUNNING: "This call is still running. Don't call it again.",
+    State.DEFERRED: (
+        "This call was handed over and is under way, but has not finished. Tell the user so. "
+        "Don't call it again: you will be told the outcome. {reason}"
+    ),
 }
 
 

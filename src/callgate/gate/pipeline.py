@@ -1,9 +1,10 @@
 """The calls of one reply on their way through the stages. Every door sends its calls through this.
 
     validate ► gather ► load · decide · commit ► execute ► verify ► record
+                                                     └► deferred: an outside system ends it
 
-Reads run side by side. Writes run in order, and each is decided when those before it have ended. The transaction that
-records one write usually decides the next as well.
+Reads run side by side. Writes run in order, and each is decided when those before it have ended or are deferred. The
+transaction that records one write usually decides the next as well.
 """
 
 import asyncio
@@ -25,6 +26,7 @@ from callgate.gate.gather import Proposal, gather
 from callgate.gate.interruptions import Interruption, failure_after_writes, watch_for_late_success
 from callgate.gate.nesting import note_results, started_by
 from callgate.gate.overlaps import after_cancelled
+from callgate.gate.progress import Reporter
 from callgate.gate.queue import CallQueue
 from callgate.gate.rounds import Round, RoundResult, play
 from callgate.gate.runs import LeaseLost
@@ -60,6 +62,7 @@ class Pipeline:
     fsync_untrusted_mark: bool = False
     """Whether the caller keeps results outside the ledger, so that the mark must outlast a power cut with them."""
     on_change: Callable[[CallRow], None] | None = None
+    """Gets a call after each round that has looked at it, and with each report of its progress."""
 
     def __post_init__(self) -> None:
         self.run: RunRow | None = None
@@ -232,8 +235,9 @@ class Pipeline:
         self._entered -= {valid.deps for _, valid in (*result.to_run, *result.to_verify)}
         for call, valid in result.to_run:
             self._validated[call.id] = valid
+            execution = Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1)
             with started_by(call):
-                self._executions.start(Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1))
+                self._executions.start(execution, Reporter(self.runtime.ledger, call, valid, self.on_change))
         for _, valid in result.to_verify:
             self._executions.start(Execution(valid, only_verifies=True))
         for call in result.calls:

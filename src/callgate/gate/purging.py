@@ -3,15 +3,15 @@
 from functools import partial
 
 from callgate.blocking import in_thread
+from callgate.durations import Duration, duration
 from callgate.errors import ConfigError, NotFound
 from callgate.gate.recovery import sweep
 from callgate.gate.run_endings import cancel
 from callgate.gate.runtime import Runtime
-from callgate.gate.states import UNSTARTED, Status
+from callgate.gate.states import SUSPENDED, UNSTARTED
 from callgate.ledger import Transaction, queries
 from callgate.ledger import purge as erasing
 from callgate.ledger.purge import Purged
-from callgate.policy.entries import Duration, duration
 from callgate.user import User, check_name
 
 
@@ -61,4 +61,4 @@ def _is_open(tx: Transaction, run_id: str) -> bool:
     """Tell whether a cancel would end anything. A run that was kept for another cause keeps its status."""
     run = queries.run(tx, run_id)
     has_unstarted = any(call.state in UNSTARTED for call in queries.calls_of(tx, run_id))
-    return bool(run.owner) or run.status == Status.WAITING or has_unstarted
+    return bool(run.owner) or run.status in SUSPENDED or has_unstarted

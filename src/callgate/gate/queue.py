@@ -69,7 +69,7 @@ class CallQueue:
         """Tell whether `decide` has anything to say about a call. Of running calls, it only takes over reads."""
         if (state := self.state_of(call_id)) == State.RUNNING:
             return self.calls[call_id].effect == "read" and (self.calls[call_id].lease_until or 0) < self._now
-        return state in OPEN and state != State.WAITING
+        return state in OPEN and state not in (State.WAITING, State.DEFERRED)
 
     def will_wait(self, call_id: str, proposal: Proposal | None) -> bool:
         """Tell whether a write waits for a person, or will by its rules."""

@@ -8,8 +8,9 @@ from functools import partial
 from callgate.gate.decide import skip_after
 from callgate.gate.decisions import FIRST
 from callgate.gate.pipeline import Pipeline
+from callgate.gate.rounds import expire_overdue
 from callgate.gate.runtime import Runtime, awaiting_alerts
-from callgate.gate.states import OPEN, Cause, State
+from callgate.gate.states import OPEN, UNSTARTED, Cause, State
 from callgate.gate.transitions import expire_if_overdue, move, refuse
 from callgate.gate.views import Call, call_view
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
@@ -17,6 +18,7 @@ from callgate.ledger.rows import CallRow
 
 _LOOKS_AT_ONCE = 32
 _LONGEST_WAIT = 900.0
+_PAGE = 200
 
 
 class Backoff:
@@ -38,10 +40,20 @@ class Backoff:
 
 
 async def sweep(runtime: Runtime) -> None:
-    """Expire old approvals, give up the calls of dead processes, and skip the writes that were queued for too long."""
+    """Expire old approvals, give up the calls that are overdue or whose process died, and skip old queued writes."""
+    find_deferred = partial(queries.overdue_deferred_calls, limit=_PAGE)
     async with awaiting_alerts():
-        for key in await runtime.ledger.read(queries.conversations_with_overdue_calls):
-            await runtime.transact(key, Needs(calls_in_states=set(OPEN)), _sweep_conversation)
+        keys, deferred = await runtime.ledger.read(
+            lambda tx: (queries.conversations_with_overdue_calls(tx), find_deferred(tx))
+        )
+        for key in keys:
+            await runtime.transact(
+                key, Needs(calls_in_states={*UNSTARTED, State.RUNNING, State.UNKNOWN}), _sweep_conversation
+            )
+        while deferred:
+            for key, call_ids in deferred.items():
+                await runtime.transact(key, Needs(calls=call_ids), expire_overdue)
+            deferred = await runtime.ledger.read(find_deferred)
 
 
 async def recover_calls(runtime: Runtime, backoff: Backoff | None = None) -> list[Call]:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from callgate.gate.likeness import are_alike
-from callgate.gate.states import State
+from callgate.gate.states import UNDER_WAY, State
 from callgate.gate.validate import ValidCall
 from callgate.jsontext import loads
 from callgate.ledger import LedgerState, Needs
@@ -23,6 +23,7 @@ _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
 def add_needs(needs: Needs, call: ValidCall) -> None:
     """Add all that `first_of` and `doubts` will read from the ledger."""
     needs.open_fingerprints.add(call.fingerprint)
+    needs.deferred_like.add((call.name, call.tool.meaning, call.fingerprint))
     if call.effect == "write":
         needs.unknown_of_tools.add(call.name)
         needs.queued_fingerprints.add(call.fingerprint)
@@ -52,7 +53,7 @@ def first_of(call: CallRow, valid: ValidCall, state: LedgerState) -> CallRow | N
         return next((other for other in in_run if other.state == State.DONE), None)
     same_key = [other for other in state.calls_with(call.business_key) if other.business_key == call.business_key]
     for other in chain(equal, same_key):
-        if other.state in (State.WAITING, State.APPROVED, State.UNKNOWN):
+        if other.state in (State.WAITING, State.APPROVED, State.DEFERRED, State.UNKNOWN):
             return other
         if other.state == State.RUNNING and is_write:
             return other
@@ -117,7 +118,7 @@ def _of_other_definitions(valid: ValidCall, state: LedgerState) -> list[CallRow]
     """Return the tool's started or rejected calls from before it last changed, and those that were purged."""
     return [
         other
-        for other in state.calls_in(State.RUNNING, State.UNKNOWN, *_ENDED)
+        for other in state.calls_in(*UNDER_WAY, State.UNKNOWN, *_ENDED)
         if other.tool == valid.name and other.definition != valid.tool.meaning
     ]
 

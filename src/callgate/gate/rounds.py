@@ -11,7 +11,7 @@ from callgate.gate import decide, outcomes, runs, submit
 from callgate.gate.decisions import FIRST, Ahead, Start
 from callgate.gate.execute import Outcome
 from callgate.gate.gather import Proposal
-from callgate.gate.states import OPEN, State
+from callgate.gate.states import OPEN, UNDER_WAY, State
 from callgate.gate.transitions import apply, expire_if_overdue
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
@@ -93,7 +93,7 @@ def play(round_: Round, state: LedgerState) -> RoundResult:
 
 def expire_overdue(state: LedgerState) -> None:
     """Apply the passing of time to the loaded calls. A read is left for `decide`, which may start it again."""
-    for call in state.calls_in(State.WAITING, State.APPROVED, State.RUNNING):
+    for call in state.calls_in(State.WAITING, State.APPROVED, *UNDER_WAY):
         if call.state != State.RUNNING or call.effect == "write":
             expire_if_overdue(state, call)
 
@@ -123,8 +123,8 @@ def _advance(
     round_: Round, state: LedgerState, call: CallRow, proposal: Proposal | None, ahead: Ahead, result: RoundResult
 ) -> None:
     """Take one call as far as it can go now, and note in `result` what is left to do for it."""
-    is_ours = call.id in round_.started
-    if call.state not in OPEN or call.state == State.WAITING or (call.state == State.UNKNOWN and is_ours):
+    is_ours, is_up_to_others = call.id in round_.started, call.state in (State.WAITING, State.DEFERRED)
+    if call.state not in OPEN or is_up_to_others or (call.state == State.UNKNOWN and is_ours):
         result.finished.add(call.id)
         call.unheard_until = None  # Its answer reaches the caller now.
         return

@@ -4,15 +4,16 @@ import re
 from enum import StrEnum, auto
 
 from callgate.gate import history
+from callgate.gate.conversation_secrets import scrubber_for
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNSTARTED, Cause, State, Status
-from callgate.gate.transitions import WAITING_REASON, give_up, move, set_status
+from callgate.gate.transitions import DEFERRED_REASON, WAITING_REASON, give_up, move, set_status
 from callgate.gate.views import Run, run_view
-from callgate.jsontext import loads, storable
+from callgate.jsontext import storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
 from callgate.ledger.rows import RunRow
 from callgate.models import ModelError
-from callgate.tools.scrubbing import MASK, Scrubber, texts_in
+from callgate.tools.scrubbing import MASK
 
 _MAX_REASON = 1000
 _LONG_NUMBER = re.compile(r"(?<![\w-])\d(?:[ -]?\d){11,}")
@@ -58,11 +59,7 @@ def release(state: LedgerState, run: RunRow, status: Status, reason: str | None,
 
 def _without_secrets(state: LedgerState, reason: str | None) -> str | None:
     """Mask what a provider's error may quote from the conversation."""
-    secrets = set[str]()
-    for call in state.calls.values():
-        if call.arguments and (shown := call.logged or call.masked):
-            secrets |= set(texts_in(loads(call.arguments))) - set(texts_in(loads(shown)))
-    masked = _LONG_NUMBER.sub(MASK, Scrubber(secrets)(storable(reason or "")))
+    masked = _LONG_NUMBER.sub(MASK, scrubber_for(state.calls.values())(storable(reason or "")))
     return masked[:_MAX_REASON] or None
 
 
@@ -85,6 +82,9 @@ def interrupt(
     for call in calls:
         if call.state in UNSTARTED:
             move(state, call, State.SKIPPED, cause, reason)
+    if status == Status.FAILED and run.deferred:  # Its user is still to hear the outcome.
+        release(state, run, Status.DEFERRED, DEFERRED_REASON)
+        return
     if state.messages and state.messages[-1].run_id == run.id:
         history.close_turn(state)
     release(state, run, status, reason, ending or Ending(cause))

@@ -12,6 +12,7 @@ class State(StrEnum):
     WAITING = auto()
     APPROVED = auto()
     RUNNING = auto()
+    DEFERRED = auto()
     UNKNOWN = auto()
     INVALID = auto()
     DENIED = auto()
@@ -29,13 +30,15 @@ MOVES: dict[str, tuple[State, ...]] = {
     State.PROPOSED: (State.INVALID, State.DENIED, State.WAITING, State.RUNNING, State.REPEAT, State.SKIPPED),
     State.WAITING: (State.APPROVED, State.REJECTED, State.REPLACED, State.EXPIRED, State.SKIPPED),
     State.APPROVED: (State.RUNNING, State.DENIED, State.WAITING, State.EXPIRED, State.SKIPPED),
-    State.RUNNING: (State.DONE, State.FAILED, State.NO_EFFECT, State.UNKNOWN),
+    State.RUNNING: (State.DONE, State.FAILED, State.NO_EFFECT, State.UNKNOWN, State.DEFERRED),
+    State.DEFERRED: (State.DONE, State.FAILED, State.NO_EFFECT, State.UNKNOWN),
     State.UNKNOWN: (State.DONE, State.FAILED, State.RUNNING),
     State.FAILED: (State.DONE,),  # Only when a write that a person resolved as not having happened returns.
 }
 
 UNSTARTED = (State.PROPOSED, State.WAITING, State.APPROVED)
-OPEN = (*UNSTARTED, State.RUNNING, State.UNKNOWN)
+UNDER_WAY = (State.RUNNING, State.DEFERRED)
+OPEN = (*UNSTARTED, *UNDER_WAY, State.UNKNOWN)
 """A call in any other state has ended."""
 PENDING = (State.WAITING, State.UNKNOWN)
 """A person has to look at a call in one of these states."""
@@ -72,6 +75,8 @@ class Cause(StrEnum):
     VERIFY = auto()
     INTERRUPTED = auto()
     LEASE = auto()  # The lease of the process that ran it has expired.
+    COMPLETION = auto()  # An outside system said how it ended, with `complete` or `fail`.
+    OVERDUE = auto()  # It was deferred, and no completion came in time.
     IDEMPOTENT = auto()  # An unknown write is tried again with the same idempotency key.
     RESOLVED = auto()  # A person said what became of an unknown call.
     LATE_SUCCESS = auto()  # It returned after a person had resolved it as not having happened.
@@ -100,14 +105,18 @@ class Status(StrEnum):
 
     RUNNING = auto()
     WAITING = auto()
+    DEFERRED = auto()
     DONE = auto()
     STOPPED = auto()
     FAILED = auto()
 
 
+SUSPENDED = (Status.WAITING, Status.DEFERRED)
+"""An agent's run with one of these has no owner, and goes on once its calls are answered."""
 RUN_MOVES: dict[str, tuple[Status, ...]] = {
-    Status.RUNNING: (Status.WAITING, Status.DONE, Status.STOPPED, Status.FAILED),
-    Status.WAITING: (Status.RUNNING, Status.DONE, Status.STOPPED),
+    Status.RUNNING: (*SUSPENDED, Status.DONE, Status.STOPPED, Status.FAILED),
+    Status.WAITING: (Status.RUNNING, Status.DEFERRED, Status.DONE, Status.STOPPED),
+    Status.DEFERRED: (Status.RUNNING, Status.WAITING, Status.DONE, Status.STOPPED),
     Status.FAILED: (Status.RUNNING, Status.STOPPED),
-    Status.DONE: (Status.RUNNING, Status.WAITING),  # Only a run with no agent, when another call joins it.
+    Status.DONE: (Status.RUNNING, *SUSPENDED),  # Only a run with no agent, when another call joins it.
 }

@@ -1,15 +1,18 @@
 """Moving calls and runs from state to state, in memory. Each move comes with its audit event and all that follows."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 from callgate.errors import Conflict
 from callgate.gate import binding, origins
+from callgate.gate.completion import Completion
 from callgate.gate.decide import observations
 from callgate.gate.decisions import Decision, Hold, Refuse, Repeat, Start, Wait
 from callgate.gate.gather import Proposal
 from callgate.gate.outputs import key_taken, repeat_of
 from callgate.gate.repeats import is_queued_before, waits_for_approval
-from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, UNSTARTED, Cause, Door, State, Status
+from callgate.gate.states import FAULTS, MOVES, RUN_MOVES, SUSPENDED, UNDER_WAY, UNSTARTED, Cause, Door, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.jsontext import dumps, loads
 from callgate.ledger import LedgerState
@@ -19,12 +22,13 @@ from callgate.policy.asks import read_asks, write_asks
 
 WAITING_REASON = "This is waiting for a person's approval."
 """The reason of a waiting run. It may be shown to the customer, so it gives no rule away."""
+DEFERRED_REASON = "This is under way, and its outcome comes later."
 EXPIRY_REASONS: dict[str, str] = {
     State.WAITING: "It was not approved in time.",
     State.APPROVED: "It was approved, but did not run in time.",
 }
 _ALERT_WINDOW, _ALERT_ABOVE = 100, 10
-_KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOOL)
+_KEEP_RULE = (Cause.ARGUMENTS, Cause.RULE, Cause.ANSWER, Cause.EXPIRY, Cause.TOOL, Cause.COMPLETION)
 """After a move with one of these causes, a call still shows the rule that decided it. Otherwise it shows the cause."""
 
 
@@ -36,7 +40,7 @@ def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decis
     match decision:
         case Start():
             assert isinstance(proposal.call, ValidCall)
-            call.exclusive_key = proposal.call.exclusive_key
+            call.exclusive_key, call.has_verify = proposal.call.exclusive_key, proposal.call.tool.verify and 1
             _start(state, call, decision, lease)
         case Wait():
             _ask(state, call, proposal, decision)
@@ -97,10 +101,12 @@ def move(
     record_event(state, call, "call", to, reason, by=by, cause=cause)
     if call.taints:
         mark_untrusted(state, call.tool, call.id)
-    is_first_outcome = was in (*UNSTARTED, State.RUNNING) and to not in (*UNSTARTED, State.RUNNING, State.REPLACED)
+    is_first_outcome = was in (*UNSTARTED, *UNDER_WAY) and to not in (*UNSTARTED, *UNDER_WAY, State.REPLACED)
     if is_first_outcome and cause != Cause.BLOCKED:
         _count_toward_alert(state, call)
-    if run.door == Door.AGENT and run.status == Status.WAITING and cause in (Cause.ANSWER, Cause.EXPIRY):
+    was_last_deferred = was == State.DEFERRED and not (run.deferred or state.open_counts[run.id, State.WAITING])
+    can_go_on = was_last_deferred or cause in (Cause.ANSWER, Cause.EXPIRY)
+    if can_go_on and run.door == Door.AGENT and run.status in SUSPENDED:
         run.due_at = state.now
     update_status(state, run)
 
@@ -139,16 +145,46 @@ def mark_untrusted(state: LedgerState, source: str, call_id: str | None = None) 
 
 
 def expire_if_overdue(state: LedgerState, call: CallRow) -> None:
-    """Expire an approval that is past its deadline, or give up a running call whose lease has ended."""
+    """Expire an approval that is past its deadline, or give up a call whose lease or whose deferral has ended."""
     if call.state in (State.WAITING, State.APPROVED) and (call.expires_at or 0) <= state.now:
         move(state, call, State.EXPIRED, Cause.EXPIRY, EXPIRY_REASONS[call.state])
     elif call.state == State.RUNNING and (call.lease_until or 0) < state.now:
         give_up(state, call, Cause.LEASE, "The process that ran it stopped.")
+    elif call.state == State.DEFERRED and (call.deferred_until or 0) <= state.now:
+        give_up(state, call, Cause.OVERDUE, "It was handed over, and no outcome came in time.")
 
 
 def give_up(state: LedgerState, call: CallRow, cause: Cause, reason: str) -> None:
-    """Stop expecting the outcome of a running call. A write may have happened all the same."""
-    move(state, call, State.UNKNOWN if call.effect == "write" else State.FAILED, cause, reason)
+    """Stop expecting the outcome of a call that is under way. A write may have happened all the same."""
+    if not end_by_kept_completion(state, call):
+        move(state, call, State.UNKNOWN if call.effect == "write" else State.FAILED, cause, reason)
+
+
+def end_by_kept_completion(state: LedgerState, call: CallRow) -> bool:
+    """End a call as an outside system has said, if it has. Tell whether the call has moved."""
+    completion = Completion.kept_in(call)
+    if completion is None or completion.state not in MOVES[call.state]:
+        return False
+    to, cause, reason = completion.move
+    if to == State.UNKNOWN:  # It stays kept, for when `verify` does find the effect.
+        move(state, call, to if call.effect == "write" else State.FAILED, cause, reason)
+    else:
+        store_completion(state, call, completion, partial(move, state, call, to, cause, reason))
+    return True
+
+
+def store_completion(state: LedgerState, call: CallRow, completion: Completion, record: Callable[[], None]) -> None:
+    """Put what an outside system has sent into its call. `record` adds the audit event, and any move."""
+    call.kept_completion, call.taints, call.trusted = None, int(completion.taints), completion.trusted
+    if completion.state == State.DONE:
+        call.result, call.output, call.files = completion.result, completion.output, completion.files
+    record()
+    if completion.state == State.FAILED:
+        call.reason = completion.output  # After the move, so that an outsider's text stays out of the audit log.
+    if call.taints:
+        mark_untrusted(state, call.tool, call.id)
+    if call.taints or call.trusted is not None:
+        origins.note_result(state, call)
 
 
 def set_status(run: RunRow, to: Status, reason: str | None = None) -> None:
@@ -166,6 +202,8 @@ def update_status(state: LedgerState, run: RunRow) -> None:
         set_status(run, Status.WAITING, WAITING_REASON)
     elif counts[run.id, State.RUNNING] or counts[run.id, State.PROPOSED]:
         set_status(run, Status.RUNNING)
+    elif run.deferred:
+        set_status(run, Status.DEFERRED, DEFERRED_REASON)
     else:  # An application's own loop goes on until it hands in the model's answer.
         set_status(run, Status.RUNNING if run.door == Door.LOOP and run.text is None else Status.DONE)
 

@@ -16,20 +16,21 @@ from pydantic import Field, GetPydanticSchema, PlainSerializer, TypeAdapter, Wit
 from callgate.gate.binding import Change, read_changes
 from callgate.gate.hidden import HasHidden, Hidden, hides
 from callgate.gate.outputs import output_of
-from callgate.gate.states import State, is_error
+from callgate.gate.states import UNDER_WAY, State, is_error
 from callgate.jsontext import dumps, loads
 from callgate.ledger.rows import CallRow, MessageRow, RunRow
 from callgate.models import CODECS, Usage
 from callgate.models.wire import Api, Item, counts
 from callgate.policy import Ask
 from callgate.policy.asks import read_approvals, read_asks
+from callgate.tools.progress import Progress
 
 _STAGES = {
     "validate": (State.INVALID,),
     "decide": (State.PROPOSED, State.DENIED),
     "approve": (State.WAITING, State.APPROVED, State.REJECTED, State.REPLACED, State.EXPIRED),
     "claim": (State.REPEAT, State.SKIPPED),
-    "execute": (State.RUNNING, State.FAILED, State.UNKNOWN),
+    "execute": (State.RUNNING, State.DEFERRED, State.FAILED, State.UNKNOWN),
     "verify": (State.NO_EFFECT,),
     "record": (State.DONE,),
 }
@@ -46,7 +47,7 @@ def _with_total(usage: Usage) -> dict[str, int]:
 
 _Time = Annotated[datetime, PlainSerializer(_iso), WithJsonSchema({"type": "string", "format": "date-time"})]
 _Usage = Annotated[Usage, GetPydanticSchema(lambda _, schema_of: schema_of(Any)), PlainSerializer(_with_total)]
-_RunStatus = Literal["running", "waiting", "done", "stopped", "failed"]
+_RunStatus = Literal["running", "waiting", "deferred", "done", "stopped", "failed"]
 _NOT_IN_JSON = Field(exclude=True)
 
 
@@ -106,10 +107,15 @@ class Call(HasHidden):
     """Each argument's weakest origin: `schema`, `user`, `tool`, `model` or `untrusted`."""
     observed: dict[str, str] = field(repr=False)
     """What each rule or limit with `observe` would have done, by its name: `ask` or `deny`."""
+    reference: str | None = field(repr=False)
+    """The outside system's own id for the work, if its tool returned one in `Deferred`."""
+    progress: Progress | None = field(repr=False)
+    """The latest report, while it is running or deferred."""
     created_at: _Time = field(repr=False)
     asked_at: _Time | None = field(repr=False)
     """When it last began to wait."""
     expires_at: _Time | None = field(repr=False)
+    """When its request for approval expires or, while it is deferred, when its time is up."""
     seconds: float | None = field(repr=False)
     cause: Annotated[str | None, _NOT_IN_JSON] = field(repr=False)
     """Why it last moved. This and the fields after it are for callgate's own use."""
@@ -158,6 +164,11 @@ class Run:
     def waiting(self) -> list[Call]:
         return [call for call in self.calls if call.state == State.WAITING]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def deferred(self) -> list[Call]:
+        return [call for call in self.calls if call.state == State.DEFERRED]
+
     def as_dict(self) -> dict[str, Any]:
         """Return the run as JSON values, with masked arguments. A typed answer is in `text`, as JSON."""
         return as_json_values(self)
@@ -179,6 +190,11 @@ class Handled(HasHidden):
     @property
     def waiting(self) -> list[Call]:
         return [call for call in self.calls if call.state == State.WAITING]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def deferred(self) -> list[Call]:
+        return [call for call in self.calls if call.state == State.DEFERRED]
 
 
 class Message(TypedDict):
@@ -215,6 +231,7 @@ def plus_usage(stored: str | None, usage: Usage) -> str:
 
 def call_view(row: CallRow) -> Call:
     arguments = _load(row.arguments or row.given)
+    expires_at = row.deferred_until if row.state == State.DEFERRED else row.expires_at
     return Call(
         id=row.id,
         tool=row.tool,
@@ -242,9 +259,11 @@ def call_view(row: CallRow) -> Call:
         facts=_load(row.facts) or {},
         origins=_load(row.origins) or {},
         observed=_load(row.observed) or {},
+        reference=row.reference,
+        progress=Progress(*loads(row.progress)) if row.progress and row.state in UNDER_WAY else None,
         created_at=_time(row.created_at),
         asked_at=_time(row.asked_at) if row.asked_at else None,
-        expires_at=_time(row.expires_at) if row.expires_at else None,
+        expires_at=_time(expires_at) if expires_at else None,
         seconds=row.seconds,
         cause=row.cause,
         is_error=is_error(row),

@@ -13,7 +13,7 @@ from callgate.ledger.rows import Row
 from callgate.ledger.sql import Transaction, insert, update
 from callgate.user import APPROVER, User
 
-SCOPES = ("run", "approve", "delegate", "audit")
+SCOPES = ("run", "approve", "delegate", "audit", "complete", "mcp")
 SESSION_SECONDS = 12 * 3600
 _SECRET = re.compile("cg_([0-9a-f]{16})_[0-9a-f]{64}")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from callgate.errors import Conflict, NotPermitted
 from callgate.ledger import files, limits, outbox, sources, vouching
 from callgate.ledger.chain import ChainKeys
-from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN, PAUSED
+from callgate.ledger.queries import CONVERSATION, HERE, HOLDS_EXCLUSIVE, HOLDS_KEY, OPEN_UNDEFERRED, PAUSED
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, Row, RunRow, UserRow
 from callgate.ledger.sql import Statement, Transaction, changed_columns, delete, insert, placeholders, select, update
 from callgate.ledger.state import KEY_HOLDING_STATES, ConversationKey, LedgerState, Needs
@@ -79,8 +79,8 @@ def _queries(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[tu
     yield "now", Statement(f"SELECT {tx.clock}")
     yield "user", Statement(select(UserRow, "WHERE tenant = ? AND id = ?"), [key.tenant, key.user_id])
     yield "conversation", Statement(select(ConversationRow, "WHERE tenant = ? AND id = ?"), here)
-    counts = f"SELECT run_id, state, count(*) FROM callgate_calls WHERE {HERE} AND {OPEN} GROUP BY run_id, state"
-    yield "open_counts", Statement(counts, here)
+    open_calls = f"FROM callgate_calls WHERE {HERE} AND {OPEN_UNDEFERRED}"
+    yield "open_counts", Statement(f"SELECT run_id, state, count(*) {open_calls} GROUP BY run_id, state", here)
 
     calls = list(_call_conditions(tx, key, needs))
     if calls:
@@ -115,7 +115,7 @@ def _run_ids(here: tuple[str, str], needs: Needs) -> Iterator[Statement]:
 
 def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Iterator[Statement]:
     """Yield a condition for each kind of call that is needed. An index serves each."""
-    here, open_here = (key.tenant, key.conversation), f"{HERE} AND {OPEN}"
+    here, open_here = (key.tenant, key.conversation), f"{HERE} AND {OPEN_UNDEFERRED}"
     decided_here = f"{open_here} AND state IN ('waiting', 'approved', 'running', 'unknown')"
     if ids := list(needs.calls):
         repeated = f"SELECT repeats FROM callgate_calls WHERE id IN {_list(ids)}"
@@ -138,6 +138,12 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
         originals = f"original_fingerprint IN {_list(fingerprints)} AND original_fingerprint IS NOT NULL"
         yield Statement(f"{HERE} AND {originals}", [*here, *fingerprints])
+    for tool, definition, fingerprint in needs.deferred_like:
+        deferred = f"state = 'deferred' AND {HERE} AND tool = ? AND definition"
+        yield Statement(f"{deferred} = ? AND fingerprint = ?", [*here, tool, definition, fingerprint])
+    for tool, definition in {each[:2] for each in needs.deferred_like}:
+        for other in "<>":
+            yield Statement(f"{deferred} {other} ?", [*here, tool, definition])
     if fingerprints := needs.queued_fingerprints:
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from callgate.jsontext import storable
 from callgate.ledger import queries
-from callgate.ledger.queries import HERE, OPEN, where
+from callgate.ledger.queries import HERE, OPEN_UNDEFERRED, where
 from callgate.ledger.rows import CallRow, EventRow, RunRow, SaidRow
 from callgate.ledger.sql import Statement, Transaction, placeholders, select
 
@@ -25,7 +25,7 @@ _LISTED = (
 def pending(tx: Transaction, tenant: str | None) -> list[CallRow]:
     """Return the waiting and unknown calls of a tenant or of all, in no order. Their arguments are not loaded."""
     sql, values = where({"tenant = ?": tenant})
-    found = tx.tuples(f"SELECT {', '.join(_LISTED)} FROM callgate_calls {sql} AND {OPEN}", *values)
+    found = tx.tuples(f"SELECT {', '.join(_LISTED)} FROM callgate_calls {sql} AND {OPEN_UNDEFERRED}", *values)
     calls = (CallRow(**dict(zip(_LISTED, row, strict=True))) for row in found)
     return [call for call in calls if call.state in ("waiting", "unknown")]
 

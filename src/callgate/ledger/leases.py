@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from callgate.errors import CallgateError
 from callgate.forks import PerProcess
-from callgate.ledger.queries import OPEN
+from callgate.ledger.queries import OPEN_UNDEFERRED
 from callgate.ledger.sql import Statement, Transaction, placeholders
 from callgate.ledger.state import ConversationKey
 from callgate.ledger.workers import start_thread
@@ -107,7 +107,7 @@ def _renew(tx: Transaction, held: list[Lease]) -> None:
         # An owner is never used twice, so it alone decides. The rest is there for the index.
         tenants = _among("tenant", {lease.key.tenant for lease in leases})
         conversations = _among("conversation", {lease.key.conversation for lease in leases})
-        running = Statement(f"{OPEN} AND state = 'running'")
+        running = Statement(f"{OPEN_UNDEFERRED} AND state = 'running'")
         tx.queue(_extend(tx, leases, "callgate_calls", "lease_until", tenants, conversations, running))
 
 

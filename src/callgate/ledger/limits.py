@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from callgate.jsontext import dumps, loads
-from callgate.ledger.queries import COUNTED, HERE, OPEN
+from callgate.ledger.queries import COUNTED, HERE, OPEN_UNDEFERRED
 from callgate.ledger.sql import Statement, Transaction, placeholders
 from callgate.ledger.state import ConversationKey, LedgerState, LimitKey, Needs, OldCall
 
@@ -93,7 +93,7 @@ def _counted(tx: Transaction, key: ConversationKey, limit: LimitKey) -> Statemen
     """Return the FROM and WHERE clauses for the calls that count against a limit. A glob may give too many."""
     here = key.tenant, key.conversation
     # An approved call that runs in a new call's place counts in its own run.
-    approved = f"SELECT run_id FROM callgate_calls WHERE {HERE} AND {OPEN} AND state = 'approved'"
+    approved = f"SELECT run_id FROM callgate_calls WHERE {HERE} AND {OPEN_UNDEFERRED} AND state = 'approved'"
     # `|| ''` keeps the planner off an index that spans all of a tool's calls, or all of a tenant's.
     scopes: dict[str, tuple[str, list[Any]]] = {
         "run": (f"run_id IN (SELECT ? UNION ALL {approved}) AND tool || ''", [limit.run_id, *here]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from callgate.errors import NotFound, did_you_mean
-from callgate.ledger.queries import OPEN
+from callgate.ledger.queries import OPEN_UNDEFERRED
 from callgate.ledger.rows import Row
 from callgate.ledger.sql import Statement, Transaction, delete, insert, update
 
@@ -150,7 +150,8 @@ def _add_open_matters(tx: Transaction, receiver_id: str) -> None:
     """Tell a new receiver of each call that waits, and of the last day's alerts and calls that are still unknown."""
     columns, since = f"SELECT e.run_id, e.position, ?, e.time, {tx.clock}", tx.now - _RECENT_SECONDS
     calls = (
-        f"{columns} FROM (SELECT id, run_id, state, asked_at, expires_at FROM callgate_calls WHERE {OPEN}) c "
+        f"{columns} FROM (SELECT id, run_id, state, asked_at, expires_at "
+        f"FROM callgate_calls WHERE {OPEN_UNDEFERRED}) c "
         "JOIN callgate_events e ON e.run_id = c.run_id AND e.call_id = c.id "
         "AND e.kind = 'call' AND e.outcome = c.state "
         "WHERE c.state = 'waiting' AND e.time >= c.asked_at AND c.expires_at > ? OR c.state = 'unknown' AND e.time > ?"

@@ -26,7 +26,8 @@ _ERASE_CALL = (
     "given = NULL, arguments = NULL, masked = NULL, logged = NULL, result = NULL, output = NULL, reason = NULL, "
     "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
     "trusted = NULL, text_end = NULL, exclusive_key = NULL, summary = NULL, logged_summary = NULL, "
-    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL, files = NULL"
+    "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL, files = NULL, "
+    "reference = NULL, completion_digest = NULL, kept_completion = NULL, progress = NULL"
 )
 
 
@@ -109,7 +110,8 @@ def _erase(tx: Transaction, keys: ChainKeys, found: RunRow) -> bool:
     state = load(tx, ConversationKey.of_row(found), Needs(runs={found.id}, last_run=True))
     run, conversation = state.run(found.id), state.conversation
     is_working = conversation.run_id and state.run(conversation.run_id).owner
-    if is_working or run.status == "waiting" or any(run_id == run.id for run_id, _ in state.open_counts):
+    has_open_calls = run.deferred or any(run_id == run.id for run_id, _ in state.open_counts)
+    if is_working or run.status in ("waiting", "deferred") or has_open_calls:
         return False
     if tx.execute("UPDATE callgate_messages SET items = NULL WHERE run_id = ?", run.id):
         # The compacted history and the summary quote this run. The next run compacts what is left.

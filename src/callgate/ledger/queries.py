@@ -12,7 +12,7 @@ from callgate.ledger.state import COUNTED_STATES, EXCLUSIVE_STATES, KEY_HOLDING_
 HERE = "tenant = ? AND conversation = ?"
 CONVERSATION = "FROM callgate_conversations WHERE tenant = ? AND id = ?"
 # These are spelt as in the partial indexes, or SQLite wouldn't use those.
-OPEN = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
+OPEN_UNDEFERRED = "state IN ('proposed', 'waiting', 'approved', 'running', 'unknown')"
 HOLDS_KEY = f"business_key IS NOT NULL AND state IN {KEY_HOLDING_STATES}"
 HOLDS_EXCLUSIVE = f"exclusive_key IS NOT NULL AND state IN {EXCLUSIVE_STATES}"
 COUNTED = f"state IN {COUNTED_STATES}"
@@ -69,14 +69,26 @@ def original_messages(tx: Transaction, of: ConversationRow, start: int, run_id: 
 
 
 def open_calls(tx: Transaction, tenant: str | None = None) -> list[CallRow]:
+    """Return the open calls but for the deferred ones, oldest first."""
     sql, values = where({"tenant = ?": tenant})
-    return sorted(tx.rows(CallRow, f"{sql} AND {OPEN}", *values), key=lambda c: (c.created_at, c.position))
+    return sorted(tx.rows(CallRow, f"{sql} AND {OPEN_UNDEFERRED}", *values), key=lambda c: (c.created_at, c.position))
 
 
 def conversations_with_overdue_calls(tx: Transaction) -> list[ConversationKey]:
     """Return the conversations in which an approval, a lease or a place in the queue has expired."""
     sql = f"SELECT tenant, user_id, conversation FROM callgate_calls WHERE {_HAS_DEADLINE} AND {_DEADLINE} <= ?"
     return [ConversationKey(*row) for row in dict.fromkeys(tx.tuples(sql, tx.now))]
+
+
+def overdue_deferred_calls(tx: Transaction, limit: int) -> dict[ConversationKey, set[str]]:
+    """Return, by conversation, the ids of up to `limit` deferred calls whose time is up."""
+    overdue = "state = 'deferred' AND deferred_until <= ? ORDER BY deferred_until LIMIT ?"
+    found: dict[ConversationKey, set[str]] = {}
+    for *key, call_id in tx.tuples(
+        f"SELECT tenant, user_id, conversation, id FROM callgate_calls WHERE {overdue}", tx.now, limit
+    ):
+        found.setdefault(ConversationKey(*key), set()).add(call_id)
+    return found
 
 
 def unknown_calls(tx: Transaction, tools: Iterable[str]) -> list[CallRow]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from callgate.ledger import queries
-from callgate.ledger.queries import OPEN, where
+from callgate.ledger.queries import OPEN_UNDEFERRED, where
 from callgate.ledger.rows import BreakerRow, CallRow, EventRow
 from callgate.ledger.sql import Transaction
 
@@ -206,7 +206,7 @@ def open_calls(tx: Transaction, tenant: str | None) -> list[OpenCalls]:
     sql, values = where({"tenant = ?": tenant})
     # The empty texts keep the planner from an index of all calls by tool.
     columns = "state || '', tool || '', count(*)"
-    found = tx.tuples(f"SELECT {columns} FROM callgate_calls {sql} AND {OPEN} GROUP BY 1, 2", *values)
+    found = tx.tuples(f"SELECT {columns} FROM callgate_calls {sql} AND {OPEN_UNDEFERRED} GROUP BY 1, 2", *values)
     return sorted((OpenCalls(*row) for row in found), key=lambda each: (-each.calls, each))
 
 

@@ -111,6 +111,8 @@ class RunRow(Row):
     """The kind of the `ModelError` that ended it."""
     model: str | None = None
     """The model that gave its latest reply."""
+    deferred: int = 0
+    """How many of its calls are deferred."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -303,6 +305,17 @@ class CallRow(Row):
     """What its events' digests are salted with, so that those of two events can be compared."""
     files: str | None = None
     """The references to the images and PDFs in its result."""
+    reference: str | None = None
+    """The outside system's own id for the work that its tool handed over."""
+    deferred_until: float | None = None
+    has_verify: int | None = None
+    """Whether its tool had a `verify` as it started, so that a process without the tool can't skip that."""
+    completion_digest: str | None = None
+    """Tells a second `complete` or `fail` that repeats the first from one that differs."""
+    kept_completion: str | None = None
+    """A completion that could not end it yet, such as one that came before its tool had returned."""
+    progress: str | None = None
+    """The latest report. It is written under no lock, and is no part of the audit log."""
 
     @property
     def requester(self) -> User:
@@ -311,7 +324,7 @@ class CallRow(Row):
 
 
 EVENT_KINDS = (
-    *("call", "approval", "note", "held", "run", "late"),
+    *("call", "approval", "note", "held", "run", "late", "completion"),
     *("alert", "breaker", "pause", "untrusted", "observed", "purge"),
 )
 

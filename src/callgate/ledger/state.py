@@ -28,11 +28,11 @@ from callgate.ledger.rows import (
 )
 from callgate.user import User, check_name
 
-COUNTED_STATES = ("running", "done", "no_effect", "unknown")
+COUNTED_STATES = ("running", "deferred", "done", "no_effect", "unknown")
 """A call in one of these states counts against limits."""
-KEY_HOLDING_STATES = ("running", "unknown", "done")
+KEY_HOLDING_STATES = ("running", "deferred", "unknown", "done")
 """A write in one of these states holds its business key."""
-EXCLUSIVE_STATES = ("running", "unknown")
+EXCLUSIVE_STATES = ("running", "deferred", "unknown")
 """A call in one of these states holds the values that its tool's `exclusive` names."""
 _STANDING = "~"
 
@@ -140,15 +140,17 @@ class Needs:
     writes_of_replies: set[tuple[str, str]] = field(default_factory=set)
     """Each is a run's id and a reply's."""
     calls_in_states: set[str] = field(default_factory=set)
-    """The conversation's calls in these states, none of which may be final."""
+    """The conversation's calls in these states, none of which may be final or `deferred`."""
     untrusted_source: bool = False
     """The call whose result first marked the conversation."""
 
     open_fingerprints: set[str] = field(default_factory=set)
-    """The conversation's open calls with these fingerprints, but for those that are only proposed.
+    """The conversation's open calls with these fingerprints, but for those that are only proposed or deferred.
 
     The calls that have replaced one with such a fingerprint come too.
     """
+    deferred_like: set[tuple[str, str, str]] = field(default_factory=set)
+    """The conversation's deferred calls of a tool that have this definition and fingerprint, or another definition."""
     queued_fingerprints: set[str] = field(default_factory=set)
     """The conversation's proposed calls with these fingerprints: one from each reply."""
     unheard_fingerprints: set[str] = field(default_factory=set)
@@ -224,7 +226,7 @@ class LedgerState:
     provider_ids: set[str] = field(default_factory=set)
     """Those of the provider ids asked about that the conversation has used."""
     open_counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """How many calls each run has in each state that isn't final, whether they are loaded or not."""
+    """How many calls each run has in each open state, loaded or not. `RunRow.deferred` counts the deferred ones."""
 
     loaded: list[tuple[Row, tuple[Any, ...]]] = field(default_factory=list)
     """Each row that came from the database, with the values that it had."""
@@ -309,6 +311,7 @@ class LedgerState:
                 self.used[key] += sign * key.amount_of(self.measured.get(call.id) or loads(call.amounts or "{}"))
         self.open_counts[call.run_id, call.state] -= 1
         self.open_counts[call.run_id, state] += 1
+        self.run(call.run_id).deferred += (state == "deferred") - (call.state == "deferred")
         self._by_state[state][call.id] = self._by_state[call.state].pop(call.id)
         call.state = state
 

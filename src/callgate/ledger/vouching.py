@@ -26,6 +26,8 @@ CALL_PARTS = {
     "changes": ("changes", "edits"),
     "result": ("result", "output"),
     "files": ("files",),
+    "reference": ("reference",),
+    "completion": ("completion_digest", "kept_completion"),
     "reason": ("reason",),
     "asks": ("asks",),
     "approvals": ("approvals",),

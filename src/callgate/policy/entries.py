@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, StrictStr
 
 from callgate.characters import describe_lookalike, hidden_characters
+from callgate.durations import Duration, duration, refuse_bare_number, spell_duration
 from callgate.errors import ConfigError, did_you_mean, unknown_key
 from callgate.jsontext import storable
 from callgate.policy.expression import Expression, RuleInput, Undecided
@@ -22,7 +23,6 @@ Over = Literal["deny", "ask"]
 Scope = Literal["run", "conversation", "user", "tenant", "all"]
 QuotaScope = Literal["user", "tenant", "all"]
 Names = str | Sequence[str]
-Duration = str | float | timedelta
 Condition = str | Callable[..., bool | Awaitable[bool]]
 AfterUntrusted = bool | Literal["grounded"]
 Word = TypeVar("Word", bound=str)
@@ -37,53 +37,14 @@ _ACTIONS_BY_KEY = {
     "expires": ("ask", "confirm"),
     "after_untrusted": ("allow",),
 }
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_DURATION = re.compile(r"(?<!\d)(\d++(?:\.\d++)?) *+(ms|[smhdw]) *")
-_BARE_NUMBER = re.compile(r"\d{1,12}(\.\d{1,6})?")
-
-
-def duration(key: str, value: Duration) -> float:
-    """Return seconds, from "90s", "1h30m", a timedelta or a number of seconds."""
-    seconds = 0.0
-    if isinstance(value, timedelta):
-        seconds = value.total_seconds()
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = value
-    elif isinstance(value, str) and not _DURATION.sub("", text := value.strip().lower()):
-        seconds = sum(float(number) * _UNITS[unit] for number, unit in _DURATION.findall(text))
-        if "M" in value:
-            raise ConfigError(
-                f"{key} has a capital M in {value!r:.80}, which could mean months or minutes. "
-                f'For minutes write "{text:.80}". For months write the days, such as "30d" for one month.'
-            )
-    if 0 < seconds < 1e10:
-        return float(seconds)
-    if isinstance(value, str):
-        _refuse_bare_number(key, value)
-    raise ConfigError(
-        f'{key} must be a time such as "30s", "5m", "24h" or "7d", not {value!r:.80}.{describe_lookalike(str(value))}'
-    )
 
 
 def _window(key: str, value: Duration) -> float:
     """Read a window, which needs its unit: `window = 30` is as often meant as days or minutes."""
     seconds = duration(key, value)
     if isinstance(value, int | float):
-        _refuse_bare_number(key, f"{value:f}".rstrip("0").rstrip("."))
+        refuse_bare_number(key, f"{value:f}".rstrip("0").rstrip("."))
     return seconds
-
-
-def _refuse_bare_number(key: str, text: str) -> None:
-    if _BARE_NUMBER.fullmatch(number := text.strip()):
-        raise ConfigError(
-            f'{key} needs a unit after {number}. Write "{number}s" for seconds, "{number}m" for minutes, '
-            f'"{number}h" for hours or "{number}d" for days.'
-        )
-
-
-def spell_duration(seconds: float) -> str:
-    unit = next((unit for unit in "dhm" if seconds % _UNITS[unit] == 0), "s")
-    return f"{seconds / _UNITS[unit]:g}{unit}"
 
 
 def one_of(key: str, value: Any, words: Sequence[Word]) -> Word:

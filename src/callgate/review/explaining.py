@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from callgate.blocking import run_blocking
+from callgate.durations import spell_duration
 from callgate.errors import ConfigError
 from callgate.gate import Gate, origins
 from callgate.gate.binding import Change
@@ -29,7 +30,6 @@ from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, new_id
 from callgate.policy import Ask, Policy, PolicySource
 from callgate.policy.asks import read_approvals, read_asks
-from callgate.policy.entries import spell_duration
 from callgate.policy.expression import Undecided
 from callgate.review.advice import advise
 from callgate.review.provenance import provenance

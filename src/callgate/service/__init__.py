@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from callgate.errors import needs_extra
 from callgate.notices import Webhook
+from callgate.service.oauth import OAuth
 
 if TYPE_CHECKING:
     from callgate.service.app import create_app
 
-__all__ = ["Webhook", "create_app"]
+__all__ = ["OAuth", "Webhook", "create_app"]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,12 +8,14 @@ from fastapi.responses import RedirectResponse
 
 from callgate import __version__
 from callgate.agent import Agent
+from callgate.durations import Duration
 from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
 from callgate.ledger.migrate import version_of
 from callgate.notices import Webhook
-from callgate.service import approvals, auth, calls, console, problems, runs, verifying
+from callgate.service import approvals, auth, calls, console, following, gateway, mcp_users, problems, runs, verifying
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
+from callgate.service.oauth import OAuth
 from callgate.service.problems import Stopping
 from callgate.service.state import Service
 
@@ -26,6 +28,8 @@ def create_app(
     roles_header: str | None = None,
     tenant_header: str | None = None,
     trusted_proxies: Iterable[str] = (),
+    oauth: OAuth | None = None,
+    mcp_hold: Duration | None = None,
     notify: str | Iterable[str] = (),
     webhook: Webhook | None = None,
     public_url: str | None = None,
@@ -41,6 +45,8 @@ def create_app(
         roles_header: The same for their roles.
         tenant_header: The same for their tenant.
         trusted_proxies: The addresses or networks whose forwarded headers are believed.
+        oauth: The identity provider whose access tokens `/mcp` accepts.
+        mcp_hold: How long a call at `/mcp` holds on for its approval or its completion.
         notify: Apprise URLs, at which people hear of waiting calls, unknown calls and alerts. `ROLE=URL` narrows one.
         webhook: Where to tell your own application of the same.
         public_url: The address at which people reach this app, for the links in their notices.
@@ -55,6 +61,8 @@ def create_app(
         roles_header=roles_header,
         tenant_header=tenant_header,
         trusted_proxies=trusted_proxies,
+        oauth=oauth,
+        mcp_hold=mcp_hold,
         notify=notify,
         webhook=webhook,
         public_url=public_url,
@@ -87,6 +95,8 @@ def create_app(
     async def home(request: Request) -> RedirectResponse:
         return RedirectResponse(f"{request.scope.get('root_path', '').rstrip('/')}/console")
 
-    for router in (runs.router, calls.router, approvals.router, verifying.router, console.routes(service)):
-        api.include_router(router)
+    for routes in (runs, following, calls, approvals, verifying, mcp_users):
+        api.include_router(routes.router)
+    api.include_router(console.routes(service))
+    gateway.add_to(api, service)
     return api

@@ -69,6 +69,7 @@ def _with_scope(key: KeyRow, *scopes: str) -> KeyRow:
 Runner = Annotated[KeyRow, needs("run")]
 Approver = Annotated[KeyRow, needs("approve")]
 ApproverOrRunner = Annotated[KeyRow, needs("approve", "run")]
+Completer = Annotated[KeyRow, needs("complete")]
 Auditor = Annotated[KeyRow, needs("audit")]
 Reader = Annotated[KeyRow, needs("run", "audit")]
 AnyKey = Annotated[KeyRow, needs(*access.SCOPES)]

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 from callgate.agent import Agent, Budget
 from callgate.agent.agent import note_source
 from callgate.agent.fallback import read_models
+from callgate.durations import duration
 from callgate.errors import ConfigError, located
 from callgate.gate import Gate
 from callgate.ledger.address import parse_address
 from callgate.ledger.location import choose_ledger
-from callgate.policy.entries import duration, one_of
+from callgate.policy.entries import one_of
 from callgate.tables import Table, key_fault, must_be, read_by, read_table
 from callgate.tomlfile import read_toml
 from callgate.tools import Tool

@@ -8,12 +8,14 @@ from typing import Any
 from starlette.requests import Request
 
 from callgate.agent import Agent
+from callgate.durations import Duration
 from callgate.errors import ConfigError
 from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.notices import Webhook
 from callgate.service.limits import RateLimiter
+from callgate.service.oauth import OAuth
 from callgate.service.worker import Worker
 
 
@@ -27,6 +29,8 @@ class Service:
         roles_header: str | None,
         tenant_header: str | None,
         trusted_proxies: Iterable[str],
+        oauth: OAuth | None,
+        mcp_hold: Duration | None,
         notify: str | Iterable[str],
         webhook: Webhook | None,
         public_url: str | None,
@@ -38,7 +42,7 @@ class Service:
         self.gate = app.gate if isinstance(app, Agent) else app
         self.runtime = runtime_of(self.gate)
         self.ledger = self.runtime.ledger
-        self.identify = identify
+        self.identify, self.oauth, self.mcp_hold = identify, oauth, mcp_hold
         self.user_header, self.roles_header, self.tenant_header = user_header, roles_header, tenant_header
         listed = [trusted_proxies] if isinstance(trusted_proxies, str) else trusted_proxies
         self.trusted_proxies = [_network(text) for text in listed]

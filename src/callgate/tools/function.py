@@ -16,6 +16,7 @@ from callgate.forks import cached_property
 from callgate.jsontext import digest, dumps, loads
 from callgate.tools import docstrings, fields, refusals, results, signatures, stored_defaults, type_schemas
 from callgate.tools.arguments import printable
+from callgate.tools.deferred import result_type
 from callgate.tools.schema_walk import Json
 from callgate.tools.tool import Arguments, Context, Options, Tool
 from callgate.tools.values import Values, read_iterables, read_values, stable_values
@@ -134,7 +135,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self._context_names = [p.name for p in self._parameters if _is_context(hints[p.name])]
         exposed = [p for p in self._parameters if p.name not in self._context_names]
         self._arguments_model = _ArgumentsModel(exposed, hints)
-        self.arguments_type, self.return_type = self._arguments_model.model, hints.get("return", Any)
+        self.arguments_type, self.return_type = self._arguments_model.model, result_type(hints.get("return", Any))
 
     def _read_docstrings(self) -> str:
         """Put the parameters' descriptions into their schema, and return the tool's own."""

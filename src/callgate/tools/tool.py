@@ -12,7 +12,7 @@ from callgate.jsontext import digest, dumps, loads
 from callgate.schema_rewrite import rewrite
 from callgate.spelling import plain_values
 from callgate.tools import arguments as strict_json
-from callgate.tools import outbound, refusals, schema_walk, trust
+from callgate.tools import outbound, progress, refusals, schema_walk, trust
 from callgate.tools.property_names import PropertyNames
 from callgate.tools.schema import Schema
 from callgate.tools.schema_meaning import meaning_of
@@ -24,6 +24,7 @@ from callgate.tools.values import Values
 from callgate.user import User, check_name
 from callgate.user_code import takes
 
+MAX_RESULT = 32_000
 _CHANGING_IDS = ("run_id", "call_id", "idempotency_key")
 _BIND_SOURCES = ("user", "deps", "conversation", *_CHANGING_IDS)
 _FACT = "facts."
@@ -50,6 +51,12 @@ class Context:
     deps: Any = field(default=None, repr=False)
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     """What the tool's `facts` gave just before the call was allowed. They may be out of date by now."""
+
+    def progress(self, message: str | None = None, *, done: float | None = None, total: float | None = None) -> None:
+        """Tell whoever watches the call how far it has come. This returns at once, on any thread."""
+        report = progress.Progress.of(message, done, total)
+        if listener := progress.listeners.get(self.call_id):
+            listener(report)
 
 
 class Options(TypedDict, total=False):
@@ -123,7 +130,7 @@ class Tool:
         self.bind = dict(options.get("bind") or {})
         self.from_deps = frozenset(name for name, by in self.bind.items() if str(by).partition(".")[0] == "deps")
         self.verify = options.get("verify")
-        self.max_result = options.get("max_result", 32_000)
+        self.max_result = options.get("max_result", MAX_RESULT)
         try:
             mask = _checked_mask(options)
             of_facts = {name.removeprefix(_FACT): mask.pop(name) for name in list(mask) if name.startswith(_FACT)}

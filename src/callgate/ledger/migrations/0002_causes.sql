@@ -108,7 +108,7 @@ UPDATE callgate_calls
 DROP INDEX callgate_one_write_a_key;
 CREATE UNIQUE INDEX callgate_one_write_a_key
     ON callgate_calls (business_key, (CASE WHEN cause = 'late_success' THEN id ELSE '' END))
-    WHERE business_key IS NOT NULL AND state IN ('running', 'unknown', 'done');
+    WHERE business_key IS NOT NULL AND state IN ('running', 'deferred', 'unknown', 'done');
 
 -- Background work finds the calls that time has ended, and the unknown ones, without reading those that wait.
 CREATE INDEX callgate_calls_by_deadline
@@ -162,7 +162,7 @@ ALTER TABLE callgate_runs ADD COLUMN said_id TEXT;
 -- The values that a tool's `exclusive` names, which one call at a time may hold.
 ALTER TABLE callgate_calls ADD COLUMN exclusive_key TEXT;
 CREATE INDEX callgate_exclusive_keys ON callgate_calls (exclusive_key)
-    WHERE exclusive_key IS NOT NULL AND state IN ('running', 'unknown');
+    WHERE exclusive_key IS NOT NULL AND state IN ('running', 'deferred', 'unknown');
 
 -- Several people may approve one call. Format 1 had one approver, whose roles stood in `approver_roles`.
 ALTER TABLE callgate_calls ADD COLUMN approvals TEXT;
@@ -294,3 +294,15 @@ CREATE TABLE callgate_file_uses (
 ) {compact};
 CREATE INDEX callgate_uses_of_file ON callgate_file_uses (tenant, conversation, sha256);
 ALTER TABLE callgate_calls ADD COLUMN files TEXT;
+
+-- Calls that an outside system will end. Other indexes of open calls leave them out, so that many of them slow nothing.
+ALTER TABLE callgate_calls ADD COLUMN reference TEXT;
+ALTER TABLE callgate_calls ADD COLUMN deferred_until DOUBLE PRECISION;
+ALTER TABLE callgate_calls ADD COLUMN has_verify INTEGER;
+ALTER TABLE callgate_calls ADD COLUMN completion_digest TEXT;
+ALTER TABLE callgate_calls ADD COLUMN kept_completion TEXT;
+ALTER TABLE callgate_calls ADD COLUMN progress TEXT;
+ALTER TABLE callgate_runs ADD COLUMN deferred INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX callgate_calls_deferred ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
+    WHERE state = 'deferred';
+CREATE INDEX callgate_deferred_by_deadline ON callgate_calls (deferred_until) WHERE state = 'deferred';

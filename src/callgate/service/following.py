@@ -1,0 +1,5 @@
+"""Routes for following a run's events."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
