@@ -23,7 +23,7 @@ _ENDED = (State.DONE, State.NO_EFFECT, State.REJECTED)
 def add_needs(needs: Needs, call: ValidCall) -> None:
     """Add all that `first_of` and `doubts` will read from the ledger."""
     needs.open_fingerprints.add(call.fingerprint)
-    needs.deferred_like.add((call.name, call.tool.meaning, call.fingerprint))
+    needs.deferred_like.setdefault((call.name, call.tool.meaning), set()).add(call.fingerprint)
     if call.effect == "write":
         needs.unknown_of_tools.add(call.name)
         needs.queued_fingerprints.add(call.fingerprint)

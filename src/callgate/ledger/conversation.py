@@ -138,12 +138,10 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         yield Statement(f"{decided_here} AND fingerprint IN {_list(fingerprints)}", [*here, *fingerprints])
         originals = f"original_fingerprint IN {_list(fingerprints)} AND original_fingerprint IS NOT NULL"
         yield Statement(f"{HERE} AND {originals}", [*here, *fingerprints])
-    for tool, definition, fingerprint in needs.deferred_like:
-        deferred = f"state = 'deferred' AND {HERE} AND tool = ? AND definition"
-        yield Statement(f"{deferred} = ? AND fingerprint = ?", [*here, tool, definition, fingerprint])
-    for tool, definition in {each[:2] for each in needs.deferred_like}:
-        for other in "<>":
-            yield Statement(f"{deferred} {other} ?", [*here, tool, definition])
+    for (tool, definition), fingerprints in needs.deferred_like.items():
+        deferred, values = f"state = 'deferred' AND {HERE} AND tool = ? AND definition", (*here, tool, definition)
+        yield Statement(f"{deferred} = ? AND fingerprint IN {_list(fingerprints)}", [*values, *fingerprints])
+        yield from (Statement(f"{deferred} {other} ?", values) for other in "<>")
     if fingerprints := needs.queued_fingerprints:
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"

@@ -149,8 +149,8 @@ class Needs:
 
     The calls that have replaced one with such a fingerprint come too.
     """
-    deferred_like: set[tuple[str, str, str]] = field(default_factory=set)
-    """The conversation's deferred calls of a tool that have this definition and fingerprint, or another definition."""
+    deferred_like: dict[tuple[str, str], set[str]] = field(default_factory=dict)
+    """By tool and definition: the conversation's deferred calls with these fingerprints or another definition."""
     queued_fingerprints: set[str] = field(default_factory=set)
     """The conversation's proposed calls with these fingerprints: one from each reply."""
     unheard_fingerprints: set[str] = field(default_factory=set)
