@@ -8,7 +8,7 @@ import pytest
 from gate.rig import reply, states
 from people import APPROVER
 
-from callgate import Agent, Budget, Gate, ToolError, allow, ask, deny, limit, tool
+from callgate import Agent, Budget, Gate, Tool, ToolError, allow, ask, deny, limit, tool
 from callgate.gate.gate import runtime_of
 from callgate.ledger.purge import purge
 from callgate.models import ModelError
@@ -191,6 +191,12 @@ def test_a_reply_with_too_many_calls_is_refused_whole(sqlite_gates, bank):
     run = agent.run_sync("Go", user="u")
     assert (run.status, run.calls, bank.effects) == ("failed", [], []) and "1,001 calls" in run.reason
     assert agent.resume_sync(run.id).text == "Sorry."
+
+
+def test_a_reply_may_call_a_great_many_different_tools(gates):
+    tools = [Tool.from_schema(f"write_{n}", "Write.", {"type": "object"}, lambda *_: True) for n in range(110)]
+    handled = gates(tools).handle_sync(reply(*((each.name, {}) for each in tools)), user="u", conversation="c")
+    assert len(handled.waiting) == 110
 
 
 def test_the_largest_reply_fits_in_one_transaction(gates, bank):

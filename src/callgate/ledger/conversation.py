@@ -21,6 +21,7 @@ _LAST_RUN = f"(SELECT run_id {CONVERSATION})"
 _LAST_MESSAGE = f"WHERE {HERE} ORDER BY position DESC LIMIT 1"
 _ENDED_WRITE = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
 _STARTED_WRITE = "effect = 'write' AND state IN ('running', 'unknown')"
+_MOST_TERMS = 400  # SQLite refuses a UNION of more than 500.
 _OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures"
 """The update changes nothing, but it locks the row, so that nobody deletes it before it is read."""
 
@@ -224,6 +225,9 @@ def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]])
 
 
 def _union(queries: list[Statement]) -> Statement:
+    if len(queries) > _MOST_TERMS:
+        parts = (_union(queries[first : first + _MOST_TERMS]) for first in range(0, len(queries), _MOST_TERMS))
+        queries = [Statement(f"SELECT * FROM ({sql}) AS part", values) for sql, values in parts]
     return Statement(
         " UNION ALL ".join(sql for sql, _ in queries), [value for _, values in queries for value in values]
     )
