@@ -67,7 +67,7 @@ def mcp(
         raise ConfigError("An APP has its own tools and policy. Give either APP, or --config with --policy and --lock.")
     pipe = ClientPipe()
     loaded = load(app, ledger) if app else None
-    with gate_of(loaded.app) if loaded else _gate_for(config or _USUAL_CONFIG, policy, lock, ledger, wait) as gate:
+    with gate_of(loaded.app) if loaded else gate_for(config or _USUAL_CONFIG, policy, lock, ledger, wait) as gate:
         default = (loaded and loaded.user) or User("mcp-user")
         acting = options.acting_user(default, user, role, tenant, email, attr)
         conversation = conversation or f"mcp:{acting.id}"
@@ -139,7 +139,8 @@ def _tools(count: int) -> str:
     return f"{count} tool{'s' * (count != 1)}"
 
 
-def _gate_for(config: str, policy: str | None, lock: str | None, ledger: str | None, wait: float) -> "Gate":
+def gate_for(config: str, policy: str | None, lock: str | None, ledger: str | None, wait: float) -> "Gate":
+    """Return a gate in front of the servers in an MCP file."""
     from callgate.cli.loading import ledger_for
     from callgate.gate import Gate
     from callgate.mcp import connect
