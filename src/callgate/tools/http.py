@@ -2,16 +2,19 @@
 
 import logging
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import jiter
 
 from callgate import http
+from callgate.durations import Duration, duration
 from callgate.errors import ConfigError
 from callgate.files import MAX_FILE_BYTES, MEDIA_TYPES, PDF, File
 from callgate.jsontext import dumps
+from callgate.tools.accepted import read_deferral
 from callgate.tools.arguments import printable
 from callgate.tools.endpoint import Endpoint
 from callgate.tools.facts import facts_as_json
@@ -88,6 +91,7 @@ def http_tool(
     facts_url: str | None = None,
     headers: Mapping[str, str] | None = None,
     max_response: int | None = None,
+    deferred_timeout: Duration = "24h",
     **options: Unpack[Options],
 ) -> Tool:
     """Make a tool that posts its arguments, the user and the idempotency key to `url`, signed with `secret`.
@@ -95,6 +99,9 @@ def http_tool(
     A 2xx response holds the result, and a 4xx response means that nothing happened. After any other response, or
     none, a write is unknown. `verify_url` gets the same body plus the `result`, and answers with JSON `true` or
     `false`. `facts_url` gets the same body before each decision, and answers with a JSON object.
+
+    A 202 response defers the call. Its JSON body may give a `reference`, and a `timeout` in place of
+    `deferred_timeout`.
 
     An image or a PDF in a 2xx response becomes a `File`. `max_response` is by default 20,000,000 bytes for those, and
     1,000,000 for anything else.
@@ -105,25 +112,30 @@ def http_tool(
         for option, given in (("verify", verify_url), ("facts", facts_url)):
             if given and options.get(option):
                 raise ConfigError(f"Give `{option}` or `{option}_url`, not both.")
+        deferred_seconds = duration("deferred_timeout", deferred_timeout)
         endpoint = Endpoint(url, secret)
         verify_endpoint = Endpoint(verify_url, secret) if verify_url else None
         facts_endpoint = Endpoint(facts_url, secret) if facts_url else None
     except ConfigError as error:
         raise ConfigError(f"Tool {name!r}: {error}") from None
 
-    async def post(target: Endpoint, kind: str, ctx: Context, **content: Any) -> _Response:
+    @asynccontextmanager
+    async def post(target: Endpoint, kind: str, ctx: Context, **content: Any) -> AsyncIterator["ClientResponse"]:
         body = dumps({"type": kind, "tool": name, **content, **_context_fields(ctx)}).encode()
         all_headers = {"Accept": "application/json", **(headers or {}), "Idempotency-Key": ctx.idempotency_key}
         # Connecting times out well before the gate does, so that we can tell when nothing was sent.
         connect_seconds = min(_CONNECT_SECONDS, tool.timeout / 2)
         async with target.post(await http.session(), ctx.call_id, body, all_headers, connect_seconds) as response:
-            return await _read(response, max_response)
+            yield response
 
     async def execute(arguments: Json, ctx: Context) -> Any:
         import aiohttp
 
         try:
-            response = await post(endpoint, "tool.call", ctx, arguments=arguments)
+            async with post(endpoint, "tool.call", ctx, arguments=arguments) as answer:
+                if answer.status == HTTPStatus.ACCEPTED:
+                    return await read_deferral(answer, tool, deferred_seconds)
+                response = await _read(answer, max_response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             if tool.effect == "read":
                 raise EndpointError(f"No connection: {type(error).__name__}.") from None  # The gate retries it.
@@ -136,7 +148,8 @@ def http_tool(
     async def verify(arguments: Json, result: Any, ctx: Context) -> Any:
         assert verify_endpoint
         result = describe(result) if isinstance(result, File) else result
-        response = await post(verify_endpoint, "tool.verify", ctx, arguments=arguments, result=result)
+        async with post(verify_endpoint, "tool.verify", ctx, arguments=arguments, result=result) as answer:
+            response = await _read(answer, max_response)
         if response.status != 200:
             raise EndpointError(f"The check answered HTTP {response.status}.")
         try:
@@ -149,7 +162,8 @@ def http_tool(
 
         assert facts_endpoint
         try:
-            response = await post(facts_endpoint, "tool.facts", ctx, arguments=arguments)
+            async with post(facts_endpoint, "tool.facts", ctx, arguments=arguments) as answer:
+                response = await _read(answer, max_response)
         except aiohttp.ClientError as error:  # Its message may quote the URL or the response.
             raise EndpointError(f"The exchange broke off: {type(error).__name__}.") from None
         if response.status in _REFUSALS:
