@@ -10,7 +10,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from callgate import databases
+from callgate import databases, examples
 from callgate.agent import Agent
 from callgate.cli import exits
 from callgate.envfile import LEDGER_VARIABLE
@@ -28,7 +28,7 @@ from callgate.ledger.location import (
 )
 from callgate.user import User
 
-EXAMPLES = ("support", "shop", "blog", "handbook")
+EXAMPLES = examples.NAMES
 _NAMED = re.compile(r"(.+):([^\W\d]\w*)(?:\(\))?")
 
 
@@ -125,12 +125,16 @@ def gate_of(app: Agent | Gate) -> Gate:
     return app.gate if isinstance(app, Agent) else app
 
 
+def is_mcp_file(app: str) -> bool:
+    return app.lower().endswith(".json") and Path(app).is_file()
+
+
 def open_gate(ledger: str | None = None, app: str | None = None, *, create: bool = False) -> Gate:
     """Return a gate for listing, answering and auditing: the app's, or one with no tools."""
     if create and ledger is None and app is None:
         refuse_new_default_above_another()
     with nullcontext() if create else existing_ledger():
-        if app and not (app.lower().endswith(".json") and Path(app).is_file()):
+        if app and not is_mcp_file(app):
             return gate_of(load_app(app, ledger))
         return Gate([], ledger=ledger_for(ledger, app))  # An MCP file's servers needn't start for this.
 

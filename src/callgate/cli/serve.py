@@ -1,11 +1,14 @@
 """`callgate serve`."""
 
+import os
+import shlex
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from callgate.agent import Agent
-from callgate.cli import loading, oauth_options, options, receivers, terminal
+from callgate.cli import loading, mcp, oauth_options, options, receivers, terminal
 from callgate.errors import ConfigError
 from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
@@ -13,6 +16,8 @@ from callgate.gate.gate import runtime_of
 from callgate.ledger import access
 
 _PROXY = "Behind a proxy"
+_SERVERS = "In front of MCP servers, with no APP"
+_USUAL_CONFIG = "mcp.json"
 
 
 def _option(flag: str, metavar: str, help: str, panel: str | None = None, **more: Any) -> Any:
@@ -25,11 +30,23 @@ def register(app: typer.Typer) -> None:
 
 
 def serve(
-    app: options.App,
+    app: Annotated[str | None, typer.Argument(metavar="[APP]", help="The application.", show_default=False)] = None,
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
     model: options.Models = None,
+    config: Annotated[
+        str | None, _option("--config", "FILE", f"An mcpServers file. Else {_USUAL_CONFIG}.", _SERVERS)
+    ] = None,
+    policy: Annotated[
+        str | None, _option("--policy", "FILE", "A policy file. Without one, reads run and writes ask.", _SERVERS)
+    ] = None,
+    lock: Annotated[
+        str | None, _option("--lock", "FILE", "The lock file. Else NAME.lock.json beside NAME.json.", _SERVERS)
+    ] = None,
+    wait: Annotated[
+        float, _option("--wait", "SECONDS", "Begin without servers that take longer to start.", _SERVERS, min=0)
+    ] = 20,
     notify: receivers.Notify = None,
     webhook: receivers.WebhookUrl = None,
     public_url: receivers.PublicUrl = None,
@@ -61,7 +78,13 @@ def serve(
     claims = {"user_claim": user_claim, "roles_claim": roles_claim, "tenant_claim": tenant_claim}
     oauth = oauth_options.oauth_from(issuer, audience=audience, scope=scope, **claims)
     signed = receivers.webhook_at(webhook)
-    loaded = loading.load_agent(app, ledger, model) if any(model or ()) else loading.load_app(app, ledger)
+    loaded: Agent | Gate
+    if config := _mcp_file(app, config, has_its_options=bool(policy or lock), has_model=any(model or ())):
+        loaded = mcp.gate_for(config, policy, lock, ledger, wait)
+    else:
+        loaded = (
+            loading.load_agent(app or "", ledger, model) if any(model or ()) else loading.load_app(app or "", ledger)
+        )
     with loading.gate_of(loaded) as gate, server.listen(host, port) as listener:
         public_url = public_url or runtime_of(gate).audience.public_url
         api = create_app(
@@ -79,17 +102,43 @@ def serve(
             max_upload=max_upload,
             rate_limit=rate_limit,
         )
-        _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener))
+        _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener), _key_command(config, ledger))
         receivers.introduce(api.state.service.audience, runtime_of(gate).policy, is_url_given=bool(public_url))
         server.run(api, listener, root_path, api.state.service.worker.stop)
 
 
-def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool) -> None:
+def _mcp_file(app: str | None, config: str | None, *, has_its_options: bool, has_model: bool) -> str | None:
+    """Return the mcpServers file to serve, or None where an application is named."""
+    if app and not config and loading.is_mcp_file(app):
+        app, config = None, app
+    if app and (config or has_its_options):
+        raise ConfigError("An APP has its own tools and policy. Give either APP, or --config with --policy and --lock.")
+    if app:
+        return None
+    if config is None and not os.path.exists(_USUAL_CONFIG):
+        raise ConfigError(f"Name an APP, or an MCP file with --config. This folder has no {_USUAL_CONFIG}.")
+    if config == "":  # A script may pass a variable that is not set.
+        raise ConfigError("--config needs the name of an MCP file.")
+    if has_model:
+        raise ConfigError("--model is for an APP with an agent. The clients of an MCP file bring their own models.")
+    return config or _USUAL_CONFIG
+
+
+def _key_command(config: str | None, ledger: str | None) -> str:
+    """Return the command that makes a first key in the ledger that is served."""
+    command = f"callgate keys create NAME --scope {'mcp' if config else 'run'}"
+    if ledger is not None:
+        return f"{command}, with the same --ledger"
+    is_elsewhere = config and os.path.isfile(config) and Path(config).resolve().parent != Path.cwd()
+    return f"{command} --app {shlex.quote(config)}" if config and is_elsewhere else command
+
+
+def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool, key_command: str) -> None:
     ledger = runtime_of(gate).ledger
-    terminal.say("Serving on ", (url, "bold"), f" (console at /console, ledger {ledger.database.name})")
+    terminal.say("Serving on ", (url, "bold"), f" (console at /console, MCP at /mcp, ledger {ledger.database.name})")
     warnings = [] if is_loopback else ["This is plain HTTP on an address that others can reach. Put TLS in front."]
     if not ledger.read_blocking(access.list_keys):
-        warnings.append("The ledger has no keys yet. Make one: callgate keys create NAME --scope run")
+        warnings.append(f"The ledger has no keys yet. Make one: {key_command}")
     try:
         for model in app.models if isinstance(app, Agent) else ():
             model.check()

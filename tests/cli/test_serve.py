@@ -1,0 +1,75 @@
+"""What `callgate serve` takes for its application."""
+
+import json
+import re
+
+import pytest
+from fastapi.testclient import TestClient
+
+from callgate.service import server
+from tests.mcp.rig import Raw
+
+
+@pytest.fixture
+def serve(cli, monkeypatch):
+    """Runs `callgate serve`, with `visit(client)` in place of the wait for a signal."""
+
+    def run(*arguments, visit=bool):
+        def visit_app(api, *options):
+            with TestClient(api) as client:
+                visit(client)
+
+        monkeypatch.setattr(server, "run", visit_app)
+        return cli("serve", "--port", 0, *arguments)
+
+    return run
+
+
+def mcp_file(folder):
+    folder.mkdir(exist_ok=True)
+    entry = Raw(folder / "raw", "restart", "drop").entry()
+    (folder / "mcp.json").write_text(json.dumps({"mcpServers": {"ops": entry}}))
+
+
+def bearer(cli, *options):
+    return {"Authorization": f"Bearer {cli('keys', 'create', 'app', *options).out.strip()}"}
+
+
+def test_an_mcp_file_and_a_policy_are_served_on_the_folders_ledger(cli, serve, folder):
+    mcp_file(folder)
+    (folder / "policy.toml").write_text('[[rule]]\ntool = "*drop"\nthen = "deny"\n')
+    headers, states = bearer(cli), {}
+
+    def call_each(client):
+        for tool in client.get("/v1/tools", headers=headers).json()["tools"]:
+            call = client.post("/v1/calls", json={"tool": tool["name"], "user": "u1"}, headers=headers).json()
+            states[call["state"]] = call
+
+    said = serve("--config", "mcp.json", "--policy", "policy.toml", visit=call_each)
+    assert said.code == 0 and "/mcp" in said.out, said.all
+    assert states["denied"]["tool"].endswith("drop")
+    assert states["waiting"]["id"] in cli("pending", "--json").out
+
+
+def test_the_command_for_a_first_key_finds_the_ledger_of_a_file_in_another_folder(cli, serve, folder):
+    mcp_file(folder / "team")
+    offered = re.search(r"callgate (keys create [^\n]*)", " ".join(serve("team/mcp.json").err.split()))[1]
+    assert "--scope mcp" in offered and cli(*offered.split()).code == 0
+    assert list(folder.rglob("*.db")) == [folder / "team/callgate.db"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "Name an APP"),
+        (["app.py", "--policy", "policy.toml"], "own tools and policy"),
+        (["app.py", "--config", "mcp.json"], "own tools and policy"),
+        (["--config", "missing.json"], "missing.json"),
+        (["--config", ""], "needs the name"),
+        (["--config", "mcp.json", "--model", "openai:x"], "bring their own"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_a_ledger_is_made(serve, folder, arguments, cause):
+    said = serve(*arguments)
+    assert said.code == 2 and cause in " ".join(said.err.split())
+    assert not list(folder.rglob("*.db"))
