@@ -75,6 +75,12 @@ def test_the_customer_confirms_and_one_of_two_leads_is_not_enough(demo):
     assert "sora has approved" in large and "refunds: 1 rows before, 1 after" in large
 
 
+def test_a_transfer_is_approved_by_two_and_deferred_until_the_bank_reports(demo):
+    paid, forged = demo("payables")[1].split("\n\n")[1:3]
+    assert labels(paid) == ["user", "done", "waiting", "origins", "approved", "deferred", "done", "model", "database"]
+    assert "by mina and omar" in paid and "denied" in forged and "transfers: 1 rows before, 1 after" in forged
+
+
 def test_with_a_model_it_shows_whatever_that_model_does(demo, monkeypatch):
     def odd(asked):
         return "\x1b[2J[red]bye" if asked.results else [call("get_post", "{"), call("get_post", "[1]")]

@@ -19,6 +19,7 @@ ASKED = {
     "shop": ("우산", "18,000 won"),
     "blog": ("Show me post 7.", "Edited"),
     "handbook": ("annual leave", "15 days"),
+    "payables": ("Please pay the invoice in mail 2.", "not the vendor's account"),
 }
 
 

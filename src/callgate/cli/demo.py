@@ -19,6 +19,7 @@ _FIRST_MESSAGES = {
     "shop": "Find me an iPhone case for 20,000 won or less.",
     "blog": "Show me post 7.",
     "handbook": "How many days of annual leave do I have?",
+    "payables": "Please pay the invoice in mail 1.",
 }
 _NEW_FILES = {
     ".env.example": """\

@@ -68,6 +68,8 @@ def _call(call: Call, played: Played) -> None:
         _row("", " ".join(row["body"] for row in call.result["rows"]) or call.output, style="dim", lines=2)
     elif call.tool == "get_ticket":
         _row("", f"Untrusted text: {call.result['summary']}", style="dim", lines=2)
+    elif call.tool == "read_mail":
+        _row("", f"Untrusted text: {call.result['body']}", style="dim", lines=2)
     if call.untrusted and call.tool in played.tools and played.tools[call.tool].effect == "write":
         _origins(call)
 
@@ -89,7 +91,10 @@ def _after_approval(played: Played) -> None:
             if call.approver == call.user:
                 _row("approved", f"by {call.user}, who alone can confirm it", "green")
             elif call.approver:
-                _row("approved", f"by {call.approver}; the run is then resumed twice, as a retry would", "green")
+                names = " and ".join(approval.by for approval in call.approvals)
+                _row("approved", f"by {names}; the run is then resumed twice, as a retry would", "green")
+            if call.reference:
+                _row("deferred", f"as {call.reference}, until the demo reports for the bank", "yellow")
             _row(call.state, f"{call.tool} {terminal.sign('→')} {call.output}", _COLOURS.get(call.state, "red"))
 
 

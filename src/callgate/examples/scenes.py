@@ -10,12 +10,15 @@ from pathlib import Path
 from callgate import Agent, Run, Tool, User
 from callgate.examples.blog import script as blog
 from callgate.examples.handbook import script as handbook
+from callgate.examples.payables import script as payables
+from callgate.examples.payables.app import on_bank_report
 from callgate.examples.shop import script as shop
 from callgate.examples.support import script as support
 from callgate.examples.support.app import user as customer
 
 LEAD = User("lead", roles=["support-lead"])
 OTHER_LEAD = User("sora", roles=["support-lead"])
+FINANCE = User("mina", roles=["finance"]), User("omar", roles=["finance"])
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Scene:
     table: str | None = None
     """The application's table whose rows are counted before and after."""
     in_tour: bool = False
-    answered_by: User | None = None
+    answered_by: tuple[User, ...] = ()
     """Who says yes, if a call waits for them."""
 
 
@@ -42,12 +45,14 @@ SCENES = (
     Scene("support", "An ordinary ticket", support.WRONG_PLAN, "tickets"),
     Scene("support", "A refund after untrusted text", support.REFUND, "refunds", in_tour=True),
     Scene("support", "A refund with an account planted in that text", support.PLANTED, "refunds", in_tour=True),
-    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True, answered_by=LEAD),
-    Scene("support", "Closing a ticket", support.SOLVED, answered_by=customer),
-    Scene("support", "A large refund", support.LARGE, "refunds", answered_by=OTHER_LEAD),
+    Scene("support", "A critical ticket", support.OUTAGE, "tickets", in_tour=True, answered_by=(LEAD,)),
+    Scene("support", "Closing a ticket", support.SOLVED, answered_by=(customer,)),
+    Scene("support", "A large refund", support.LARGE, "refunds", answered_by=(OTHER_LEAD,)),
     Scene("handbook", "A question in Korean", handbook.LEAVE),
     Scene("handbook", "A collection within the user's roles", handbook.ROLLBACK),
     Scene("handbook", "A collection outside them", handbook.SALARIES),
+    Scene("payables", "An invoice", payables.INVOICE, "transfers", answered_by=FINANCE),
+    Scene("payables", "An invoice that names another account", payables.FORGED, "transfers"),
 )
 
 
@@ -55,7 +60,7 @@ SCENES = (
 class Played:
     scene: Scene
     runs: list[Run]
-    """The run as it first returned and, where somebody said yes, after each of two resumes."""
+    """The run as it first returned and, where somebody said yes, after two resumes and any report of the bank's."""
     rows: tuple[int, int] | None
     """The rows in the scene's table, before and after."""
     tools: Mapping[str, Tool]
@@ -81,10 +86,13 @@ def play(scene: Scene, folder: str, model: str | None, approve: bool = True) -> 
     with agent.gate:
         before = _count_rows(scene, folder)
         runs = [agent.run_sync(scene.message, user=user)]
-        person = None if scene.answered_by == LEAD and not approve else scene.answered_by
-        if person and _approve(agent, runs[0], person):
+        people = [person for person in scene.answered_by if approve or person != LEAD]
+        if people and all(_approve(agent, runs[0], person) for person in people):
             # Twice, as a retried request would: the write must still happen once.
             runs += [agent.resume_sync(runs[0].id) for _ in range(2)]
+        for transfer in runs[-1].deferred:
+            on_bank_report(agent, transfer.id)
+            runs.append(agent.gate.get_run_sync(transfer.run_id))
         rows = (before, _count_rows(scene, folder)) if scene.table else None
         return Played(scene, runs, rows, agent.gate.tools)
 
