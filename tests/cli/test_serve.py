@@ -37,7 +37,7 @@ def bearer(cli, *options):
 
 def test_an_mcp_file_and_a_policy_are_served_on_the_folders_ledger(cli, serve, folder):
     mcp_file(folder)
-    (folder / "policy.toml").write_text('[[rule]]\ntool = "*drop"\nthen = "deny"\n')
+    (folder / "policy.toml").write_text('[[rule]]\ntools = "*drop"\nthen = "deny"\n')
     headers, states = bearer(cli), {}
 
     def call_each(client):
