@@ -66,6 +66,7 @@ class ToolTable(Table):
     headers_env: dict[str, Any] = {}
     effect: Annotated[str, read_by(partial(one_of, words=("read", "write")))] | None = None
     timeout: Annotated[float, read_by(duration)] | None = None
+    deferred_timeout: Annotated[float, read_by(duration)] | None = None
     key: _Names | None = None
     exclusive: _Names | None = None
     bind: dict[str, Any] | None = None
