@@ -13,7 +13,7 @@ from callgate.ledger.rows import Row
 from callgate.ledger.sql import Transaction, insert, update
 from callgate.user import APPROVER, User
 
-SCOPES = ("run", "approve", "delegate", "audit", "complete", "mcp")
+SCOPES = ("run", "approve", "delegate", "audit", "complete", "mcp", "console")
 SESSION_SECONDS = 12 * 3600
 _SECRET = re.compile("cg_([0-9a-f]{16})_[0-9a-f]{64}")
 
@@ -46,7 +46,7 @@ class KeyRow(Row):
 
     @property
     def user(self) -> User:
-        """Who answers with this key."""
+        """Who answers or calls with this key."""
         roles = [*self.roles, APPROVER] if "approve" in self.scopes else self.roles
         return User(self.name, dict.fromkeys(roles), self.tenant)
 
@@ -72,6 +72,8 @@ def create_key(
         raise ConfigError(
             "Roles are for approvers' keys. A key that starts runs gives its user's roles in each request."
         )
+    if signing and {"mcp", "console"} & set(granted):
+        raise ConfigError("Neither an MCP client nor a browser signs its requests. Create this key without --signing.")
     public = secrets.token_hex(8)
     secret = f"cg_{public}_{secrets.token_hex(32)}"
     key = KeyRow(f"key_{public}", name, "\n".join(granted), "\n".join(holder.roles), tenant, tx.now)
@@ -183,6 +185,16 @@ def _checked(scopes: Iterable[str]) -> list[str]:
         asked.add("approve")
     if {"run", "approve"} <= asked:
         raise ConfigError("A key that starts runs can't approve them. Create one key for each.")
+    if "mcp" in asked and len(asked) > 1:
+        raise ConfigError(
+            "A key with the scope mcp can have no other, since a model may read it in its client's settings. "
+            "Create one key for each."
+        )
+    if "console" in asked and (others := asked - {"console", "audit"}):
+        raise ConfigError(
+            f"The scope console goes only with audit, not with {min(others)}. "
+            "An approve key signs in to the console by itself, and a program needs a key of its own."
+        )
     return [scope for scope in SCOPES if scope in asked]
 
 

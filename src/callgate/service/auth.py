@@ -19,6 +19,7 @@ from callgate.jsontext import digest
 from callgate.ledger import Transaction, access
 from callgate.ledger.access import KeyRow
 from callgate.service import problems, uploads
+from callgate.service.limits import count_by_address
 from callgate.service.state import service_of
 from callgate.tools.arguments import printable
 
@@ -54,12 +55,12 @@ def needs(*scopes: str) -> Any:
     """A route's parameter: the caller's key, which must have one of these scopes."""
 
     async def key_with_scope(request: Request) -> KeyRow:
-        return _with_scope(request.state.callgate_key, *scopes)
+        return with_scope(request.state.callgate_key, *scopes)
 
     return Depends(key_with_scope)
 
 
-def _with_scope(key: KeyRow, *scopes: str) -> KeyRow:
+def with_scope(key: KeyRow, *scopes: str) -> KeyRow:
     if not set(scopes) & set(key.scopes):
         wanted = " or ".join(map(repr, scopes))
         raise NotPermitted(f"This needs a key with the scope {wanted}. This key has {', '.join(key.scopes)}.")
@@ -72,7 +73,8 @@ ApproverOrRunner = Annotated[KeyRow, needs("approve", "run")]
 Completer = Annotated[KeyRow, needs("complete")]
 Auditor = Annotated[KeyRow, needs("audit")]
 Reader = Annotated[KeyRow, needs("run", "audit")]
-AnyKey = Annotated[KeyRow, needs(*access.SCOPES)]
+AnyKey = Annotated[KeyRow, needs("run", "approve", "audit")]
+"""Any key that reads calls. The scopes `complete`, `mcp` and `console` each open one thing, and read none."""
 
 
 class _StrictRequest(Request):
@@ -111,7 +113,7 @@ async def admit_upload(request: Request) -> None:
     if "callgate-signature" in request.headers:
         await _authenticate(request, _signing_key)  # Its scope is told only to someone who has its secret.
     else:
-        _with_scope(await _authenticate(request, _by_bearer), "run")
+        with_scope(await _authenticate(request, _by_bearer), "run")
 
 
 async def _admit(request: Request) -> KeyRow:
@@ -125,7 +127,7 @@ async def _authenticate(request: Request, find_key: Callable[[Request], Awaitabl
     try:
         return await find_key(request)
     except HTTPException:
-        service.limiter.check(f"address {service.client_ip(request)}")
+        count_by_address(service, request)
         raise
 
 

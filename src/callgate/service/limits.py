@@ -51,6 +51,11 @@ class RateLimiter:
             raise HTTPException(429, detail, {"Retry-After": str(seconds)})
 
 
+def count_by_address(service: "Service", request: Request) -> None:
+    """Count a request whose sender has not shown who they are, or raise a 429."""
+    service.limiter.check(f"address {service.client_ip(request)}")
+
+
 class Limits:
     """The middleware in front of every route."""
 
@@ -65,8 +70,9 @@ class Limits:
         request = Request(scope, receive)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
-            if path != "/healthz" and not path.startswith("/v1/"):  # The API counts for each key.
-                self._service.limiter.check(f"address {self._service.client_ip(request)}")
+            # The API counts for each key and `/mcp` for each person, since many of them may share an address.
+            if path not in ("/healthz", "/mcp") and not path.startswith("/v1/"):
+                count_by_address(self._service, request)
             takes_files = (request.method, path) == _UPLOAD_ROUTE
             unread: list[Message] = [
                 {"type": "http.request", "body": await self._read(request, takes_files=takes_files)}

@@ -10,4 +10,4 @@ router = APIRouter()
 
 async def mcp_user(request: Request) -> User:
     """Return the person behind a request, or raise the error to answer with."""
-    return auth._with_scope(await auth._admit(request), "mcp").user
+    return auth.with_scope(await auth._admit(request), "mcp").user

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 
-from callgate.errors import ConfigError, NotPermitted
+from callgate.errors import NotPermitted
 from callgate.ledger import Transaction, access
 from callgate.policy import Policy
+from callgate.service.proxy_headers import named_by_proxy
 from callgate.user import User
 from callgate.user_code import call_hook
 
@@ -79,7 +80,7 @@ def _same_origin(service: "Service", request: Request) -> bool:
 
 
 async def viewer_of(service: "Service", request: Request) -> Viewer | None:
-    if user := await _named_by_host(service, request) or _named_by_proxy(service, request):
+    if user := await _named_by_host(service, request) or named_by_proxy(service, request):
         scopes = frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"])
         policy = service.runtime.policy
         return Viewer(user, scopes, sees_all_tenants=policy.is_staff(user), may_pause=policy.is_operator(user))
@@ -95,10 +96,17 @@ def _in_session(tx: Transaction, secret: str, policy: Policy) -> Viewer | None:
     if key is None:
         return None
     sees_all_tenants = policy.is_staff(key.user) or (key.tenant is None and "audit" in key.scopes)
-    may_pause = "approve" in key.scopes and policy.is_operator(key.user)
-    return Viewer(
-        key.user, frozenset(key.scopes), has_session=True, sees_all_tenants=sees_all_tenants, may_pause=may_pause
-    )
+    scopes = scopes_in_console(key)
+    may_pause = "approve" in scopes and policy.is_operator(key.user)
+    return Viewer(key.user, scopes, has_session=True, sees_all_tenants=sees_all_tenants, may_pause=may_pause)
+
+
+def scopes_in_console(key: access.KeyRow) -> frozenset[str]:
+    """Return what a key may do in the console. With nothing, it can't sign in.
+
+    The holder of a `console` key is like someone whom the proxy names: the policy says what their roles may answer.
+    """
+    return frozenset("approve" if scope == "console" else scope for scope in key.scopes) & {"approve", "audit"}
 
 
 async def _named_by_host(service: "Service", request: Request) -> User | None:
@@ -108,22 +116,3 @@ async def _named_by_host(service: "Service", request: Request) -> User | None:
     if user is not None and not isinstance(user, User | str):
         raise TypeError(f"identify must give a User or None, not a {type(user).__name__}.")
     return User.of(user) if user else None
-
-
-def _named_by_proxy(service: "Service", request: Request) -> User | None:
-    if not (service.user_header and service.from_trusted_proxy(request)):
-        return None
-    if not (name := _header(request, service.user_header)):
-        return None
-    roles = filter(None, map(str.strip, _header(request, service.roles_header).split(",")))
-    return User(name, roles, _header(request, service.tenant_header) or None)
-
-
-def _header(request: Request, name: str | None) -> str:
-    values = request.headers.getlist(name) if name else []
-    if len(values) > 1:
-        raise NotPermitted(f"The header {name} came more than once. The proxy must replace it, not add to it.")
-    try:
-        return "".join(values).encode("latin-1").decode().strip()
-    except UnicodeError:
-        raise ConfigError(f"The proxy must send the header {name} in UTF-8.") from None

@@ -1,16 +1,11 @@
 """Signing in with one's own key, and signing out."""
 
-import re
-
 from starlette.responses import RedirectResponse, Response
 
 from callgate.jsontext import storable
 from callgate.ledger import Transaction, access
 from callgate.service.console import identity
-from callgate.service.console.site import Route, Visit
-
-# No part of the path may lead upward, which a browser also takes `%2e%2e` to do.
-_PAGE = re.compile(r"(?!/sign-)(/(?!(\.|%2e){1,2}([/?]|$))[\w%:@~.-]+)*/?(\?[!-~]*)?", re.ASCII | re.IGNORECASE)
+from callgate.service.console.site import Route, Visit, own_page
 
 
 async def form(visit: Visit) -> Response:
@@ -26,8 +21,9 @@ async def sign_in(visit: Visit) -> Response:
     key = await ledger.read(lambda tx: access.authenticate(tx, given))
     if key is None:
         return await _form(visit, 401, wanted, "That key is unknown, expired or revoked.")
-    if not {"approve", "audit"} & set(key.scopes):
-        return await _form(visit, 403, wanted, "That key only starts runs. Use one with the scope approve or audit.")
+    if not identity.scopes_in_console(key):
+        what = "only starts runs" if key.scopes == ("run",) else "is for a program"
+        return await _form(visit, 403, wanted, f"That key {what}. Use one with the scope approve, audit or console.")
     # A new secret, since someone else may have planted the old one.
     old, new = visit.secret, identity.new_secret()
 
@@ -49,16 +45,11 @@ async def sign_out(visit: Visit) -> Response:
 
 async def _form(visit: Visit, status: int, wanted: str, problem: str | None) -> Response:
     elsewhere = bool(visit.service.identify or visit.service.user_header)
-    return await visit.render("signin.html", status, next=_ours(wanted), problem=problem, elsewhere=elsewhere)
+    return await visit.render("signin.html", status, next=own_page(wanted), problem=problem, elsewhere=elsewhere)
 
 
 def _go_to(visit: Visit, wanted: str) -> Response:
-    return RedirectResponse(visit.url(_ours(wanted)), 303)
-
-
-def _ours(wanted: str) -> str:
-    """Return `wanted` if it is an address within the console, or else that of the inbox."""
-    return wanted if _PAGE.fullmatch(wanted) else ""
+    return RedirectResponse(visit.url(own_page(wanted)), 303)
 
 
 ROUTES = (
