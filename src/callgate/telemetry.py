@@ -7,9 +7,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,6 +19,7 @@ from callgate.jsontext import dumps
 
 if TYPE_CHECKING:
     from callgate.gate.views import Call, Run
+    from callgate.ledger.backlog import Backlog
     from callgate.ledger.rows import EventRow
     from callgate.models.wire import Reply
 
@@ -245,10 +246,58 @@ def count(events: Sequence["EventRow"], tools: Container[str]) -> None:
         labels = {"callgate.outcome": event.outcome}
         if event.kind == "call":
             labels["gen_ai.tool.name"] = event.tool if event.tool and event.tool in tools else "unknown"
-            if event.seconds is not None and event.cause != "resolved":
-                meters.tool_seconds.record(event.seconds, labels)
+            _time_execution(meters, event, labels)
+        elif event.kind == "late":  # Another process has given the call up.
+            meters.executing.pop(event.call_id, None)
         if counter := meters.counters.get(event.kind):
             counter.add(1, labels)
+
+
+def _time_execution(meters: "_Meters", event: "EventRow", labels: dict[str, str]) -> None:
+    """Record a call's seconds as it leaves `running`. Its later events, such as a completion, only repeat them."""
+    if event.outcome == "running":
+        meters.executing[event.call_id] = True
+    elif meters.executing.pop(event.call_id, False) and event.seconds is not None:
+        meters.tool_seconds.record(event.seconds, labels)
+
+
+class Gauge(NamedTuple):
+    """One figure of the backlog, for each state."""
+
+    name: str
+    unit: str
+    description: str
+    field: str
+
+
+GAUGES = (
+    Gauge("callgate.calls.open", "{call}", "The calls that are waiting, unknown or deferred.", "calls"),
+    Gauge("callgate.calls.oldest_age", "s", "The age of the oldest of them, or 0 if there is none.", "oldest_seconds"),
+)
+_measure_backlog: Callable[[], Mapping[str, "Backlog"]] = dict
+
+
+def observe_backlog(measure: Callable[[], Mapping[str, "Backlog"]]) -> None:
+    """Have the gauges report what `measure` gives, each time that the application's provider collects."""
+    global _measure_backlog
+    _measure_backlog = measure
+    # The API's stand-in hands the gauges on to a provider that is set later.
+    if get := getattr(sys.modules.get("opentelemetry.metrics"), "get_meter_provider", None):
+        _add_gauges(get())
+
+
+@lru_cache(maxsize=1)
+def _add_gauges(provider: Any) -> None:
+    meter = provider.get_meter("callgate")
+    for gauge in GAUGES:
+        meter.create_observable_gauge(gauge.name, [partial(_observe, gauge)], gauge.unit, gauge.description)
+
+
+def _observe(gauge: Gauge, options: object) -> list[Any]:
+    from opentelemetry.metrics import Observation
+
+    backlogs = _measure_backlog().items()
+    return [Observation(getattr(each, gauge.field), {"callgate.call.state": state}) for state, each in backlogs]
 
 
 class _Meters(NamedTuple):
@@ -256,6 +305,8 @@ class _Meters(NamedTuple):
     tool_seconds: Any
     request_seconds: Any
     tokens: Any
+    executing: dict[str | None, bool]
+    """The calls that this process has started, and not yet seen end."""
 
 
 def _meters() -> _Meters | None:
@@ -266,6 +317,7 @@ def _meters() -> _Meters | None:
 @lru_cache(maxsize=1)
 def _meters_of(provider: Any) -> _Meters:
     meter = provider.get_meter("callgate")
+    _add_gauges(provider)
 
     def histogram(name: str, unit: str, buckets: Sequence[float]) -> Any:
         return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=buckets)
@@ -278,6 +330,7 @@ def _meters_of(provider: Any) -> _Meters:
         histogram("callgate.tool.duration", "s", _SECONDS),
         histogram("gen_ai.client.operation.duration", "s", _SECONDS),
         histogram("gen_ai.client.token.usage", "{token}", _TOKENS),
+        {},
     )
 
 
