@@ -71,12 +71,15 @@ def serve(
     user_claim: oauth_options.UserClaim = None,
     roles_claim: oauth_options.RolesClaim = None,
     tenant_claim: oauth_options.TenantClaim = None,
+    attribute_claims: oauth_options.AttributeClaims = None,
 ) -> None:
     """Serve the HTTP API, the approvers' console and the MCP gateway."""
     from callgate.service import create_app, server
 
     claims = {"user_claim": user_claim, "roles_claim": roles_claim, "tenant_claim": tenant_claim}
-    oauth = oauth_options.oauth_from(issuer, audience=audience, scope=scope, **claims)
+    oauth = oauth_options.oauth_from(
+        issuer, audience=audience, scope=scope, attribute_claims=attribute_claims, **claims
+    )
     signed = receivers.webhook_at(webhook)
     loaded: Agent | Gate
     if config := _mcp_file(app, config, has_its_options=bool(policy or lock), has_model=any(model or ())):

@@ -41,7 +41,7 @@ def create_app(
 
     Args:
         identify: Your own sign-in for the console: gives the request's `User`, or None. Plain or async.
-        user_header: The header in which a trusted proxy names whoever signed in to the console there.
+        user_header: The header in which a trusted proxy names whoever signed in there, for the console and `/mcp`.
         roles_header: The same for their roles.
         tenant_header: The same for their tenant.
         trusted_proxies: The addresses or networks whose forwarded headers are believed.
@@ -49,10 +49,10 @@ def create_app(
         mcp_hold: How long a call at `/mcp` holds on for its approval or its completion.
         notify: Apprise URLs, at which people hear of waiting calls, unknown calls and alerts. `ROLE=URL` narrows one.
         webhook: Where to tell your own application of the same.
-        public_url: The address at which people reach this app, for the links in their notices.
+        public_url: The address at which people reach this app, for the links in notices and for OAuth.
         max_body: Bytes in one request's body, apart from the files in a run's message.
         max_upload: Bytes of files in one run's message. It can only be lowered; with 0, no file is taken.
-        rate_limit: Requests a minute for each key, and for each address without one.
+        rate_limit: Requests a minute for each key, each person at `/mcp`, and each address with neither.
     """
     service = Service(
         app,

@@ -16,6 +16,7 @@ from callgate.gate.gate import runtime_of
 from callgate.notices import Webhook
 from callgate.service.limits import RateLimiter
 from callgate.service.oauth import OAuth
+from callgate.service.resource_server import ResourceServer
 from callgate.service.worker import Worker
 
 
@@ -42,7 +43,7 @@ class Service:
         self.gate = app.gate if isinstance(app, Agent) else app
         self.runtime = runtime_of(self.gate)
         self.ledger = self.runtime.ledger
-        self.identify, self.oauth, self.mcp_hold = identify, oauth, mcp_hold
+        self.identify, self.mcp_hold = identify, mcp_hold
         self.user_header, self.roles_header, self.tenant_header = user_header, roles_header, tenant_header
         listed = [trusted_proxies] if isinstance(trusted_proxies, str) else trusted_proxies
         self.trusted_proxies = [_network(text) for text in listed]
@@ -56,6 +57,7 @@ class Service:
         if type(max_upload) is not int or not 0 <= max_upload <= MAX_FILE_BYTES:
             raise ConfigError(f"max_upload must be a whole number from 0 to {MAX_FILE_BYTES:,}, not {max_upload!r}.")
         self.audience = self.runtime.audience.including(notify, webhook, public_url)
+        self.resource_server = None if oauth is None else ResourceServer(oauth, self.audience.public_url)
         self.audience.register(self.ledger)
         self.max_body, self.max_upload = max_body, max_upload
         self.limiter = RateLimiter(rate_limit)
