@@ -71,7 +71,7 @@ class Limits:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             # The API counts for each key and `/mcp` for each person, since many of them may share an address.
-            if path not in ("/healthz", "/mcp") and not path.startswith("/v1/"):
+            if path not in ("/healthz", "/livez", "/mcp") and not path.startswith("/v1/"):
                 count_by_address(self._service, request)
             takes_files = (request.method, path) == _UPLOAD_ROUTE
             unread: list[Message] = [
