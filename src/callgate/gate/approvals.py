@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from callgate.errors import ConfigError, Conflict, NotFound, NotPermitted
 from callgate.gate.answers import add_approval, awaits, check_is_as_seen, check_may_answer
+from callgate.gate.completion import Completion
 from callgate.gate.recovery import skip_stranded_writes, sweep
 from callgate.gate.replacement import Replacement
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import PENDING, Cause, State
-from callgate.gate.transitions import expire_if_overdue, move, record_event
+from callgate.gate.transitions import expire_if_overdue, move, record_event, store_completion
 from callgate.gate.views import Call, call_view
 from callgate.jsontext import storable
 from callgate.ledger import ConversationKey, LedgerState, Needs, queries
@@ -100,7 +102,12 @@ async def resolve(runtime: Runtime, call_id: str, by: User, happened: bool, reas
         check_may_answer(call, by)
         finding = "took effect" if happened else "did not happen"
         call.output = f"A person checked: it {finding}. {checked_reason(reason) or ''}".rstrip()
-        move(state, call, State.DONE if happened else State.FAILED, Cause.RESOLVED, call.output, by=by.id)
+        to = State.DONE if happened else State.FAILED
+        record = partial(move, state, call, to, Cause.RESOLVED, call.output, by=by.id)
+        if happened and (kept := Completion.kept_in(call)):  # A result that `verify` could not confirm.
+            store_completion(state, call, kept._replace(state=State.DONE), record)
+        else:
+            record()
 
     return await _answer(runtime, await _find(runtime, call_id, by), State.UNKNOWN, answer, Needs())
 

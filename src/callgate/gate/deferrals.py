@@ -57,8 +57,6 @@ async def complete(runtime: Runtime, call_id: str, result: Any, by: User | str |
         files=dumps([reference_to(file) for file in rendered.files]) if rendered.files else None,
         trusted=trusted,
     )
-    if completion.state == State.NO_EFFECT:  # The model is shown none of it.
-        completion = Completion(State.NO_EFFECT, None, taints=False)
     return await _answer(runtime, call, _Answer(completion, said, name, rendered.files))
 
 

@@ -11,7 +11,7 @@ from callgate.blocking import blocking, in_thread
 from callgate.durations import Duration
 from callgate.errors import ConfigError, LedgerError
 from callgate.files import File
-from callgate.gate import approvals, deferrals, doors, files, history, pauses, purging
+from callgate.gate import approvals, deferrals, doors, files, gauges, history, pauses, purging
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.recovery import recover_calls
 from callgate.gate.runtime import Runtime
@@ -65,6 +65,7 @@ class Gate:
         except BaseException:
             self._runtime.ledger.close()
             raise
+        gauges.watch(self._runtime.ledger)
 
     @property
     def tools(self) -> Mapping[str, Tool]:

@@ -6,7 +6,7 @@ from functools import partial
 from callgate.gate import origins
 from callgate.gate.completion import Completion
 from callgate.gate.execute import Outcome
-from callgate.gate.states import Cause, Door, State
+from callgate.gate.states import UNDER_WAY, Cause, Door, State
 from callgate.gate.transitions import end_by_kept_completion, move, raise_alert, record_event
 from callgate.jsontext import dumps
 from callgate.ledger import LedgerState, Needs
@@ -32,7 +32,7 @@ def record_outcome(state: LedgerState, outcome: Outcome, owner: str, settings: S
     if call.state == State.RUNNING and call.owner == owner:
         _store_unless_completed(state, call, outcome, outcome.reason)
         _update_breaker(state, call, outcome, settings)
-    elif is_success and (call.state == State.UNKNOWN or (call.state == State.RUNNING and outcome.was_invoked)):
+    elif is_success and (call.state == State.UNKNOWN or (call.state in UNDER_WAY and outcome.was_invoked)):
         _store_unless_completed(state, call, outcome, outcome.reason or "It returned late.")
     elif is_success and was_resolved_as_failed(call):
         store_late_success(state, call, partial(_store, state, call, outcome, Cause.LATE_SUCCESS))
@@ -40,6 +40,9 @@ def record_outcome(state: LedgerState, outcome: Outcome, owner: str, settings: S
         if call.given is not None:  # Whoever looks into the unknown call needs it.
             call.reference = call.reference or _reference_of(outcome)
         record_event(state, call, "late", outcome.state, f"Its tool returned after it was recorded as {call.state}.")
+        if was_resolved_as_failed(call):
+            reason = f"{call.tool} was handed over after a person had resolved it as not having happened."
+            raise_alert(state, call, str(Cause.LATE_SUCCESS), f"{reason} If it is made again, it may happen twice.")
     elif outcome.was_invoked and outcome.state not in (State.UNKNOWN, State.DEFERRED):
         record_event(state, call, "late", outcome.state, f"It ended after the call was recorded as {call.state}.")
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from callgate.errors import ConfigError, Conflict, NotPermitted, did_you_mean
 from callgate.gate.approvals import checked_reason
+from callgate.gate.catalogue import Catalogue
 from callgate.gate.runtime import Runtime
 from callgate.gate.states import Door
 from callgate.gate.transitions import update_status
@@ -14,10 +15,21 @@ from callgate.policy.entries import Names, read_names
 from callgate.user import User, check_name
 
 
-async def pause(runtime: Runtime, tools: Names, by: User, reason: str | None, *, everywhere: bool) -> None:
-    """Pause tools for `by`'s tenant, or with `everywhere` for all tenants. Pausing again renews the reason."""
+async def pause(
+    runtime: Runtime,
+    tools: Names,
+    by: User,
+    reason: str | None,
+    *,
+    everywhere: bool,
+    catalogues: Sequence[Catalogue] = (),
+) -> None:
+    """Pause tools for `by`'s tenant, or with `everywhere` for all tenants. Pausing again renews the reason.
+
+    `catalogues` are those of all gates of a service, any of which may have the tools.
+    """
     patterns, reason = _patterns(tools), checked_reason(reason)
-    _check_spelling(runtime, patterns)
+    _check_spelling(catalogues or [runtime.catalogue], patterns)
 
     def add(state: LedgerState, run: RunRow) -> None:
         own = {each.tools: each for each in state.pauses if each.everywhere == everywhere}
@@ -31,7 +43,9 @@ async def pause(runtime: Runtime, tools: Names, by: User, reason: str | None, *,
     await _change(runtime, by, add)
 
 
-async def unpause(runtime: Runtime, tools: Names, by: User, *, everywhere: bool) -> None:
+async def unpause(
+    runtime: Runtime, tools: Names, by: User, *, everywhere: bool, catalogues: Sequence[Catalogue] = ()
+) -> None:
     """Lift those of the tenant's pauses, or with `everywhere` of those for all tenants, that these names cover."""
     patterns = _patterns(tools)
 
@@ -45,7 +59,7 @@ async def unpause(runtime: Runtime, tools: Names, by: User, *, everywhere: bool)
             if other.everywhere and (_is_named(other, patterns) or any(map(other.covers, patterns))):
                 raise NotPermitted(f"{other.tools!r} is paused for all tenants, so only staff can unpause it.")
         if not lifted:
-            _check_spelling(runtime, patterns)
+            _check_spelling(catalogues or [runtime.catalogue], patterns)
         for each in lifted:
             state.removed.append(each)
             state.record(run, "pause", "unpaused", tool=each.tools, rule=_scope(everywhere), approver=by.id)
@@ -58,11 +72,11 @@ def _patterns(tools: Names) -> Sequence[str]:
     return [check_name("A tool's name", name) for name in dict.fromkeys(read_names("tools", tools))]
 
 
-def _check_spelling(runtime: Runtime, patterns: Sequence[str]) -> None:
-    """Refuse a name that matches none of the gate's tools, if it has any."""
-    known = runtime.catalogue.now().tools
+def _check_spelling(catalogues: Sequence[Catalogue], patterns: Sequence[str]) -> None:
+    """Refuse a name that matches none of the tools, if there are any."""
+    known = [name for catalogue in catalogues for name in catalogue.now().tools]
     for pattern in patterns if known else ():
-        if not any(fnmatchcase(name, pattern) for name in known) and not runtime.catalogue.may_offer(pattern):
+        if not (any(fnmatchcase(name, pattern) for name in known) or any(c.may_offer(pattern) for c in catalogues)):
             raise ConfigError(f"No tool matches {pattern!r}, so nothing has changed.{did_you_mean(pattern, known)}")
 
 

@@ -237,7 +237,7 @@ class Pipeline:
             self._validated[call.id] = valid
             execution = Execution(valid, deadline=self.deadline, may_have_happened=call.attempts > 1)
             with started_by(call):
-                self._executions.start(execution, Reporter(self.runtime.ledger, call, valid, self.on_change))
+                self._executions.start(execution, Reporter(self.runtime.ledger, call, valid, self._tell_progress))
         for _, valid in result.to_verify:
             self._executions.start(Execution(valid, only_verifies=True))
         for call in result.calls:
@@ -245,6 +245,10 @@ class Pipeline:
                 self._spans.follow(call)
             if self.on_change:
                 self.on_change(call)
+
+    def _tell_progress(self, call: CallRow) -> None:
+        for listener in filter(None, (self.on_change, *self.runtime.progress_listeners)):
+            listener(call)
 
     async def _wait_for_next_round(self) -> bool:
         """Return True once another round has something to do, or False if none will."""

@@ -37,9 +37,7 @@ def store(tx: Transaction, call_id: str, stored: str) -> None:
 class Reporter:
     """Takes one running call's reports for the length of a `with` block. Of a flood of them it keeps the latest."""
 
-    def __init__(
-        self, ledger: Ledger, call: CallRow, valid: ValidCall, on_change: Callable[[CallRow], None] | None
-    ) -> None:
+    def __init__(self, ledger: Ledger, call: CallRow, valid: ValidCall, on_change: Callable[[CallRow], None]) -> None:
         self._ledger, self._call, self._valid, self._on_change = ledger, call, valid, on_change
         self._reports: deque[Progress] = deque(maxlen=_MOST_AT_ONCE)
         self._task: asyncio.Task[None] | None = None
@@ -80,6 +78,5 @@ class Reporter:
         self._is_due, stored = False, None
         for _ in range(len(self._reports)):
             stored = as_stored(self._reports.popleft(), self._valid.scrub)
-            if self._on_change:
-                self._on_change(replace(self._call, progress=stored))
+            self._on_change(replace(self._call, progress=stored))
         return stored

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from callgate.gate.decide import skip_after
@@ -13,7 +14,7 @@ from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import OPEN, UNSTARTED, Cause, State
 from callgate.gate.transitions import expire_if_overdue, move, refuse
 from callgate.gate.views import Call, call_view
-from callgate.ledger import ConversationKey, LedgerState, Needs, queries
+from callgate.ledger import ConversationKey, LedgerState, Needs, Transaction, queries
 from callgate.ledger.rows import CallRow
 
 _LOOKS_AT_ONCE = 32
@@ -56,12 +57,19 @@ async def sweep(runtime: Runtime) -> None:
             deferred = await runtime.ledger.read(find_deferred)
 
 
-async def recover_calls(runtime: Runtime, backoff: Backoff | None = None) -> list[Call]:
-    """Sweep, then settle the unknown calls that `verify` or an idempotent retry can. Return those settled."""
+async def recover_calls(
+    runtime: Runtime, backoff: Backoff | None = None, is_own: Callable[[Transaction, CallRow], bool] | None = None
+) -> list[Call]:
+    """Sweep, then settle the unknown calls that `verify` or an idempotent retry can. Return those settled.
+
+    `is_own` leaves out the calls of other gates that have a tool of the same name.
+    """
     await sweep(runtime)
     tools, slots = runtime.catalogue.now().tools, asyncio.Semaphore(_LOOKS_AT_ONCE)
     names = [name for name, tool in tools.items() if tool.verify or tool.idempotent]
-    unknown = await runtime.ledger.read(partial(queries.unknown_calls, tools=names))
+    unknown = await runtime.ledger.read(
+        lambda tx: [call for call in queries.unknown_calls(tx, names) if not is_own or is_own(tx, call)]
+    )
     settled: dict[str, Call] = {}
 
     async def look_in_order(calls: list[CallRow]) -> None:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from callgate import telemetry
 from callgate.files import File
-from callgate.gate import files, nesting
+from callgate.gate import files, gauges, nesting
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.deps import Deps, DepsFactory
+from callgate.gate.states import Door
 from callgate.gate.views import Call, Run, run_view
 from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, Transaction, old_calls, queries
 from callgate.ledger.conversation import commit, load
-from callgate.ledger.rows import EventRow, RunRow
+from callgate.ledger.rows import CallRow, EventRow, RunRow
 from callgate.notices import Audience
 from callgate.policy import Policy
 from callgate.user import User
@@ -51,9 +52,15 @@ class Runtime:
     audience: Audience
     listeners: list[Callable[[EventRow], object]] = field(default_factory=list)
     """Each is told every audit event once it is committed. They must not block."""
+    progress_listeners: list[Callable[[CallRow], None]] = field(default_factory=list)
+    """Each gets a call that runs in this process, with each report of its progress."""
+    before_close: list[Callable[[], object]] = field(default_factory=list)
+    """Each stops work that belongs to no caller, while the tools and the ledger are still there."""
     is_closed: bool = False
     tools_with_old_calls: set[str] = field(default_factory=set)
     """The tools that the gate lacks for now, and whose calls from ledger format 1 are yet to be updated."""
+    agent_name: str | None = None
+    """In a service with several gates, the agent whose gate this is. The runs of its other doors keep that name."""
 
     async def transact(
         self,
@@ -79,6 +86,8 @@ class Runtime:
             result = work(state)
             if state.is_discarded:
                 return result, []
+            if self.agent_name:
+                _name_new_runs(state, self.agent_name)
             nesting.pass_mark_on(state, key)
             commit(tx, state, self.ledger.chain_keys)
             return result, state.events
@@ -121,6 +130,9 @@ class Runtime:
 
     def close(self) -> None:
         self.is_closed = True
+        for stop in self.before_close:
+            stop()
+        gauges.forget(self.ledger)
         for toolset in self.catalogue.toolsets:
             toolset.close()
         self.ledger.close()
@@ -136,6 +148,12 @@ class Runtime:
                     listener(event)
                 except Exception:
                     log.exception("A listener to the audit log failed.")
+
+
+def _name_new_runs(state: LedgerState, agent_name: str) -> None:
+    for row in state.added:
+        if isinstance(row, RunRow) and (row.calls or row.door == Door.LOOP):  # A pause or a mark is no one gate's.
+            row.agent = row.agent or agent_name
 
 
 @asynccontextmanager

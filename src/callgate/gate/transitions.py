@@ -175,6 +175,8 @@ def end_by_kept_completion(state: LedgerState, call: CallRow) -> bool:
 
 def store_completion(state: LedgerState, call: CallRow, completion: Completion, record: Callable[[], None]) -> None:
     """Put what an outside system has sent into its call. `record` adds the audit event, and any move."""
+    if completion.state == State.NO_EFFECT:  # The model is shown none of it.
+        completion = Completion(State.NO_EFFECT, None, taints=False)
     call.kept_completion, call.taints, call.trusted = None, int(completion.taints), completion.trusted
     if completion.state == State.DONE:
         call.result, call.output, call.files = completion.result, completion.output, completion.files

@@ -150,6 +150,8 @@ class Run:
     usage: _Usage
     model: str | None
     """The name of the model that gave its latest reply."""
+    agent: str | None
+    """The name of the agent that it belongs to, if any."""
     conversation: str
     user: str
     tenant: str | None
@@ -281,6 +283,7 @@ def run_view(row: RunRow, calls: Iterable[CallRow]) -> Run:
         calls=[call_view(call) for call in in_order(calls)],
         usage=usage_of(row.usage),
         model=row.model,
+        agent=row.agent,
         conversation=row.conversation,
         user=row.user_id,
         tenant=row.tenant or None,

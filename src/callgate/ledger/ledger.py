@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from callgate import databases
@@ -41,6 +42,12 @@ class Ledger:
         except BaseException:
             self.database.close()
             raise
+
+    @property
+    def place(self) -> object:
+        """A value that is equal for the ledgers on one file, or at one URL."""
+        location = databases.locate(self.url)
+        return location.resolve() if isinstance(location, Path) else location or id(self)
 
     async def write(
         self,
