@@ -1,4 +1,7 @@
-"""What `Agent.stream` yields before the final `Run`."""
+"""What `Agent.stream` and `Agent.follow` yield before the final `Run`.
+
+Each event has an `id`, after which `Agent.follow` can go on in any process.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,6 +15,11 @@ class Text:
 
     type: ClassVar[str] = "text"
     text: str
+    id: str
+    step: int
+    """Which of the run's replies it belongs to, counted from 1."""
+    replaces: bool
+    """Whether to drop this step's earlier text first. That was part of a reply which was never stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +28,7 @@ class CallProposed:
 
     type: ClassVar[str] = "proposed"
     call: Call
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +37,7 @@ class CallDecided:
 
     type: ClassVar[str] = "decided"
     call: Call
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +46,7 @@ class CallWaiting:
 
     type: ClassVar[str] = "waiting"
     call: Call
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +55,7 @@ class CallProgress:
 
     type: ClassVar[str] = "progress"
     call: Call
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +64,7 @@ class CallDeferred:
 
     type: ClassVar[str] = "deferred"
     call: Call
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +73,7 @@ class CallFinished:
 
     type: ClassVar[str] = "finished"
     call: Call
+    id: str
 
 
 Event = Text | CallProposed | CallDecided | CallWaiting | CallProgress | CallDeferred | CallFinished | Run

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from pydantic_core import ValidationError
 
 from callgate import telemetry
-from callgate.agent import fallback, identity, ownership
+from callgate.agent import background, fallback, following, identity, ownership
 from callgate.agent import output as typed_output
 from callgate.agent.budget import Budget
-from callgate.agent.loop import AgentSetup, RunLoop, RunRequest
+from callgate.agent.cursor import Cursor, placed
+from callgate.agent.loop import AgentSetup, RunLoop, RunRequest, Watcher
 from callgate.agent.message import Message, UserMessage
 from callgate.agent.profile import Source
-from callgate.agent.stream import Watcher, blocking_stream, stream
+from callgate.agent.stream import blocking_stream, stream
 from callgate.blocking import blocking
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
@@ -97,20 +98,39 @@ class Agent:
 
         With no `conversation` it starts a new one. The same `run_id` again continues or gives that run.
         """
-        return await self._start(message, User.of(user), None, **options)
+        return await self._run(message, user, None, **options)
+
+    async def start(self, message: Message, *, user: User | str, **options: Unpack[RunOptions]) -> Run:
+        """Do as `run` does, but give the `Run` as soon as it is in the ledger, and work on in the background.
+
+        The work is a task on the caller's event loop. If that loop, the gate or the process ends first, a write that
+        has started is finished and recorded, and `recover` goes on with the run.
+        """
+        runtime = runtime_of(self.gate)
+        run = await background.start(runtime, lambda watcher: self._run(message, user, watcher, **options))
+        return placed(run, Cursor()) if run.status == "running" else run
+
+    async def follow(self, run_id: str, after: str | None = None, *, output: Any = None) -> AsyncGenerator[Event, None]:
+        """Yield a run's events in any process, from its start or after the event with the id `after`.
+
+        The last is the `Run`, once it has ended, waits or is deferred. Leaving early stops nothing.
+        """
+        async with aclosing(following.follow(runtime_of(self.gate), run_id, after)) as events:
+            async for event in events:
+                yield await _with_typed_output(event, output or self.output) if isinstance(event, Run) else event
 
     def stream(
         self, message: Message, *, user: User | str, **options: Unpack[RunOptions]
     ) -> AsyncGenerator[Event, None]:
         """Do as `run` does, but yield text and calls as they come, and last the `Run`."""
-        return stream(lambda watcher: self._start(message, User.of(user), watcher, **options))
+        return stream(self.gate, lambda watcher: self._run(message, user, watcher, **options))
 
     async def resume(self, run_id: str, *, output: Any = None) -> Run:
         """Go on after an answer to a waiting call, a provider's failure or a crash."""
         return await self._resume(run_id, output, None)
 
     def resume_stream(self, run_id: str, *, output: Any = None) -> AsyncGenerator[Event, None]:
-        return stream(lambda watcher: self._resume(run_id, output, watcher))
+        return stream(self.gate, lambda watcher: self._resume(run_id, output, watcher))
 
     async def cancel(self, run_id: str) -> Run:
         """Stop a run for good, in whichever process it works. Its waiting calls are skipped."""
@@ -142,6 +162,7 @@ class Agent:
         return [outcome for outcome in outcomes if isinstance(outcome, Run)]
 
     run_sync = blocking(run)
+    start_sync = blocking(start)
     resume_sync = blocking(resume)
     cancel_sync = blocking(cancel)
     recover_sync = blocking(recover)
@@ -152,8 +173,13 @@ class Agent:
     def resume_stream_sync(self, run_id: str, *, output: Any = None) -> Iterator[Event]:
         return blocking_stream(self.resume_stream(run_id, output=output))
 
-    async def _start(self, message: Message, user: User, watcher: Watcher | None, **options: Unpack[RunOptions]) -> Run:
-        return await self._serve(self._request(message, user, watcher, **options))
+    def follow_sync(self, run_id: str, after: str | None = None, *, output: Any = None) -> Iterator[Event]:
+        return blocking_stream(self.follow(run_id, after, output=output))
+
+    async def _run(
+        self, message: Message, user: User | str, watcher: Watcher | None, **options: Unpack[RunOptions]
+    ) -> Run:
+        return await self._serve(self._request(message, User.of(user), watcher, **options))
 
     def _request(
         self,
@@ -204,9 +230,9 @@ class Agent:
                     run = await self._claim_and_loop(runtime, request, lease, span)
                 except asyncio.CancelledError:
                     # A cancel can come between the claim and the start of the loop.
+                    release = ownership.end_lease if request.is_in_background else ownership.give_back
                     with suppress(LedgerError):
-                        needs = run_endings.needs_to_end(request.run_id)
-                        await runtime.transact(key, needs, partial(ownership.give_back, lease))
+                        await runtime.transact(key, run_endings.needs_to_end(request.run_id), partial(release, lease))
                     raise
                 telemetry.describe_run(span, run, request.message and request.message.content)
         return await _with_typed_output(run, request.output)
@@ -222,6 +248,8 @@ class Agent:
         )
         # A task of its own, so that `cancel` can stop the run without cancelling our caller.
         self._at_work[request.run_id] = _, task = loop, asyncio.create_task(loop.run())
+        if request.watcher:
+            request.watcher.on_claim(claimed)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -248,7 +276,8 @@ class Agent:
     async def _let_abandoned_stream_end(self, key: ConversationKey) -> None:
         """Wait for a stream that was left with `break`. Python closes it a moment later, and until then it is busy."""
         for loop, task in list(self._at_work.values()):
-            if loop.request.watcher and loop.request.key == key and task.get_loop() is asyncio.get_running_loop():
+            is_stream = loop.request.watcher and loop.request.watcher.is_stream
+            if is_stream and loop.request.key == key and task.get_loop() is asyncio.get_running_loop():
                 await asyncio.sleep(0.01)
                 if task.cancelling():
                     await asyncio.wait([task])

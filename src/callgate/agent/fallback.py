@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from callgate.agent.live import Speaker
 from callgate.errors import ConfigError
 from callgate.models import Model, ModelError
 from callgate.models.wire import Reply
@@ -21,7 +22,8 @@ class Attempt(NamedTuple):
     """One model's try at a step."""
 
     model: Model
-    on_text: Callable[[str], None] | None = None
+    speaker: Speaker | None = None
+    """Takes the reply's text as it comes. With none, the reply is not streamed."""
     give_up_at: float | None = None
     """When to leave the step to the next model, by `time.monotonic`. It is None where no other is at hand."""
 
@@ -51,27 +53,20 @@ def in_order(models: Sequence[Model]) -> Sequence[Model]:
 async def ask_in_order(
     models: Sequence[Model],
     ask: Callable[[Attempt], Awaitable[Reply]],
-    on_text: Callable[[str], None] | None,
+    speaker: Speaker | None,
     deadline: float,
 ) -> Reply:
     """Return the first reply that one of the models gives. Raise one `ModelError` with what each of them said."""
     if len(models) == 1:
-        return await ask(Attempt(models[0], on_text))
-    errors, left, has_text = list[ModelError](), list(in_order(models)), False
-
-    def pass_on(text: str) -> None:
-        nonlocal has_text
-        has_text = True
-        assert on_text
-        on_text(text)
-
+        return await ask(Attempt(models[0], speaker))
+    errors, left = list[ModelError](), list(in_order(models))
     while True:
         model, now = left.pop(0), time.monotonic()
         # A provider that hangs would else use up the run's time, and no other would ever be asked.
         give_up_at = now + (deadline - now) / 2 if left and not _is_passed_over(left[0]) else None
         _pass_over_if_failing(model)  # After an outage, one step at a time finds out whether it is over.
         try:
-            reply = await ask(Attempt(model, on_text and pass_on, give_up_at))
+            reply = await ask(Attempt(model, speaker, give_up_at))
         except ModelError as error:
             errors.append(error)
             if error.kind == "transient":
@@ -79,7 +74,8 @@ async def ask_in_order(
                 _pass_over_if_failing(model)
             else:
                 _outages.pop(model, None)
-            # The first model's refusal is a fault to mend, and text that the user has seen can't be taken back.
+            # The first model's refusal is a fault to mend, and text that a stream has given can't be taken back.
+            has_text = speaker is not None and speaker.has_final_text
             is_final = has_text or error.kind == "halt" or (model is models[0] and error.kind != "transient")
             if is_final or not left:
                 raise ModelError(" Before that, ".join(map(str, reversed(errors))), error.kind) from None

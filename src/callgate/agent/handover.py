@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from callgate.agent.agent import Agent
+from callgate.agent.ownership import end_lease
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import LedgerError
 from callgate.gate.gate import runtime_of
-from callgate.ledger import LedgerState, Needs, leases
+from callgate.ledger import Needs, leases
 
 log = logging.getLogger("callgate")
-_NOBODY = "handed over"
-"""An owner that never renews, so the next process goes on as it does after a crash."""
 
 
 async def hand_over(agent: Agent, run_id: str, work: asyncio.Task[Any]) -> None:
@@ -29,14 +28,8 @@ async def hand_over(agent: Agent, run_id: str, work: asyncio.Task[Any]) -> None:
     try:
         runtime = runtime_of(agent.gate)
         if loop:
-            await runtime.transact(loop.request.key, Needs(runs={run_id}), partial(_end_lease, loop._lease))
+            await runtime.transact(loop.request.key, Needs(runs={run_id}), partial(end_lease, loop._lease))
         if work.cancelled():  # It may have been interrupted just as it claimed the run.
             await runtime.ledger.write(partial(leases.hand_over, run_id=run_id))
     except LedgerError as error:
         log.warning("Run %s goes on only when its lease has expired: %s", run_id, error)
-
-
-def _end_lease(lease: leases.Lease, state: LedgerState) -> None:
-    run = state.run(lease.run_id or "")
-    if run.owner == lease.owner:
-        run.owner, run.due_at = _NOBODY, state.now - 1

@@ -7,12 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from callgate.agent import fallback, output, ownership
+from callgate.agent import fallback, live, output, ownership
 from callgate.agent.budget import Budget
 from callgate.agent.message import UserMessage
 from callgate.agent.meter import Meter, QuotaSpent
 from callgate.agent.request import Requester
-from callgate.agent.stream import Watcher
 from callgate.agent.tool_selection import ToolSelection
 from callgate.agent.window import Window
 from callgate.errors import ConfigError, LedgerError
@@ -55,6 +54,14 @@ class AgentSetup(NamedTuple):
     router: "Router | None"
 
 
+class Watcher(NamedTuple):
+    """A caller who wants a run's text as it comes, and to know when the run is in the ledger."""
+
+    on_claim: Callable[[ownership.ClaimedRun], None]
+    is_stream: bool = False
+    """Whether the run belongs to the reader of its events. Otherwise it works in the background."""
+
+
 class RunRequest(NamedTuple):
     """What one caller wants of one run."""
 
@@ -68,6 +75,10 @@ class RunRequest(NamedTuple):
     began: float
     """When the caller asked, by `time.monotonic`."""
 
+    @property
+    def is_in_background(self) -> bool:
+        return self.watcher is not None and not self.watcher.is_stream
+
 
 class RunLoop:
     """One owner's work on one run, from its claim to its release."""
@@ -76,11 +87,11 @@ class RunLoop:
         self.request = request
         self.is_cancelled = False
         """`Agent.cancel` sets this before it cancels our task, to tell that from the caller's own cancel."""
-        self.writes = list(claimed.writes)
+        self.writes = ownership.started_writes(claimed.all_calls)
         """The ids of the run's writes that are known to have started."""
         self._runtime, self._budget, self._models = setup.runtime, setup.budget, setup.models
         self._instructions = setup.instructions
-        self._claimed, self._lease = claimed, lease
+        self._claimed, self._lease, self._hub = claimed, lease, live.hub_of(setup.runtime)
         self._run = claimed.run
         """The run as our last transaction left it."""
         self._options = loads(claimed.run.options or "{}")
@@ -104,7 +115,7 @@ class RunLoop:
         except LedgerError:
             raise  # The lease will expire, and then any process can go on.
         except BaseException as error:
-            if self.is_cancelled:
+            if self.is_cancelled or (self.request.is_in_background and isinstance(error, asyncio.CancelledError)):
                 return await self._as_it_is()
             cause = "" if isinstance(error, asyncio.CancelledError) else f" by {type(error).__name__}"
             with suppress(LeaseLost, LedgerError):
@@ -180,7 +191,10 @@ class RunLoop:
         self._tools.refresh()
         instructions = self._tools.with_instructions_of_servers(self._instructions and storable(self._instructions))
         ask, watcher = partial(self._requester.ask, instructions, tool_choice), self.request.watcher
-        return await fallback.ask_in_order(self._models, ask, watcher.text if watcher else None, deadline)
+        if watcher is None:
+            return await fallback.ask_in_order(self._models, ask, None, deadline)
+        with live.Speaker(self._hub, self._run.id, self._run.steps + 1, is_final=watcher.is_stream) as speaker:
+            return await fallback.ask_in_order(self._models, ask, speaker, deadline)
 
     async def _select_tools(self) -> None:
         if self._tools.has_router and self._run.steps == 0:
@@ -251,9 +265,9 @@ class RunLoop:
             if reply.untrusted:
                 mark_untrusted(state, reply.untrusted)
             runs.store_reply(state, run, reply, stored, [])
+            run.text = None if goes_on else reply.text
             if goes_on:
                 return None
-            run.text = reply.text
             # A model's refusal is its answer. What a filter has let through is only the start of one.
             is_refusal = reply.stop == "refused" and reply.finish != "content_filter"
             is_answer = reply.stop == "end" or (is_refusal and reply.text and schema is None)
@@ -338,7 +352,7 @@ class RunLoop:
 
     def _pipeline(self) -> Pipeline:
         self._tools.refresh()
-        caller, watcher = self.request.caller, self.request.watcher
+        caller = self.request.caller
         return Pipeline(
             self._runtime,
             caller.user,
@@ -347,7 +361,7 @@ class RunLoop:
             deny_reason=caller.deny_reason,
             deadline=self._deadline,
             wait_for_running_calls=True,
-            on_change=watcher.call if watcher else None,
+            on_change=self._hub.report,
         )
 
     def _skip(self, tool: str, position: int, tokens: Usage) -> Refuse | None:

@@ -27,16 +27,24 @@ class Meter:
         self.unsaved: list[Tokens] = []
         """The run's next transaction stores these. A step's own count is stored with its reply."""
         self.has_streamed = False
-        """Whether the user has seen text of the latest request."""
+        """Whether the user has seen text of the latest request that can't be taken back."""
 
     async def ask_for_step(self, attempt: Attempt, request: Request) -> Reply:
         """Send a request, or raise `QuotaSpent`."""
         if self.unsaved:
             await self._save()
-        return await self._ask(attempt, request)
+        try:
+            return await self._ask(attempt, request)
+        except ModelError as error:
+            # A model makes no second try once it has streamed text, since it can't know that ours may be replaced.
+            speaker, may_retry = attempt.speaker, error.kind == "transient" and attempt.model.retries
+            if not (may_retry and speaker and speaker.has_text and not speaker.is_final):
+                raise
+        speaker.begin()
+        return await self._ask(attempt._replace(speaker=None), request)
 
     async def ask_for_summary(self, attempt: Attempt, request: Request) -> Reply:
-        return self.count(await self.ask_for_step(attempt._replace(on_text=None), request))
+        return self.count(await self.ask_for_step(attempt._replace(speaker=None), request))
 
     async def ask_for_router(self, model: Model, request: Request) -> Reply | None:
         """Send the router's request, unless a quota is spent. It may come from a tool, so it saves nothing itself."""
@@ -54,20 +62,22 @@ class Meter:
         """Where the provider gives no count, record an estimate, or a quota would never be spent."""
         if reason := await quotas.why_spent(self._runtime, self._user):
             raise QuotaSpent(reason)
-        (model, on_text, give_up_at), streamed = attempt, 0
+        (model, speaker, give_up_at), streamed = attempt, 0
+        if speaker:
+            speaker.begin()
         limit = asyncio.timeout(give_up_at and give_up_at - time.monotonic())
 
         def count_and_pass_on(text: str) -> None:
             nonlocal streamed
             if not streamed and not limit.expired():
-                limit.reschedule(None)  # No other model can take over from here.
+                limit.reschedule(None)  # This model is answering, so it gets all of the run's time.
             streamed += len(text)
-            assert on_text
-            on_text(text)
+            assert speaker
+            speaker.say(text)
 
         try:
             async with limit:
-                reply = await model.request(request, on_text and count_and_pass_on)
+                reply = await model.request(request, count_and_pass_on if speaker else None)
         except BaseException as error:
             if streamed:  # The count comes at the end of a stream, and this one broke or was left.
                 self.unsaved.append(_estimate(model, request, streamed))
@@ -75,7 +85,7 @@ class Meter:
                 raise ModelError(f"{model.name}: No reply in half of the time that the run had.", "transient") from None
             raise
         finally:
-            self.has_streamed = streamed > 0
+            self.has_streamed = speaker is not None and speaker.has_final_text
         if not reply.usage.total_tokens:
             self.unsaved.append(_estimate(model, request, len(str(reply.items))))
         return reply._replace(model=model.name)

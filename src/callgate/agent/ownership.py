@@ -18,6 +18,9 @@ from callgate.models import untrusted
 from callgate.models.wire import Codec
 from callgate.user import User
 
+_NOBODY = "handed over"
+"""An owner that never renews, so the next process goes on as it does after a crash."""
+
 
 class Claim(NamedTuple):
     """An agent's wish to start a run, or with no `message` to go on with one."""
@@ -51,8 +54,7 @@ class ClaimedRun(NamedTuple):
     """What the model is still sent."""
     calls: list[CallRow]
     """The calls of the run's latest step."""
-    writes: list[str]
-    """The ids of the run's writes that have started."""
+    all_calls: list[CallRow]
     has_untold_calls: bool
     is_new: bool
 
@@ -75,8 +77,8 @@ def claim_run(claim: Claim, state: LedgerState) -> ClaimedRun | Run:
     if claim.message and not found:
         _store_message(state, run, claim, claim.message)
     calls, has_untold_calls = state.calls_of_step(run.id, run.steps), history.has_untold_calls(state)
-    writes = started_writes(state.calls_of(run.id))
-    return ClaimedRun(run, state.conversation, state.messages, calls, writes, has_untold_calls, is_new=not found)
+    all_calls = state.calls_of(run.id)
+    return ClaimedRun(run, state.conversation, state.messages, calls, all_calls, has_untold_calls, is_new=not found)
 
 
 def leave_for_others(claim: Claim, state: LedgerState) -> None:
@@ -96,6 +98,13 @@ def give_back(lease: Lease, state: LedgerState) -> None:
     run = state.runs.get(lease.run_id or "")
     if run and run.owner == lease.owner:
         interrupt(state, run, Status.FAILED, Cause.INTERRUPTED, "The run was interrupted.")
+
+
+def end_lease(lease: Lease, state: LedgerState) -> None:
+    """Make a run due at once, for whichever process takes it next. None of its calls is skipped."""
+    run = state.runs.get(lease.run_id or "")
+    if run and run.owner == lease.owner:
+        run.owner, run.due_at = _NOBODY, state.now - 1
 
 
 def _store_message(state: LedgerState, run: RunRow, claim: Claim, message: UserMessage) -> None:

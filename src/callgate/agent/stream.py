@@ -1,64 +1,82 @@
-"""A run's progress as events."""
+"""Working on a run while following it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack, aclosing, suppress
+from typing import Any, TypeVar
 
-from callgate import events
+from callgate.agent.cursor import Cursor
+from callgate.agent.following import Follower, start_of_work
+from callgate.agent.live import Inbox, hub_of
+from callgate.agent.loop import Watcher
+from callgate.agent.ownership import ClaimedRun
+from callgate.agent.timeline import Timeline
 from callgate.blocking import run_blocking
 from callgate.cancellation import wait_despite_cancels
-from callgate.gate.states import UNSTARTED, State
-from callgate.gate.views import Run, call_view
-from callgate.ledger.rows import CallRow
+from callgate.errors import LedgerError
+from callgate.events import Event
+from callgate.gate.gate import Gate, runtime_of
+from callgate.gate.runtime import Runtime
+from callgate.gate.views import Run
+
+T = TypeVar("T")
 
 
-class Watcher:
-    """Turns the model's text and each change of a call into events."""
+async def stream(gate: Gate, work: Callable[[Watcher], Coroutine[Any, Any, Run]]) -> AsyncGenerator[Event, None]:
+    """Yield the events of `work`, and stop it if the reader leaves."""
+    runtime, claimed = runtime_of(gate), asyncio.get_running_loop().create_future()
+    opened: list[Inbox] = []
+    with ExitStack() as stack:
 
-    def __init__(self) -> None:
-        # Unbounded, so that a slow consumer can't hold up a write. The run's budget bounds it.
-        self.queue: asyncio.Queue[events.Event | None] = asyncio.Queue()
-        self._seen: dict[str, str] = {}
+        def on_claim(run: ClaimedRun) -> None:
+            opened.append(stack.enter_context(hub_of(runtime).inbox(run.run.id)))
+            claimed.set_result(run)
 
-    def text(self, text: str) -> None:
-        self.queue.put_nowait(events.Text(text))
-
-    def call(self, row: CallRow) -> None:
-        before = self._seen.get(row.id)
-        if before == row.state:
-            if row.progress and row.state == State.RUNNING:
-                self.queue.put_nowait(events.CallProgress(call_view(row)))
-            return
-        self._seen[row.id], call, emit = row.state, call_view(row), self.queue.put_nowait
-        if before is None:
-            emit(events.CallProposed(replace(call, state="proposed", reason=None, rule=None, output="")))
-        if row.state != State.PROPOSED and before in (None, *UNSTARTED):
-            emit(events.CallDecided(call))
-        if row.state == State.WAITING:
-            emit(events.CallWaiting(call))
-        elif row.state == State.DEFERRED:
-            emit(events.CallDeferred(call))
-        elif row.state not in (*UNSTARTED, State.RUNNING):
-            emit(events.CallFinished(call))
+        task = asyncio.create_task(work(Watcher(on_claim, is_stream=True)))
+        try:
+            await asyncio.wait([claimed, task], return_when=asyncio.FIRST_COMPLETED)
+            if not opened:  # There was nothing to do, or it was refused.
+                yield task.result()
+                return
+            async with aclosing(_events_of(runtime, opened[0], claimed.result(), task)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            if task.cancel():  # The consumer has stopped reading.
+                if cancelled := await wait_despite_cancels(task):
+                    raise cancelled
 
 
-async def stream(start: Callable[[Watcher], Coroutine[Any, Any, Run]]) -> AsyncGenerator[events.Event, None]:
-    watcher = Watcher()
-    task = asyncio.create_task(start(watcher))
-    task.add_done_callback(lambda _: watcher.queue.put_nowait(None))
-    try:
-        while event := await watcher.queue.get():
+async def _events_of(
+    runtime: Runtime, inbox: Inbox, claimed: ClaimedRun, task: asyncio.Task[Run]
+) -> AsyncGenerator[Event, None]:
+    run = claimed.run
+    cursor = Cursor(0 if claimed.is_new else run.events, steps=run.steps)
+    # A read that fails must not stop the run. If the ledger is down, the run's own error says what has happened.
+    with suppress(LedgerError):
+        if not claimed.is_new:
+            cursor = (await runtime.ledger.read(lambda tx: start_of_work(tx, run)))._replace(steps=run.steps)
+    follower = Follower(runtime, inbox, run, Timeline(run.id, cursor, introduces=True))
+    task.add_done_callback(lambda _: inbox.wake())
+    while True:
+        if has_ended := task.done():
+            inbox.is_behind = True
+            if not task.cancelled() and isinstance(error := task.exception(), LedgerError):
+                raise error
+        events = []
+        with suppress(LedgerError):
+            events = await follower.new_events()
+        for event in events:
             yield event
-        yield task.result()
-    finally:
-        if task.cancel():  # The consumer has stopped reading.
-            if cancelled := await wait_despite_cancels(task):
-                raise cancelled
+        if has_ended:
+            break
+        await follower.wait()
+    for event in follower.last_events(task.result()):
+        yield event
 
 
-def blocking_stream(source: AsyncGenerator[events.Event, None]) -> Iterator[events.Event]:
-    async def next_event() -> events.Event | None:
+def blocking_stream(source: AsyncGenerator[T, None]) -> Iterator[T]:
+    async def next_event() -> T | None:
         return await anext(source, None)
 
     try:

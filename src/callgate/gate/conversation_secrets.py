@@ -66,8 +66,10 @@ def scrubbed_run(run: Run, scrub: Callable[[str], str]) -> Run:
 
 def scrubbed_call(call: Call, scrub: Callable[[str], str]) -> Call:
     """Copy a call with the secrets masked in all that a person reads of it."""
-    parts = ("masked_arguments", "summary", "facts", "reason", "result", "output")
+    parts = ("masked_arguments", "summary", "facts", "reason", "result", "output", "reference")
     masked: dict[str, Any] = {name: scrubbed(getattr(call, name), scrub) for name in parts}
+    if call.progress:
+        masked["progress"] = replace(call.progress, message=scrubbed(call.progress.message, scrub))
     approvals = [replace(each, reason=each.reason and scrub(each.reason)) for each in call.approvals]
     changes = [
         replace(each, before=scrubbed(each.before, scrub), after=scrubbed(each.after, scrub)) for each in call.changes

@@ -8,11 +8,12 @@ from callgate.errors import NotPermitted
 from callgate.gate.outputs import files_of, output_of, results_of
 from callgate.gate.states import OPEN, UNSTARTED, State
 from callgate.gate.transitions import expire_if_overdue
-from callgate.jsontext import dumps
+from callgate.jsontext import dumps, storable
 from callgate.ledger import ConversationKey, LedgerState, Transaction, queries
 from callgate.ledger.rows import CallRow, MessageRow
 from callgate.models import CODECS
 from callgate.models.attachments import text_part
+from callgate.models.payload import as_objects, as_text, joined_text
 from callgate.models.wire import Api, Codec, Item
 
 NOTE = "[callgate]"
@@ -27,6 +28,16 @@ def codec_of(message: MessageRow) -> Codec:
 def items_of(message: MessageRow) -> list[Item]:
     items: list[Item] = json.loads(f"[{message.items or ''}]")
     return items
+
+
+def said_in(reply: MessageRow) -> str:
+    """Return a stored reply's text as it was streamed. `Codec.text` puts line breaks and placeholders between parts."""
+    texts = []
+    for item in items_of(reply):
+        if "role" in item:
+            parts = as_objects(item.get("content"))
+            texts += [as_text(item.get("content")), joined_text(parts), *(as_text(p.get("refusal")) for p in parts)]
+    return storable("".join(texts))
 
 
 def stored_messages(tx: Transaction, key: ConversationKey) -> list[MessageRow]:

@@ -1,0 +1,136 @@
+"""A run that works in the background. The model is scripted."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+from agent.paced import PacedModel, listed
+
+from callgate import Agent, ConfigError, Conflict, Gate, allow, tool
+from callgate.testing import ScriptedModel, call
+
+
+class Bank:
+    """Its payments take until `go_on` is set."""
+
+    def __init__(self, gates, *replies):
+        self.paid, self.began, self.go_on = [], threading.Event(), threading.Event()
+
+        @tool
+        def pay(order: int) -> bool:
+            """Pay for an order."""
+            self.began.set()
+            self.go_on.wait(60)
+            self.paid.append(order)
+            return True
+
+        model = ScriptedModel([call("pay", order=1), call("pay", order=2)], "Paid.")
+        self.agent, self.other = (Agent(model, gates([pay], [allow("*")]), name="bank") for _ in range(2))
+
+    def check_goes_on_elsewhere(self, run):
+        assert [each.state for each in self.other.gate.get_run_sync(run.id).calls] == ["done", "proposed"]
+        assert [each.text for each in self.other.recover_sync()] == ["Paid."]
+        assert self.paid == [1, 2]
+
+
+async def test_a_started_run_is_in_the_ledger_and_outlasts_its_caller(gates):
+    agent, started = Agent(model := PacedModel("Hello, | you."), gates([])), asyncio.Future()
+
+    async def request():
+        started.set_result(await agent.start("Hi", user="u1", conversation="c", run_id="r"))
+        await asyncio.sleep(60)
+
+    caller = asyncio.create_task(request())
+    assert (await started).status == (await agent.gate.get_run("r")).status == "running"
+    caller.cancel()
+    assert (await agent.start("Hi", user="u1", conversation="c", run_id="r")).status == "running"
+    with pytest.raises(Conflict, match="busy"):
+        await agent.start("More", user="u1", conversation="c")
+    with pytest.raises(ConfigError):
+        await agent.start("Hi", user="u1", tool_choice="nothing")
+    model.go_on.set()
+    await listed(agent.follow("r"))
+    again = await agent.start("Hi", user="u1", conversation="c", run_id="r")
+    assert (again.text, len(model.requests)) == ("Hello, | you.", 1)
+
+
+async def test_async_tools_run_on_the_callers_loop_and_a_cancel_stops_the_run(sqlite_gates):
+    loop = asyncio.Future()
+
+    @tool(effect="read")
+    async def look() -> int:
+        """Look for ever."""
+        loop.set_result(asyncio.get_running_loop())
+        await asyncio.sleep(60)
+
+    agent = Agent(ScriptedModel(call("look")), sqlite_gates([look]))
+    run = await agent.start("Look", user="u1")
+    assert await loop is asyncio.get_running_loop()
+    await agent.cancel(run.id)
+    assert (await listed(agent.follow(run.id)))[-1].status == "stopped"
+
+
+async def test_an_error_that_nobody_awaits_is_logged(sqlite_gates, caplog):
+    agent = Agent(ScriptedModel("Hello."), sqlite_gates([]), instructions=lambda user: 1 / 0)
+    run = await agent.start("Hi", user="u1")
+    assert (await listed(agent.follow(run.id)))[-1].status == "failed"
+    while "ZeroDivisionError" not in caplog.text:
+        await asyncio.sleep(0.01)
+    assert f"Run {run.id} was interrupted" in caplog.text
+
+
+def test_a_loop_that_closes_records_the_started_write_and_leaves_the_rest(gates, caplog):
+    bank = Bank(gates)
+
+    async def main():
+        run = await bank.agent.start("Pay", user="u1")
+        await asyncio.to_thread(bank.began.wait)
+        asyncio.get_running_loop().call_later(0.05, bank.go_on.set)
+        return run
+
+    bank.check_goes_on_elsewhere(asyncio.run(main()))
+    assert "recover() goes on with it" in caplog.text
+
+
+def test_a_run_whose_loop_closes_at_once_is_recovered(sqlite_gates):
+    agent = Agent(model := PacedModel("Hello, | you.", repeat=True), sqlite_gates([]))
+    asyncio.run(agent.start("Hi", user="u1"))
+    model.go_on.set()
+    assert [run.status for run in agent.recover_sync()] == ["done"]
+
+
+PROGRAM = """
+import sys, threading, time
+from callgate import Agent, Gate, allow, tool
+from callgate.testing import ScriptedModel, call
+
+began = threading.Event()
+
+@tool
+def pay(order: int) -> bool:
+    "Pay for an order."
+    began.set()
+    time.sleep(0.5)
+    return True
+
+model = ScriptedModel([call("pay", order=1), call("pay", order=2)])
+Agent(model, Gate([pay], [allow("*")], sys.argv[1])).start_sync("Pay", user="u1", run_id="r")
+began.wait()
+"""
+
+
+def test_a_process_that_exits_records_the_started_write_and_leaves_the_rest(tmp_path):
+    url = f"sqlite:///{tmp_path}/ledger.db"
+    subprocess.run([sys.executable, "-c", PROGRAM, url], check=True, timeout=60, capture_output=True)
+
+    @tool
+    def pay(order: int) -> bool:
+        """Pay for an order."""
+        return True
+
+    with Gate([pay], [allow("*")], url) as gate:
+        assert gate.get_run_sync("r").calls[0].state == "done"
+        (run,) = Agent(ScriptedModel("Paid."), gate, name="agent").recover_sync()
+    assert [each.state for each in run.calls] == ["done", "done"]
