@@ -94,6 +94,15 @@ def test_a_loop_that_closes_records_the_started_write_and_leaves_the_rest(gates,
     assert "recover() goes on with it" in caplog.text
 
 
+def test_closing_the_gate_waits_for_the_started_write_and_leaves_the_rest(sqlite_gates):
+    bank = Bank(sqlite_gates)
+    run = bank.agent.start_sync("Pay", user="u1")
+    bank.began.wait()
+    threading.Timer(0.2, bank.go_on.set).start()
+    bank.agent.gate.close()
+    bank.check_goes_on_elsewhere(run)
+
+
 def test_a_run_whose_loop_closes_at_once_is_recovered(sqlite_gates):
     agent = Agent(model := PacedModel("Hello, | you.", repeat=True), sqlite_gates([]))
     asyncio.run(agent.start("Hi", user="u1"))

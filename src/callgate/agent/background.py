@@ -42,6 +42,8 @@ async def start(runtime: Runtime, work: Callable[[Watcher], Coroutine[Any, Any, 
     if not process.has_exit_thread:
         threading.Thread(target=_stop_at_exit, name="callgate-exit", daemon=False).start()
         process.has_exit_thread = True
+    if not any(getattr(each, "func", None) is _stop for each in runtime.before_close):
+        runtime.before_close.append(partial(_stop, runtime))
 
     def on_claim(found: ClaimedRun) -> None:
         claimed.set_result(run_view(found.run, found.all_calls))
@@ -61,7 +63,7 @@ async def start(runtime: Runtime, work: Callable[[Watcher], Coroutine[Any, Any, 
     return run
 
 
-def stop(runtime: Runtime | None = None) -> None:
+def _stop(runtime: Runtime | None = None) -> None:
     """Stop the runs of one gate, or of all, and wait until their started writes are recorded.
 
     A run on the caller's own loop can't be waited for. It ends as that loop goes on.
@@ -82,7 +84,7 @@ def _stop_at_exit() -> None:
     this = threading.current_thread()
     while others := [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t.name != this.name]:
         others[0].join()
-    stop()
+    _stop()
 
 
 def _log_end(claimed: asyncio.Future[Run], task: asyncio.Task[Run]) -> None:
