@@ -20,6 +20,7 @@ from callgate.agent.message import Message
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, ConfigError, Conflict, LedgerError, needs_extra
 from callgate.gate.gate import runtime_of
+from callgate.gate.states import SUSPENDED
 from callgate.ledger import Transaction, queries
 from callgate.sigterm import stopping_on_sigterm
 from callgate.user import User, check_name
@@ -36,10 +37,13 @@ with needs_extra("temporal"):
 __all__ = ["AgentRun", "start", "wake", "worker"]
 
 log = logging.getLogger("callgate")
+_WORKFLOW = "callgate.AgentRun"
 _RESUME = "callgate.resume"
 _FAILURES = 4
 _TICK_SECONDS = 1.0
 _TICKS_TO_RETRY = 5
+_LONGEST_SLEEP = 365 * 86_400.0  # A time-out may be longer than Temporal's timers.
+_PAGE = 500
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 
@@ -47,7 +51,7 @@ _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=30))
 class Job:
     run_id: str
     poll: float
-    """The most seconds between two looks at a run that isn't waiting for a person."""
+    """The most seconds between two looks at a run that waits neither for a person nor for a deferred call."""
     lease: float
     """A worker that is silent for this long is taken for dead."""
 
@@ -56,11 +60,11 @@ class Job:
 class Progress:
     status: str
     seconds: float | None
-    """Until time alone changes the run: an approval expires, or another owner's lease may have ended."""
+    """Until time alone changes the run: an approval, a deferral or another owner's lease may have ended."""
 
 
 # Not sandboxed: the sandbox would import callgate and its compiled dependencies anew for each workflow.
-@workflow.defn(name="callgate.AgentRun", sandboxed=False)
+@workflow.defn(name=_WORKFLOW, sandboxed=False)
 class AgentRun:
     """Resumes a run until it ends. Its result is the run's status: `done`, `stopped` or `failed`."""
 
@@ -89,9 +93,8 @@ class AgentRun:
             if progress.status in ("done", "stopped") or failures == _FAILURES:
                 return progress.status
             seconds = 4.0**failures if failures else progress.seconds or job.poll
-            if not (
-                progress.status == "waiting" and progress.seconds
-            ):  # A worker wakes us for an answer or an unpause.
+            # A worker wakes a suspended run for an answer, a completion, a cancel or an unpause.
+            if not (progress.status in SUSPENDED and progress.seconds):
                 seconds = min(seconds, job.poll)
             with suppress(TimeoutError):
                 await workflow.wait_condition(lambda: self._woken, timeout=seconds)
@@ -148,19 +151,20 @@ def worker(client: Client, agent: Agent, *, task_queue: str | None = None, **opt
 
 
 class _Worker(Worker):
-    """Also wakes the workflows whose calls were answered or unpaused, and takes SIGTERM as the order to shut down."""
+    """Also wakes the workflows whose calls were answered, ended or unpaused, and shuts down on SIGTERM."""
 
     def __init__(self, client: Client, agent: Agent, **options: Any) -> None:
         super().__init__(client, **options)
-        self._agent = agent
+        self._agent, self._has_looked = agent, asyncio.Event()
 
     async def run(self) -> None:
-        watching = asyncio.create_task(self._wake_answered())
+        watching = [asyncio.create_task(self._wake_answered()), asyncio.create_task(self._wake_ended())]
         try:
             with stopping_on_sigterm(self.shutdown):
                 await super().run()
         finally:
-            watching.cancel()
+            for task in watching:
+                task.cancel()
 
     async def _wake_answered(self) -> None:
         """Ask the ledger what has changed, so that a run costs nothing while it waits."""
@@ -172,9 +176,26 @@ class _Worker(Worker):
                 for run_id in run_ids:
                     await wake(self.client, run_id)
                 seen = after
+                self._has_looked.set()
             except (CallgateError, RPCError) as error:
                 log.warning("Answered runs will be woken later: %s", error)
             await asyncio.sleep(_TICK_SECONDS)
+
+    async def _wake_ended(self) -> None:
+        """Wake, once, the workflows whose runs were cancelled or were finished elsewhere while no worker ran."""
+        await self._has_looked.wait()  # What ends from then on is among the answers.
+        query = f"WorkflowType = '{_WORKFLOW}' AND ExecutionStatus = 'Running'"
+        try:
+            open_ones = self.client.list_workflows(query)
+            run_ids = [
+                each.id.removeprefix(_workflow_of("")) async for each in open_ones if each.task_queue == self.task_queue
+            ]
+            for first in range(0, len(run_ids), _PAGE):
+                look = partial(queries.ended_runs, run_ids=run_ids[first : first + _PAGE])
+                for run_id in await runtime_of(self._agent.gate).ledger.read(look):
+                    await wake(self.client, run_id)
+        except (CallgateError, RPCError) as error:
+            log.warning("Workflows whose runs ended while no worker ran will end when their timers do: %s", error)
 
 
 class _Seen(NamedTuple):
@@ -183,7 +204,7 @@ class _Seen(NamedTuple):
     newest_event: int | None = None
     pauses: Set[tuple[str, str, float]] = frozenset()
     due: Set[tuple[str, float | None]] = frozenset()
-    """The waiting runs that were due, and since when. One that a pause holds stays so, and is not woken again."""
+    """The suspended runs that were due, and since when. One that a pause holds stays so, and is not woken again."""
 
     def next(self, tx: Transaction, agent: Agent, with_due: bool) -> tuple[set[str], "_Seen"]:
         """Return the runs for which something has changed since, and what is there to see now."""
@@ -191,7 +212,7 @@ class _Seen(NamedTuple):
         pauses, due = {(each.tenant, each.tools, each.created_at) for each in queries.pauses(tx, None)}, self.due
         has_unpaused = not self.pauses <= pauses
         if with_due or has_unpaused:  # These include the runs that were answered while no worker ran.
-            due = {(run.id, run.due_at) for run in due_runs(agent, tx) if run.status == "waiting"}
+            due = {(run.id, run.due_at) for run in due_runs(agent, tx) if run.status in SUSPENDED}
         # A run that is no longer due may have gone on in another process, and its workflow must hear of that.
         changed = due | self.due if has_unpaused else due ^ self.due
         return {*answered, *(run_id for run_id, _ in changed)}, _Seen(newest_event, pauses, due)
@@ -243,5 +264,7 @@ async def _go_on(agent: Agent, run_id: str) -> Progress:
     approved = [call for call in run.calls if call.state == "approved"]
     pauses = await ledger.read(partial(queries.pauses, tenant=run.tenant or "")) if approved else []
     paused = [call for call in approved if any(pause.covers(call.tool) for pause in pauses)]
-    ends = [call.expires_at.timestamp() for call in (*run.waiting, *paused) if call.expires_at]
-    return Progress(run.status, max(min(ends) - time.time(), 0) + 0.5 if ends else None)
+    if approved and not (run.waiting or paused):  # It could not run just now, and nothing will tell us when it can.
+        return Progress(run.status, None)
+    ends = [call.expires_at.timestamp() for call in (*run.waiting, *paused, *run.deferred) if call.expires_at]
+    return Progress(run.status, min(max(min(ends) - time.time(), 0) + 0.5, _LONGEST_SLEEP) if ends else None)

@@ -1,6 +1,6 @@
 """Reading across conversations. None of these takes a lock or changes a row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from callgate.errors import NotFound
@@ -115,14 +115,23 @@ def due_runs(tx: Transaction) -> list[RunRow]:
 
 
 def answered_runs(tx: Transaction, agent: str, after: int | None) -> tuple[list[str], int]:
-    """Return an agent's runs in which a wait has ended since the event `after`, and the id of the newest event."""
+    """Return an agent's runs in which a wait or a deferral has ended since the event `after`, and the newest id."""
     newest = tx.value("SELECT max(id) FROM callgate_events") or 0
     sql = (
         "SELECT DISTINCT run_id FROM callgate_events e WHERE id > ? AND id <= ? "
-        "AND outcome IN ('approved', 'rejected', 'replaced', 'skipped') "
+        "AND (outcome IN ('approved', 'rejected', 'replaced', 'skipped') OR kind = 'completion' OR cause = 'overdue' "
+        "OR kind = 'run' AND cause = 'cancelled') "
         "AND (SELECT agent FROM callgate_runs r WHERE r.id = e.run_id) = ?"
     )
     return [row[0] for row in tx.tuples(sql, newest if after is None else after, newest, agent)], newest
+
+
+def ended_runs(tx: Transaction, run_ids: Sequence[str]) -> list[str]:
+    """Return those of these runs that are done or stopped."""
+    sql = (
+        f"SELECT id FROM callgate_runs WHERE id IN ({', '.join('?' * len(run_ids))}) AND status IN ('done', 'stopped')"
+    )
+    return [run_id for (run_id,) in tx.tuples(sql, *run_ids)] if run_ids else []
 
 
 def recent_runs(
