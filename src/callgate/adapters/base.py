@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from callgate.adapters.recent import Recent
@@ -12,6 +13,7 @@ from callgate.gate import Gate, framework_door
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.gate import runtime_of
 from callgate.gate.runtime import Runtime
+from callgate.gate.states import State
 from callgate.gate.views import Call
 from callgate.jsontext import digest
 from callgate.ledger import ConversationKey
@@ -60,7 +62,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
 
     @abstractmethod
     async def resume(self, paused: Paused) -> Resume:
-        """What the framework takes to go on. It approves nothing: a call that still waits pauses again."""
+        """What the framework takes to go on. It answers nothing: a waiting or deferred call pauses again."""
 
     async def waiting(self, paused: Paused) -> list[Call]:
         """The paused run's calls that still need `Gate.approve` or `Gate.reject`."""
@@ -71,11 +73,21 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
                 calls += (await self.gate.get_run(run_id)).waiting
         return calls
 
+    async def deferred(self, paused: Paused) -> list[Call]:
+        """The paused run's calls that still await `Gate.complete` or `Gate.fail`, and whose time is not up."""
+        calls = []
+        for run_id in dict.fromkeys(await self._run_ids(paused)):
+            calls += await framework_door.still_deferred(self._runtime, run_id)
+        return calls
+
     def resume_sync(self, paused: Paused) -> Resume:
         return run_blocking(self.resume(paused))
 
     def waiting_sync(self, paused: Paused) -> list[Call]:
         return run_blocking(self.waiting(paused))
+
+    def deferred_sync(self, paused: Paused) -> list[Call]:
+        return run_blocking(self.deferred(paused))
 
     @abstractmethod
     async def _run_ids(self, paused: Paused) -> list[str]:
@@ -122,7 +134,15 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
 def shown(call: Call) -> dict[str, Any]:
     """What a pause says of a call. Frameworks store it, so it holds no secret argument."""
     details = {"tool": call.tool, "arguments": call.masked_arguments, "state": call.state, "reason": call.reason}
+    if call.state == State.DEFERRED:
+        details["reference"] = call.reference
     return {"callgate_id": call.id, "run_id": call.run_id, "summary": call.summary, **details}
+
+
+def shown_progress(call: Call) -> dict[str, Any]:
+    """What a framework's stream says of a call's latest report."""
+    assert call.progress
+    return {"callgate_id": call.id, "tool": call.tool, **asdict(call.progress)}
 
 
 def read_strictly(text: str | None) -> dict[str, Any] | str:

@@ -5,17 +5,18 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, NoReturn, cast
 
 from pydantic import BaseModel
 
 from callgate.adapters import langchain_files, langchain_messages, langgraph_runs
-from callgate.adapters.base import Adapter, ReplyIdentity, shown
+from callgate.adapters.base import Adapter, ReplyIdentity, shown, shown_progress
 from callgate.blocking import run_blocking
 from callgate.errors import needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
-from callgate.gate.states import UNSTARTED
+from callgate.gate.states import UNSTARTED, State
 from callgate.gate.submit import RequestedCall
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
@@ -27,7 +28,7 @@ with needs_extra("langchain"):
     from langchain_core.runnables import ensure_config
     from langchain_core.tools import BaseTool, ToolException
     from langgraph.prebuilt import ToolRuntime
-    from langgraph.runtime import get_runtime
+    from langgraph.runtime import Runtime, get_runtime
     from langgraph.types import Command, Interrupt, interrupt
 
 Ctx = ToolRuntime[Any, Any]
@@ -37,7 +38,7 @@ _pausing = threading.Lock()
 
 
 class GateTools(Adapter[Ctx, Any, Command[Any]]):
-    """`create_agent(model, gated.tools)` or `ToolNode(gated.tools)`. A waiting call is an `interrupt`.
+    """`create_agent(model, gated.tools)` or `ToolNode(gated.tools)`. A waiting or deferred call is an `interrupt`.
 
     With no `conversation`, it is the `thread_id`. A pause is a graph's result, or its state from `get_state`.
     """
@@ -70,7 +71,12 @@ class GateTools(Adapter[Ctx, Any, Command[Any]]):
         await self._check_resume_value(runtime, requested)
         if self._is_write(requested.name) and (ahead := self._write_before(provider_id, calls, results)):
             await self._until_recorded(origin, ahead["id"])
-        call, text = await framework_door.call(self._runtime, origin, requested)
+        context = copy_context()  # The stream's writer finds its node there.
+
+        def write_to_stream(running: Call) -> None:
+            context.run(runtime.stream_writer, {"type": "callgate_progress", **shown_progress(running)})
+
+        call, text = await framework_door.call(self._runtime, origin, requested, on_progress=write_to_stream)
         files = [] if call.is_error else await self._runtime.files_of(call)
         return call, langchain_files.with_files(wire_name, text, files, reply, runtime)
 
@@ -156,7 +162,7 @@ class _Tool(BaseTool):
 
 
 def _result(call: Call, output: Any, runtime: Ctx) -> Any:
-    if call.state in UNSTARTED and "checkpoint_ns" in runtime.config.get("configurable", {}):
+    if call.state in (*UNSTARTED, State.DEFERRED) and "checkpoint_ns" in runtime.config.get("configurable", {}):
         _pause(call)
     if call.is_error:
         raise ToolException(output)
@@ -164,7 +170,7 @@ def _result(call: Call, output: Any, runtime: Ctx) -> Any:
 
 
 def _pause(call: Call) -> NoReturn:
-    """The ledger has just said that the call waits, so whatever the graph was resumed with is no answer."""
+    """The ledger has just said that the call is open, so whatever the graph was resumed with is no answer."""
     with _pausing:  # The threads of one ToolNode share a count of its interrupts.
         while True:
             interrupt(shown(call))
@@ -174,11 +180,11 @@ def _with_runtime(tool_input: Any, options: dict[str, Any]) -> Any:
     """A `ToolNode` adds its runtime to the arguments. Where other code invokes the tool, make one."""
     if not isinstance(tool_input, dict) or isinstance(tool_input.get(_RUNTIME), ToolRuntime):
         return tool_input
-    context = None
-    with suppress(RuntimeError, LookupError, AttributeError):  # Outside a graph too.
-        context = get_runtime().context
+    of_graph: Runtime[Any] = Runtime()
+    with suppress(RuntimeError, LookupError):  # Outside a graph too.
+        of_graph = get_runtime() or of_graph
     config = ensure_config(options.get("config"))
-    runtime: Ctx = ToolRuntime({}, context, config, lambda chunk: None, options.get("tool_call_id"), None)
+    runtime: Ctx = ToolRuntime({}, of_graph.context, config, of_graph.stream_writer, options.get("tool_call_id"), None)
     return {**tool_input, _RUNTIME: runtime}
 
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly
 from callgate.adapters.openai_agents_cut_off import refuse_cut_off_replies
 from callgate.adapters.openai_agents_files import Output, move_files_for_chat, with_files
+from callgate.adapters.openai_agents_pauses import let_started_tools_pause, pause_if_possible
 from callgate.adapters.openai_agents_runs import invocations, stamp_of
 from callgate.adapters.write_order import WriteOrder
 from callgate.errors import needs_extra
@@ -54,7 +55,7 @@ _BEHIND = "This call has not run, because a write before it has yet to. After th
 
 
 class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
-    """`Agent(..., tools=gated.tools)`. A waiting call is one of the result's `interruptions`."""
+    """`Agent(..., tools=gated.tools)`. A waiting or deferred call is one of the result's `interruptions`."""
 
     def __init__(
         self,
@@ -115,7 +116,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
             requested = origin.requested(ctx.tool_call_id, tool.name, read_strictly(text))
             if tool.effect == "write" and await framework_door.is_behind_a_write(self._runtime, requested):
                 return _BEHIND
-            return await self._run(origin, requested)
+            return await self._run(ctx, origin, requested)
 
         async def invoke(ctx: ToolContext[Any], text: str) -> Output:
             if tool.effect != "write":
@@ -139,9 +140,11 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         made.strict_json_schema = offer["strict"]  # Set afterwards, or the SDK would compile the schema again.
         return made
 
-    async def _run(self, origin: FrameworkReply, requested: RequestedCall) -> Output:
-        """The SDK can't pause once it has started a tool, so the model must come back to a call that has not run."""
+    async def _run(self, ctx: ToolContext[Any], origin: FrameworkReply, requested: RequestedCall) -> Output:
+        """Run a call, and pause if it is deferred. The model must come back to a call that has not run."""
         call, output = await framework_door.call(self._runtime, origin, requested, runs_earlier_writes=False)
+        if call.state == State.DEFERRED:
+            pause_if_possible(ctx)
         return with_files(_NOT_RUN.get(call.state, output), await self._runtime.files_of(call))
 
     async def _locate(self, ctx: Ctx) -> FrameworkReply:
@@ -215,6 +218,7 @@ def _is_gated(tool: Any) -> bool:
 
 
 refuse_cut_off_replies(_is_gated)
+let_started_tools_pause(_is_gated)
 
 
 def _typed_texts(items: list[Any]) -> list[str]:

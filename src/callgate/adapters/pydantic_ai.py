@@ -5,21 +5,24 @@ from typing import Any, Self
 
 from callgate.adapters import stop_reasons
 from callgate.adapters.base import Adapter, ReplyIdentity, read_strictly, shown
+from callgate.adapters.pydantic_ai_progress import CallgateProgress, emitting_progress
 from callgate.adapters.pydantic_ai_runs import ANSWER_PARTS, note_start, start_of
 from callgate.errors import ConfigError, needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
-from callgate.gate.states import UNSTARTED
+from callgate.gate.states import UNSTARTED, State
 from callgate.models import untrusted
 from callgate.models.offers import loose_schema
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
     from pydantic_ai._run_context import get_current_run_context
-    from pydantic_ai.exceptions import ApprovalRequired, ToolFailed
+    from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ToolFailed
     from pydantic_ai.messages import BinaryContent, ModelMessage, ModelRequest, ModelResponse, UserPromptPart
     from pydantic_ai.result import StreamedRunResult, StreamedRunResultSync
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+__all__ = ["CallgateProgress", "GateTools"]
 
 Ctx = RunContext[Any]
 Paused = AgentRunResult[Any] | DeferredToolRequests
@@ -29,8 +32,9 @@ _TEXT_KINDS = ("text-content", "structured-content", "cache-point")
 
 
 class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any]):
-    """`Agent(..., toolsets=[gated], output_type=[str, DeferredToolRequests])`. A waiting call is among the approvals.
+    """`Agent(..., toolsets=[gated], output_type=[str, DeferredToolRequests])`.
 
+    A waiting call is among the requests' `approvals`, and a deferred one among their `calls`.
     With no `conversation`, it is the run's `conversation_id`.
     """
 
@@ -69,16 +73,19 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
         provider_ids = [each.tool_call_id for each in reply.tool_calls] if reply else []
         if ctx.tool_call_approved and ctx.tool_call_id and provider_ids.count(ctx.tool_call_id) < 2:
             requested = await framework_door.check_edit(self._runtime, origin, ctx.tool_call_id, requested)
-        call, output = await framework_door.call(self._runtime, origin, requested)
+        async with emitting_progress(ctx) as emit:
+            call, output = await framework_door.call(self._runtime, origin, requested, on_progress=emit)
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
+        if call.state == State.DEFERRED:
+            raise CallDeferred(shown(call))
         if call.is_error:
             raise ToolFailed(output)
         files = [BinaryContent(each.data, media_type=each.media_type) for each in await self._runtime.files_of(call)]
         return [output, *files] if files else output
 
     async def resume(self, paused: Paused) -> DeferredToolResults:
-        # This only lets Pydantic AI ask the gate again.
+        # This only lets Pydantic AI ask the gate again, so a deferred call's result too comes from the ledger.
         return DeferredToolResults(approvals=dict.fromkeys(_ours(paused), True))
 
     async def _run_ids(self, paused: Paused) -> list[str]:

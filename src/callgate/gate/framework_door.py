@@ -1,7 +1,7 @@
 """The door for a framework, which hands over a reply's calls one by one, side by side, and again in a replay."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,6 +28,11 @@ log = logging.getLogger("callgate")
 UNSURE = "run_unsure_"
 """How the id of a run starts if that run may be the rest of an earlier one."""
 _UNSURE_SECONDS = 24 * 3600.0
+_ENDED_SINCE = (
+    "(started_at > ? OR deferred_until IS NOT NULL AND EXISTS (SELECT 1 FROM callgate_events e "
+    "WHERE e.run_id = callgate_calls.run_id AND e.call_id = callgate_calls.id AND e.time > ?))"
+)
+"""A deferred call may end days after its start, and its run goes on only then."""
 _MAY_REPEAT = (
     "The same call was done earlier ({}), and nothing shows whether this is a new request. "
     "Tell the user that it was done once, and not again."
@@ -87,12 +92,17 @@ class FrameworkReply(NamedTuple):
 
 
 async def call(
-    runtime: Runtime, reply: FrameworkReply, requested: RequestedCall, *, runs_earlier_writes: bool = True
+    runtime: Runtime,
+    reply: FrameworkReply,
+    requested: RequestedCall,
+    *,
+    runs_earlier_writes: bool = True,
+    on_progress: Callable[[Call], None] | None = None,
 ) -> tuple[Call, str]:
     """Take a call as far as it can go, and return it with the text for the model."""
     requested = await _skip_if_it_may_repeat(runtime, reply, requested)
     submission = reply.submission(requested, runs_earlier_writes=runs_earlier_writes)
-    calls, _ = await run_pipeline(runtime, reply.key, submission)
+    calls, _ = await run_pipeline(runtime, reply.key, submission, on_progress and _new_reports_to(on_progress))
     row = stands_for(calls[requested.id], calls)
     answer = call_view(row)
     if requested.skip and row.reason == requested.skip.reason:
@@ -110,6 +120,16 @@ async def must_wait(runtime: Runtime, reply: FrameworkReply, requested: Requeste
     """Tell whether a call, or a write before it, waits for a person. Nothing runs, and only a wait is recorded."""
     submission = reply.submission(await _skip_if_it_may_repeat(runtime, reply, requested), runs_earlier_writes=True)
     return await submission_must_wait(runtime, reply.key, submission)
+
+
+async def still_deferred(runtime: Runtime, run_id: str) -> list[Call]:
+    """Return a run's deferred calls, without those whose time is up. Resuming ends those."""
+
+    def look(tx: Transaction) -> list[CallRow]:
+        rows = queries.calls_of(tx, run_id)
+        return [row for row in rows if row.state == State.DEFERRED and (row.deferred_until or 0) > tx.now]
+
+    return [call_view(row) for row in await runtime.ledger.read(look)]
 
 
 async def is_behind_a_write(runtime: Runtime, requested: RequestedCall) -> bool:
@@ -145,7 +165,7 @@ async def is_recorded(runtime: Runtime, reply: FrameworkReply, provider_id: str 
 async def check_edit(
     runtime: Runtime, reply: FrameworkReply, provider_id: str, requested: RequestedCall
 ) -> RequestedCall:
-    """Return the call to go on with, and refuse one that was edited in the framework after the gate had held it.
+    """Return the call to go on with, and refuse one that was edited in the framework after the gate had paused it.
 
     A framework doesn't say who made the edit, so it can't count as an approval with changes.
     """
@@ -153,7 +173,7 @@ async def check_edit(
     def look(tx: Transaction) -> tuple[CallRow, CallRow] | None:
         rows = _starting_with(tx, reply.key, reply.prefix_of(provider_id))
         for row in () if any(row.id == requested.id for row in rows) else rows:
-            if row.approver or row.state in (*UNSTARTED, State.EXPIRED):
+            if row.approver or row.deferred_until or row.state in (*UNSTARTED, State.EXPIRED):
                 return row, _in_its_place(tx, row) or row
         return None
 
@@ -173,6 +193,11 @@ async def unstarted_arguments(runtime: Runtime, requested: RequestedCall) -> tup
 
 
 def refusal_of_edit(held: CallRow) -> ConfigError:
+    if held.deferred_until:
+        return ConfigError(
+            f"Call {held.id} of {held.tool} was handed over, and the framework has changed its arguments since, so "
+            "nothing ran again. Go on with the arguments that it had."
+        )
     return ConfigError(
         f"Call {held.id} of {held.tool} is {held.state}, and the framework has changed its arguments, so nothing ran. "
         "Change a waiting call with gate.approve(call.id, by, arguments={...}), and go on with gated.resume(paused)."
@@ -188,8 +213,9 @@ async def _skip_if_it_may_repeat(runtime: Runtime, reply: FrameworkReply, reques
     def look(tx: Transaction) -> list[CallRow]:
         here = f"WHERE {queries.HERE} AND tool = ?"
         values = reply.key.tenant, reply.key.conversation, tool.name
-        done = f"{here} AND user_id = ? AND started_at > ? AND state IN ('done', 'no_effect') AND run_id <> ?"
-        rows = tx.rows(CallRow, done, *values, reply.key.user_id, tx.now - _UNSURE_SECONDS, reply.run_id)
+        done = f"{here} AND user_id = ? AND state IN ('done', 'no_effect') AND run_id <> ? AND {_ENDED_SINCE}"
+        since = tx.now - _UNSURE_SECONDS
+        rows = tx.rows(CallRow, done, *values, reply.key.user_id, reply.run_id, since, since)
         return rows and [*tx.rows(CallRow, f"{here} AND {queries.OPEN_UNDEFERRED}", *values), *rows]
 
     if not (others := await runtime.ledger.read(look)):
@@ -203,6 +229,18 @@ async def _skip_if_it_may_repeat(runtime: Runtime, reply: FrameworkReply, reques
     if not equal or equal[0].state not in (State.DONE, State.NO_EFFECT):  # The gate itself deals with an open call.
         return requested
     return requested._replace(skip=Refuse(State.SKIPPED, Cause.REPEAT, _MAY_REPEAT.format(equal[0].id)))
+
+
+def _new_reports_to(on_progress: Callable[[Call], None]) -> Callable[[CallRow], None]:
+    """Return a watcher that passes a call on only when it has a new report."""
+    latest: dict[str, str] = {}
+
+    def watch(row: CallRow) -> None:
+        if row.state == State.RUNNING and row.progress and row.progress != latest.get(row.id):
+            latest[row.id] = row.progress
+            on_progress(call_view(row))
+
+    return watch
 
 
 def _starting_with(tx: Transaction, key: ConversationKey, prefix: str, limit: str = "") -> list[CallRow]:
