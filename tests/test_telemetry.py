@@ -189,3 +189,56 @@ print(*{name.partition(".")[0] for name in sys.modules})
         "numpy",
     }
     assert heavy & set(python(code).split()) == set()
+
+
+DEFERRED = """
+import json
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from callgate import Agent, Deferred, Gate, allow, ask, tool
+from callgate.testing import ScriptedModel, call
+
+@tool(verify=lambda args, result, ctx: result == "paid")
+def pay(n: int) -> Deferred:
+    return Deferred()
+
+def collect():
+    data = reader.get_metrics_data()
+    found = json.loads(data.to_json())["resource_metrics"][0]["scope_metrics"][0]["metrics"] if data else []
+    return {metric["name"]: metric["data"]["data_points"] for metric in found}
+
+gate, on_same_ledger = (Gate([pay], [allow("pay"), ask("pay", when="args.n == 0")], LEDGER) for _ in range(2))
+spans, reader, provider = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
+provider.add_span_processor(SimpleSpanProcessor(spans))
+trace.set_tracer_provider(provider)
+metrics.set_meter_provider(MeterProvider([reader]))
+collected = [collect()]
+run = Agent(ScriptedModel([call("pay", n=n) for n in (1, 2, 3, 0)]), gate).run_sync("Pay", user="u")
+collected.append(collect())
+gate.complete_sync(run.calls[0].id, "paid")
+gate.complete_sync(run.calls[1].id, "not paid")
+gate.fail_sync(run.calls[2].id, "No funds.")
+collected.append(collect())
+gate.close(), on_same_ledger.close()
+print(json.dumps([[span.status.is_ok for span in spans.get_finished_spans()], *collected, collect()]))
+"""
+
+
+def test_a_deferred_call_is_counted_once_is_no_error_and_shows_in_the_gauges(tmp_path):
+    are_ok, idle, deferred, ended, closed = json.loads(python(f"LEDGER = {str(tmp_path / 'l.db')!r}{DEFERRED}"))
+
+    def by(points, attribute="callgate.call.state", figure="value"):
+        return {point["attributes"][attribute]: point[figure] for point in points}
+
+    assert len(are_ok) >= 5 and all(are_ok)
+    assert by(idle["callgate.calls.open"]) == {"waiting": 0, "unknown": 0, "deferred": 0}
+    assert by(deferred["callgate.calls.open"]) == {"waiting": 1, "unknown": 0, "deferred": 3}
+    assert [state for state, age in by(ended["callgate.calls.oldest_age"]).items() if age] == ["waiting"]
+    outcomes = {"running": 3, "deferred": 3, "waiting": 1, "done": 1, "no_effect": 1, "failed": 1}
+    assert by(ended["callgate.calls"], "callgate.outcome") == outcomes
+    assert by(ended["callgate.tool.duration"], "callgate.outcome", "count") == {"deferred": 3}
+    assert "callgate.calls.open" not in closed

@@ -73,3 +73,44 @@ def test_what_cannot_be_served_is_refused_before_a_ledger_is_made(serve, folder,
     said = serve(*arguments)
     assert said.code == 2 and cause in " ".join(said.err.split())
     assert not list(folder.rglob("*.db"))
+
+
+AGENTS = """
+from callgate import Agent, Gate
+from callgate.testing import ScriptedModel
+
+def named(name):
+    return Agent(ScriptedModel(f"This is {name}."), Gate([]), name=name)
+"""
+
+
+@pytest.mark.parametrize(
+    ("more", "arguments"),
+    [
+        ("agent = [named('a'), named('b')]", ["team.py"]),
+        ("a, b = named('a'), named('b')\nagents = [a, b]\ngate = a.gate", ["team.py"]),
+        ("a, b = named('a'), named('b')\nteam = (a, b)", ["team.py"]),
+        ("def build(): return [named('a'), named('b')]", ["team.py:build"]),
+        ("a, b = named('a'), named('b')", ["team.py:a", "team.py:b"]),
+    ],
+)
+def test_several_agents_are_served_by_name(cli, serve, folder, more, arguments):
+    (folder / "team.py").write_text(AGENTS + more)
+    headers, texts = bearer(cli, "--app", arguments[0]), []
+
+    def ask_each(client):
+        for name in "ab":
+            body = {"agent": name, "message": "Who?", "user": "u1"}
+            texts.append(client.post("/v1/runs", json=body, headers=headers).json()["text"])
+
+    said = serve(*arguments, visit=ask_each)
+    assert "Agents: a, b." in said.all and texts == ["This is a.", "This is b."]
+
+
+def test_a_command_for_one_agent_names_those_of_a_list(cli, folder):
+    (folder / "team.py").write_text(AGENTS + "agents = [named('a'), named('b')]")
+    assert "several agents (a, b)" in " ".join(cli("run", "team.py", "Hi").err.split())
+
+
+def test_two_apps_with_one_name_are_refused(serve):
+    assert "Two agents are named" in serve("app.py", "app.py").err

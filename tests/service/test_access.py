@@ -18,7 +18,7 @@ def test_every_route_but_the_health_check_needs_a_key(site):
     nobody = client(site.url)
     paths = nobody.get("/openapi.json").json()["paths"]
     assert nobody.get("/healthz").json() == {"status": "ok"}
-    del paths["/healthz"]
+    del paths["/healthz"], paths["/livez"]
     assert len(paths) >= 15
     for path, operations in paths.items():
         for method in operations:

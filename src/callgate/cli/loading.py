@@ -40,20 +40,45 @@ class Loaded(NamedTuple):
 
 def load(spec: str, ledger: str | None = None) -> Loaded:
     """Import APP. `ledger` is the value of `--ledger`."""
+    apps, user = _load(spec, ledger)
+    return Loaded(_only_one(apps, spec), user)
+
+
+def load_all(specs: list[str], ledger: str | None = None) -> list[Agent | Gate]:
+    """Import each APP, any of which may be a list of agents."""
+    return [app for spec in specs for app in _load(spec, ledger, prefers_list=True)[0]]
+
+
+def _load(spec: str, ledger: str | None, *, prefers_list: bool = False) -> tuple[list[Agent | Gate], User | None]:
     named = _NAMED.fullmatch(spec)
     place, name = (named[1], named[2]) if named else (spec, None)
     if ledger is not None:
         os.environ[LEDGER_VARIABLE] = ledger = ledger_for(ledger)
     with named_by_dotenv(None) if ledger else nullcontext(), _running_users_code():
         source = _source(place)
-        app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
-    if ledger and not (uses_ledger(gate_of(app), ledger) or has_stand_in(gate_of(app))):
-        gate_of(app).close()
+        if prefers_list and not hasattr(source, "agent") and _is_list_of_agents(getattr(source, "agents", None)):
+            name = name or "agents"  # Even beside a `gate` that they share.
+        apps = _apps_in(source, place, name)
+    if ledger and not all(uses_ledger(gate, ledger) or has_stand_in(gate) for gate in map(gate_of, apps)):
+        _close(apps)
         raise ConfigError(
             f"--ledger can't apply: {place} names its own ledger. Drop the flag, or take `ledger` out of the app."
         )
     user = getattr(source, "user", None)
-    return Loaded(app, user if isinstance(user, User) else None)
+    return apps, user if isinstance(user, User) else None
+
+
+def _only_one(apps: list[Agent | Gate], spec: str) -> Agent | Gate:
+    if len(apps) > 1:
+        _close(apps)
+        names = ", ".join(app.name for app in apps if isinstance(app, Agent))
+        raise ConfigError(f"{spec} has several agents ({names}), and this command takes one. Name it as FILE:VARIABLE.")
+    return apps[0]
+
+
+def _close(apps: list[Agent | Gate]) -> None:
+    for gate in set(map(gate_of, apps)):
+        gate.close()
 
 
 def load_builder(spec: str) -> tuple[Agent | Callable[..., Agent], User | None]:
@@ -66,8 +91,8 @@ def load_builder(spec: str) -> tuple[Agent | Callable[..., Agent], User | None]:
         build = getattr(source, name or "build", None)
         if callable(build) and {"ledger", "data"} <= inspect.signature(build).parameters.keys():
             return build, user
-        app = source if isinstance(source, Agent | Gate) else _app_in(source, place, name)
-    return agent_of(app), user
+        apps = _apps_in(source, place, name)
+    return agent_of(_only_one(apps, spec)), user
 
 
 @contextmanager
@@ -135,8 +160,18 @@ def open_gate(ledger: str | None = None, app: str | None = None, *, create: bool
         refuse_new_default_above_another()
     with nullcontext() if create else existing_ledger():
         if app and not is_mcp_file(app):
-            return gate_of(load_app(app, ledger))
+            return _gate_for_answers(_load(app, ledger)[0])
         return Gate([], ledger=ledger_for(ledger, app))  # An MCP file's servers needn't start for this.
+
+
+def _gate_for_answers(apps: list[Agent | Gate]) -> Gate:
+    """Return the apps' gate. Of several, one's tools and policy would be wrong for another's calls, so use none."""
+    first, *others = dict.fromkeys(map(gate_of, apps))
+    if not others:
+        return first
+    url = runtime_of(first).ledger.url
+    _close(apps)
+    return Gate([], ledger=url)
 
 
 @contextmanager
@@ -224,27 +259,40 @@ def _make_importable(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def _app_in(source: Any, place: str, name: str | None) -> Agent | Gate:
+def _apps_in(source: Any, place: str, name: str | None) -> list[Agent | Gate]:
+    if isinstance(source, Agent | Gate):
+        return [source]
     name = name or _usual_name(source, place)
     if not hasattr(source, name):
         raise _NoApp(f"{place} has no {name!r}.{did_you_mean(name, dir(source))}")
     found = getattr(source, name)
     if callable(found):
         found = found()
+    if _is_list_of_agents(found):
+        return list(found)
     if not isinstance(found, Agent | Gate):
-        raise _NoApp(f"{place}:{name} gives a {type(found).__name__}, not an Agent or a Gate.")
-    return found
+        raise _NoApp(f"{place}:{name} gives a {type(found).__name__}, not an Agent or a Gate, or a list of agents.")
+    return [found]
+
+
+def _is_list_of_agents(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, Agent) for each in value)
 
 
 def _usual_name(source: Any, place: str) -> str:
     members = {name: getattr(source, name, None) for name in dir(source) if not name.startswith("__")}
+    lists = [name for name, member in members.items() if _is_list_of_agents(member)]
     for name in ("agent", "gate"):
+        if name in lists:
+            return name
         if isinstance(member := members.get(name), Agent | Gate) or callable(member):
             # An agent under another name still comes before its own gate.
             agents = [key for key, value in members.items() if isinstance(value, Agent) and value.gate is member]
             return agents[0] if len(agents) == 1 else name
     for kind in (Agent, Gate):
         found = list({id(value): key for key, value in members.items() if isinstance(value, kind)}.values())
+        if kind is Agent and len(found) != 1 and len(lists) == 1:
+            return lists[0]
         if len(found) > 1:
             raise _NoApp(f"{place} has several apps ({', '.join(found)}). Name one, as in {place}:{found[0]}")
         if found:

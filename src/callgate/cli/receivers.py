@@ -48,7 +48,7 @@ def webhook_at(url: str | None) -> Webhook | None:
     return Webhook(url, os.environ[_WEBHOOK_SECRET]) if url else None
 
 
-def introduce(audience: Audience, policy: Policy, *, is_url_given: bool) -> None:
+def introduce(audience: Audience, *policies: Policy, is_url_given: bool) -> None:
     """Name the receivers as a command starts, and warn of settings that would leave people untold."""
     for receiver in audience.receivers:
         roles = ", ".join(sorted(receiver.roles))
@@ -57,7 +57,7 @@ def introduce(audience: Audience, policy: Policy, *, is_url_given: bool) -> None
     warnings = [
         f"The policy asks nobody with the role {role!r}. Check its spelling in --notify."
         for role in sorted(frozenset[str]().union(*people) - {ALERTS})
-        if not policy.is_operator(User("anyone", [role]))
+        if not any(policy.is_operator(User("anyone", [role])) for policy in policies)
     ]
     if people and all(roles and ALERTS not in roles for roles in people):
         warnings.append(f"Nobody is told of alerts. Add {ALERTS} to a receiver's roles.")

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
 from callgate.ledger import access
 
+_APP = "A Python file, a module, a folder with app.py, a .toml file, or an example. Give several for several agents."
 _PROXY = "Behind a proxy"
 _SERVERS = "In front of MCP servers, with no APP"
 _USUAL_CONFIG = "mcp.json"
@@ -30,7 +32,7 @@ def register(app: typer.Typer) -> None:
 
 
 def serve(
-    app: Annotated[str | None, typer.Argument(metavar="[APP]", help="The application.", show_default=False)] = None,
+    apps: Annotated[list[str] | None, typer.Argument(metavar="[APP]...", help=_APP, show_default=False)] = None,
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
@@ -81,15 +83,17 @@ def serve(
         issuer, audience=audience, scope=scope, attribute_claims=attribute_claims, **claims
     )
     signed = receivers.webhook_at(webhook)
-    loaded: Agent | Gate
-    if config := _mcp_file(app, config, has_its_options=bool(policy or lock), has_model=any(model or ())):
-        loaded = mcp.gate_for(config, policy, lock, ledger, wait)
-    else:
-        loaded = (
-            loading.load_agent(app or "", ledger, model) if any(model or ()) else loading.load_app(app or "", ledger)
-        )
-    with loading.gate_of(loaded) as gate, server.listen(host, port) as listener:
-        public_url = public_url or runtime_of(gate).audience.public_url
+    with ExitStack() as stack:
+        loaded: list[Agent | Gate]
+        if config := _mcp_file(apps or [], config, has_its_options=bool(policy or lock), has_model=any(model or ())):
+            loaded = [mcp.gate_for(config, policy, lock, ledger, wait)]
+        else:
+            loaded = loading.load_all(apps or [], ledger)
+        gates = [stack.enter_context(gate) for gate in dict.fromkeys(map(loading.gate_of, loaded))]
+        for app in loaded if any(model or ()) else ():
+            loading.agent_of(app, model)
+        listener = stack.enter_context(server.listen(host, port))
+        public_url = public_url or next(filter(None, (runtime_of(gate).audience.public_url for gate in gates)), None)
         api = create_app(
             loaded,
             user_header=user_header,
@@ -105,18 +109,19 @@ def serve(
             max_upload=max_upload,
             rate_limit=rate_limit,
         )
-        _greet(loaded, gate, server.url_of(listener), server.is_loopback(listener), _key_command(config, ledger))
-        receivers.introduce(api.state.service.audience, runtime_of(gate).policy, is_url_given=bool(public_url))
-        server.run(api, listener, root_path, api.state.service.worker.stop)
+        service = api.state.service
+        _greet(loaded, server.url_of(listener), server.is_loopback(listener), _key_command(config, ledger))
+        receivers.introduce(service.audience, *service.apps.policies, is_url_given=bool(public_url))
+        server.run(api, listener, root_path, service.worker.stop)
 
 
-def _mcp_file(app: str | None, config: str | None, *, has_its_options: bool, has_model: bool) -> str | None:
+def _mcp_file(apps: list[str], config: str | None, *, has_its_options: bool, has_model: bool) -> str | None:
     """Return the mcpServers file to serve, or None where an application is named."""
-    if app and not config and loading.is_mcp_file(app):
-        app, config = None, app
-    if app and (config or has_its_options):
+    if len(apps) == 1 and not config and loading.is_mcp_file(apps[0]):
+        apps, config = [], apps[0]
+    if apps and (config or has_its_options or any(map(loading.is_mcp_file, apps))):
         raise ConfigError("An APP has its own tools and policy. Give either APP, or --config with --policy and --lock.")
-    if app:
+    if apps:
         return None
     if config is None and not os.path.exists(_USUAL_CONFIG):
         raise ConfigError(f"Name an APP, or an MCP file with --config. This folder has no {_USUAL_CONFIG}.")
@@ -136,16 +141,19 @@ def _key_command(config: str | None, ledger: str | None) -> str:
     return f"{command} --app {shlex.quote(config)}" if config and is_elsewhere else command
 
 
-def _greet(app: Agent | Gate, gate: Gate, url: str, is_loopback: bool, key_command: str) -> None:
-    ledger = runtime_of(gate).ledger
+def _greet(apps: list[Agent | Gate], url: str, is_loopback: bool, key_command: str) -> None:
+    ledger, agents = runtime_of(loading.gate_of(apps[0])).ledger, [app for app in apps if isinstance(app, Agent)]
     terminal.say("Serving on ", (url, "bold"), f" (console at /console, MCP at /mcp, ledger {ledger.database.name})")
+    if len(agents) > 1:
+        terminal.note(f"Agents: {', '.join(agent.name for agent in agents)}. /mcp has the tools of {agents[0].name}.")
     warnings = [] if is_loopback else ["This is plain HTTP on an address that others can reach. Put TLS in front."]
     if not ledger.read_blocking(access.list_keys):
         warnings.append(f"The ledger has no keys yet. Make one: {key_command}")
-    try:
-        for model in app.models if isinstance(app, Agent) else ():
-            model.check()
-    except ConfigError as error:
-        warnings.append(f"No run can start. {error}")
+    for agent in agents:
+        try:
+            for model in agent.models:
+                model.check()
+        except ConfigError as error:
+            warnings.append(f"No run{f' of {agent.name}' * (len(agents) > 1)} can start. {error}")
     for warning in warnings:
         terminal.note(("warning: ", "yellow"), warning)

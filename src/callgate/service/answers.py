@@ -7,6 +7,7 @@ from fastapi import Request
 
 from callgate.errors import Conflict, NotPermitted
 from callgate.gate import Call, approvals
+from callgate.gate.runtime import Runtime
 from callgate.gate.states import Cause, State
 from callgate.gate.views import call_view
 from callgate.ledger import Transaction, queries
@@ -27,17 +28,17 @@ _NOT_FOR_THE_USER = (
     "Send their confirmation with the application's 'run' key."
 )
 
-Give = Callable[[CallRow, float | None], Awaitable[Call]]
-"""Gives an answer to the call as it was found. For a retry, it also gets when the request first came."""
+Give = Callable[[Runtime, CallRow, float | None], Awaitable[Call]]
+"""Gives an answer to the call as it was found, at its gate. For a retry, it also gets when the request first came."""
 FindGiven = Callable[[Transaction, CallRow, float], CallRow | None]
 """Returns the call to answer a retry with, if the request that came at that time has taken effect."""
 
 
 async def approve(request: Request, key: KeyRow, call_id: str, retry: str | None, body: shapes.ApprovalIn) -> Call:
-    runtime, only_confirms = service_of(request).runtime, "approve" not in key.scopes
+    only_confirms = "approve" not in key.scopes
     by = await _confirming_user(request, key, call_id, body) if only_confirms else caller.approver(key, body.by)
 
-    def give(found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
+    def give(runtime: Runtime, found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
         times = [first_seen_at, body.asked_at.timestamp() if body.asked_at else None]
         if "delegate" in key.scopes and is_requester(by, found.requester):
             if is_to_confirm(found, by) or body.arguments is not None:
@@ -62,9 +63,9 @@ async def approve(request: Request, key: KeyRow, call_id: str, retry: str | None
 async def reject(
     request: Request, key: KeyRow, call_id: str, retry: str | None, body: shapes.Withdrawal, by: User
 ) -> Call:
-    def give(found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
+    def give(runtime: Runtime, found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
         note = body.note if isinstance(body, shapes.Rejection) else None
-        return service_of(request).gate.reject(call_id, by, body.reason, note=note)
+        return approvals.reject(runtime, call_id, by, body.reason, note)
 
     def find_given(tx: Transaction, call: CallRow, since: float) -> CallRow | None:
         return call if call.approver == by.id and call.state == State.REJECTED else None
@@ -75,8 +76,8 @@ async def reject(
 async def resolve(request: Request, key: KeyRow, call_id: str, retry: str | None, body: shapes.Finding) -> Call:
     by = caller.approver(key, body.by)
 
-    def give(found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
-        return service_of(request).gate.resolve(call_id, by, body.happened, body.reason)
+    def give(runtime: Runtime, found: CallRow, first_seen_at: float | None) -> Awaitable[Call]:
+        return approvals.resolve(runtime, call_id, by, body.happened, body.reason)
 
     def find_given(tx: Transaction, call: CallRow, since: float) -> CallRow | None:
         is_given = call.cause == Cause.RESOLVED and call.state == (State.DONE if body.happened else State.FAILED)
@@ -108,21 +109,22 @@ async def _answer(
     find_given: FindGiven,
 ) -> Call:
     """Give an answer. A second one is a conflict, unless it is a retry of the request that gave the first."""
-    service, policy = service_of(request), service_of(request).runtime.policy
+    service = service_of(request)
     first_seen_at = (await caller.attempt(request, key, retry, body.as_asked())).first_seen_at
 
-    def look(tx: Transaction) -> tuple[CallRow, bool]:
-        return (found := queries.call(tx, call_id)), may_read(tx, key, found, policy)
+    def look(tx: Transaction) -> tuple[CallRow, Runtime, bool]:
+        runtime = service.apps.runtime_for(tx, found := queries.call(tx, call_id))
+        return found, runtime, may_read(tx, key, found, runtime.policy)
 
     def given_since(tx: Transaction, since: float) -> CallRow | None:
         return find_given(tx, queries.call(tx, call_id), since)
 
-    found, is_readable = await service.ledger.read(look)
-    refuse_stranger(found, by, policy)
+    found, runtime, is_readable = await service.ledger.read(look)
+    refuse_stranger(found, by, runtime.policy)
     if not is_readable and by.id != key.name and is_requester(by, found.requester):  # A delegate names the call's user.
         raise NotPermitted(_NOT_FOR_THE_USER if is_to_confirm(found, by) else "This key may not answer this call.")
     try:
-        call = await give(found, first_seen_at)
+        call = await give(runtime, found, first_seen_at)
     except Conflict:
         if not (first_seen_at and (given := await service.ledger.read(partial(given_since, since=first_seen_at)))):
             raise

@@ -7,21 +7,31 @@ from fastapi import FastAPI, Request
 from fastapi.responses import RedirectResponse
 
 from callgate import __version__
-from callgate.agent import Agent
 from callgate.durations import Duration
 from callgate.files import MAX_FILE_BYTES
-from callgate.gate import Gate
-from callgate.ledger.migrate import version_of
 from callgate.notices import Webhook
-from callgate.service import approvals, auth, calls, console, following, gateway, mcp_users, problems, runs, verifying
+from callgate.service import (
+    approvals,
+    auth,
+    calls,
+    completions,
+    console,
+    following,
+    gateway,
+    mcp_users,
+    monitoring,
+    problems,
+    runs,
+    verifying,
+)
+from callgate.service.applications import Served
 from callgate.service.limits import MAX_BODY, RATE_LIMIT, Limits
 from callgate.service.oauth import OAuth
-from callgate.service.problems import Stopping
 from callgate.service.state import Service
 
 
 def create_app(
-    app: Agent | Gate,
+    app: Served,
     *,
     identify: Callable[[Request], Any] | None = None,
     user_header: str | None = None,
@@ -40,6 +50,7 @@ def create_app(
     """The API and the console, to serve or to mount under a prefix.
 
     Args:
+        app: An agent or a gate. Or a list of agents with different names on one ledger, whose first has `/mcp`.
         identify: Your own sign-in for the console: gives the request's `User`, or None. Plain or async.
         user_header: The header in which a trusted proxy names whoever signed in there, for the console and `/mcp`.
         roles_header: The same for their roles.
@@ -83,19 +94,12 @@ def create_app(
     api.state.service = service
     api.add_middleware(Limits, service=service, admit_upload=auth.admit_upload)
 
-    @api.get("/healthz", responses=problems.DOCUMENTED, tags=["health"])
-    async def health() -> dict[str, str]:
-        """200 while the ledger can be read and the service is not shutting down, else 503."""
-        if service.worker.is_stopping:
-            raise Stopping
-        await service.ledger.read(version_of)
-        return {"status": "ok"}
-
     @api.get("/", include_in_schema=False)
     async def home(request: Request) -> RedirectResponse:
         return RedirectResponse(f"{request.scope.get('root_path', '').rstrip('/')}/console")
 
-    for routes in (runs, following, calls, approvals, verifying, mcp_users):
+    api.include_router(monitoring.probes)
+    for routes in (runs, following, calls, approvals, completions, verifying, monitoring, mcp_users):
         api.include_router(routes.router)
     api.include_router(console.routes(service))
     gateway.add_to(api, service)

@@ -11,6 +11,7 @@ from callgate.gate.answers import awaits
 from callgate.gate.recovery import sweep
 from callgate.gate.states import PENDING
 from callgate.ledger import Transaction, audit, exports, queries
+from callgate.ledger.rows import CallRow
 from callgate.service import answers, caller, pauses, shapes
 from callgate.service.auth import AnyKey, Approver, ApproverOrRunner, Auditor, Runner, api_router
 from callgate.service.caller import IdempotencyKey
@@ -25,13 +26,17 @@ router = api_router("approvals")
 async def list_pending(request: Request, key: AnyKey) -> Json:
     """Waiting and unknown calls, oldest first. A person's key gets those that still wait for their answer."""
     service = service_of(request)
-    policy, is_personal = service.runtime.policy, "approve" in key.scopes and "delegate" not in key.scopes
+    is_personal = "approve" in key.scopes and "delegate" not in key.scopes
+
+    def shown(tx: Transaction, call: CallRow) -> Call | None:
+        if is_personal and not awaits(call, key.user):
+            return None
+        policy = service.apps.policy_for(tx, call)
+        return None if is_personal and not policy.serves(key.user, call.tenant) else view_for(tx, key, call, policy)
 
     def listed(tx: Transaction) -> list[Call]:
         calls = [call for call in queries.open_calls(tx, key.tenant) if call.state in PENDING]
-        if is_personal:
-            calls = [call for call in calls if policy.serves(key.user, call.tenant) and awaits(call, key.user)]
-        return [view for call in calls if (view := view_for(tx, key, call, policy))]
+        return [view for call in calls if (view := shown(tx, call))]
 
     await sweep(service.runtime)
     return Json({"calls": [call.as_dict() for call in await service.ledger.read(listed)]})

@@ -61,7 +61,7 @@ def approver(key: KeyRow, given: Person | str | None) -> User:
 
 async def visible_run(request: Request, key: KeyRow, run_id: str) -> RunRow:
     run = await service_of(request).ledger.read(lambda tx: queries.run(tx, run_id))
-    if not sees(key, run.tenant, service_of(request).runtime.policy):
+    if not sees(key, run.tenant, service_of(request).apps.policy_of(run)):
         raise NotFound(f"There is no run {run_id!r:.80}.")
     return run
 
@@ -71,7 +71,7 @@ async def visible_call(request: Request, key: KeyRow, call_id: str) -> tuple[Cal
 
     def look(tx: Transaction) -> tuple[CallRow, Call]:
         row = queries.call(tx, call_id)
-        if view := view_for(tx, key, row, service_of(request).runtime.policy):
+        if view := view_for(tx, key, row, service_of(request).apps.policy_for(tx, row)):
             return row, view
         raise NotFound(f"There is no call {call_id!r:.80}.")
 

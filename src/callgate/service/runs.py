@@ -8,11 +8,15 @@ from fastapi import HTTPException, Request, Response
 
 from callgate.agent import Agent
 from callgate.agent.agent import RunOptions
-from callgate.errors import ConfigError, NotFound
+from callgate.errors import ConfigError, Conflict, NotFound
 from callgate.gate import Run, history, run_endings
+from callgate.gate.gate import runtime_of
+from callgate.gate.states import Door
 from callgate.gate.views import message_view
 from callgate.ledger import ConversationKey
+from callgate.ledger.rows import RunRow
 from callgate.service import caller, shapes, sse, uploads
+from callgate.service.applications import Applications
 from callgate.service.auth import Reader, Runner, api_router
 from callgate.service.caller import IdempotencyKey
 from callgate.service.problems import Stopping
@@ -32,7 +36,7 @@ _WHOLE_OR_STREAMED: dict[int | str, dict[str, Any]] = {
 async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: IdempotencyKey = None) -> Response:
     """Answer a user's message. The run goes on even if the connection drops."""
     service = service_of(request)
-    agent, user = _agent(service), caller.acting_user(request, key, body.user)
+    agent, user = _ready(_agents(service).agent_named(body.agent)), caller.acting_user(request, key, body.user)
     message = await uploads.read_message(request, body)
     run_id = (await caller.attempt(request, key, retry, body.as_asked())).run_id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
@@ -51,18 +55,19 @@ async def get_run(request: Request, key: Reader, run_id: str) -> Response:
 async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
     """Go on after a provider's failure. After an answer or a crash, a run goes on without this."""
     service = service_of(request)
-    await caller.visible_run(request, key, run_id)
+    agent = _ready(_owner(_agents(service), await caller.visible_run(request, key, run_id)))
     if _wants_events(request):
-        return await sse.respond(service.worker, _agent(service).resume_stream(run_id), run_id)
-    return await _answer(request, _agent(service).resume(run_id), run_id, wait=True)
+        return await sse.respond(service.worker, agent.resume_stream(run_id), run_id)
+    return await _answer(request, agent.resume(run_id), run_id, wait=True)
 
 
 @router.post("/runs/{run_id}/cancel", response_model=Run)
 async def cancel_run(request: Request, key: Runner, run_id: str) -> Response:
-    """Stop a run for good, on whichever instance it works. Its waiting calls are skipped."""
+    """Stop a run for good, on whichever instance it works. Its waiting calls are skipped, and deferred ones stay."""
     service = service_of(request)
-    await caller.visible_run(request, key, run_id)
-    run = await (service.agent.cancel(run_id) if service.agent else run_endings.cancel(service.runtime, run_id))
+    found = await caller.visible_run(request, key, run_id)
+    agent, runtime = service.apps.agent_of(found), runtime_of(service.apps.gate_of(found))
+    run = await (agent.cancel(run_id) if agent else run_endings.cancel(runtime, run_id))
     return Json(run.as_dict())
 
 
@@ -76,15 +81,27 @@ async def get_history(request: Request, key: Runner, conversation: str, user: st
     return Json({"messages": [{k: v for k, v in message.items() if k != "items"} for message in messages]})
 
 
-def _agent(service: Service) -> Agent:
-    if service.agent is None:
+def _agents(service: Service) -> Applications:
+    if not service.apps.agents:
         raise NotFound("This service has a gate and no model, so it starts no runs. Use /v1/calls or /v1/replies.")
+    return service.apps
+
+
+def _owner(apps: Applications, run: RunRow) -> Agent:
+    if agent := apps.agent_of(run):
+        return agent
+    if run.door != Door.AGENT:
+        raise Conflict(f"Run {run.id!r} is not an agent's. To go on with it, make its call again.")
+    raise Conflict(f"Run {run.id!r} belongs to the agent named {run.agent!r}, which this service doesn't have.")
+
+
+def _ready(agent: Agent) -> Agent:
     try:
-        for model in service.agent.models:
+        for model in agent.models:
             model.check()
     except ConfigError as error:
         raise HTTPException(503, f"The service's model is not set up. {error}") from None
-    return service.agent
+    return agent
 
 
 def _wants_events(request: Request) -> bool:

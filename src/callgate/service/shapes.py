@@ -9,6 +9,7 @@ from callgate.files import MEDIA_TYPES
 from callgate.gate import Call
 from callgate.jsontext import dumps
 from callgate.tables import must_be
+from callgate.tools.progress import Progress
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Roles = Annotated[list[Name], Field(max_length=200)]
@@ -57,7 +58,18 @@ Parts = Annotated[list[str | FileIn | dict[str, Any]], Field(fail_fast=True, max
 _MESSAGE_FORMS = "Input should be text, or a list of up to 10,000 texts, files and content parts"
 
 
-class RunIn(_In):
+class _ForAgent(_In):
+    agent: Name | None = Field(default=None, description="Which agent, or whose gate, in a service that has several.")
+
+    def as_asked(self) -> dict[str, Any]:
+        """Return what tells this request from others with its Idempotency-Key, as the ledger has always stored it."""
+        return self.model_dump(exclude=self._left_out() | (set() if self.agent else {"agent"}))
+
+    def _left_out(self) -> set[str]:
+        return set()
+
+
+class RunIn(_ForAgent):
     message: Annotated[str | Parts, must_be(_MESSAGE_FORMS)] = Field(
         description="Text, or a list of texts, files and the provider's own content parts."
     )
@@ -72,12 +84,11 @@ class RunIn(_In):
     )
     wait: bool = Field(default=True, description="With false, answer as soon as the run has started.")
 
-    def as_asked(self) -> dict[str, Any]:
-        """Return what tells this request from others with its Idempotency-Key, as the ledger has always stored it."""
-        return self.model_dump(exclude={"stream", "wait"} | (set() if self.files_trusted else {"files_trusted"}))
+    def _left_out(self) -> set[str]:
+        return {"stream", "wait"} | (set() if self.files_trusted else {"files_trusted"})
 
 
-class CallIn(_In):
+class CallIn(_ForAgent):
     tool: str
     arguments: Any = Field(default={}, description="An object, or the JSON text that the model wrote.")
     user: UserIn | Name
@@ -85,7 +96,7 @@ class CallIn(_In):
     run_id: Name | None = Field(default=None, description="The run of an earlier call, to count this one in it.")
 
 
-class ReplyIn(_In):
+class ReplyIn(_ForAgent):
     response: dict[str, Any] = Field(description="A whole Responses, Chat Completions or Anthropic Messages response.")
     user: UserIn | Name
     conversation: Name
@@ -138,6 +149,31 @@ class Finding(Answer):
     happened: bool
 
 
+class Result(_In):
+    result: Any = Field(description="Any JSON value. The model gets it as if the tool had returned it.")
+
+
+class Failure(_In):
+    reason: str = Field(description="Why the work did not happen. The model is told this.")
+
+
+class ProgressIn(_In):
+    message: str | None = None
+    done: float | None = None
+    total: float | None = None
+
+
+class Receipt(BaseModel):
+    """What the system that does a call's work is shown of that call."""
+
+    id: str
+    tool: str
+    state: str
+    reference: str | None
+    progress: Progress | None
+    expires_at: AwareDatetime | None = Field(description="When its time is up, while it is deferred.")
+
+
 class UnpauseIn(_In):
     tools: Annotated[list[Name], Field(min_length=1, max_length=200)] | Name = Field(description="Names or globs.")
     by: Person | Name | None = Field(default=None, description="Who acts, for a key with the scope `delegate`.")
@@ -168,6 +204,7 @@ class Handled(BaseModel):
     text: str
     run_id: str
     waiting: list[Call]
+    deferred: list[Call]
 
 
 class Calls(BaseModel):

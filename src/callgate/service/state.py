@@ -7,13 +7,11 @@ from typing import Any
 
 from starlette.requests import Request
 
-from callgate.agent import Agent
 from callgate.durations import Duration
 from callgate.errors import ConfigError
 from callgate.files import MAX_FILE_BYTES
-from callgate.gate import Gate
-from callgate.gate.gate import runtime_of
 from callgate.notices import Webhook
+from callgate.service.applications import Applications, Served
 from callgate.service.limits import RateLimiter
 from callgate.service.oauth import OAuth
 from callgate.service.resource_server import ResourceServer
@@ -23,7 +21,7 @@ from callgate.service.worker import Worker
 class Service:
     def __init__(
         self,
-        app: Agent | Gate,
+        app: Served,
         *,
         identify: Callable[[Request], Any] | None,
         user_header: str | None,
@@ -39,9 +37,10 @@ class Service:
         max_upload: int,
         rate_limit: int,
     ) -> None:
-        self.agent = app if isinstance(app, Agent) else None
-        self.gate = app.gate if isinstance(app, Agent) else app
-        self.runtime = runtime_of(self.gate)
+        self.apps = Applications(app)
+        # The first application's. `/mcp` offers this gate, and any work that needs no tool or policy may use it.
+        self.agent = next(iter(self.apps.agents.values()), None)
+        self.gate, self.runtime = self.apps.gates[0], self.apps.runtimes[0]
         self.ledger = self.runtime.ledger
         self.identify, self.mcp_hold = identify, mcp_hold
         self.user_header, self.roles_header, self.tenant_header = user_header, roles_header, tenant_header
@@ -56,12 +55,12 @@ class Service:
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
         if type(max_upload) is not int or not 0 <= max_upload <= MAX_FILE_BYTES:
             raise ConfigError(f"max_upload must be a whole number from 0 to {MAX_FILE_BYTES:,}, not {max_upload!r}.")
-        self.audience = self.runtime.audience.including(notify, webhook, public_url)
+        self.audience = self.apps.audience.including(notify, webhook, public_url)
         self.resource_server = None if oauth is None else ResourceServer(oauth, self.audience.public_url)
         self.audience.register(self.ledger)
         self.max_body, self.max_upload = max_body, max_upload
         self.limiter = RateLimiter(rate_limit)
-        self.worker = Worker(self.runtime, self.agent, self.audience)
+        self.worker = Worker(self.apps, self.audience)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -15,12 +15,13 @@ from callgate.policy import Policy
 from callgate.policy.asks import is_requester, objection, read_asks
 from callgate.user import User
 
+_PROGRAMS = frozenset(["run", "delegate", "audit"])
 _ANSWERED = "SELECT 1 FROM callgate_events WHERE run_id = ? AND call_id = ? AND approver = ? AND cause = ? LIMIT 1"
 
 
 def sees(key: KeyRow, tenant: str | None, policy: Policy) -> bool:
     """Tell whether a key reaches a tenant. One with no tenant spans them all, unless it is only one person's."""
-    return policy.serves(key.user, tenant) or (key.tenant is None and key.scopes != ("approve",))
+    return policy.serves(key.user, tenant) or (key.tenant is None and not _PROGRAMS.isdisjoint(key.scopes))
 
 
 def may_read(tx: Transaction, key: KeyRow, call: CallRow, policy: Policy) -> bool:

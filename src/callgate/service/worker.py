@@ -19,6 +19,7 @@ from callgate.gate.states import Cause, State
 from callgate.ledger import access, outbox, queries
 from callgate.ledger.rows import EventRow
 from callgate.notices import Audience, Courier
+from callgate.service.applications import Applications
 from callgate.service.problems import Stopping
 
 T = TypeVar("T")
@@ -39,18 +40,18 @@ class Work(NamedTuple):
 
 
 class Worker:
-    def __init__(self, runtime: Runtime, agent: Agent | None, audience: Audience) -> None:
+    def __init__(self, apps: Applications, audience: Audience) -> None:
         self.is_stopping = False
-        self._runtime, self._agent = runtime, agent
+        self._apps, self._runtime = apps, apps.runtimes[0]
         self._loop: asyncio.AbstractEventLoop | None = None
         self._chores: list[asyncio.Task[None]] = []
         self._tasks: dict[asyncio.Task[Any], Work] = {}
-        self._backoff = Backoff(runtime.ledger.leases.seconds)
+        self._backoffs = {runtime: Backoff(runtime.ledger.leases.seconds) for runtime in apps.runtimes}
         self._resuming: set[str] = set()
         self._held: dict[str, float] = {}
         """For each run whose approved call could not run, the latest wait before another try."""
         self._starting: dict[asyncio.Future[None], str] = {}
-        self._courier = Courier(runtime.ledger, audience)
+        self._courier = Courier(self._runtime.ledger, audience)
         self._woken = asyncio.Event()
 
     def start(self) -> None:
@@ -61,9 +62,11 @@ class Worker:
             return
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         self._courier.start(lambda: self._runtime.is_closed)
-        if self._hear not in self._runtime.listeners:
-            self._runtime.listeners.append(self._hear)
-        chores = [self._repeat(self._resume_due, self._doze), self._repeat(self._tidy, self._rest)]
+        chores = [self._repeat(self._resume_due, self._doze)]
+        for runtime in self._apps.runtimes:
+            chores.append(self._repeat(partial(self._tidy, runtime), self._rest))
+            if self._hear not in runtime.listeners:
+                runtime.listeners.append(self._hear)
         # In a context of their own, or they would be traced as part of the first request.
         self._chores = [asyncio.create_task(chore, context=contextvars.Context()) for chore in chores]
 
@@ -77,8 +80,9 @@ class Worker:
         await wait_despite_cancels(asyncio.gather(*map(self._stop_task, self._tasks, self._tasks.values())))
         await wait_despite_cancels(*self._chores)
         await self._courier.stop()
-        with suppress(ValueError):
-            self._runtime.listeners.remove(self._hear)
+        for runtime in self._apps.runtimes:
+            with suppress(ValueError):
+                runtime.listeners.remove(self._hear)
 
     def wake(self) -> None:
         self._soon(self._woken.set)
@@ -111,8 +115,10 @@ class Worker:
         return task
 
     async def _stop_task(self, task: asyncio.Task[Any], work: Work) -> None:
-        if self._agent and work.run_id:
-            await hand_over(self._agent, work.run_id, task)
+        if work.run_id:
+            agents = list(self._apps.agents.values())
+            agent = next((each for each in agents if work.run_id in each._at_work), agents[0])
+            await hand_over(agent, work.run_id, task)
         elif not work.is_one_call:
             task.cancel()
         await wait_despite_cancels(task)
@@ -125,6 +131,8 @@ class Worker:
     def _hear(self, event: EventRow) -> None:
         if outbox.type_of(event):
             self._soon(self._courier.wake)
+        elif event.kind == "completion":
+            self.wake()
         elif self._starting and event.kind == "run" and event.outcome in ("started", "resumed"):
             self._soon(self._has_started, event.run_id)
 
@@ -159,14 +167,17 @@ class Worker:
     async def _resume_due(self) -> None:
         """As `Agent.recover`, but it waits for no run."""
         await sweep(self._runtime)
-        if agent := self._agent:
-            due = await self._runtime.ledger.read(partial(due_runs, agent))
-            for run_id in self._held.keys() - self._resuming - {run.id for run in due}:
-                del self._held[run_id]
-            for run in due:
-                if run.id not in self._resuming and len(self._resuming) < _RESUMED_AT_ONCE:
-                    self._resuming.add(run.id)
-                    self._detach(self._resume(agent, run.id), Work(run.id))
+        if not (agents := self._apps.agents.values()):
+            return
+        due = await self._runtime.ledger.read(
+            lambda tx: {run.id: agent for agent in agents for run in due_runs(agent, tx)}
+        )
+        for run_id in self._held.keys() - self._resuming - due.keys():
+            del self._held[run_id]
+        for run_id, agent in due.items():
+            if run_id not in self._resuming and len(self._resuming) < _RESUMED_AT_ONCE:
+                self._resuming.add(run_id)
+                self._detach(self._resume(agent, run_id), Work(run_id))
 
     async def _resume(self, agent: Agent, run_id: str) -> None:
         again_in = 0.0
@@ -191,9 +202,10 @@ class Worker:
         self._held[run_id] = min(2 * self._held.get(run_id, 0) or _RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         return self._held[run_id]
 
-    async def _tidy(self) -> None:
-        await self._runtime.ledger.write(access.forget_expired_requests)
-        await recover_calls(self._runtime, self._backoff)
+    async def _tidy(self, runtime: Runtime) -> None:
+        await runtime.ledger.write(access.forget_expired_requests)
+        backoff = self._backoffs[runtime]
+        await recover_calls(runtime, backoff, is_own=lambda tx, call: self._apps.runtime_for(tx, call) is runtime)
 
 
 async def result_of(task: asyncio.Task[T]) -> T:
