@@ -1,9 +1,7 @@
 """`demo --console`: the console on the demo's runs, with their approvals left to you."""
 
 import signal
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import Any
+from contextlib import ExitStack
 
 from callgate.agent import Agent
 from callgate.cli import terminal
@@ -15,12 +13,9 @@ from callgate.ledger import access
 from callgate.user import User
 
 with needs_extra("serve"):
-    from starlette.applications import Starlette
-    from starlette.routing import Mount
-
     from callgate.service import create_app, server
 
-_WRITERS = ("support", "blog")
+_WRITERS = ("support", "blog", "payables")
 """The examples that have a write, and so may wait."""
 
 
@@ -39,21 +34,7 @@ def serve(example: str | None, folder: str, model: str | None, port: int) -> Non
             stack.enter_context(agent.gate)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folder is removed then too.
         _greet(agents[0], server.url_of(listener), len(chosen), model)
-        server.run(_one_console_for(agents), listener)
-
-
-def _one_console_for(agents: Sequence[Agent]) -> Starlette:
-    """They share a ledger, so one console shows them all. Each continues its own runs after an answer."""
-    apps = [create_app(agent) for agent in agents]
-
-    @asynccontextmanager
-    async def lifespan(_: Any) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            for app in apps:
-                await stack.enter_async_context(app.state.service.running())
-            yield
-
-    return Starlette(routes=[Mount("", apps[0])], lifespan=lifespan)
+        server.run(create_app(agents), listener)
 
 
 def _greet(agent: Agent, url: str, runs: int, model: str | None) -> None:
