@@ -306,3 +306,22 @@ ALTER TABLE callgate_runs ADD COLUMN deferred INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX callgate_calls_deferred ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
     WHERE state = 'deferred';
 CREATE INDEX callgate_deferred_by_deadline ON callgate_calls (deferred_until) WHERE state = 'deferred';
+
+-- What a key's holder has besides a name, roles and a tenant, such as an email address. It is JSON.
+ALTER TABLE callgate_keys ADD COLUMN attributes TEXT;
+
+-- The calls whose outcome an MCP client gets by making the same call again. A read that simply ran is not among them.
+ALTER TABLE callgate_calls ADD COLUMN uncollected INTEGER;
+CREATE INDEX callgate_calls_uncollected ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
+    WHERE uncollected = 1 AND (coalesce(asked_at, deferred_until) IS NOT NULL OR effect = 'write' AND attempts > 0);
+
+-- What one request of an MCP client leaves for a later one, which any process may get.
+CREATE TABLE callgate_relay (
+    id TEXT PRIMARY KEY,
+    value TEXT NOT NULL,
+    expires_at DOUBLE PRECISION NOT NULL
+);
+CREATE INDEX callgate_relay_by_expiry ON callgate_relay (expires_at);
+
+-- People find a call by the outside system's id for it, in any state.
+CREATE INDEX callgate_calls_by_reference ON callgate_calls (reference) WHERE reference IS NOT NULL;
