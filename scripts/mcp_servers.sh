@@ -1,9 +1,11 @@
 #!/bin/sh
-# Installs the official git and filesystem MCP servers for the tests. Running it again changes nothing.
+# Installs the official git and filesystem MCP servers and the TypeScript client for the tests.
+# Running it again changes nothing.
 set -eu
 
 GIT=2026.10.19
 FILESYSTEM=2026.8.31
+CLIENT=2.6.0
 home="${CALLGATE_TEST_CACHE:-$HOME/.cache/callgate-test}/mcp"
 mkdir -p "$home"
 
@@ -20,4 +22,11 @@ if [ ! -e "$home/filesystem/installed-$FILESYSTEM" ]; then
     npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$home/filesystem" \
         "@modelcontextprotocol/server-filesystem@$FILESYSTEM"
     touch "$home/filesystem/installed-$FILESYSTEM"
+fi
+
+if [ ! -e "$home/client/installed-$CLIENT" ]; then
+    rm -rf "$home/client"
+    npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$home/client" \
+        "@modelcontextprotocol/client@$CLIENT"
+    touch "$home/client/installed-$CLIENT"
 fi

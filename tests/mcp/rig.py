@@ -136,6 +136,7 @@ def proxy_client(folder, *arguments, env=None, **options):
     start = "import os, sys; open('proxy.pid', 'w').write(str(os.getpid()))"
     start += "; from callgate.cli import main; sys.exit(main())"
     words = ["-c", start, "mcp", "--wait", "60", *arguments]
+    env = {name: os.environ[name] for name in os.environ.keys() & {"PYTHONPATH"}} | (env or {})
     return Client(StdioServerParameters(command=sys.executable, args=words, cwd=folder, env=env), **options)
 
 

@@ -30,6 +30,10 @@ UserId = Annotated[str | None, _option("--user", "ID", "Whom the client acts for
 Approver = Annotated[str | None, _option("--approver", "NAME", "Who approves in the client. Else your login name.")]
 Confirm = Annotated[bool, typer.Option(help="Ask in the client: to confirm, or where rules name no approvers.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Begin without servers that take longer to start.")]
+Hold = Annotated[str, typer.Option(metavar="TIME", help="How long a call holds on for its approval or completion.")]
+MaxTools = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="With more tools, offer a search in their place.")
+]
 Check = Annotated[bool, typer.Option("--check", help="Write nothing, and fail if a tool differs from its pin.")]
 PinLedger = Annotated[str | None, _option("--ledger", "URL", "With no MCP file: accept what this ledger holds back.")]
 
@@ -49,6 +53,8 @@ def mcp(
     confirm: Confirm = True,
     approver: Approver = None,
     wait: Wait = 20,
+    hold: Hold = "0",
+    max_tools: MaxTools = None,
     user: UserId = None,
     role: options.Roles = None,
     tenant: options.Tenant = None,
@@ -59,12 +65,15 @@ def mcp(
     import asyncio
 
     from callgate.cli.loading import gate_of, load
+    from callgate.gate.collecting import hold_seconds
+    from callgate.mcp.caller import Terms
     from callgate.mcp.client_pipe import ClientPipe
     from callgate.mcp.confirm import AT_THE_CLIENT
     from callgate.mcp.proxy import Proxy
 
     if app and (config or policy or lock):
         raise ConfigError("An APP has its own tools and policy. Give either APP, or --config with --policy and --lock.")
+    terms = Terms(hold=hold_seconds("--hold", hold), max_tools=max_tools)
     pipe = ClientPipe()
     loaded = load(app, ledger) if app else None
     with gate_of(loaded.app) if loaded else gate_for(config or _USUAL_CONFIG, policy, lock, ledger, wait) as gate:
@@ -72,7 +81,7 @@ def mcp(
         acting = options.acting_user(default, user, role, tenant, email, attr)
         conversation = conversation or f"mcp:{acting.id}"
         person = options.approver(approver, None, None).id + AT_THE_CLIENT if confirm else None
-        proxy = Proxy(gate, acting, conversation, person)
+        proxy = Proxy(gate, acting, conversation, person, terms)
         terminal.note(f"Serving {len(gate.tools)} tools to {acting.id}, in the conversation {conversation}.")
         asyncio.run(proxy.serve(pipe))
     if pipe.was_interrupted:

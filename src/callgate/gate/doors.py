@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from callgate.argument_limits import bounded
 from callgate.errors import ConfigError, Conflict
-from callgate.gate import files, origins, runs, transitions
+from callgate.gate import collecting, files, origins, runs, transitions
 from callgate.gate.outputs import results_of
 from callgate.gate.pipeline import Pipeline
 from callgate.gate.runtime import Runtime, awaiting_alerts
@@ -34,7 +34,6 @@ async def call(
     run_id: str | None,
     ref: str | None,
     *,
-    is_ref_private: bool = False,
     on_change: Callable[[CallRow], None] | None = None,
 ) -> Call:
     """Submit one call. With a `ref`, its id derives from that, so that asking again finds the same call."""
@@ -47,7 +46,6 @@ async def call(
         run_id=call_id.replace("call", "run", 1) if run_id is None else check_name("run_id", run_id),
         calls=[RequestedCall(call_id, name, arguments)],
         has_lasting_ids=ref is not None,
-        are_ids_private=is_ref_private,
     )
     while True:
         calls, owner = await run_pipeline(runtime, key, submission, on_change)
@@ -55,6 +53,37 @@ async def call(
         # Whoever lost the race for an approved call came after it, and must not report it as their own.
         if ref or answer.id == call_id or answer.owner in (None, owner):
             return call_view(answer)
+
+
+class Collectable(NamedTuple):
+    call: Call
+    has_started_now: bool
+    is_to_collect: bool
+    """Whether it has ended, and an equal request would get its outcome until `collecting.collect`."""
+
+
+async def call_or_collect(
+    runtime: Runtime,
+    name: str,
+    arguments: Any,
+    user: User,
+    key: ConversationKey,
+    known: Call | None,
+    on_change: Callable[[CallRow], None],
+) -> Collectable:
+    """Submit one call, or go on with an equal one that is uncollected, or with the one that is `known`."""
+    call_id = known.id if known else new_id("call")
+    submission = Submission(
+        user=user,
+        door=Door.CALL,
+        run_id=known.run_id if known else call_id.replace("call", "run", 1),
+        calls=[RequestedCall(call_id, name, arguments)],
+        has_lasting_ids=known is not None,
+        collects=True,
+    )
+    calls, owner = await run_pipeline(runtime, key, submission, on_change)
+    answer = stands_for(next(iter(calls.values())), calls)
+    return Collectable(call_view(answer), answer.owner == owner, collecting.is_to_collect(answer))
 
 
 async def handle(runtime: Runtime, response: Any, user: User, key: ConversationKey, run_id: str | None) -> Handled:
@@ -114,6 +143,24 @@ async def mark_untrusted(
     await runtime.transact(key, Needs(), mark, durable=True)
 
 
+async def start_afresh(runtime: Runtime, user: User, key: ConversationKey, how: str) -> bool:
+    """Clear a conversation's mark, on its user's word that the model has forgotten it. Tell whether there was one.
+
+    Its calls, its limits and its keys stay as they are.
+    """
+
+    def clear(state: LedgerState) -> bool:
+        source = state.conversation.untrusted
+        state.conversation.untrusted = state.conversation.untrusted_call = None
+        origins.forget_results(state)
+        run = state.add_run(new_id("run"), user, str(Door.CALL))
+        update_status(state, run)
+        state.record(run, "untrusted", "cleared", approver=user.id, reason=how)
+        return source is not None
+
+    return await runtime.transact(key, Needs(), clear, durable=True)
+
+
 async def run_pipeline(
     runtime: Runtime, key: ConversationKey, submission: Submission, on_change: Callable[[CallRow], None] | None = None
 ) -> tuple[dict[str, CallRow], str]:
@@ -127,8 +174,8 @@ async def run_pipeline(
                 submission.user,
                 lease,
                 runtime.catalogue.now(),
-                wait_for_running_calls=can_ask_again,
-                fsync_untrusted_mark=can_ask_again,
+                wait_for_running_calls=can_ask_again and not submission.collects,
+                fsync_untrusted_mark=can_ask_again or submission.collects,
                 on_change=on_change,
             )
             return await pipeline.submit(submission), lease.owner

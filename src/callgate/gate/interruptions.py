@@ -11,6 +11,7 @@ import stamina
 from callgate.blocking import background_loop
 from callgate.cancellation import wait_despite_cancels
 from callgate.errors import CallgateError, LedgerError
+from callgate.gate.collecting import UNHEARD_SECONDS
 from callgate.gate.execute import Execution, Outcome
 from callgate.gate.outcomes import add_needs, record_outcome
 from callgate.gate.runtime import Runtime
@@ -22,8 +23,6 @@ from callgate.user_code import Invocation
 
 log = logging.getLogger("callgate")
 _LATE_ATTEMPTS = 60
-UNHEARD_SECONDS = 3600.0
-"""For how long an equal call counts as the retry of a write whose caller got no answer."""
 
 
 class Interruption(NamedTuple):

@@ -68,6 +68,11 @@ def note_result(state: LedgerState, call: CallRow) -> None:
     _place(state, call, len(call.result or call.output or call.reason or "") + len(call.made_up or ""))
 
 
+def forget_results(state: LedgerState) -> None:
+    """Move the results so far out of any search's reach. What writes have stored is still known as made up."""
+    state.conversation.text_length += FAR
+
+
 def expect_outside_text(state: LedgerState) -> None:
     """Note that the user's next message holds text which the user did not write."""
     state.conversation.outside_text = _AWAITED

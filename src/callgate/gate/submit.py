@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from callgate.errors import Conflict
-from callgate.gate import origins, runs
+from callgate.gate import collecting, origins, runs
 from callgate.gate.decide import can_repeat
 from callgate.gate.decisions import Refuse
 from callgate.gate.gather import Proposal
@@ -61,15 +61,15 @@ class Submission(NamedTuple):
     reply: Reply | PartOfReply | None = None
     has_lasting_ids: bool = True
     """Whether asking again gives the same ids. Only then is it worth recording that a call stands for another."""
-    are_ids_private: bool = False
-    """Whether only this process knows those ids, so that the caller's retry may come without them."""
+    collects: bool = False
+    """Whether the caller learns of its one call's outcome by making the same call again. See `collecting.py`."""
     progress: runs.Progress | None = None
     stored_reply: runs.StoredReply | None = None
 
     @property
     def retry_may_be_new(self) -> bool:
         """Tell whether a caller who got no answer may ask again under other ids. An agent reads it from the ledger."""
-        has_own_ref = self.has_lasting_ids and self.reply is None and not self.are_ids_private
+        has_own_ref = self.has_lasting_ids and self.reply is None and not self.collects
         return self.door != Door.AGENT and not has_own_ref
 
 
@@ -88,6 +88,8 @@ def add_needs(
         needs.calls.update(call.id for call in submission.calls)
     writes = [call for call in validated.values() if isinstance(call, ValidCall) and call.tool.effect == "write"]
     needs.open_fingerprints.update(write.fingerprint for write in writes)
+    if new := _new_request(submission, validated):
+        collecting.add_needs(needs, new)
     if isinstance(reply := submission.reply, Reply):
         needs.provider_ids.update(call.id for call in reply.calls if call.id)
     elif reply:
@@ -107,6 +109,8 @@ def submit(
     """Find the submitted calls, or propose them. Return them in order, each after the calls that go before it."""
     if all(call.id in state.calls for call in submission.calls):
         own = [state.calls[call.id] for call in submission.calls]
+    elif (new := _new_request(submission, validated)) and (earlier := collecting.earlier_call(state, new)):
+        own = [earlier]
     else:
         approved = _approved_equals(state, submission, validated, proposals)
         if approved and not submission.has_lasting_ids:
@@ -118,6 +122,9 @@ def submit(
             if call.state == State.PROPOSED and (equal_call := approved.get(call.id)):
                 call.repeats, call.output = equal_call.id, f"This ran as the approved call {equal_call.id}."
                 move(state, call, State.REPEAT, Cause.APPROVAL, f"It asks again for {call.repeats}, which is approved.")
+    if submission.collects:
+        state.act_as(own[0].run_id, submission.user)
+        collecting.take_up(state, own[0], stands_for(own[0], state.calls))
     ordered: dict[str, CallRow] = {}
     for call in (*_earlier_writes(state, submission, own[0]), *own):
         first = stands_for(call, state.calls)
@@ -161,6 +168,12 @@ def propose(
     state.add_call(call)
     update_status(state, run)
     return call
+
+
+def _new_request(submission: Submission, validated: Mapping[str, ValidCall | InvalidCall]) -> ValidCall | None:
+    """Return the call of a caller who collects, unless it names a call that the ledger has."""
+    call = validated[submission.calls[0].id] if submission.collects and not submission.has_lasting_ids else None
+    return call if isinstance(call, ValidCall) else None
 
 
 def _propose_all(

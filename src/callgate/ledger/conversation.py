@@ -21,6 +21,9 @@ _LAST_RUN = f"(SELECT run_id {CONVERSATION})"
 _LAST_MESSAGE = f"WHERE {HERE} ORDER BY position DESC LIMIT 1"
 _ENDED_WRITE = "effect = 'write' AND state IN ('done', 'no_effect', 'rejected')"
 _STARTED_WRITE = "effect = 'write' AND state IN ('running', 'unknown')"
+_UNCOLLECTED = (
+    "uncollected = 1 AND (coalesce(asked_at, deferred_until) IS NOT NULL OR effect = 'write' AND attempts > 0)"
+)
 _MOST_TERMS = 400  # SQLite refuses a UNION of more than 500.
 _OR_LOCK_BREAKER = "ON CONFLICT (tenant, tool) DO UPDATE SET failures = callgate_breakers.failures"
 """The update changes nothing, but it locks the row, so that nobody deletes it before it is read."""
@@ -140,9 +143,9 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         originals = f"original_fingerprint IN {_list(fingerprints)} AND original_fingerprint IS NOT NULL"
         yield Statement(f"{HERE} AND {originals}", [*here, *fingerprints])
     for (tool, definition), fingerprints in needs.deferred_like.items():
-        deferred, values = f"state = 'deferred' AND {HERE} AND tool = ? AND definition", (*here, tool, definition)
-        yield Statement(f"{deferred} = ? AND fingerprint IN {_list(fingerprints)}", [*values, *fingerprints])
-        yield from (Statement(f"{deferred} {other} ?", values) for other in "<>")
+        yield from _calls_like("state = 'deferred'", (*here, tool, definition), fingerprints)
+    for tool, definition, fingerprint in needs.uncollected_like:
+        yield from _calls_like(_UNCOLLECTED, (*here, tool, definition), [fingerprint])
     if fingerprints := needs.queued_fingerprints:
         queued = (
             f"FROM callgate_calls WHERE {open_here} AND state = 'proposed' AND fingerprint IN {_list(fingerprints)}"
@@ -181,6 +184,13 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
         yield Statement(f"run_id = {run_id} AND step = {step}", here * 2)
     if needs.untold_calls:
         yield Statement(f"{HERE} AND told IS NOT NULL", here)
+
+
+def _calls_like(condition: str, values: tuple[str, ...], fingerprints: Collection[str]) -> Iterator[Statement]:
+    """Yield the conditions for a tool's calls that have one of these fingerprints, or else another definition."""
+    calls = f"{condition} AND {HERE} AND tool = ? AND definition"
+    yield Statement(f"{calls} = ? AND fingerprint IN {_list(fingerprints)}", [*values, *fingerprints])
+    yield from (Statement(f"{calls} {other} ?", values) for other in "<>")
 
 
 def _state_from(key: ConversationKey, needs: Needs, found: dict[Any, list[Any]]) -> LedgerState:

@@ -27,7 +27,7 @@ _ERASE_CALL = (
     "fingerprint = NULL, definition = '', facts = NULL, first_facts = NULL, origins = NULL, made_up = NULL, "
     "trusted = NULL, text_end = NULL, exclusive_key = NULL, summary = NULL, logged_summary = NULL, "
     "bound_facts = NULL, changes = NULL, original_fingerprint = NULL, edits = NULL, salt = NULL, files = NULL, "
-    "reference = NULL, completion_digest = NULL, kept_completion = NULL, progress = NULL"
+    "reference = NULL, completion_digest = NULL, kept_completion = NULL, progress = NULL, uncollected = NULL"
 )
 
 

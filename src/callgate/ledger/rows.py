@@ -316,6 +316,8 @@ class CallRow(Row):
     """A completion that could not end it yet, such as one that came before its tool had returned."""
     progress: str | None = None
     """The latest report. It is written under no lock, and is no part of the audit log."""
+    uncollected: int | None = None
+    """Set on an MCP client's call until the client has its outcome. It is cleared under no lock."""
 
     @property
     def requester(self) -> User:

@@ -151,6 +151,8 @@ class Needs:
     """
     deferred_like: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     """By tool and definition: the conversation's deferred calls with these fingerprints or another definition."""
+    uncollected_like: set[tuple[str, str, str]] = field(default_factory=set)
+    """By tool, definition and fingerprint: the conversation's uncollected calls, and those of another definition."""
     queued_fingerprints: set[str] = field(default_factory=set)
     """The conversation's proposed calls with these fingerprints: one from each reply."""
     unheard_fingerprints: set[str] = field(default_factory=set)

@@ -1,11 +1,7 @@
-"""Asking the person at the client about a waiting call, through elicitation."""
+"""What the person at the client is asked about a waiting call, and in whose name they answer."""
 
 import json
-import secrets
-import time
-from typing import Any, Generic, NamedTuple, TypeVar
-
-from mcp import types
+from typing import NamedTuple
 
 from callgate.gate import Call
 from callgate.gate.binding import Change
@@ -13,61 +9,49 @@ from callgate.invisible import visible
 from callgate.jsontext import dumps
 from callgate.policy.asks import objection
 from callgate.spelling import is_same_person
-from callgate.user import User
+from callgate.user import APPROVER, User
 
-T = TypeVar("T")
-NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}
 AT_THE_CLIENT = " (MCP client)"
 """Follows the operator's name in the record of an answer that the client passed on."""
-_KEY = "approval"
 _AFTER_UNTRUSTED = "The model has read text that may hold orders from someone else. Check that you asked for this."
 _HAS_CHANGED = "It has changed since it was last shown."
 _LONGEST_QUESTION = 20_000
-_ANSWER_SECONDS = 3600
-_MOST_KEPT = 1000
 
 
-class Tickets(Generic[T]):
-    """Values that can each be taken once, for a while. The oldest go when there are too many."""
+class Shown(NamedTuple):
+    """What an answer is for."""
 
-    def __init__(self) -> None:
-        self._kept: dict[str, tuple[float, T]] = {}
+    call_id: str
+    asked_at: float | None
+    approver: str | None
+    """The operator's name, or None where they answer as the call's own user."""
 
-    def keep(self, key: str, value: T, seconds: float) -> None:
-        self._kept[key] = time.monotonic() + seconds, value
-        if len(self._kept) > _MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
+    def is_of(self, call: Call) -> bool:
+        return (self.call_id, self.asked_at) == (call.id, call.asked_at and call.asked_at.timestamp())
 
-    def take(self, key: str) -> T | None:
-        until, value = self._kept.pop(key, (0.0, None))
-        return value if time.monotonic() < until else None
+    def answerer(self, user: User) -> User:
+        return user if self.approver is None else User(self.approver, [APPROVER], user.tenant)
 
 
 class Question(NamedTuple):
-    """What the person at the client is asked, and in whose name they answer."""
-
-    call: Call
-    """The call as they are shown it."""
     text: str
-    by: User
-    is_confirmation: bool
-    """Whether they answer as the call's own user. Otherwise they are the operator."""
+    shown: Shown
 
 
-def question_for(call: Call, user: User, operator: User, can_do: types.ClientCapabilities | None) -> Question | None:
-    """Return None where the client has no form, the call waits for other people, or it is too long to show."""
-    elicitation = can_do.elicitation if can_do else None
-    if call.state != "waiting" or elicitation is None or (elicitation.form is None and elicitation.url is not None):
+def question_for(call: Call, user: User, operator: User | None) -> Question | None:
+    """Return None where the call waits for other people, or is too long to show."""
+    if call.state != "waiting":
         return None
     # A call that asks for both is meant for two people, so whoever confirms it doesn't also approve it.
     is_confirmation = any(ask.confirm for ask in call.asks)
-    by = user if is_confirmation else _as_approver(call, user, operator)
+    by = user if is_confirmation else operator and _as_approver(call, user, operator)
     if by is None or _has_approved(call, by):
         return None
     why = _why_to_confirm(call) if is_confirmation else _why_to_approve(call)
     arguments = json.dumps(call.masked_arguments, indent=2, ensure_ascii=False)
     text = visible("\n".join([f"Run {call.tool}?", *filter(None, [call.summary, *why]), "", arguments]), keep="\n")
-    return Question(call, text, by, is_confirmation) if len(text) <= _LONGEST_QUESTION else None
+    shown = Shown(call.id, call.asked_at.timestamp() if call.asked_at else None, None if is_confirmation else by.id)
+    return Question(text, shown) if len(text) <= _LONGEST_QUESTION else None
 
 
 def lacks_confirmation(call: Call) -> bool:
@@ -107,24 +91,3 @@ def _why_to_approve(call: Call) -> list[str | None]:
 
 def _describe(change: Change) -> str:
     return f"{visible(change.name)} was {dumps(change.before)}, and is now {dumps(change.after)}."
-
-
-class Questions:
-    """In the current revision the client calls again with its answer. That counts only with our nonce, once."""
-
-    def __init__(self) -> None:
-        self._open = Tickets[tuple[str, Question]]()
-
-    def put(self, question: Question, request: str) -> types.InputRequiredResult:
-        nonce = secrets.token_urlsafe(24)
-        self._open.keep(nonce, (request, question), _ANSWER_SECONDS)
-        form = types.ElicitRequestFormParams(message=question.text, requested_schema=NO_FIELDS)
-        return types.InputRequiredResult(input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=nonce)
-
-    def answer(self, params: types.CallToolRequestParams, request: str) -> tuple[Question, str] | None:
-        """Return the question and the action, if this answers a question that was put for this very request."""
-        asked = self._open.take(params.request_state or "")
-        if asked is None or asked[0] != request:
-            return None
-        response = (params.input_responses or {}).get(_KEY)
-        return asked[1], response.action if isinstance(response, types.ElicitResult) else "cancel"

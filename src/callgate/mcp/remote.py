@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from mcp import types
+from mcp.shared.dispatcher import ProgressFnT
 
 from callgate.blocking import in_thread
 from callgate.forks import cached_property
@@ -20,6 +21,8 @@ from callgate.tools.tool import UnsureError
 
 _QUICK = 200_000
 """A larger result is read on a thread, so that it holds up no other call."""
+_LONGEST_PROGRESS = 60_000
+"""Room for the part of a message that is kept, and for a whole password that begins in it."""
 _PROSE_KEYWORDS = {"description", "title", "$comment"}
 
 
@@ -31,7 +34,9 @@ class Host(Protocol):
     @property
     def instructions(self) -> str | None: ...
 
-    async def send(self, tool: "RemoteTool", arguments: dict[str, Any]) -> types.CallToolResult: ...
+    async def send(
+        self, tool: "RemoteTool", arguments: dict[str, Any], report: ProgressFnT
+    ) -> types.CallToolResult: ...
 
 
 class InvalidResult(ValueError):
@@ -99,8 +104,13 @@ class RemoteTool(Tool):
 
     async def _run(self, arguments: dict[str, Any], ctx: Context) -> ResultWithText:
         server = f"MCP server {self.entry.name!r}"
+
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            text = message and self.entry.credentials.mask_message(message[:_LONGEST_PROGRESS])
+            ctx.progress(text, done=progress, total=total)
+
         try:
-            result = await self._host.send(self, arguments)
+            result = await self._host.send(self, arguments, report)
         except NotRun as error:
             raise ToolError(f"The call did not run on the {server}: {error}") from None
         except ErrorAnswer as error:

@@ -9,13 +9,16 @@ from mcp import types
 
 from callgate.files import PDF, File
 from callgate.gate import Call
+from callgate.gate.decide import UNTRUSTED
+from callgate.gate.states import Cause
 from callgate.jsontext import dumps
 from callgate.mcp.confirm import lacks_confirmation
 from callgate.mcp.content import block_text
 from callgate.mcp.remote import RemoteTool
 from callgate.tools import Tool
 
-# The model reads all of these, and so may any text that steers it. None names a command, a setting or a place.
+START_AFRESH = "start_afresh"
+# The model reads all of these, and so may any text that steers it. None names a setting, or a command for a shell.
 BROKEN_OFF = (
     "Error: this call could not be seen through, and it may or may not have run. Tell the user so. "
     "Making the same call again with the same arguments is safe: it will not run twice."
@@ -34,6 +37,20 @@ _ASKED_AGAIN = (
     "Tell the user so, and make the same call again with the same arguments to have it shown anew."
 )
 _AFTER_UNTRUSTED = " This conversation holds untrusted text."
+_HOW_TO_START_AFRESH = (
+    "It asks because untrusted text was read, perhaps in an earlier chat. If the user is done with that text, they "
+    f"can clear this chat and then choose this server's prompt {START_AFRESH}, which most clients show as a slash "
+    "command. Only they may do that: tell them, and don't try it yourself."
+)
+_IN_THE_CONSOLE = "Give the user this link, where it can be answered: {link}"
+_DEFERRED = (
+    "This call was handed over and is under way, as {id}, but has not finished.{reference} Tell the user so. "
+    "To learn its outcome, make the same call again later with the same arguments: that will not run it again."
+)
+_RUNNING = (
+    "This repeats a call that is still running, as {id}, so it did not run again. Unless that call gives you its "
+    "result, make the same call again later with the same arguments to learn the outcome."
+)
 _LATE = "This is the result of an earlier, equal call whose answer did not reach you. It did not run a second time."
 _APPROVED = "This call is approved and has not run yet. Tell the user so, and make the same call again later to run it."
 
@@ -48,11 +65,16 @@ def definition_of(tool: Tool, name: str) -> dict[str, Any]:
     return definition
 
 
-def result_of(call: Call, tool: Tool | None, files: Sequence[File], *, modern: bool) -> types.CallToolResult:
+def result_of(
+    call: Call, tool: Tool | None, files: Sequence[File], public_url: str | None, *, modern: bool
+) -> types.CallToolResult:
     if call.state == "waiting":
-        # Not the call's reason, which is written for the approver.
-        text = _TO_CONFIRM if lacks_confirmation(call) else _WAITING
-        return _not_run(call, text.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else ""))
+        return _not_run(call, _waiting_text(call, public_url))
+    if call.state == "deferred":  # No error, which would invite the model to try another way.
+        text = _DEFERRED.format(id=call.id, reference=f" {call.reason}" if call.reason else "")
+        return types.CallToolResult(content=[types.TextContent(text="\n".join([*_edits(call), text]))])
+    if call.state == "running":
+        return _not_run(call, _RUNNING.format(id=call.id))
     if call.state == "approved":
         return _not_run(call, _APPROVED)
     if call.state != "done" and not (call.state == "repeat" and call.result is not None):
@@ -64,9 +86,14 @@ def result_of(call: Call, tool: Tool | None, files: Sequence[File], *, modern: b
     return types.CallToolResult.model_validate(result)
 
 
+def holding_text(call: Call, public_url: str | None) -> str:
+    """Return what the person is shown while a call holds on for its approval."""
+    return f"Waiting for approval: {_link_to(call, public_url) if public_url else call.id}"
+
+
 def needs_stored_files(call: Call, tool: Tool | None) -> bool:
     """Tell whether a call has files that its result doesn't hold. A server's result does, unless it was too long."""
-    return call.has_files and not (isinstance(tool, RemoteTool) and call.state == "done" and call.result is not None)
+    return call.has_files and not (call.state == "done" and _is_from_server(call, tool))
 
 
 def late_result(result: types.CallToolResult) -> types.CallToolResult:
@@ -80,6 +107,27 @@ def asked_again_result(call: Call) -> types.CallToolResult:
 
 def error_result(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=True)
+
+
+def _is_from_server(call: Call, tool: Tool | None) -> bool:
+    """Tell whether a call's result is an MCP server's own. One that came through `complete` may be anything."""
+    blocks = call.result.get("content") if isinstance(call.result, dict) else None
+    return isinstance(tool, RemoteTool) and isinstance(blocks, list) and call.cause != Cause.COMPLETION
+
+
+def _waiting_text(call: Call, public_url: str | None) -> str:
+    """Say what to do, but not the call's reason, which is written for the approver."""
+    text = _TO_CONFIRM if lacks_confirmation(call) else _WAITING
+    lines = [text.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else "")]
+    if public_url:
+        lines.append(_IN_THE_CONSOLE.format(link=_link_to(call, public_url)))
+    if call.untrusted and any(ask.rule == UNTRUSTED for ask in call.asks):
+        lines.append(_HOW_TO_START_AFRESH)
+    return "\n".join(lines)
+
+
+def _link_to(call: Call, public_url: str) -> str:
+    return f"{public_url}/console/calls/{call.id}"
 
 
 def _block_of(file: File) -> dict[str, Any]:
@@ -104,7 +152,7 @@ def _parts(call: Call, tool: Tool | None) -> tuple[list[Any], Any]:
     told = [{"type": "text", "text": call.output}]
     if tool is None or call.state == "repeat" or not isinstance(call.result, dict):
         return told, None
-    if not isinstance(tool, RemoteTool):
+    if not _is_from_server(call, tool):
         return told, None if "\n[truncated: " in call.output else call.result
     blocks = call.result["content"]
     texts = [block_text(block) for block in blocks]

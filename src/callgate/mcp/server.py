@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mcp import types
+from mcp.shared.dispatcher import ProgressFnT
 
 from callgate.blocking import background_loop, in_thread
 from callgate.jsontext import digest
@@ -56,26 +57,28 @@ class Server:
             known = set(filter(self.entry.admits, known))
         return any(matches(self.entry.prefix + name, pattern) for name in known if "*" not in name)
 
-    async def send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def send(self, tool: RemoteTool, arguments: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
         """From any loop. Cancelling it tells the server so."""
         return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(self._send(tool, arguments), background_loop())
+            asyncio.run_coroutine_threadsafe(self._send(tool, arguments, report), background_loop())
         )
 
-    async def _send(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _send(self, tool: RemoteTool, arguments: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
         try:
-            return await self._send_once(tool, arguments)
+            return await self._send_once(tool, arguments, report)
         except SessionExpired:
-            return await self._send_once(tool, arguments)
+            return await self._send_once(tool, arguments, report)
 
-    async def _send_once(self, tool: RemoteTool, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _send_once(
+        self, tool: RemoteTool, arguments: dict[str, Any], report: ProgressFnT
+    ) -> types.CallToolResult:
         # Half of the tool's time at most, so that a call which was never sent doesn't time out as unknown.
         session = await self.link().ready(tool.timeout / 2)
         present = self.offer.tools.get(tool.own_name)
         if present is None or present.digest != tool.digest:
             raise NotRun("the server has just changed or removed this tool")
         try:
-            return await session.call(tool.own_name, arguments)
+            return await session.call(tool.own_name, arguments, report)
         except (NotRun, ErrorAnswer):
             raise
         except (asyncio.CancelledError, ServerFailure):  # With no answer, the session may be of no more use.

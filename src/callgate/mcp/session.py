@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 from mcp import Client, MCPError, types
 from mcp.client import NotificationFilter
+from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp_types.methods import validate_server_result
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
@@ -37,6 +38,7 @@ from callgate.mcp.streamable import http_streams, statuses
 MAX_PAGES, MAX_TOOLS = 1000, 5000
 MAX_TEXT = 16_000_000
 """For a list of tools, and for a result without its binary blocks."""
+_HEEDED = ("notifications/subscriptions/", "notifications/cancel", "notifications/progress")
 _RELISTEN_SECONDS = 5
 _LOST_SESSION_SECONDS = 2
 """How long the calls in a lost session may take to get their answers."""
@@ -107,14 +109,14 @@ class Session:
             cursors.add(cursor)
         raise ServerFailure(f"its list of tools has more than {MAX_PAGES:,} pages")
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def call(self, name: str, arguments: dict[str, Any], report: ProgressFnT) -> types.CallToolResult:
         if self.ended:
             raise NotRun(self.ended)
         seen: list[int] = []
         statuses.set(seen)
         self.calls, self.was_called = self.calls + 1, True
         try:
-            return await self._client.call_tool(name, arguments)
+            return await self._client.call_tool(name, arguments, progress_callback=report)
         except Exception as error:
             is_lost = self._may_be_lost(error, seen) and await self._refuses_everything_with(error, seen)
             if is_lost and came_before_the_tool(error, seen):
@@ -180,7 +182,7 @@ class Session:
         """Runs before the next message is read, so a change is known by the time its call returns."""
         if message.method == "notifications/tools/list_changed":
             self._on_change()
-        return message if message.method.startswith(("notifications/subscriptions/", "notifications/cancel")) else None
+        return message if message.method.startswith(_HEEDED) else None
 
     async def _list_page(self, cursor: str | None) -> types.ListToolsResult:
         seen: list[int] = []
