@@ -4,9 +4,10 @@ import asyncio
 import logging
 import shlex
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from mcp import types
 
@@ -23,6 +24,7 @@ from callgate.mcp.progress import ProgressSender
 from callgate.tools.progress import Progress
 from callgate.user import User
 
+T = TypeVar("T")
 log = logging.getLogger("callgate.mcp")
 Reply = types.CallToolResult | types.InputRequiredResult
 _UP_TO_OTHERS = (State.WAITING, *UNDER_WAY)
@@ -140,7 +142,6 @@ class Exchange:
         except BaseException:
             task.cancel()
             raise
-        call: Call
         call, has_started_it, self._is_to_collect = task.result()
         self._has_started_it |= has_started_it
         if call.state == State.INVALID and self._name not in self._runtime.catalogue:
@@ -182,7 +183,7 @@ class Exchange:
             self._start(store(collecting.give_back, collected))
             raise
 
-    def _start(self, work: Any) -> asyncio.Task[Any]:
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._caller.at_work.add(task)
         task.add_done_callback(self._caller.at_work.discard)

@@ -148,10 +148,11 @@ class Channel:
         await self._outgoing.put(
             types.JSONRPCRequest(jsonrpc="2.0", id=nonce, method=method, params=dict(params or {}))
         )
-        answer, pause = _UNANSWERED, 0.02
+        answer: str | None = _UNANSWERED
+        pause = 0.02
         while answer == _UNANSWERED and time.monotonic() < deadline and not caller.terms.is_stopping():
             await asyncio.sleep(pause := min(pause * 1.5, 2 * _POLL_SECONDS))
-            answer = await self._ledger.read(partial(relay.get, key=key)) or _NOT_ASKED
+            answer = await self._ledger.read(partial(relay.get, key=key))
         if answer not in _ACTIONS:
             raise MCPError(types.INTERNAL_ERROR, "The question was not answered.")
         return {"action": answer}
@@ -167,7 +168,7 @@ class Channel:
 
     async def _response(self) -> Message:
         server, request = self._proxy.server, self._request
-        can_do = {"elicitation": {}} if self._session and self._session.has_form else {}
+        can_do: dict[str, Any] = {"elicitation": {}} if self._session and self._session.has_form else {}
         can_change = bool(self._proxy.caller.runtime.catalogue.toolsets)
         options = server.create_initialization_options(NotificationOptions(tools_changed=can_change))
         runner = ServerRunner(server, Connection.from_envelope(self._version, None, can_do), {}, init_options=options)
