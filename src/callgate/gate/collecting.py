@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from callgate.durations import Duration, duration
 from callgate.gate.decide import UNTRUSTED
+from callgate.gate.origins import is_forgotten
 from callgate.gate.repeats import is_same
 from callgate.gate.states import OPEN, Cause, State
 from callgate.gate.transitions import mark_untrusted, move
@@ -19,6 +20,7 @@ from callgate.ledger import LedgerState, Needs, Transaction, relay
 from callgate.ledger.rows import CallRow
 from callgate.policy.asks import read_asks
 from callgate.tools.progress import Progress
+from callgate.tools.trust import WHOLE
 
 UNHEARD_SECONDS = 3600.0
 """For how long an equal call counts as the retry of a write whose caller got no answer."""
@@ -71,7 +73,8 @@ def take_up(state: LedgerState, asked_for: CallRow, call: CallRow) -> None:
     """Note that the caller awaits a call. Its result marks the conversation anew, if that has started afresh."""
     asked_for.uncollected = None  # It may have been replaced.
     call.uncollected = 1
-    if call.taints:
+    has_untrusted_fields = call.trusted not in (None, WHOLE)
+    if call.taints or (has_untrusted_fields and is_forgotten(state, call)):
         mark_untrusted(state, call.tool, call.id)
 
 

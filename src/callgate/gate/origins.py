@@ -73,6 +73,11 @@ def forget_results(state: LedgerState) -> None:
     state.conversation.text_length += FAR
 
 
+def is_forgotten(state: LedgerState, call: CallRow) -> bool:
+    """Tell whether a call's result is out of any search's reach."""
+    return call.text_end is not None and call.text_end <= state.conversation.text_length - FAR
+
+
 def expect_outside_text(state: LedgerState) -> None:
     """Note that the user's next message holds text which the user did not write."""
     state.conversation.outside_text = _AWAITED

@@ -1,7 +1,7 @@
 """Who is at the client, and the terms on which the proxy serves them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,7 @@ class Terms:
     public_url: str | None = None
     """Where the console is."""
     is_stopping: Callable[[], bool] = bool
-    outlast: Callable[[Awaitable[Any]], Awaitable[Any]] = lambda waiting: waiting
+    outlast: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]] = lambda waiting: waiting
     """Waits for a call in such a way that a shutdown waits too, or raises a `CallgateError` if one has begun."""
 
 

@@ -49,6 +49,8 @@ class Exchange:
         self._has_started_it = self._is_to_collect = False
 
     async def reply(self, params: types.CallToolRequestParams) -> Reply:
+        if self._caller.terms.is_stopping():
+            return replies.error_result(replies.STOPPING)
         try:
             async with self._progress:
                 reply = await self._see_through(params)
@@ -80,7 +82,7 @@ class Exchange:
                 call = await self._act_on(action, shown, call)
                 if call.state == State.WAITING and not shown.is_of(call):
                     return replies.asked_again_result(call)
-                if action == "cancel":  # The person is at the client, and has put it off.
+                if question_for(call, caller.user, caller.approver) or action == "cancel":  # They have put it off.
                     return call
             if not await self._hold(call, deadline):
                 return call

@@ -23,6 +23,7 @@ BROKEN_OFF = (
     "Error: this call could not be seen through, and it may or may not have run. Tell the user so. "
     "Making the same call again with the same arguments is safe: it will not run twice."
 )
+STOPPING = "Error: the server is restarting, so this request ran nothing. Make the same call again in a moment."
 STALE_ANSWER = "That confirmation is used up or is not for this call, so nothing ran. Call again to be asked anew."
 _WAITING = (
     "This call has not run: it is waiting for a person's approval, as {id}.{why} Tell the user so. "

@@ -3,8 +3,7 @@
 import importlib
 import re
 import signal
-from collections.abc import Awaitable
-from types import ModuleType
+from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,18 +51,17 @@ class _Gateway:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._hold = HOLD_SECONDS if service.mcp_hold is None else hold_seconds("mcp_hold", service.mcp_hold)
-        self._http: ModuleType | None = None
+        self._has_sdk = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request = self._service, Request(scope, receive)
         user = await _admit(service, request)
-        if self._is_stopping():
-            raise Stopping
-        if self._http is None:
+        if not self._has_sdk:
             try:  # The SDK is slow to import, so that waits for the first request, and holds up no other.
-                self._http = await in_thread(importlib.import_module, "callgate.mcp.http")
+                await in_thread(importlib.import_module, "callgate.mcp.http")
             except ConfigError as error:
                 raise HTTPException(501, str(error)) from None
+            self._has_sdk = True
         from callgate.mcp.caller import Terms
         from callgate.mcp.http import serve
 
@@ -82,9 +80,9 @@ class _Gateway:
         server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
         return self._service.worker.is_stopping or getattr(server, "should_exit", False) is True
 
-    async def _outlast(self, waiting: Awaitable[Any]) -> None:
+    async def _outlast(self, waiting: Coroutine[Any, Any, Any]) -> None:
         try:
-            await self._service.worker.finish(waiting, is_one_call=True)  # type: ignore[arg-type]
+            await self._service.worker.finish(waiting, is_one_call=True)
         except Stopping:
             raise Conflict("A call was not started, since this instance is shutting down.") from None
 

@@ -18,6 +18,12 @@ def teams(ledger):
         yield Team(ledger, stack)
 
 
+@pytest.fixture
+def ledgers_mode(ledger):
+    """The current revision on one database, and the older ones on the other."""
+    return "auto" if ledger.startswith("sqlite") else "legacy"
+
+
 @pytest.fixture(params=["auto", "legacy"])
 def mode(request):
     return request.param

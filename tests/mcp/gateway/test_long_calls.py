@@ -29,8 +29,8 @@ async def leave(task):
     await asyncio.wait([task])
 
 
-async def test_a_quick_answer_ends_the_hold(teams, mode):
-    async with teams.serve(mcp_hold="1m").client(mode) as ann:
+async def test_a_quick_answer_ends_the_hold(teams, ledgers_mode):
+    async with teams.serve(mcp_hold="1m").client(ledgers_mode) as ann:
         held = [await begin(ann, "pay", n=1) for _ in range(2)]
         waiting = await teams.waiting()
         assert held[0][1] == [(0, None, f"Waiting for approval: {waiting.id}")]

@@ -25,11 +25,11 @@ def mounted(app):
 async def test_a_mounted_gateway_serves_and_lets_its_holds_and_writes_end(team, mode):
     team.serve(1, wrap=mounted, prefix="/tools", mcp_hold="1h")
     worker = team.app.state.service.worker
-    async with team.client(mode) as ann, team.http() as http:
+    async with team.client(mode) as ann:
         (held, _), (writing, _) = [await begin(ann, name) for name in ("pay", "slow")]
         worker.is_stopping = True
         assert "waiting" in await held
-        assert (await http.post(team.urls[0], json=message("ping"))).status_code == 503
+        assert "ran nothing" in await say(ann, "note")
         team.release.set()
         assert await writing == "0"
         worker.is_stopping = False
@@ -123,6 +123,8 @@ async def test_a_signal_ends_streams_and_holds_but_no_write(team, tmp_path):
     with in_process([sys.executable, "-c", HOST], tmp_path / "log", cwd=tmp_path) as (process, url):
         team.urls = [await asyncio.to_thread(url) + "/in/mcp"]
         async with team.client("auto") as new, team.client("legacy", "bob") as old, new.listen(tools_list_changed=True):
+            for client in (new, old):  # Or it would list them after its call.
+                await client.list_tools()
             held, writing = [[(await begin(each, name))[0] for each in (new, old)] for name in ("pay", "slow")]
             process.send_signal(signal.SIGTERM)
             assert all("waiting" in text for text in await asyncio.gather(*held))
