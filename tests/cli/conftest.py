@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from terminals import APP, Said
 
+from callgate import examples
 from callgate.cli import main
-from callgate.cli.loading import EXAMPLES
 from callgate.testing import FakeProvider, call
 
 
@@ -43,7 +43,7 @@ def cli(folder, capsys):
         for name in set(sys.modules) - before:
             if str(folder) in (vars(sys.modules[name]).get("__file__") or ""):
                 del sys.modules[name]
-        for name in EXAMPLES:  # What a module made at first use belongs to this folder.
+        for name in examples.NAMES:  # What a module made at first use belongs to this folder.
             if app := sys.modules.get(f"callgate.examples.{name}.app"):
                 app._default.cache_clear()
         return Said(code, *capsys.readouterr())

@@ -21,6 +21,7 @@ _FAMILIES = [
     "running",
     "chat",
     "answering",
+    "deferring",
     "pausing",
     "records",
     "usage",

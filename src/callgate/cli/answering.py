@@ -14,7 +14,7 @@ from callgate.cli.hints import Hints, offer, role_flags
 from callgate.errors import ConfigError, Conflict, NotPermitted
 from callgate.gate import Call, Gate
 from callgate.gate.gate import runtime_of
-from callgate.ledger import queries
+from callgate.ledger.deferred_queries import any_deferred
 from callgate.spelling import is_same_person
 from callgate.tools.arguments import Invalid, parse
 from callgate.user import User
@@ -51,10 +51,13 @@ def pending(
             return
         hints = Hints(gate, app, ledger)
         for call in calls:
-            outcome.ask_for_answer(call, hints, by)
+            outcome.show_open(call, hints, by)
             terminal.say()
         pausing.list_pauses(pausing.in_force(gate, tenant), hints)
         terminal.say((f"{display.count(len(calls), 'call')} pending." if calls else "Nothing is pending.", "dim"))
+        if runtime_of(gate).ledger.read_blocking(lambda tx: any_deferred(tx, tenant)):
+            terminal.say(("Deferred calls need no person, and have a list of their own:", "dim"))
+            offer(hints.deferred(tenant))
 
 
 def approve(
@@ -122,8 +125,16 @@ def resolve(
     as_json: options.Json = False,
 ) -> None:
     """Say whether a call whose outcome is unknown took effect."""
-    approver = options.approver(by, role, tenant)
-    _answer(words, app, ledger, approver, lambda g, c, u: g.resolve_sync(c.id, u, happened, reason))
+
+    def answer(gate: Gate, call: Call, person: User) -> Call:
+        try:
+            return gate.resolve_sync(call.id, person, happened, reason)
+        except Conflict as error:
+            if gate.get_call_sync(call.id).state != "deferred":
+                raise
+            raise Conflict(f"{error} To end it, use `callgate complete` or `callgate fail`.") from None
+
+    _answer(words, app, ledger, options.approver(by, role, tenant), answer)
 
 
 def read_changes(text: str) -> dict[str, Any]:
@@ -175,14 +186,8 @@ def _say_what_follows(call: Call, by: User, hints: Hints) -> None:
         else:
             terminal.say("The changed call has something new, so it has no approval yet. Look at it, and then answer:")
         offer(*hints.answer(call, None if _has_approved(by, call) else by.id))
-        return
-    run = runtime_of(hints.gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
-    if run.door == "agent" and run.status in ("waiting", "failed"):
-        go_on = "To go on:" if hints.app else "To go on, with your application in place of APP:"
-        terminal.say(f"It has not run yet. {go_on}" if call.state == "approved" else go_on)
-        offer(hints.resume(run.id))
-    elif call.state == "approved":
-        terminal.say("It has not run yet. It runs when the application goes on with it.")
+    else:
+        outcome.offer_to_go_on(call, hints)
 
 
 def _has_approved(person: User, call: Call) -> bool:

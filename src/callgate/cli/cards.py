@@ -1,6 +1,7 @@
 """A call's card: what a person needs in order to answer for it, with nothing cut short or hidden."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 from callgate.cli import display, terminal
 from callgate.cli.terminal import Part, visible
@@ -8,10 +9,13 @@ from callgate.gate import Call, Gate
 from callgate.gate.answers import unmet_asks
 from callgate.gate.gate import runtime_of
 from callgate.gate.grounding import GROUNDED
+from callgate.gate.states import Cause
 from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import EventRow
 from callgate.origin_words import ORIGIN_WORDS
 from callgate.policy import Ask
+
+_LONGEST_REPORT = 500
 
 
 def card(gate: Gate, call: Call) -> None:
@@ -58,6 +62,13 @@ def why_held(gate: Gate, call: Call) -> str | None:
     return runtime_of(gate).ledger.read_blocking(find) if call.state in ("waiting", "approved") else None
 
 
+def describe_deadline(call: Call) -> str:
+    """Say how long a deferred call's outside system has left."""
+    if call.expires_at and call.expires_at > datetime.now(UTC):
+        return f"within {display.until(call.expires_at)}"
+    return "its time is up"
+
+
 def _details(gate: Gate, call: Call) -> Iterator[tuple[str, str]]:
     tenant = f" of {call.tenant}" if call.tenant else ""
     yield "for", f"{call.user}{tenant}, {display.ago(call.created_at)}"
@@ -69,8 +80,16 @@ def _details(gate: Gate, call: Call) -> Iterator[tuple[str, str]]:
         yield "note", "It has changed since it was approved, so it asks again. Earlier approvals don't count."
     if call.state == "waiting":
         yield from (("why", f"{ask.reason} ({ask.rule})") for ask in call.asks)
-    elif call.reason and call.state != "approved":  # That of an approved call is its last approval's.
+    elif call.reason and call.state not in ("approved", "deferred"):  # Other lines give the reasons of those.
         yield "why", call.reason
+    if call.reference:
+        yield "ref", call.reference
+    if call.progress:
+        yield "now", display.describe_progress(call.progress, _LONGEST_REPORT)
+    if call.state == "deferred":
+        yield "due", describe_deadline(call)
+    if call.state == "unknown" and call.cause == Cause.OVERDUE:
+        yield "note", "It may still be under way there. A late `complete` or `fail` settles it."
     for approval in call.approvals:
         yield "yes", f"{approval.by}, {display.ago(approval.time)}" + f": {approval.reason}" * bool(approval.reason)
     if call.state == "waiting":

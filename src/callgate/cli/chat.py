@@ -2,10 +2,10 @@
 
 import re
 import shlex
-import sys
 from collections.abc import Generator, Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, cast
 
@@ -13,13 +13,16 @@ import typer
 
 from callgate import events
 from callgate.agent import Agent
-from callgate.cli import cards, display, exits, loading, options, outcome, stdin, terminal
+from callgate.cli import cards, display, exits, loading, options, outcome, terminal
 from callgate.cli.answering import read_changes
 from callgate.cli.hints import Hints, offer, role_flags
+from callgate.cli.keyboard import Keyboard
+from callgate.cli.progress import ProgressView
 from callgate.errors import ConfigError, Conflict
 from callgate.gate import Call, Run
 from callgate.gate.answers import awaits, objection_to, unmet_asks
 from callgate.gate.gate import runtime_of
+from callgate.gate.states import SUSPENDED
 from callgate.ledger import queries
 from callgate.ledger.rows import CallRow, new_id
 from callgate.policy.asks import is_requester
@@ -68,33 +71,6 @@ def chat(
         raise typer.Exit(session.hold())
 
 
-class _Keyboard:
-    """Lines that are typed or piped in."""
-
-    def __init__(self) -> None:
-        self.stream = stdin.open_stream()
-        self.is_terminal = self.stream.isatty()
-        self.unread: str | None = None
-        if self.is_terminal:
-            with suppress(ImportError):
-                import readline  # noqa: F401  (Importing it gives `input` editing and history.)
-
-    def read(self, prompt: str) -> str | None:
-        """The next line, or None at the end."""
-        if self.is_terminal and sys.stdout.isatty():
-            try:
-                return stdin.read(lambda _: input(prompt)).strip()
-            except EOFError:
-                terminal.say()
-                return None
-        if self.is_terminal:
-            terminal.note(prompt, end="")
-        line, self.unread = self.unread or stdin.read(self.stream.readline), None
-        if line and not self.is_terminal:
-            terminal.note((prompt + line.strip(), "dim"))
-        return line.strip() if line else None
-
-
 @dataclass
 class _Chat:
     agent: Agent
@@ -102,9 +78,11 @@ class _Chat:
     approver: User
     conversation: str
     hints: Hints
-    keyboard: _Keyboard = field(default_factory=_Keyboard)
+    keyboard: Keyboard = field(default_factory=Keyboard)
     left: list[str] = field(default_factory=list)
-    """The runs that still wait, which someone elsewhere may answer."""
+    """The runs that still wait for someone elsewhere, or for an outside system."""
+    tried: set[tuple[str, int]] = field(default_factory=set)
+    """Each run and step that went on with no Enter. One that could not go on is not tried each second."""
     status: str = "done"
 
     def hold(self) -> int:
@@ -112,20 +90,34 @@ class _Chat:
         if self.keyboard.is_terminal:
             who = f"You write and confirm as {self.user.id}, and approve as {self.approver.id}."
             terminal.note((f"{who} Ctrl-D ends the chat.\nConversation {self.conversation}\n", "dim"))
-        while (message := self.keyboard.read(f"{terminal.sign('›')} ")) is not None and message.lower() not in _LEAVE:
+        while (message := self._next_message()) is not None and message.lower() not in _LEAVE:
             self._catch_up()
             if message:
                 run_id = new_id("run")
                 stream = self.agent.stream_sync(message, user=self.user, conversation=self.conversation, run_id=run_id)
                 self._see_through(run_id, stream)
         for run_id in self.left:
-            terminal.say("A run still waits. Once its call can run:")
+            if self.agent.gate.get_run_sync(run_id).status == "deferred":
+                terminal.say("A run is still deferred. Once its calls have ended:")
+            else:
+                terminal.say("A run still waits. Once its call can run:")
             offer(self.hints.resume(run_id))
         return exits.WAITING if self.left else exits.OF_STATUS[self.status]
 
+    def _next_message(self) -> str | None:
+        """Read a message. While nothing is typed on a terminal, the end of a deferred call counts as an empty one."""
+
+        def has_news() -> bool:
+            runs = map(self.agent.gate.get_run_sync, self.left)
+            news = {(run.id, run.steps) for run in runs if run.status != "waiting" and _can_go_on(run)} - self.tried
+            self.tried |= news
+            return bool(news)
+
+        return self.keyboard.read(f"{terminal.sign('›')} ", has_news if self.left else None)
+
     def _catch_up(self) -> None:
         for run_id in list(self.left):
-            if not self.agent.gate.get_run_sync(run_id).waiting:
+            if _can_go_on(self.agent.gate.get_run_sync(run_id)):
                 self.left.remove(run_id)
                 self._see_through(run_id, self.agent.resume_stream_sync(run_id))
 
@@ -135,15 +127,18 @@ class _Chat:
             while run.status == "waiting":
                 answered = [self._ask(call) for call in run.waiting]
                 if not (answered and all(answered)):
-                    self.left.append(run_id)
                     break
                 run = _follow(self.agent.resume_stream_sync(run_id))
         self.status = run.status
+        if run.status in (*SUSPENDED, "running"):
+            self.left.append(run_id)
         if terminal.wants_json():
             terminal.print_json(self.agent.gate.get_run_sync(run_id).as_dict())
         for call in run.calls:
-            if call.state == "unknown":
-                outcome.ask_for_answer(call, self.hints)
+            if call.state in ("deferred", "unknown"):
+                outcome.show_open(call, self.hints)
+        if run.status == "deferred":
+            terminal.say("You can keep talking. The chat goes on with this run once its calls have ended.")
         outcome.show_held(run, self.agent.gate)
         outcome.explain(run, self.hints)
         if self.keyboard.is_terminal:
@@ -206,24 +201,36 @@ class _Chat:
         return None
 
 
+def _can_go_on(run: Run) -> bool:
+    """Tell whether a run that was left has anything new: it waits for nobody, and for no deferred call in its time."""
+    if run.waiting or run.status == "running":
+        return False
+    now = datetime.now(UTC)
+    return run.status != "deferred" or all(call.expires_at and call.expires_at <= now for call in run.deferred)
+
+
 def _follow(stream: Iterator[events.Event]) -> Run:
     """Print a run's events as they come."""
-    speaking, last = False, "\n"
+    speaking, has_spoken, last, progress = False, False, "\n", ProgressView()
     with closing(cast(Generator[events.Event, None, None], stream)):
         while True:
             with nullcontext() if speaking else terminal.spinner("Working"):
-                event = next(stream)
+                while isinstance(event := next(stream), events.CallProgress):
+                    progress.show(event.call)
             speaking = isinstance(event, events.Text)
             if isinstance(event, events.Text):
                 if event.text and not terminal.wants_json():
-                    terminal.say(event.text, end="")
-                    last = event.text
+                    # A terminal can't take text back, so what replaces it begins a new line.
+                    terminal.say("\n" * (event.replaces and not last.endswith("\n")), event.text, end="")
+                    has_spoken, last = True, event.text
                 continue
             if not last.endswith("\n"):
                 terminal.say()
                 last = "\n"
-            if isinstance(event, events.CallFinished):
-                call = event.call
+            if isinstance(event, events.CallFinished | events.CallDeferred):
+                progress.end((call := event.call).id)
                 display.tell(call.tool, call.masked_arguments, call.state, call.seconds, call.reason)
             elif isinstance(event, Run):
+                if event.text and not (has_spoken or terminal.wants_json()):  # Another process has gone on with it.
+                    terminal.say(event.text.rstrip())
                 return event

@@ -6,15 +6,17 @@ from typing import Any
 
 from callgate.cli import terminal
 from callgate.cli.terminal import Part, sign, visible
-from callgate.gate import Call
+from callgate.gate import Call, Run
 from callgate.gate.binding import Change
 from callgate.gate.grounding import GROUNDED, Origin
 from callgate.origin_words import ORIGIN_WORDS
+from callgate.progress_words import amount_of
+from callgate.tools.progress import Progress
 
 _GOOD, _OPEN, _BAD, _IDLE = ("✓", "green"), ("●", "yellow"), ("✗", "red"), ("○", "dim")
 _LOOKS = {
     "done": _GOOD,
-    **dict.fromkeys(("waiting", "approved", "running", "unknown", "paused"), _OPEN),
+    **dict.fromkeys(("waiting", "approved", "running", "deferred", "unknown", "paused"), _OPEN),
     **dict.fromkeys(("proposed", "repeat", "replaced", "skipped", "expired", "stopped"), _IDLE),
 }
 _GLANCE = 100
@@ -48,7 +50,7 @@ def call_line(tool: str, arguments: Any, state: str, seconds: float | None = Non
 
 def tell(tool: str, arguments: Any, state: str, seconds: float | None, reason: str | None) -> None:
     """Note what has become of a call."""
-    because = f"\n  {visible(reason)}" if reason and state != "done" else ""
+    because = f"\n  {visible(reason)}" if reason and state not in ("done", "deferred") else ""
     terminal.note(*call_line(tool, arguments, state, seconds), (because, "dim"))
 
 
@@ -61,6 +63,16 @@ def evidence(call: Call) -> list[Part]:
         lines.append((f"\nfacts: {shorten(facts, 3 * _GLANCE)}", "dim"))
     lines += [(f"\nnew: {describe_change(change)}", "yellow") for change in call.changes]
     return lines + [(f"\n{visible(line)}", "dim") for line in observations(call)]
+
+
+def describe_progress(progress: Progress | None, most: int = _GLANCE) -> str:
+    if progress is None:
+        return ""
+    return joined(shorten(" ".join((progress.message or "").split()), most), amount_of(progress)) or "at work"
+
+
+def who(acting: Call | Run) -> str:
+    return visible(f"{acting.tenant}/{acting.user}" if acting.tenant else acting.user)
 
 
 def describe_change(change: Change) -> str:
@@ -103,7 +115,7 @@ def ago(time: datetime) -> str:
 
 
 def until(time: datetime) -> str:
-    return span(_from_now(time))
+    return span(left) if (left := _from_now(time)) > 0 else "0 s"
 
 
 def _from_now(time: datetime) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from callgate import examples
 from callgate.agent import Agent
 from callgate.cli import exits, loading, options, terminal
 from callgate.cli.terminal import visible
@@ -96,7 +97,7 @@ def evaluate(
 
 
 def _own_cases(app: str) -> Path:
-    if app not in loading.EXAMPLES:
+    if app not in examples.NAMES:
         raise ConfigError("Name the cases file too: callgate eval APP cases.toml")
     return Path(__file__).parents[1] / "examples" / app / "cases.toml"
 

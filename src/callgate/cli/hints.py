@@ -39,6 +39,14 @@ class Hints:
         approvals = [_command("approve", call.id, *flags, *shown, *where) for flags in people]
         return [*approvals, *(_command("reject", call.id, *flags, *where) for flags in people[-1:])]
 
+    def end(self, call: Call) -> list[str]:
+        """Return the ways to end a deferred call. They name the app, since only its tool can judge a result."""
+        where = ["--app", self.app, *self._ledger()] if self.app else self._ledger()
+        return [_command("complete", call.id, "RESULT", *where), _command("fail", call.id, "REASON", *where)]
+
+    def deferred(self, tenant: str | None) -> str:
+        return _command("deferred", *(["--tenant", tenant] if tenant else []), *self._where())
+
     def unpause(self, tools: str, tenant: str | None) -> str:
         return _command("unpause", tools, *(["--tenant", tenant] if tenant else []), *self._where())
 

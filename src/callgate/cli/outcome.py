@@ -2,36 +2,43 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from callgate.cli import cards, display, exits, terminal
 from callgate.cli.hints import Hints, offer
+from callgate.cli.progress import ProgressView
 from callgate.errors import CallgateError
 from callgate.gate import Call, Gate, Run
 from callgate.gate.gate import runtime_of
-from callgate.gate.states import UNSTARTED
+from callgate.gate.states import SUSPENDED, UNSTARTED
+from callgate.gate.views import call_view
 from callgate.ledger import queries
-from callgate.ledger.rows import EventRow
+from callgate.ledger.rows import CallRow, EventRow
 
 
 @contextmanager
 def telling_calls(gate: Gate) -> Iterator[None]:
-    """Note each call's outcome on stderr, once it is on record."""
+    """Note on stderr each call's progress, and its outcome once that is on record."""
+    runtime, progress = runtime_of(gate), ProgressView()
 
     def tell(event: EventRow) -> None:
         if event.kind == "call" and event.outcome not in (*UNSTARTED, "running"):
+            progress.end(event.call_id)
             with suppress(terminal.ClosedPipe):
                 arguments = json.loads(event.arguments or "null")
                 display.tell(event.tool or "", arguments, event.outcome, event.seconds, event.reason)
 
-    listeners = runtime_of(gate).listeners
-    if not terminal.wants_json():
-        listeners.append(tell)
-    try:
+    def tell_progress(row: CallRow) -> None:
+        with suppress(terminal.ClosedPipe):
+            progress.show(call_view(row))
+
+    with ExitStack() as stack:
+        if not terminal.wants_json():
+            runtime.listeners.append(tell)
+            stack.callback(runtime.listeners.remove, tell)
+            runtime.progress_listeners.append(tell_progress)
+            stack.callback(runtime.progress_listeners.remove, tell_progress)
         yield
-    finally:
-        with suppress(ValueError):
-            listeners.remove(tell)
 
 
 @contextmanager
@@ -56,10 +63,13 @@ def conclude(run: Run, hints: Hints) -> int:
     if run.text:
         terminal.say(run.text.rstrip())
     for call in run.calls:
-        if call.state in ("waiting", "unknown"):
-            ask_for_answer(call, hints)
+        if call.state in ("waiting", "deferred", "unknown"):
+            show_open(call, hints)
     show_held(run, hints.gate)
-    if run.status == "waiting":
+    if run.status == "deferred":
+        terminal.say("Once its calls have ended, `callgate serve` or `callgate recover` goes on with the run. Or:")
+        offer(hints.resume(run.id))
+    elif run.status == "waiting":
         terminal.say("Then, to go on:")
         offer(hints.resume(run.id))
     explain(run, hints)
@@ -70,11 +80,29 @@ def conclude(run: Run, hints: Hints) -> int:
     return exits.OF_STATUS[run.status]
 
 
-def ask_for_answer(call: Call, hints: Hints, by: str | None = None) -> None:
+def show_open(call: Call, hints: Hints, by: str | None = None) -> None:
+    """Show a call's card, and the commands that answer for it if there are any."""
     cards.card(hints.gate, call)
-    if call.state == "unknown":
-        terminal.say("Look in the real system, then say what you found:")
-    offer(*hints.answer(call, by))
+    if call.state == "deferred":
+        terminal.say("It was handed over, and the outside system says how it ends. To say so yourself:")
+        offer(*hints.end(call))
+    elif call.state in ("waiting", "unknown"):
+        if call.state == "unknown":
+            terminal.say("Look in the real system, then say what you found:")
+        offer(*hints.answer(call, by))
+
+
+def offer_to_go_on(call: Call, hints: Hints) -> None:
+    """Say what follows for the run of a call that has just been answered."""
+    run = runtime_of(hints.gate).ledger.read_blocking(lambda tx: queries.run(tx, call.run_id))
+    if run.door == "agent" and run.status == "deferred" and run.deferred:
+        terminal.say(f"Its run still waits for {display.count(run.deferred, 'deferred call')}.")
+    elif run.door == "agent" and run.status in (*SUSPENDED, "failed"):
+        go_on = "To go on:" if hints.app else "To go on, with your application in place of APP:"
+        terminal.say(f"It has not run yet. {go_on}" if call.state == "approved" else go_on)
+        offer(hints.resume(run.id))
+    elif call.state == "approved":
+        terminal.say("It has not run yet. It runs when the application goes on with it.")
 
 
 def show_held(run: Run, gate: Gate) -> None:

@@ -60,7 +60,7 @@ def purge(
         if result.kept:
             terminal.say(f"Kept {display.count(result.kept, 'run')} still at work or with an open call.")
             way_out = "" if cancel_open else "--cancel-open cancels the calls that wait. "
-            terminal.say(f"{way_out}A running write has to end first, and an unknown one to be resolved.")
+            terminal.say(f"{way_out}A running or deferred call has to end first, and an unknown one to be resolved.")
     if result.kept and (user or older_than is None):  # Someone is to be forgotten, and isn't yet.
         raise typer.Exit(exits.CONFLICT)
 

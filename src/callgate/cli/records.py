@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from callgate.cli import display, exits, loading, options, terminal
+from callgate.cli import cards, display, exits, loading, options, terminal
 from callgate.cli.terminal import text, visible
 from callgate.gate import Call, Run
 from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_run
@@ -30,11 +30,13 @@ _DEEDS = {
     ("call", "approved"): "approved",
     ("call", "rejected"): "rejected",
     ("call", "replaced"): "changed",
+    ("completion", "result"): "completed",
+    ("completion", "failure"): "reported as failed",
     ("note", "added"): "noted",
     ("pause", "paused"): "paused",
     ("pause", "unpaused"): "unpaused",
 }
-"""What a person did, by the kind and the outcome of its event."""
+"""What a person or an outside system did, by the kind and the outcome of its event."""
 
 
 class _Reply(NamedTuple):
@@ -128,7 +130,9 @@ def _table(found: list[tuple[Run, bool]]) -> "Table":
     for run, is_purged in found:
         status = text(display.word(run.status), (" (purged)" * is_purged, "dim"))
         numbers = str(len(run.calls)), f"{run.usage.total_tokens:,}", display.span(run.seconds)
-        table.add_row(text(visible(run.id)), status, *map(text, (_who(run), display.ago(run.created_at), *numbers)))
+        table.add_row(
+            text(visible(run.id)), status, *map(text, (display.who(run), display.ago(run.created_at), *numbers))
+        )
     return table
 
 
@@ -142,7 +146,7 @@ def _tree(
         by_call[event.call_id].append(event)
     purged = f"purged {_local(purged_at)}" if purged_at else None
     spent = display.span(run.seconds), _tokens(run.usage.total_tokens)
-    facts = display.joined(_who(run), _local(run.created_at), *spent, purged)
+    facts = display.joined(display.who(run), _local(run.created_at), *spent, purged)
     head = [display.mark(run.status), (f"{visible(run.id)} ", "bold"), display.word(run.status)]
     tree = Tree(text(*head, (f"\n{facts}\nconversation {visible(run.conversation)}", "dim")), guide_style="dim")
     if asked:
@@ -174,8 +178,12 @@ def _add_call(branch: "Tree", call: Call, events: Sequence[EventRow]) -> None:
 
     links = {"repeats": call.repeats, "replaces": call.replaces, "replaced by": call.replaced_by}
     verdict = display.joined(call.rule, *(f"{word} {other}" for word, other in links.items() if other), call.id)
-    reason = None if call.cause in (Cause.ANSWER, Cause.RESOLVED) else call.reason  # The history has a person's.
-    details = [(f"\n{visible(line)}", "dim") for line in (*_history(events), reason, verdict) if line]
+    is_told = call.cause in (Cause.ANSWER, Cause.RESOLVED) or (call.cause, call.state) == (Cause.COMPLETION, "done")
+    reason = None if is_told or call.state == "deferred" else call.reason  # The history tells of those.
+    due = f"due: {cards.describe_deadline(call)}" if call.state == "deferred" else None
+    now = call.progress and f"progress: {display.describe_progress(call.progress, _QUOTED)}"
+    lines = *_history(events, call.reference), reason, now, due, verdict
+    details = [(f"\n{visible(line)}", "dim") for line in lines if line]
     summary = f"{visible(call.summary)}\n" if call.summary else ""
     mark, *line = display.call_line(call.tool, call.masked_arguments, call.state, call.seconds)
     hanging = Table.grid()  # So that wrapped lines stay to the right of the mark.
@@ -185,15 +193,17 @@ def _add_call(branch: "Tree", call: Call, events: Sequence[EventRow]) -> None:
     branch.add(hanging)
 
 
-def _history(events: Sequence[EventRow]) -> list[str]:
-    """Return a line for each answer, each time that a call asked again, and each time that it was held."""
+def _history(events: Sequence[EventRow], reference: str | None = None) -> list[str]:
+    """Return a line for each answer, and for each time that a call asked again, was held or was handed over."""
     lines, asks = [], [event for event in events if (event.kind, event.outcome) == ("call", "waiting")]
     for event in events:
         is_ask = event in asks
         if deed := _deed(event):
-            line = f"{event.tool} " * (event.kind == "pause") + f"{deed} by {event.approver}"
+            line = f"{event.tool} " * (event.kind == "pause") + deed + f" by {event.approver}" * bool(event.approver)
             if asks and event.position < asks[-1].position:
                 line = f"before it changed, {line}"
+        elif event.call_id and event.outcome == "deferred":
+            line = "handed over" + f" as {reference}" * bool(reference)
         else:
             line = "held" if event.kind == "held" else "asked again" if event in asks[1:] else ""
         if line:
@@ -228,10 +238,6 @@ def _said(message: MessageRow, scrub: Callable[[str], str]) -> str | None:
 def _quote(said: str) -> str:
     line = " ".join(said.split())
     return line if len(line) <= _QUOTED else line[:_QUOTED] + terminal.sign("…")
-
-
-def _who(run: Run) -> str:
-    return visible(f"{run.tenant}/{run.user}" if run.tenant else run.user)
 
 
 def _tokens(number: int) -> str | None:

@@ -82,7 +82,7 @@ def resume(
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Go on with a run after an answer, a failure or a crash."""
+    """Go on with a run after an answer, the end of a deferred call, a failure or a crash."""
     with loading.existing_ledger():
         agent = loading.load_agent(app, ledger, model)
     with agent.gate as gate:
@@ -98,7 +98,7 @@ def cancel(
     ledger: options.Ledger = None,
     as_json: options.Json = False,
 ) -> None:
-    """Stop a run for good. Its waiting calls are skipped."""
+    """Stop a run for good. Its waiting calls are skipped, but work that was handed over goes on."""
     app, run_id = options.app_and_id(words, app)
     with loading.open_gate(ledger, app) as gate:
         ended = Agent(None, gate).cancel_sync(run_id)  # Cancelling asks no model.
@@ -106,8 +106,10 @@ def cancel(
         raise Conflict(f"Run {ended.id} is {ended.status}, so there is nothing to cancel.")
     if as_json:
         terminal.print_json(ended.as_dict())
-    else:
-        _say_run(ended)
+        return
+    _say_run(ended)
+    for call in ended.deferred:
+        terminal.say(f"{terminal.visible(call.tool)} ({call.id}) was handed over, and goes on in the outside system.")
 
 
 def recover(
@@ -120,7 +122,7 @@ def recover(
     webhook: receivers.WebhookUrl = None,
     public_url: receivers.PublicUrl = None,
 ) -> None:
-    """Continue runs whose owner died or whose wait is over, expire old approvals, and deliver notices."""
+    """Continue runs whose owner died or whose wait is over, expire what is overdue, and deliver notices."""
     is_seconds = every and every.replace(".", "", 1).isdecimal()  # An interval, unlike an age, may be a bare number.
     pause = None if every is None else duration("--every", f"{every}s" if is_seconds else every)
     with loading.existing_ledger():

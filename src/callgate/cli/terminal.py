@@ -35,6 +35,8 @@ class ClosedPipe(Exception):
 class _State:
     result: TextIO | None = None
     """The real stdout, while `--json` keeps everything else off it."""
+    activity: str = ""
+    """What the spinner says in place of its own label."""
     consoles: "dict[TextIO, Console]" = field(default_factory=dict)
 
 
@@ -132,10 +134,15 @@ def spinner(label: str) -> Iterator[None]:
     from rich.live import Live
     from rich.spinner import Spinner
 
-    wheel = Spinner("dots" if _is_unicode(sys.stderr) else "line", text((label, "dim")), style="cyan")
+    wheel = Spinner("dots" if _is_unicode(sys.stderr) else "line", style="cyan")
+
+    def draw() -> Spinner:
+        wheel.text = text((_state.activity or label, "dim"))
+        return wheel
+
     # Redirecting stdout would send a piped result to the terminal.
     with Live(
-        wheel,
+        get_renderable=draw,
         console=console(stderr=True),
         transient=True,
         refresh_per_second=10,
@@ -143,6 +150,11 @@ def spinner(label: str) -> Iterator[None]:
         redirect_stderr=False,
     ):
         yield
+
+
+def label_spinner(activity: str) -> None:
+    """Have the spinner say this, from any thread. An empty text brings its own label back."""
+    _state.activity = activity
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -177,7 +189,7 @@ def session() -> Iterator[None]:
         yield
     finally:
         logging.lastResort, sys.stdout = last_resort, _result()
-        _state.result = None
+        _state.result, _state.activity = None, ""
         _state.consoles.clear()
 
 
