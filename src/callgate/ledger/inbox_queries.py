@@ -61,10 +61,10 @@ def events_of(tx: Transaction, of: Collection[CallRow]) -> dict[str | None, list
     return events
 
 
-def event_counts(tx: Transaction, ids: Sequence[str]) -> list[tuple[str, int]]:
-    """Return how many events each of these calls' runs has. Nothing happens to a call without that number growing."""
+def versions(tx: Transaction, ids: Sequence[str]) -> list[tuple[str, int, str | None]]:
+    """Return each call's progress, and how many events its run has. Whatever happens to a call changes one of them."""
     events = "SELECT events FROM callgate_runs r WHERE r.id = c.run_id"
-    sql = f"SELECT id, ({events}) FROM callgate_calls c WHERE id IN ({placeholders(len(ids))}) ORDER BY id"
+    sql = f"SELECT id, ({events}), progress FROM callgate_calls c WHERE id IN ({placeholders(len(ids))}) ORDER BY id"
     return tx.tuples(sql, *map(storable, ids)) if ids else []
 
 

@@ -4,11 +4,12 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 
 from playwright.sync_api import expect
-from service.console.desk import agent_of, new_key, waiting
+from service.console.desk import agent_of, new_key, until, waiting
 
-from callgate import Tool, User, ask, deny
+from callgate import Context, Deferred, Tool, User, allow, ask, deny, tool
 from callgate.testing import call
 
 
@@ -24,9 +25,9 @@ def test_the_demo_lets_you_approve_a_critical_ticket_and_see_the_run_finish(sign
             assert "scripted" in said
             base = re.search(r"http://127\.0\.0\.1:\d+/console", said)[0]
             page = sign_in(base, re.search(r"cg_\w+", said)[0])
-            for tool, answer in (("create_ticket", "Approve"), ("post_comment", "Reject")):
+            for name, answer in (("create_ticket", "Approve"), ("post_comment", "Reject")):
                 page.goto(base)
-                card = page.locator(".card", has=page.locator(".about, h2", has_text=tool))
+                card = page.locator(".card", has=page.locator(".about, h2", has_text=name))
                 with page.context.expect_page() as opened:
                     card.get_by_role("link", name="View the run").click(modifiers=["ControlOrMeta"])
                 expect(opened.value.locator("#status")).to_have_text("waiting")
@@ -37,7 +38,7 @@ def test_the_demo_lets_you_approve_a_critical_ticket_and_see_the_run_finish(sign
                 expect(opened.value.locator(".timeline")).to_contain_text(
                     re.compile(r"lead \w+ it\.[^“]*?I looked into it")
                 )
-                if tool == "create_ticket":
+                if name == "create_ticket":
                     expect(card).to_contain_text("critical")
                     expect(opened.value.locator(".said").last).to_contain_text(re.compile(r"Ticket \d+ is open"))
         finally:
@@ -142,3 +143,35 @@ def test_markup_shows_as_text_on_every_page_and_fits_a_phone(sqlite_gates, sites
         assert [label for label in ["viewer", "tenant", *labels.split()] if markup(label) not in text] == [], url
         assert page.locator("[data-planted], img").count() == 0, url
         assert page.evaluate("() => document.documentElement.scrollWidth <= innerWidth"), url
+
+
+def test_progress_updates_live_on_the_pages_of_the_call_and_of_its_run(sqlite_gates, sites, sign_in, released):
+    ids = []
+
+    @tool
+    def roll_back(ctx: Context) -> Deferred:
+        """Drain, and then hand over."""
+        ctx.progress("Draining")
+        ids.extend([ctx.call_id, ctx.run_id])
+        released.wait(60)
+        return Deferred("job-7")
+
+    gate = sqlite_gates([roll_back], [allow("*")])
+    base = sites.serve(gate)
+    of_call = sign_in(base, new_key(gate))
+    of_run, caller = (
+        of_call.context.new_page(),
+        threading.Thread(target=lambda: gate.call_sync("roll_back", {}, user="u")),
+    )
+    caller.start()
+    until(lambda: ids and gate.get_call_sync(ids[0]).progress)
+    for page, path in ((of_call, f"/calls/{ids[0]}"), (of_run, f"/runs/{ids[1]}")):
+        page.goto(base + path)
+        expect(page.locator(".report")).to_have_text("Draining")
+
+    gate.progress_sync(ids[0], "<img src=x> Copying", done=3, total=4)  # Nothing else has changed.
+    for page in (of_call, of_run):
+        expect(page.locator(".report")).to_have_text("<img src=x> Copying 3 of 4")
+        assert page.locator("progress").evaluate("bar => bar.position") == 0.75
+    released.set()
+    caller.join()

@@ -28,7 +28,7 @@ def test_no_query_of_the_inbox_grows_with_the_ledger(sqlite_gates, tmp_path, mon
         "one tenant's": lambda tx: inbox_queries.pending(tx, ""),
         "search": lambda tx: listing.Filters("müller").apply(reader := Reader(tx, visit), listing.listed(reader)),
         "cards": lambda tx: cards_of(reader := Reader(tx, visit), reader.standings(ids)),
-        "poll": lambda tx: inbox_queries.event_counts(tx, ids),
+        "poll": lambda tx: inbox_queries.versions(tx, ids),
         "answers": lambda tx: inbox_queries.answers_by(tx, "lee", None, None, 20),
         "a namesake's answers": lambda tx: inbox_queries.answers_by(tx, "lee", "acme", None, 20),
         "no answers": lambda tx: inbox_queries.answers_by(tx, "dana", "", 10**9, 20),

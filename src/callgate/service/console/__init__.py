@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter
 
-from callgate.service.console import audit, inbox, log_check, overview, pauses, runs, signin, site, time_zone
+from callgate.service.console import audit, deferred, inbox, log_check, overview, pauses, runs, signin, site, time_zone
 from callgate.service.console.site import Route, endpoint
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ _ROUTES = (
     Route("GET", "/static/{name}", None, site.static),
     *(
         route
-        for pages in (signin, inbox, runs, audit, log_check, overview, pauses, time_zone)
+        for pages in (signin, inbox, deferred, runs, audit, log_check, overview, pauses, time_zone)
         for route in pages.ROUTES
     ),
     Route("GET", "/{other:path}", "any", site.not_found),

@@ -14,12 +14,15 @@ _MOVES: dict[tuple[str, str | None], str] = {
     (State.RUNNING, None): "Started.",
     (State.RUNNING, Cause.LEASE): "Started again.",
     (State.RUNNING, Cause.IDEMPOTENT): "Started again.",
+    (State.DEFERRED, None): "Handed over to an outside system.",
     (State.DONE, None): "Succeeded.",
     (State.DONE, Cause.VERIFY): "Took effect, as the tool's own check found.",
     (State.DONE, Cause.LATE_SUCCESS): "Succeeded late, after it was recorded as not having happened.",
     (State.FAILED, None): "Failed.",
+    (State.FAILED, Cause.OVERDUE): "Failed, because it was overdue.",
     (State.NO_EFFECT, None): "Had no effect.",
     (State.UNKNOWN, None): "Its outcome became unknown.",
+    (State.UNKNOWN, Cause.OVERDUE): "Its outcome became unknown, because it was overdue.",
     (State.INVALID, None): "Refused as invalid.",
     (State.DENIED, None): "Denied.",
     (State.DENIED, Cause.FACTS): "Denied when its facts were fetched.",
@@ -34,6 +37,7 @@ _LATE: dict[str, str] = {
     State.DONE: "The tool returned late, with success.",
     State.FAILED: "The tool returned late, with a failure.",
     State.NO_EFFECT: "The tool returned late, and had no effect.",
+    State.DEFERRED: "The tool returned late, and had handed its work over.",
 }
 _NO_NEWS = ("The user withdrew it.", "The run was cancelled.", *EXPIRY_REASONS.values())
 """Recorded reasons that say no more than the sentence before them."""
@@ -125,6 +129,8 @@ def _move(event: EventRow, earlier: Sequence[str], for_approvers: bool) -> Entry
         text = f"Denied by the {event.cause} {rule}." if rule else f"Denied by a {event.cause}."
     elif state == State.DENIED and event.cause is None and rule:  # Ledger format 1 doesn't tell rules from limits.
         text = f"Denied by {rule}."
+    elif cause == Cause.COMPLETION:  # The event of the completion has said as much.
+        detail = None
     elif state == State.RUNNING and earlier[-1] == State.PROPOSED and rule:
         text = f"Started without asking, under {rule}."
     return Entry(event, text, detail, tone=wording.tone(state))
@@ -137,6 +143,12 @@ def _other(event: EventRow, for_approvers: bool) -> Entry | None:
     if event.kind == "late":
         text = _LATE.get(event.outcome, "The tool returned late.")
         return Entry(event, text, event.reason, tone=wording.tone(event.outcome))
+    if event.kind == "completion":
+        text, tone = (
+            ("reported its result.", "done") if event.outcome == "result" else ("reported its failure.", "failed")
+        )
+        by = event.approver if for_approvers else None
+        return Entry(event, text if by else f"The outside system {text}", by=by, tone=tone)
     if not for_approvers:
         return None
     if event.kind == "note":

@@ -14,6 +14,7 @@ KINDS = {
     "note": "Approvers' notes",
     "held": "Approved calls held back",
     "late": "Late results",
+    "completion": "Outcomes from outside",
     "observed": "Observing rules",
     "run": "Runs",
     "alert": "Alerts",
@@ -26,6 +27,8 @@ OUTCOMES = {
     "Calls": {str(state): state.replace("_", " ") for state in State if state != State.PROPOSED},
     "Others": {
         "given": "approval given",
+        "result": "result reported",
+        "failure": "failure reported",
         "stopped": "run stopped",
         "ask": wording.would_have("ask"),
         "deny": wording.would_have("deny"),
@@ -53,6 +56,8 @@ _ENDINGS: dict[str | None, str] = {
 }
 _LABELS = {
     ("approval", "given"): ("approval given", "open"),
+    ("completion", "result"): ("result reported", "done"),
+    ("completion", "failure"): ("failure reported", "failed"),
     ("note", "added"): ("note", "not-run"),
     ("alert", "raised"): ("alert", "failed"),
     ("alert", "blocked"): ("user blocked", "failed"),
@@ -115,6 +120,10 @@ def _lead(event: EventRow) -> tuple[str | None, str | None]:
         return f"{verbs.get(event.outcome, 'Approved')} by", event.approver
     if event.kind == "note":
         return "Noted by", event.approver
+    if event.kind == "completion":
+        return ("Reported by", event.approver) if event.approver else ("Reported by the outside system", None)
+    if event.cause == Cause.OVERDUE:
+        return "Overdue", None
     if event.kind == "pause":
         return (
             f"{str(event.outcome).capitalize()}{' for all tenants' * (event.rule == 'all tenants')} by",

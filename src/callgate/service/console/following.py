@@ -22,7 +22,7 @@ def followed(visit: Visit) -> dict[str, str]:
 def page_version(reader: Reader, visit: Visit, ids: Sequence[str], *more: object) -> str:
     """Return a text that changes whenever one of these calls may have."""
     pauses = [(each.tenant, each.tools, each.reason) for each in reader.pauses]
-    return digest([visit.secret, inbox_queries.event_counts(reader.tx, ids), pauses, *more])
+    return digest([visit.secret, inbox_queries.versions(reader.tx, ids), pauses, *more])
 
 
 def changed_cards(reader: Reader, visit: Visit, ids: Sequence[str]) -> dict[str, Any]:

@@ -147,6 +147,7 @@ def _search(reader: Reader, ids: list[str], query: str) -> Iterator[str]:
             shown = list(map(str, values_in(loads(call.masked or call.arguments or "null"))))
             if call.id in whole or is_to_confirm(call, viewer.user):
                 shown += [call.summary or "", str(loads(runs[call.run_id].actor).get("email") or "")]
+            shown += [call.reference or ""] * (call.id in whole)
             message = messages[call.id].text if call.id in messages else ""
             if call.id == query or _matches(reader, call, "\n".join(shown), message, query):
                 yield call.id

@@ -13,6 +13,7 @@ from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.run_endings import Ending
 from callgate.gate.states import State
 from callgate.ledger import Transaction, audit, notices, queries, reports, tokens
+from callgate.ledger.deferred_queries import DeferredFilter
 from callgate.ledger.reports import Move
 from callgate.ledger.rows import CallRow
 from callgate.service.console import event_wording
@@ -132,6 +133,7 @@ def _gather(tx: Transaction, tenant: str | None, period: Period, zone: tzinfo) -
     return {
         **_troubles(tx, tenant, since, ranked),
         **_tokens(tx, tenant, since),
+        "deferred": DeferredFilter(tenant).backlog(tx),
         "now": tx.now,
         "since": since,
         "total": total,

@@ -9,8 +9,9 @@ from starlette.responses import Response
 
 from callgate.errors import NotFound
 from callgate.gate.conversation_secrets import conversation_scrubber
-from callgate.gate.states import OPEN, Status
+from callgate.gate.states import OPEN, SUSPENDED, Status
 from callgate.gate.views import usage_of
+from callgate.jsontext import digest
 from callgate.ledger import Transaction, queries, reports, turns
 from callgate.ledger.reports import Stretch
 from callgate.ledger.rows import EventRow, RunRow
@@ -27,8 +28,11 @@ _FAILED = ("failed", "no_effect", "unknown")
 _REFUSED = ("invalid", "denied", "rejected", "expired")
 _GROUPS = {"failed": _FAILED, "refused": _REFUSED, "not run": ("skipped", "repeat")}
 """The choices of a filter that stand for several states."""
-_STATUSES = ("running", "waiting", "done", "failed", "unknown", "refused", "not run", "stopped")
-_CALL_STATES = ("waiting", "approved", "done", "failed", "unknown", "refused", "denied", "rejected", "expired")
+_STATUSES = ("running", "waiting", "deferred", "done", "failed", "unknown", "refused", "not run", "stopped")
+_CALL_STATES = (
+    *("waiting", "approved", "running", "deferred", "done", "failed", "unknown"),
+    *("refused", "denied", "rejected", "expired"),
+)
 _RUNS_AT_ONCE = 500
 """How many runs' messages a search by text holds in memory."""
 _CALLS_IN_ROW = 3
@@ -136,12 +140,11 @@ async def show(visit: Visit) -> Response:
         calls = reports.last_calls(tx, run.id, LATEST_CALLS)
         if (access := access_to(tx, visit.viewer, run, calls, service.runtime.policy)) is None:
             raise NotFound(f"There is no run {run_id!r:.80}.")
-        version = f"{run.status}-{run.steps}-{run.calls}-{run.events}"
+        progress = digest([call.progress for call in access.calls])[:8]  # A report adds no event.
+        version = f"{run.status}-{run.steps}-{run.calls}-{run.events}-{progress}"
         if visit.is_current(version):
             return None
-        may_go_on = run.status in (Status.RUNNING, Status.WAITING) or (
-            run.status == Status.FAILED and not run.purged_at
-        )
+        may_go_on = run.status in (Status.RUNNING, *SUSPENDED) or (run.status == Status.FAILED and not run.purged_at)
         return {
             "run": run,
             "timeline": timeline.read(tx, service.ledger.chain_keys, run, access),

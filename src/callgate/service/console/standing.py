@@ -38,20 +38,22 @@ class Standing:
     obstacle: str | None
     """Why they can't bring a waiting or unknown call forward."""
     error_text: str | None
-    """What the tool said as it failed. The audit log doesn't hold that."""
+    """What the tool or the outside system said as it failed. The audit log doesn't hold that."""
     successor: "Standing | None"
     """The call that goes on in the place of a replaced one, if they may see it."""
 
     @property
     def latest(self) -> list[Entry]:
-        """The answers since it last asked, and the last thing that became of it. A first ask is no news."""
+        """The answers and completions since it last asked, and what last became of it. A first ask is no news."""
         asks = [index for index, entry in enumerate(self.entries) if entry.event.outcome == State.WAITING]
         since = self.entries[asks[-1] + (len(asks) == 1) :] if asks else self.entries
         last_move = max((index for index, entry in enumerate(since) if entry.is_move), default=0)
         return [
             entry
             for index, entry in enumerate(since)
-            if entry.is_answer or (index >= last_move and entry.event.kind in ("call", "late"))
+            if entry.is_answer
+            or entry.event.kind == "completion"
+            or (index >= last_move and entry.event.kind in ("call", "late"))
         ]
 
     def has_recorded(self, typed: str) -> bool:
@@ -73,9 +75,14 @@ class Standing:
 
     @property
     def may_still_run(self) -> bool:
-        """Whether it is unknown, with no sign that its tool has returned."""
-        has_returned = self.row.cause == Cause.VERIFY or any(entry.event.kind == "late" for entry in self.latest)
-        return self.row.state == State.UNKNOWN and not has_returned
+        """Whether it is unknown, with no sign that its work has ended."""
+        late = [entry.event.outcome for entry in self.latest if entry.event.kind == "late"]
+        has_ended = self.row.cause == Cause.VERIFY or self.row.kept_completion or set(late) - {State.DEFERRED}
+        return self.row.state == State.UNKNOWN and not has_ended
+
+    @property
+    def was_handed_over(self) -> bool:
+        return any(entry.event.outcome == State.DEFERRED for entry in self.entries)
 
     @property
     def has_asked_again(self) -> bool:
@@ -113,7 +120,8 @@ class Standing:
     @property
     def version(self) -> str:
         pause, successor = self.pause and self.pause.reason, self.successor and self.successor.version
-        return digest([len(self.entries), self.row.state, bool(self.pause), pause, successor, sorted(self.answers)])[:8]
+        own = len(self.entries), self.row.state, self.row.progress
+        return digest([*own, bool(self.pause), pause, successor, sorted(self.answers)])[:8]
 
 
 class Reader:
@@ -159,7 +167,8 @@ class Reader:
         call, values_of = scrubbed_call(whole, scrub), attrgetter("masked_arguments", "summary", "facts", "changes")
         entries = [self._as_shown(entry, scrub) for entry in history(row, events, for_approvers=is_for_approver)]
         moves = [event for event in events if event.kind == "call"]
-        error_text = row.reason if moves and row.reason != moves[-1].reason else None
+        has_own_words = moves and row.reason != moves[-1].reason and row.state != State.DEFERRED
+        error_text = row.reason if has_own_words else None
         pauses = (
             each for each in self.pauses if (each.everywhere or each.tenant == row.tenant) and each.covers(row.tool)
         )
@@ -172,7 +181,7 @@ class Reader:
             scrub=scrub,
             is_for_approver=is_for_approver,
             entries=entries,
-            pause=next(pauses, None) if row.state in OPEN else None,
+            pause=next(pauses, None) if row.state in OPEN and row.state != State.DEFERRED else None,
             answers=frozenset(self._answers(row, is_for_approver)),
             obstacle=self._obstacle(row) if is_for_approver else None,
             error_text=error_text and self.scrubber(row)(error_text),

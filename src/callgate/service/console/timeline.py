@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from callgate.gate.conversation_secrets import conversation_scrubber, scrubbed_call
 from callgate.gate.history import codec_of, items_of
 from callgate.gate.outputs import files_of
-from callgate.gate.states import Door, State, Status
+from callgate.gate.states import SUSPENDED, Door, State, Status
 from callgate.gate.views import Call, call_view, in_order, usage_of
 from callgate.ledger import Transaction, integrity, reports, turns
 from callgate.ledger.chain import ChainKeys
@@ -26,6 +26,7 @@ _MOST_EVENTS = 10 * LATEST_CALLS
 _ENDS = (Status.DONE, Status.STOPPED, Status.FAILED)
 _STILL_OPEN = {
     State.WAITING: "It waits for a person's answer.",
+    State.DEFERRED: "A call was handed over, and its outcome has yet to come.",
     State.UNKNOWN: "A person has to find out what became of a call.",
     State.APPROVED: "A call is approved, and has yet to run.",
     State.RUNNING: "A call is running.",
@@ -57,6 +58,7 @@ class ShownCall:
     files: list[ShownFile]
     history: list[call_history.Entry]
     differences: list[str]
+    reference: str | None
     has_page: bool
     """Whether the viewer may open the call's own page."""
 
@@ -169,7 +171,7 @@ def of_run_events(run: RunRow, events: list[EventRow], *, with_reasons: bool = T
     for event in events:
         if event.kind == "run":
             # The calls' own histories tell of waiting, and of going on after it.
-            if event.outcome in _ENDS or (event.outcome == "resumed" and status != Status.WAITING):
+            if event.outcome in _ENDS or (event.outcome == "resumed" and status not in SUSPENDED):
                 # In ledger format 1 only the run has a reason, and a purge has overwritten that of a failure.
                 is_kept = event is last and not run.purged_at and event.outcome == run.status
                 reason = event.reason or (run.reason if is_kept else None)
@@ -202,13 +204,16 @@ def _ending(run: RunRow, outcome: str, calls: list[CallRow]) -> list[Entry]:
         [Entry("assistant", "Answer", None, run.text, model=run.model)] if run.door == Door.LOOP and run.text else []
     )
     states = Counter(call.state for call in calls)
-    if run.status in (Status.RUNNING, Status.WAITING):
-        idle = "It goes on when it is resumed." if run.status == Status.WAITING else ""
+    if run.status in (Status.RUNNING, *SUSPENDED):
+        idle = "It goes on when it is resumed." if run.status in SUSPENDED else ""
         if run.door == Door.LOOP:
             idle = "The application has not handed in the model's answer."
         # The call that it waits for may be one that the viewer can't see.
         text = next((text for state, text in _STILL_OPEN.items() if states[state]), idle * (len(calls) == run.calls))
         entries.append(Entry("event", run.status.capitalize(), None, text, wording.tone(run.status)))
+    elif states[State.DEFERRED]:
+        text = "Work that was handed over goes on in the outside system, and its outcome is still recorded."
+        entries.append(Entry("event", "Still under way", None, text, wording.tone(State.DEFERRED)))
     elif run.door == Door.CALL and run.status == Status.DONE and len(calls) > 1:
         counts = ", ".join(f"{count:,} {state.replace('_', ' ')}" for state, count in states.most_common())
         entries.append(Entry("event", "Its calls", None, f"{counts}.", wording.tone(outcome)))
@@ -235,7 +240,8 @@ def _shown(row: CallRow, events: list[EventRow], access: Access, scrub: Scrub, d
     # The model hears only of a replaced call's successor, and what it heard of a purged call is gone.
     was_told = row.state != State.REPLACED and (row.given or row.arguments or row.reason)
     return ShownCall(
-        call=scrubbed_call(call, scrub),
+        call=(shown := scrubbed_call(call, scrub)),
+        reference=None if access.is_customer and not is_in_full else shown.reference,
         origins=origins_after_edits(call.origins, row.edits),
         output=scrub(wording.laid_out(call.output)) if was_told and not access.only_confirms else None,
         files=[] if access.only_confirms else [ShownFile.of(each).masked(scrub) for each in files_of(row)],

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from callgate.invisible import ORDINARY_SPACES, replace_deceptive, visible
 from callgate.origin_words import ORIGIN_WORDS
+from callgate.progress_words import amount_of
 
 _ODD_SPACES = re.compile(f"[{ORDINARY_SPACES}]+")
 _TAGS = range(0xE0020, 0xE007F)
@@ -16,7 +17,7 @@ _TAGS = range(0xE0020, 0xE007F)
 
 OUTCOMES = {
     "done": ("done",),
-    "open": ("proposed", "waiting", "approved", "running"),
+    "open": ("proposed", "waiting", "approved", "running", "deferred"),
     "refused": ("invalid", "denied", "rejected", "expired"),
     "not run": ("repeat", "skipped", "replaced"),
     "failed": ("failed", "no_effect"),
@@ -112,5 +113,6 @@ def origin(name: str) -> str:
 
 
 FILTERS = {
-    f.__name__: f for f in (show, hides, pretty, laid_out, moment, duration, span, count, tone, would_have, origin)
+    f.__name__: f
+    for f in (show, hides, pretty, laid_out, moment, duration, span, count, tone, would_have, origin, amount_of)
 }
