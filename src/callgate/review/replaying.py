@@ -237,7 +237,8 @@ class _Move:
             move(self.state, call, State.SKIPPED, Cause.CANCELLED)
         if call.state == State.RUNNING and outcome != State.RUNNING:
             ended = self.recorded.state if self.recorded.state in MOVES[State.RUNNING] else State.DONE
-            self._move(call, State(ended), Cause.TOOL)
+            # One that was handed over holds its values until its recorded end.
+            self._move(call, State.DEFERRED if self.recorded.deferred_until else State(ended), Cause.TOOL)
         return change
 
     def follow(self, call: CallRow) -> None:
@@ -278,7 +279,9 @@ class _Move:
 
     def _move(self, call: CallRow, to: State, cause: Cause) -> None:
         """Move a call. If that is where it ended, the model is shown its recorded result."""
-        if has_ended := to == self.recorded.state and to not in UNSTARTED:
+        if to == State.DEFERRED:
+            call.deferred_until = math.inf  # If it became overdue, that is on record.
+        if has_ended := to == self.recorded.state and to not in (*UNSTARTED, State.DEFERRED):
             taints, call.trusted = self._trust(self.recorded)
             call.result, call.taints = self.recorded.result, int(taints)
         move(self.state, call, to, cause)
@@ -287,8 +290,10 @@ class _Move:
             origins.note_result(self.state, call)
 
     def _trust(self, recorded: CallRow) -> Trust:
+        # A process that lacks the tool trusts none of a completion, whatever the tool says of its results.
+        may_have_lacked_tool = recorded.completion_digest and recorded.taints and recorded.trusted is None
         # A file has a `trusted` of its own, which the result's JSON doesn't hold.
-        if (tool := self.tools.get(recorded.tool)) is None or recorded.files:
+        if (tool := self.tools.get(recorded.tool)) is None or recorded.files or may_have_lacked_tool:
             return Trust(bool(recorded.taints), recorded.trusted)
         return tool.trust_in(recorded.result) if recorded.result else Trust(bool(recorded.taints) and not tool.trusted)
 
