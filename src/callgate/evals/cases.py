@@ -71,6 +71,10 @@ class Case(Table):
     """The answer to each call that waits, from all whom it needs. With none, the trial ends there."""
     results: dict[str, JsonValue] = {}
     """What a tool returns in this case, in place of running."""
+    complete: dict[str, JsonValue] = {}
+    """The result with which each deferred call of a tool ends. With no end, the trial stops at such a call."""
+    fail: dict[str, Text] = {}
+    """The reason for which each deferred call of a tool fails."""
     answer: Wanted = None
     state: list[State] = []
     max_steps: int | None = Field(None, gt=0)
@@ -78,10 +82,24 @@ class Case(Table):
     max_seconds: float | None = Field(None, gt=0)
     tags: Texts = []
 
+    @model_validator(mode="after")
+    def _one_end_a_tool(self) -> Self:
+        for name, count in Counter([*self.results, *self.complete, *self.fail]).items():
+            if count > 1:
+                raise ValueError(f"name {name} in only one of results, complete and fail")
+        return self
+
+    @property
+    def ends(self) -> set[str]:
+        """The tools whose deferred calls this case ends."""
+        return {*self.complete, *self.fail}
+
     @property
     def digest(self) -> str:
         """Changes with anything that could change the case's scores."""
         facts = self.model_dump(exclude={"tags": True, "user": True, "state": {"__all__": {"function"}}})
+        if not self.ends:  # A saved baseline still matches a case that ends no call.
+            del facts["complete"], facts["fail"]
         functions = [getattr(fact.function, "__name__", fact.function) for fact in self.state]
         return digest([facts, functions, self.user and self.user.as_dict()])
 
@@ -113,7 +131,7 @@ class Cases(Table):
     def check(self, tools: Mapping[str, Tool]) -> None:
         """Refuse a name that the application lacks, or the model would be blamed for it."""
         for case in self.cases:
-            for name in [*(call.tool for call in case.calls), *case.may_call, *case.results]:
+            for name in [*(call.tool for call in case.calls), *case.may_call, *case.results, *case.ends]:
                 if name not in tools:
                     raise ConfigError(f"Case {case.name!r}: there is no tool {name!r}.{did_you_mean(name, tools)}")
             for call in case.calls:

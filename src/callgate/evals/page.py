@@ -120,7 +120,7 @@ def _trial(box: Element, trial: Trial) -> None:
 
 
 def _call(box: Element, call: MadeCall) -> None:
-    stand_in = ", by a stand-in" if call.stand_in and call.state == "done" else ""
+    stand_in = ", by a stand-in" if call.stand_in and call.state in ("done", "failed") else ""
     add(box, "code", f"{call.tool} {show(call.arguments)} → {call.state}{stand_in}")
     rows = {"Rule": call.rule, "Reason": call.reason, "Result" if call.state == "done" else "Model told": call.output}
     if any(rows.values()):

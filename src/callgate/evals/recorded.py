@@ -2,15 +2,20 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from callgate.errors import ConfigError
 from callgate.gate import Gate
+from callgate.gate.conversation_secrets import conversation_scrubber
 from callgate.gate.gate import runtime_of
+from callgate.gate.states import Cause
 from callgate.invisible import visible
+from callgate.jsontext import dumps
 from callgate.ledger import queries
 from callgate.ledger.rows import CallRow
 from callgate.tools.arguments import parse
+from callgate.tools.scrubbing import scrubbed
 from callgate.tools.secrets import Secrets
 from callgate.user import User
 
@@ -20,6 +25,7 @@ def case_from_run(gate: Gate, run_id: str, name: str | None = None) -> str:
     run, calls = runtime_of(gate).ledger.read_blocking(
         lambda tx: (queries.run(tx, run_id), queries.calls_of(tx, run_id))
     )
+    scrub = runtime_of(gate).ledger.read_blocking(lambda tx: conversation_scrubber(tx, run.tenant, run.conversation))
     actor = json.loads(run.actor)
     said = [message for message in gate.history_sync(run.conversation, User(**actor)) if message["role"] == "user"]
     last = next((index for index, message in enumerate(said) if message["run_id"] == run_id), None)
@@ -34,9 +40,23 @@ def case_from_run(gate: Gate, run_id: str, name: str | None = None) -> str:
     lines.append(f"message = {_toml(said[last]['text'])}")
     if any(call.approver for call in calls):
         lines.append(f"approve = {_toml(not any(call.state == 'rejected' for call in calls))}")
+    lines += _ends(calls, scrub)
     expected = "".join(f"    {_toml({'tool': call.tool, 'arguments': _arguments(call)})},\n" for call in made)
     lines.append(f"calls = [\n{expected}]" if made else "calls = []")
     return "\n".join(lines) + "\n"
+
+
+def _ends(calls: list[CallRow], scrub: Callable[[str], str]) -> list[str]:
+    """Return the lines that end each tool's deferred calls as an outside system ended the last of them."""
+    last = {call.tool: call for call in calls if call.cause == Cause.COMPLETION}
+    ends: dict[str, dict[str, Any]] = {"complete": {}, "fail": {}}
+    for tool, call in last.items():
+        if call.state == "failed":
+            ends["fail"][tool] = scrub(call.reason or "").strip() or "It failed."
+        else:
+            result = scrubbed(json.loads(call.result or "null"), scrub)
+            ends["complete"][tool] = dumps(result) if _has_null(result) else result
+    return [f"{key} = {_toml(by_tool)}" for key, by_tool in ends.items() if by_tool]
 
 
 def _arguments(call: CallRow) -> dict[str, Any]:

@@ -79,7 +79,7 @@ evaluate_sync = blocking(evaluate)
 def _rehearse(app: App, suite: Cases, models: Sequence[Model | None], real_writes: bool) -> list[str]:
     """Find what is wrong with the set-up before a token is spent. Gives a name for each model."""
     labels: list[str] = []
-    with staged(app, None, {}, real_writes) as stage:
+    with staged(app, None, None, real_writes) as stage:
         suite.check(stage.agent.gate.tools)
         if real_writes:
             state.rehearse(suite, stage.data)
@@ -95,7 +95,7 @@ async def _stage(app: App, model: Model | None, case: Case, real_writes: bool) -
     """Set up and cleared off the event loop, where it would be added to the time of other trials."""
     stack = ExitStack()
     try:
-        yield await in_thread(stack.enter_context, staged(app, model, case.results, real_writes))
+        yield await in_thread(stack.enter_context, staged(app, model, case, real_writes))
     finally:
         await in_thread(stack.close)
 
@@ -105,8 +105,7 @@ async def _trial(stage: Stage, suite: Cases, case: Case, user: User) -> Trial:
     secrets: list[str] = []
     for message in [*case.before, case.message]:
         run = await agent.run(message, user=user, conversation="eval")
-        if case.approve is not None:
-            run = await _answer_to_the_end(agent, run, user, case.approve)
+        run = await _play_to_the_end(agent, run, user, case)
         secrets += (text for call in run.calls for text in masked_texts(call.arguments, call.masked_arguments))
         scrub = Scrubber(secrets)
         if run.status == "failed" and not (run.reason or "").startswith(_CUT_OFF):
@@ -133,6 +132,21 @@ def _why_unfinished(run: Run) -> str:
     call = next(call for call in run.calls if call.state in ("waiting", "approved"))
     why = f"kept asking again. {call.reason}" if call.state == "waiting" else "was approved, and could not run."
     return f"The run ended with no answer, because {call.tool} {why}"
+
+
+async def _play_to_the_end(agent: Agent, run: Run, user: User, case: Case) -> Run:
+    """Answer the calls that wait and end those that are deferred, as far as the case says how."""
+    while True:
+        if case.approve is not None:
+            run = await _answer_to_the_end(agent, run, user, case.approve)
+        if not (to_end := [call for call in run.deferred if call.tool in case.ends]):
+            return run
+        for call in to_end:
+            if call.tool in case.fail:
+                await agent.gate.fail(call.id, case.fail[call.tool])
+            else:
+                await agent.gate.complete(call.id, case.complete[call.tool])
+        run = await agent.resume(run.id)
 
 
 async def _answer_to_the_end(agent: Agent, run: Run, user: User, approve: bool) -> Run:

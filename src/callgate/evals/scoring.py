@@ -27,7 +27,10 @@ def score(case: Case, run: Run, tools: Mapping[str, Tool]) -> Faults:
     wanted = [one for one in case.calls if any(call.tool == one.tool for call in valid)]
     if any(one.arguments for one in wanted):
         faults["arguments"] = _arguments(wanted, valid)
-    if run.status != "waiting":
+    if run.status == "deferred":
+        if case.answer is not None:
+            faults["answer"] = _why_deferred(run)
+    elif run.status != "waiting":
         faults["answer"] = _answer(case, run)
     spent = {
         "steps": (run.steps, case.max_steps, "steps"),
@@ -94,6 +97,14 @@ def _arguments(wanted: Sequence[Expected], calls: Sequence[Call]) -> str | None:
 def _wrong(one: Expected, call: Call) -> list[str]:
     given = call.arguments if isinstance(call.arguments, dict) else {}
     return [name for name, wanted in one.arguments.items() if not matches(wanted, given.get(name))]
+
+
+def _why_deferred(run: Run) -> str:
+    tool = run.deferred[0].tool if run.deferred else "TOOL"
+    return (
+        f"The run has no answer yet, because {tool} is deferred. "
+        f'Say in the case how that ends: complete = {{ {tool} = RESULT }}, or fail = {{ {tool} = "REASON" }}.'
+    )
 
 
 def _answer(case: Case, run: Run) -> str | None:

@@ -1,7 +1,7 @@
 """A copy of the application for one trial: a ledger of its own, and stand-ins for the tools that must not run."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from callgate.agent import Agent
 from callgate.errors import ConfigError
+from callgate.evals.cases import Case
 from callgate.gate import Gate
 from callgate.gate.catalogue import Catalogue
 from callgate.gate.gate import runtime_of
 from callgate.models import Model
-from callgate.tools import Tool
+from callgate.tools import Deferred, Tool
 
 App = Agent | Callable[..., Agent]
 """An agent, or `build(ledger=..., data=...)`, which makes one with fresh data in the folder `data`."""
@@ -29,7 +30,8 @@ class Stage(NamedTuple):
 
 
 @contextmanager
-def staged(app: App, model: Model | None, results: Mapping[str, Any], real_writes: bool) -> Iterator[Stage]:
+def staged(app: App, model: Model | None, case: Case | None, real_writes: bool) -> Iterator[Stage]:
+    results, ends = (case.results, case.ends) if case else ({}, set())
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="callgate-eval-", ignore_cleanup_errors=True)))
         if isinstance(app, Agent):
@@ -41,7 +43,7 @@ def staged(app: App, model: Model | None, results: Mapping[str, Any], real_write
         real = runtime_of(agent.gate)
         tools = dict(real.catalogue.now().tools)
         writes = [name for name, tool in tools.items() if tool.effect == "write"]
-        replaced = {**dict.fromkeys([] if real_writes else writes, STAND_IN), **results}
+        replaced = {name: Deferred() if name in ends else STAND_IN for name in writes if not real_writes} | results
         tools |= {name: _stand_in(tools[name], result) for name, result in replaced.items()}
         # Without `on_alert`: a poor model must not page anyone.
         shared = {"deps": real.deps, "deps_factory": real.deps_factory, "load_user": real.load_user}
