@@ -17,6 +17,7 @@ from callgate.user import APPROVER
 ALERTS = "alerts"
 """Stands among a receiver's roles for the alerts, which wait for no role."""
 _MAX_FIELD = 240
+_OVERDUE = "overdue"
 # Chat services have no common way to escape these, so each is replaced by its full-width form.
 _MARKUP = re.compile(
     r"[<>*`~|\\]"
@@ -70,11 +71,13 @@ def message_of(notice: Notice) -> Message:
         asks = _open_asks(notice, call)
         if event.outcome == "waiting":
             title = f"Approval needed: {call.tool}"
-            until = datetime.fromtimestamp(call.expires_at or 0, UTC)
             needs = ", and ".join(dict.fromkeys(f"{count} from {_any_of(ask)}" for ask, count in asks))
-            fields += [("Approvals needed", needs), ("Expires", f"{until:%Y-%m-%d %H:%M} UTC")]
+            fields += [("Approvals needed", needs), ("Expires", _utc(call.expires_at))]
         else:
             title = f"Outcome unknown: {call.tool}"
+            if event.cause == _OVERDUE:
+                fields.append(("Overdue since", _utc(call.deferred_until)))
+            fields.append(("Reference", scrub(call.reference or "")))
             fields.append(("To do", "Check in the real system whether it happened, and then resolve it."))
         # Until `old_calls.py` has seen a call of ledger format 1, its arguments may hold personal numbers.
         if call.logged != "" and logged is not None:
@@ -86,7 +89,9 @@ def message_of(notice: Notice) -> Message:
 def _open_asks(notice: Notice, call: CallRow) -> list[tuple[Ask, int]]:
     """Return the asks for which the notice still needs an approver, each with how many. A confirmation needs none."""
     asks = [ask for ask in read_asks(call.asks) if not ask.confirm]
-    if call.state != notice.event.outcome or notice.is_unknown_again:
+    # A retry that was handed over had ended the earlier doubt, so its being overdue is news.
+    is_told = notice.is_unknown_again and notice.event.cause != _OVERDUE
+    if call.state != notice.event.outcome or is_told:
         return []
     if call.state == "unknown":
         return [(ask, 1) for ask in asks or [Ask("default", "", [APPROVER], False, 0)]]
@@ -94,6 +99,10 @@ def _open_asks(notice: Notice, call: CallRow) -> list[tuple[Ask, int]]:
     if has_asked_again or (call.expires_at or 0) <= notice.claimed_at:
         return []
     return unmet(asks, read_approvals(call.approvals), call.requester)
+
+
+def _utc(time: float | None) -> str:
+    return f"{datetime.fromtimestamp(time or 0, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def _any_of(ask: Ask) -> str:
