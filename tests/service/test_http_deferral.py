@@ -4,10 +4,11 @@ import asyncio
 from datetime import UTC, datetime
 
 import pytest
-from service.rig import SECRET, Endpoint
+from service.rig import SECRET, Endpoint, client, in_thread, new_key, until
 from standardwebhooks import Webhook as Verifier
 
-from callgate import ConfigError, allow, http_tool
+from callgate import Agent, ConfigError, allow, http_tool, testing
+from callgate.service import config, create_app
 
 SCHEMA = {"type": "object", "properties": {"order": {"type": "integer"}}, "required": ["order"]}
 HTML = {"Content-Type": "text/html"}
@@ -116,3 +117,46 @@ def test_facts_cannot_be_deferred(gate_with, endpoint):
 def test_a_bad_default_time_out_is_refused_when_the_tool_is_made(gate_with):
     with pytest.raises(ConfigError, match="Tool 'refund': deferred_timeout needs a unit"):
         gate_with(deferred_timeout="90")
+
+
+FILE = """
+[[tool]]
+name = "refund"
+description = "Refund an order."
+url = "{url}"
+deferred_timeout = "2h"
+parameters = {{ type = "object", properties.order.type = "integer" }}
+"""
+
+
+def test_a_tool_of_a_file_reports_back_to_the_service_which_goes_on_with_the_run(endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALLGATE_TOOL_SECRET", SECRET)
+    (tmp_path / "policy.toml").write_text('[[rule]]\ntools = "refund"\nthen = "allow"\n')
+    (tmp_path / "app.toml").write_text('policy = "policy.toml"\nledger = "l.db"\n' + FILE.format(url=endpoint.url))
+    model = testing.ScriptedModel(
+        [testing.call("refund", order=order) for order in range(3)], lambda asked: " ".join(asked.results)
+    )
+
+    def accept(received):
+        if received.json["arguments"]["order"] == 0:
+            report(received, "complete", result="Quicker than the 202.")
+        return 202, {"reference": "j1"}
+
+    def report(received, what, **body):
+        return jobs.post(f"/v1/calls/{received.json['call_id']}/{what}", json=body).raise_for_status().json()
+
+    endpoint.answer = accept
+    with (
+        config.load(tmp_path / "app.toml") as gate,
+        in_thread(create_app(agent := Agent(model, gate))) as url,
+        client(url, new_key(gate, "jobs", "complete")[1]) as jobs,
+    ):
+        run = agent.run_sync("Refund them.", user="u")
+        assert (run.status, [hours_left(each) for each in run.deferred]) == ("deferred", [2, 2])
+        _, second, third = endpoint.received
+        assert report(second, "progress", message="Sent", done=1, total=2)["progress"]["message"] == "Sent"
+        assert [report(second, "complete", result="Refunded.")["state"] for _ in range(2)] == ["done", "done"]
+        report(third, "fail", reason="The card has expired.")
+        text = until(lambda: gate.get_run_sync(run.id).text)
+    assert text == "Quicker than the 202. Refunded. Error: the call failed. The card has expired."
+    assert len(endpoint.received) == 3
