@@ -32,12 +32,16 @@ def register(app: typer.Typer) -> None:
 
 
 def create(
-    name: Annotated[str, typer.Argument(help="The application, or the person who answers with it.")],
+    name: Annotated[str, typer.Argument(help="The application, or the person who answers or calls with it.")],
     scopes: Annotated[
         list[str], _option("--scope", "SCOPE", f"One of {', '.join(access.SCOPES)}. Repeat it for more.")
     ] = ["run"],  # noqa: B006
-    roles: Annotated[list[str] | None, _option("--role", "ROLE", "An approver's role. Repeat it for more.")] = None,
+    roles: Annotated[list[str] | None, _option("--role", "ROLE", "A role of the person's. Repeat it for more.")] = None,
     tenant: Annotated[str | None, _option("--tenant", "NAME", "Bind the key to one tenant.")] = None,
+    email: Annotated[str | None, _option("--email", "ADDRESS", "With the scope mcp, the person's address.")] = None,
+    attributes: Annotated[
+        list[str] | None, _option("--attr", "K=V", "With the scope mcp, another attribute. V is JSON, or else text.")
+    ] = None,
     expires: Annotated[str | None, _option("--expires", "TIME", "How long it lasts, such as 90d.")] = None,
     signing: Annotated[bool, typer.Option("--signing", help="A key that signs requests, not a bearer key.")] = False,
     ledger: options.Ledger = None,
@@ -53,6 +57,7 @@ def create(
         tenant=tenant,
         seconds=None if expires is None else duration("--expires", expires),
         signing=signing,
+        attributes=options.acting_user(user=name, email=email, attributes=attributes).attributes,
     )
     # Unlike the other commands, this one may come before the ledger exists.
     _print_new(*_commit(loading.open_gate(ledger, app, create=True), work), as_json)
@@ -125,6 +130,7 @@ def _describe(key: access.KeyRow, now: float) -> dict[str, Any]:
         "scopes": list(key.scopes),
         "roles": list(key.roles),
         "tenant": key.tenant,
+        "attributes": key.user.attributes,
         "state": key.state(now),
         **{name: at and datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds") for name, at in times.items()},
     }

@@ -4,11 +4,12 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from callgate.errors import ConfigError, Conflict, NotFound, did_you_mean
-from callgate.jsontext import storable
+from callgate.jsontext import dumps, loads, storable
 from callgate.ledger.rows import Row
 from callgate.ledger.sql import Transaction, insert, update
 from callgate.user import APPROVER, User
@@ -35,6 +36,8 @@ class KeyRow(Row):
     """Of a bearer key. The secret is 256 random bits, so a slow hash would add nothing."""
     signing_secret: str | None = field(default=None, repr=False)
     """Of a signing key. Checking a signature takes the secret itself."""
+    attributes: str | None = field(default=None, repr=False)
+    """Those of an `mcp` key's user, as JSON."""
 
     @property
     def scopes(self) -> tuple[str, ...]:
@@ -48,7 +51,7 @@ class KeyRow(Row):
     def user(self) -> User:
         """Who answers or calls with this key."""
         roles = [*self.roles, APPROVER] if "approve" in self.scopes else self.roles
-        return User(self.name, dict.fromkeys(roles), self.tenant)
+        return User(self.name, dict.fromkeys(roles), self.tenant, **loads(self.attributes or "{}"))
 
     def state(self, now: float) -> str:
         if self.revoked_at is not None:
@@ -65,9 +68,14 @@ def create_key(
     *,
     seconds: float | None = None,
     signing: bool = False,
+    attributes: Mapping[str, Any] | None = None,
 ) -> tuple[KeyRow, str]:
     """Store a new key that lasts for `seconds`, and return it with its secret."""
-    holder, granted = User(name, roles, tenant), _checked(scopes)
+    holder, granted = User(name, roles, tenant, **attributes or {}), _checked(scopes)
+    if holder.attributes and "mcp" not in granted:
+        raise ConfigError(
+            "An email address and other attributes are for a key with the scope mcp, whose user calls tools."
+        )
     if holder.roles and "run" in granted:
         raise ConfigError(
             "Roles are for approvers' keys. A key that starts runs gives its user's roles in each request."
@@ -78,6 +86,7 @@ def create_key(
     secret = f"cg_{public}_{secrets.token_hex(32)}"
     key = KeyRow(f"key_{public}", name, "\n".join(granted), "\n".join(holder.roles), tenant, tx.now)
     key.expires_at = None if seconds is None else tx.now + seconds
+    key.attributes = dumps(holder.attributes) if holder.attributes else None
     if signing:
         key.signing_secret = secret
     else:
@@ -111,7 +120,10 @@ def rotate_key(tx: Transaction, id_or_name: str, grace: float) -> tuple[KeyRow, 
     if (state := old.state(tx.now)) != "active":
         raise Conflict(f"The key {old.id} is {state}. Create a new one.")
     life = None if old.expires_at is None else old.expires_at - old.created_at
-    made = create_key(tx, old.name, old.scopes, old.roles, old.tenant, seconds=life, signing=bool(old.signing_secret))
+    signing, attributes = bool(old.signing_secret), old.user.attributes
+    made = create_key(
+        tx, old.name, old.scopes, old.roles, old.tenant, seconds=life, signing=signing, attributes=attributes
+    )
     old.expires_at = min(old.expires_at or float("inf"), tx.now + grace)
     tx.send(update(old, "expires_at"))
     return made
@@ -167,7 +179,8 @@ def _find(tx: Transaction, id_or_name: str) -> KeyRow:
     found = [key for key in known if key.id == id_or_name]
     found = found or [key for key in known if key.name == id_or_name and key.state(tx.now) == "active"]
     if len(found) > 1:
-        raise Conflict(f"Several keys have that name. Give one's id: {', '.join(key.id for key in found)}.")
+        listed = ", ".join(f"{key.id} ({' '.join(key.scopes)})" for key in found)
+        raise Conflict(f"Several keys have that name. Give one's id: {listed}.")
     if not found:
         # What was typed stays out of the message: it may be a secret.
         raise NotFound("No active key has that id or name. `callgate keys list` shows them.")
