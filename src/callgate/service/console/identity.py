@@ -3,19 +3,19 @@
 import hmac
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 
 from callgate.errors import NotPermitted
 from callgate.ledger import Transaction, access
-from callgate.policy import Policy
 from callgate.service.proxy_headers import named_by_proxy
 from callgate.user import User
 from callgate.user_code import call_hook
 
 if TYPE_CHECKING:
+    from callgate.service.applications import Applications
     from callgate.service.state import Service
 
 COOKIE = "callgate_console"
@@ -82,23 +82,28 @@ def _same_origin(service: "Service", request: Request) -> bool:
 async def viewer_of(service: "Service", request: Request) -> Viewer | None:
     if user := await _named_by_host(service, request) or named_by_proxy(service, request):
         scopes = frozenset(["approve", "audit"] if AUDITOR in user.roles else ["approve"])
-        policy = service.runtime.policy
-        return Viewer(user, scopes, sees_all_tenants=policy.is_staff(user), may_pause=policy.is_operator(user))
+        return _viewer(service.apps, user, scopes)
     if secret := secret_of(request):
-        return await service.ledger.read(lambda tx: _in_session(tx, secret, service.runtime.policy))
+        return await service.ledger.read(lambda tx: _in_session(tx, secret, service.apps))
     return None
 
 
-def _in_session(tx: Transaction, secret: str, policy: Policy) -> Viewer | None:
+def _in_session(tx: Transaction, secret: str, apps: "Applications") -> Viewer | None:
     # The key is looked up every time, so revoking it ends its sessions on every instance.
     key_id = access.session_key_id(tx, secret)
     key = access.active_key(tx, key_id) if key_id else None
     if key is None:
         return None
-    sees_all_tenants = policy.is_staff(key.user) or (key.tenant is None and "audit" in key.scopes)
-    scopes = scopes_in_console(key)
-    may_pause = "approve" in scopes and policy.is_operator(key.user)
-    return Viewer(key.user, scopes, has_session=True, sees_all_tenants=sees_all_tenants, may_pause=may_pause)
+    viewer = _viewer(apps, key.user, scopes_in_console(key))
+    audits_all = key.tenant is None and "audit" in key.scopes
+    return replace(viewer, has_session=True, sees_all_tenants=viewer.sees_all_tenants or audits_all)
+
+
+def _viewer(apps: "Applications", user: User, scopes: frozenset[str]) -> Viewer:
+    # An auditor's pages mix all agents, whereas any other page asks the policy of each call's own gate.
+    is_staff = (all if "audit" in scopes else any)(policy.is_staff(user) for policy in apps.policies)
+    may_pause = "approve" in scopes and any(policy.is_operator(user) for policy in apps.policies)
+    return Viewer(user, scopes, sees_all_tenants=is_staff, may_pause=may_pause)
 
 
 def scopes_in_console(key: access.KeyRow) -> frozenset[str]:
