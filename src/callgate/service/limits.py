@@ -25,6 +25,7 @@ _UPLOAD_ROUTE = ("POST", "/v1/runs")
 _ENCODED_SIZE = 1.5
 """Base64 takes a third more than the file, and encoders add line breaks and escapes."""
 _MOST_CALLERS = 50_000
+_NOT_COUNTED_BY_ADDRESS = ("/healthz", "/livez", "/mcp", "/mcp/", "/mcp/afresh")
 
 
 class RateLimiter:
@@ -71,7 +72,7 @@ class Limits:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             # The API counts for each key and `/mcp` for each person, since many of them may share an address.
-            if path not in ("/healthz", "/livez", "/mcp") and not path.startswith("/v1/"):
+            if path not in _NOT_COUNTED_BY_ADDRESS and not path.startswith("/v1/"):
                 count_by_address(self._service, request)
             takes_files = (request.method, path) == _UPLOAD_ROUTE
             unread: list[Message] = [

@@ -1,7 +1,7 @@
 """Who is calling `/mcp`: the holder of a key, the subject of an access token, or whom a trusted proxy names."""
 
 from functools import partial
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
@@ -53,7 +53,6 @@ async def _identify(service: Service, request: Request) -> User:
     if scheme.lower() == "bearer":
         return await _by_bearer(service, credential.strip())
     if (not given or scheme.lower() in _PROXY_SCHEMES) and (user := named_by_proxy(service, request)):
-        _refuse_other_sites(service, request)
         return user
     wanted = "an access token, or a key" if service.resource_server else "a key"
     raise _refusal(service, f"Send {wanted} with the scope mcp, as `Authorization: Bearer SECRET`.")
@@ -68,13 +67,6 @@ async def _by_bearer(service: Service, secret: str) -> User:
     if service.user_header and not secret.startswith("cg_"):
         detail = "The bearer token is no key of callgate's. If it is the proxy's, the proxy must not pass it on."
     raise _refusal(service, detail, "invalid_token")
-
-
-def _refuse_other_sites(service: Service, request: Request) -> None:
-    """Refuse a request from another site's page, to which the browser may have added the proxy's cookie."""
-    public = urlsplit((service.audience.public_url or "").lower())
-    if request.headers.get("origin") not in (None, f"{public.scheme}://{public.netloc}"):
-        raise NotPermitted("This request was sent from a page of another site, so the proxy's sign-in doesn't count.")
 
 
 def _refusal(service: Service, detail: str, error: str | None = None) -> HTTPException:

@@ -52,8 +52,10 @@ async def test_no_other_kind_of_key_calls_as_a_person(doors):
         assert "scope 'mcp'" in problem(await door.who(door.key(scopes=scope)), 403)
 
 
-@pytest.mark.parametrize("scope", ["mcp", "console", "complete"])
-async def test_a_key_with_one_purpose_opens_no_other_route(doors, scope):
+@pytest.mark.parametrize(
+    ("scope", "expected"), [("mcp", {"afresh"}), ("console", set()), ("complete", {"complete", "fail", "progress"})]
+)
+async def test_a_key_with_one_purpose_opens_no_other_route(doors, scope, expected):
     door = await doors()
     key, opened = door.key("alice", scope, ["approver", "auditor"]), set()
     routes = [(method, path) for path, methods in door.api.openapi()["paths"].items() for method in methods]
@@ -64,7 +66,7 @@ async def test_a_key_with_one_purpose_opens_no_other_route(doors, scope):
         assert is_guarded or not path.startswith("/v1/")
         if is_guarded and (await door.send(method, target, key, json={})).status_code != 403:
             opened.add(path.rpartition("/")[2])
-    assert opened <= ({"complete", "fail", "progress"} if scope == "complete" else set())
+    assert opened == expected
 
 
 def test_a_key_that_a_model_may_read_has_no_second_scope(sqlite_gates):
@@ -130,10 +132,10 @@ async def test_a_browsers_sign_in_opens_nothing(doors):
     key, session = new_key(door.gate, "alice", "approve")[0], "a" * 64
     in_ledger(door.gate, lambda tx: access.start_session(tx, session, key.id))
     problem(await door.who(headers={"Cookie": f"callgate_console={session}"}, source=PROXY), 401)
-    for origin in ("https://other.localhost", "http://localhost", "null"):
-        headers = BOB | {"Origin": origin, "Host": "other.localhost"}
-        assert "another site" in problem(await door.who(headers=headers, source=PROXY), 403)
-    assert (await door.user(headers=BOB | {"Origin": "https://localhost"}, source=PROXY))["id"] == "bob"
+    for origin in ("https://other.localhost", "http://localhost:8080", "null"):
+        problem(await door.send("POST", "/mcp/afresh", headers=BOB | {"Origin": origin}, source=PROXY), 403)
+    own_page = await door.send("POST", "/mcp/afresh", headers=BOB | {"Origin": "https://localhost"}, source=PROXY)
+    assert own_page.status_code == 200
 
 
 async def test_each_person_has_an_allowance_and_failed_sign_ins_use_up_only_their_address(doors):
