@@ -4,10 +4,11 @@ The audit log is played into a scratch ledger, at the recorded times. Where the 
 decides again; what people and tools did is taken from the record.
 """
 
+import heapq
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,7 +28,7 @@ from callgate.gate.transitions import apply, move
 from callgate.gate.validate import InvalidCall, validate
 from callgate.gate.views import call_view
 from callgate.jsontext import loads
-from callgate.ledger import ConversationKey, LedgerState, Needs
+from callgate.ledger import ConversationKey, Ledger, LedgerState, Needs, audit
 from callgate.ledger.chain import ChainKeys
 from callgate.ledger.conversation import commit, load
 from callgate.ledger.leases import Lease
@@ -84,7 +85,10 @@ class Replay:
         with closing(Scratch()) as scratch:
             for message in messages(self._runtime.ledger):
                 scratch.add(message)
-            for found in moves(self._runtime.ledger):
+            for found in _record_of(self._runtime.ledger):
+                if isinstance(found, EventRow):
+                    _start_afresh(scratch, found)
+                    continue
                 event, recorded, run, _ = found
                 user = User(**json.loads(run.actor))
                 is_first = not scratch.at(event.time).value("SELECT 1 FROM callgate_calls WHERE id = ?", recorded.id)
@@ -303,6 +307,25 @@ class _Move:
         approvals = approvals or [GivenApproval(person, self.state.now, None) for person in people]
         call.approvals, call.approver = write_approvals(approvals), approvals[-1].by.id if approvals else "replay"
         move(self.state, call, State.APPROVED, Cause.ANSWER)
+
+
+def _record_of(ledger: Ledger) -> Iterable[Move | EventRow]:
+    """Return the calls' moves, and the events of users who started afresh, in the order of the log."""
+
+    def place(found: Move | EventRow) -> int:
+        return (found if isinstance(found, EventRow) else found.event).id or 0
+
+    return heapq.merge(moves(ledger), audit.events(ledger, audit.Filter(kind="untrusted", state="cleared")), key=place)
+
+
+def _start_afresh(scratch: Scratch, event: EventRow) -> None:
+    """Clear a conversation's mark, as its user did then."""
+    tx = scratch.at(event.time)
+    state = load(tx, ConversationKey(event.tenant, event.user_id, event.conversation), Needs())
+    state.conversation.untrusted = state.conversation.untrusted_call = None
+    origins.forget_results(state)
+    commit(tx, state, _NO_KEYS)
+    tx.send()
 
 
 def _why_no_decision(event: EventRow) -> str | None:
