@@ -33,6 +33,7 @@ _DEEDS = {
     ("completion", "result"): "completed",
     ("completion", "failure"): "reported as failed",
     ("note", "added"): "noted",
+    ("untrusted", "cleared"): "started afresh",
     ("pause", "paused"): "paused",
     ("pause", "unpaused"): "unpaused",
 }

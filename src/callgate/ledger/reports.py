@@ -73,13 +73,17 @@ def untrusted_before(tx: Transaction, call: CallRow, limit: int) -> tuple[list[C
     """Return the first and the latest untrusted results before `call`, and how many others there are."""
     if call.untrusted is None:
         return [], 0
-    select = "SELECT created_at, position, id, taints FROM callgate_calls WHERE"
+    select = "SELECT created_at, position, id, taints, deferred_until FROM callgate_calls WHERE"
     here = call.tenant, call.conversation
     found = tx.tuples(f"{select} tenant = ? AND conversation = ? LIMIT ?", *here, _CONVERSATION_STRETCH)
     # A standing conversation may be longer than that. Its first such result and this run's matter most.
     conversation = queries.conversation(tx, *here)
-    found += tx.tuples(f"{select} id = ?", conversation.untrusted_call if conversation else None)
+    first = tx.tuples(f"{select} id = ?", conversation.untrusted_call if conversation else None)
+    found += first
     found += tx.tuples(f"{select} run_id = ? ORDER BY position DESC LIMIT ?", call.run_id, _CONVERSATION_STRETCH)
+    if first and first[0][0] <= call.created_at:
+        # Its user has started afresh since any earlier result, unless that was deferred and so came later.
+        found = [row for row in found if row[0] >= first[0][0] or row[4]]
     ids = [row[2] for row in sorted(set(found)) if row[3] and row[0] <= call.created_at and row[2] != call.id]
     earlier = [queries.call(tx, call_id) for call_id in ids[:1] + ids[1:][1 - limit :]]
     # The results of its own reply came after the model had proposed it.

@@ -9,6 +9,7 @@ from service.console.test_size import multiply, steps
 
 from callgate.gate.gate import runtime_of
 from callgate.ledger import inbox_queries, sqlite
+from callgate.service.applications import Applications
 from callgate.service.console import listing
 from callgate.service.console.cards import cards_of
 from callgate.service.console.identity import Viewer
@@ -22,7 +23,7 @@ def test_no_query_of_the_inbox_grows_with_the_ledger(sqlite_gates, tmp_path, mon
     _, payment = planted_payment(gate)
     direct, answered = refund(gate, user="jo"), gate.reject_sync(refund(gate, user="sam").id, by=LEE)
     viewer = Viewer(LEE, frozenset(["approve"]), sees_all_tenants=True)
-    visit = SimpleNamespace(viewer=viewer, service=SimpleNamespace(runtime=runtime_of(gate)))
+    visit = SimpleNamespace(viewer=viewer, service=SimpleNamespace(runtime=runtime_of(gate), apps=Applications(gate)))
     ids = [payment.id, direct.id]
     work = {
         "one tenant's": lambda tx: inbox_queries.pending(tx, ""),

@@ -8,6 +8,7 @@ from starlette.responses import RedirectResponse, Response
 
 from callgate.errors import ConfigError, Conflict
 from callgate.gate import approvals
+from callgate.gate.runtime import Runtime
 from callgate.gate.states import State
 from callgate.gate.views import Call
 from callgate.ledger import Transaction, queries
@@ -55,8 +56,14 @@ async def answer(visit: Visit) -> Response:
 
 async def give(visit: Visit, call_id: str, given: Answer, seen_at: float | None, changes: Any = None) -> Call:
     """Give the viewer's answer to the gate. `seen_at` names the ask that they were shown."""
-    runtime, by = visit.service.runtime, visit.viewer.user
-    refuse_stranger(await runtime.ledger.read(lambda tx: queries.call(tx, call_id)), by, runtime.policy)
+    service, by = visit.service, visit.viewer.user
+
+    def look(tx: Transaction) -> Runtime:
+        runtime = service.apps.runtime_for(tx, found := queries.call(tx, call_id))
+        refuse_stranger(found, by, runtime.policy)
+        return runtime
+
+    runtime = await service.ledger.read(look)
     if given.choice == "approve":  # An approval has one text, which is for the record. Nothing typed is dropped.
         note = "\n".join(filter(None, (given.reason, given.note)))
         call = await approvals.approve(runtime, call_id, by, note, arguments=changes, seen_at=seen_at)

@@ -67,7 +67,7 @@ async def change(visit: Visit) -> Response:
         problem = "Your changes were not recorded: the call has asked again since you saw it. Look at it again."
         return await _form(visit, card, now, {"note": given.note}, problem, 409)
     try:
-        typed = ((field, field.typed_in(form)) for field in _fields(visit, card))
+        typed = ((field, field.typed_in(form)) for field in _fields(card))
         if not (changes := {field.argument: field.value_of(text) for field, text in typed if text != field.text}):
             raise ConfigError("You have changed nothing. To approve the call as it is, go back to it.")
         call = await answering.give(visit, call_id, given, seen_at, changes)
@@ -87,10 +87,10 @@ async def _load(visit: Visit) -> tuple[Card, float]:
     return await visit.service.ledger.read(load)
 
 
-def _fields(visit: Visit, card: Card) -> list[Field]:
+def _fields(card: Card) -> list[Field]:
     """Return a field for each argument that the application doesn't bind."""
     call = card.standing.call
-    tool = visit.service.runtime.catalogue.now().tools.get(call.tool)
+    tool = card.standing.tool
     free = [each for each in call.masked_arguments.items() if not (tool and each[0] in tool.bind)]
     stored = loads(card.standing.row.arguments or "{}")
     return [Field.of(number, name, value, stored.get(name)) for number, (name, value) in enumerate(free)]
@@ -99,5 +99,5 @@ def _fields(visit: Visit, card: Card) -> list[Field]:
 async def _form(
     visit: Visit, card: Card, now: float, typed: Mapping[str, str], problem: str | None = None, status: int = 200
 ) -> Response:
-    values = {"card": card, "fields": _fields(visit, card), "now": now, "typed": typed, "problem": problem}
+    values = {"card": card, "fields": _fields(card), "now": now, "typed": typed, "problem": problem}
     return await visit.render("call_change.html", status, **values)

@@ -66,6 +66,7 @@ _LABELS = {
     ("pause", "paused"): ("paused", "refused"),
     ("pause", "unpaused"): ("unpaused", "done"),
     ("untrusted", "marked"): ("untrusted text", "not-run"),
+    ("untrusted", "cleared"): ("started afresh", "not-run"),
 }
 _ANSWERS: dict[str, str] = {
     State.REJECTED: "Rejected",
@@ -120,6 +121,8 @@ def _lead(event: EventRow) -> tuple[str | None, str | None]:
         return f"{verbs.get(event.outcome, 'Approved')} by", event.approver
     if event.kind == "note":
         return "Noted by", event.approver
+    if (event.kind, event.outcome) == ("untrusted", "cleared"):
+        return "Cleared by", event.approver
     if event.kind == "completion":
         return ("Reported by", event.approver) if event.approver else ("Reported by the outside system", None)
     if event.cause == Cause.OVERDUE:

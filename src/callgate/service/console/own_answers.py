@@ -14,7 +14,7 @@ from callgate.service.console.standing import Reader
 
 async def show(visit: Visit) -> Response:
     viewer, before = visit.viewer, visit.number("before")
-    tenant = None if visit.service.runtime.policy.is_staff(viewer.user) else viewer.tenant
+    tenant = None if visit.service.apps.is_staff_anywhere(viewer.user) else viewer.tenant
     await sweep(visit.service.runtime)
 
     def load(tx: Transaction) -> dict[str, Any]:

@@ -11,15 +11,20 @@ async def show(visit: Visit, problem: str | None = None, status: int = 200) -> R
     _check_is_operator(visit)
     viewer, service = visit.viewer, visit.service
     pauses = await service.ledger.read(lambda tx: queries.pauses(tx, viewer.only_tenant))
-    is_staff = service.runtime.policy.is_staff(viewer.user)
-    own = [each for each in pauses if each.everywhere == is_staff and (is_staff or each.tenant == viewer.tenant)]
+    is_staff = service.apps.is_staff_anywhere(viewer.user)
+    own = [
+        each
+        for each in pauses
+        if each.everywhere == service.apps.is_staff_for(viewer.user, [each.tools])
+        and (each.everywhere or each.tenant == viewer.tenant)
+    ]
     return await visit.render(
         "pauses.html",
         status,
         pauses=pauses,
         own=own,
         is_staff=is_staff,
-        tools=sorted(service.runtime.catalogue.now().tools),
+        tools=service.apps.tool_names,
         problem=problem,
         typed=visit.form if visit.form.get("do") == "pause" else {},
     )
@@ -27,12 +32,12 @@ async def show(visit: Visit, problem: str | None = None, status: int = 200) -> R
 
 async def change(visit: Visit) -> Response:
     _check_is_operator(visit)
-    gate, by, form = visit.service.gate, visit.viewer.user, visit.form
+    apps, by, form = visit.service.apps, visit.viewer.user, visit.form
     try:
         if form.get("do") == "unpause":
-            await gate.unpause([form.get("tools", "")], by)
+            await apps.unpause([form.get("tools", "")], by)
         elif form.get("do") == "pause" and (tools := form.get("tools", "").replace(",", " ").split()):
-            await gate.pause(tools, by, form.get("reason"))
+            await apps.pause(tools, by, form.get("reason"))
         else:
             raise ConfigError("Name a tool to pause, or a pattern such as refund_*.")
     except (ConfigError, Conflict, NotPermitted) as error:

@@ -138,7 +138,7 @@ async def show(visit: Visit) -> Response:
     def load(tx: Transaction) -> dict[str, Any] | None:
         run = queries.run(tx, run_id)
         calls = reports.last_calls(tx, run.id, LATEST_CALLS)
-        if (access := access_to(tx, visit.viewer, run, calls, service.runtime.policy)) is None:
+        if (access := access_to(tx, visit.viewer, run, calls, service.apps.policy_of(run))) is None:
             raise NotFound(f"There is no run {run_id!r:.80}.")
         progress = digest([call.progress for call in access.calls])[:8]  # A report adds no event.
         version = f"{run.status}-{run.steps}-{run.calls}-{run.events}-{progress}"
@@ -148,6 +148,7 @@ async def show(visit: Visit) -> Response:
         return {
             "run": run,
             "timeline": timeline.read(tx, service.ledger.chain_keys, run, access),
+            "has_several_agents": len(service.apps.agents) > 1,
             "version": version,
             "live": may_go_on or any(call.state in OPEN for call in calls),
             "left_out": run.calls - len(calls),

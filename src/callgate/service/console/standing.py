@@ -17,6 +17,7 @@ from callgate.policy.asks import Ask, has_approved, is_requester, objection, rea
 from callgate.service.console.call_history import Entry, history
 from callgate.service.console.site import Visit
 from callgate.service.visibility import for_customer, has_asked, is_approver_of
+from callgate.tools import Tool
 from callgate.tools.scrubbing import Scrubber, masked_texts
 
 
@@ -24,6 +25,8 @@ from callgate.tools.scrubbing import Scrubber, masked_texts
 class Standing:
     row: CallRow
     run: RunRow
+    tool: Tool | None
+    """Its tool, if its gate still has that."""
     call: Call
     """The call, less what the viewer may not see."""
     repeats_a_secret: bool
@@ -129,6 +132,7 @@ class Reader:
 
     def __init__(self, tx: Transaction, visit: Visit) -> None:
         self.tx, self.viewer, self.runtime = tx, visit.viewer, visit.service.runtime
+        self._runtime_of = cache(partial(visit.service.apps.runtime_for, tx))
         self.pauses = queries.pauses(tx, self.viewer.only_tenant)
         self._scrubber_of = cache(partial(conversation_scrubber, tx))
 
@@ -154,10 +158,10 @@ class Reader:
 
     def may_answer(self, call: CallRow) -> bool:
         """Tell whether a call waits for this viewer. The gate decides again when they answer."""
-        return self._answers_in(call.tenant) and awaits(call, self.viewer.user)
+        return self._answers_for(call) and awaits(call, self.viewer.user)
 
-    def _answers_in(self, tenant: str) -> bool:
-        return "approve" in self.viewer.scopes and self.runtime.policy.serves(self.viewer.user, tenant)
+    def _answers_for(self, call: CallRow) -> bool:
+        return "approve" in self.viewer.scopes and self._runtime_of(call).policy.serves(self.viewer.user, call.tenant)
 
     def _standing(self, row: CallRow, run: RunRow, events: list[EventRow]) -> Standing | None:
         is_for_approver = self._sees_all_of(row, events)
@@ -176,6 +180,7 @@ class Reader:
         return Standing(
             row=row,
             run=run,
+            tool=self._runtime_of(row).catalogue.now().tools.get(row.tool),
             call=call,
             repeats_a_secret=values_of(call) != values_of(whole),
             scrub=scrub,
@@ -193,15 +198,17 @@ class Reader:
         return replace(entry, by="You", is_viewers=True) if entry.by == self.viewer.user.id else entry
 
     def _sees_all_of(self, row: CallRow, events: list[EventRow]) -> bool:
-        user, policy = self.viewer.user, self.runtime.policy
+        user, policy = self.viewer.user, self._runtime_of(row).policy
         if "audit" in self.viewer.scopes or is_approver_of(self.tx, row, user, policy):
             return True
+        if not policy.serves(user, row.tenant):  # They may be staff for another agent only.
+            return False
         # A write that was theirs to resolve stays in their sight when it is settled without them.
         was_unknown = any(event.kind == "call" and event.outcome == State.UNKNOWN for event in events)
         return was_unknown and objection(read_asks(row.asks), user, row.requester, resolves=True) is None
 
     def _answers(self, row: CallRow, is_for_approver: bool) -> list[str]:
-        if row.state not in PENDING or not self._answers_in(row.tenant):
+        if row.state not in PENDING or not self._answers_for(row):
             return []
         user = self.viewer.user
         if row.state == State.UNKNOWN:
@@ -211,7 +218,8 @@ class Reader:
             return ["withdraw"] if is_own else ["reject"] * (objection_to(row, user) is None)
         if is_own and any(ask.confirm for ask, _ in unmet_asks(row)):
             return ["confirm", "withdraw"]
-        can_change = is_for_approver and row.tool in self.runtime.catalogue  # Only its tool can check a change.
+        # Only its tool can check a change.
+        can_change = is_for_approver and row.tool in self._runtime_of(row).catalogue
         return ["approve", "reject", *["change"] * can_change]
 
     def _obstacle(self, row: CallRow) -> str | None:
@@ -220,6 +228,6 @@ class Reader:
             return None
         if "approve" not in self.viewer.scopes:
             return "Your key may read calls, but not answer them."
-        if not self._answers_in(row.tenant):
+        if not self._answers_for(row):
             return "Only this tenant's own approvers, and staff, may answer it."
         return objection_to(row, user) or "It has all the approvals that someone with your roles can give."

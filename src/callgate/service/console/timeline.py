@@ -191,6 +191,9 @@ def _of_record(event: EventRow) -> Entry | None:
         scope = " for all tenants" if event.rule == "all tenants" else ""
         text = f"{event.approver} {event.outcome} {event.tool}{scope}. {event.reason or ''}".rstrip()
         return Entry("event", event.outcome.capitalize(), event.time, text, "refused")
+    if (event.kind, event.outcome) == ("untrusted", "cleared"):
+        text = f"{event.approver} cleared this conversation's untrusted mark. {event.reason or ''}".rstrip()
+        return Entry("event", "Started afresh", event.time, text, "not-run")
     if event.kind == "untrusted":
         source = f" Its source: {event.reason}" if event.reason else ""
         text = f"The application marked this conversation as holding untrusted text.{source}"
