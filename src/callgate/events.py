@@ -3,8 +3,9 @@
 Each event has an `id`, after which `Agent.follow` can go on in any process.
 """
 
+import json
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from callgate.gate.views import Call, Run
 
@@ -20,6 +21,9 @@ class Text:
     """Which of the run's replies it belongs to, counted from 1."""
     replaces: bool
     """Whether to drop this step's earlier text first. That was part of a reply which was never stored."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"text": self.text, "step": self.step, "replaces": self.replaces}
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +81,20 @@ class CallFinished:
 
 
 Event = Text | CallProposed | CallDecided | CallWaiting | CallProgress | CallDeferred | CallFinished | Run
+
+
+@dataclass(frozen=True, slots=True)
+class CustomerEvent:
+    """An event in the form for the customer's browser: no rule, approver, fact, result or secret is in it."""
+
+    type: str
+    id: str
+    data: dict[str, Any]
+    """JSON values."""
+
+    @property
+    def sse(self) -> str:
+        """The event as one frame of a `text/event-stream`."""
+        is_over = self.type == "run" and self.data["status"] in ("done", "stopped", "failed")
+        retry = "retry: 86400000\n" * is_over  # An EventSource that nobody closes would else be back in seconds.
+        return f"event: {self.type}\ndata: {json.dumps(self.data)}\nid: {self.id}\n{retry}\n"

@@ -9,7 +9,7 @@ import pytest
 from agent.paced import PacedModel, listed
 
 from callgate import Agent, ConfigError, Conflict, Gate, allow, tool
-from callgate.testing import ScriptedModel, call
+from callgate.testing import ScriptedModel, call, http_error
 
 
 class Bank:
@@ -70,6 +70,13 @@ async def test_async_tools_run_on_the_callers_loop_and_a_cancel_stops_the_run(sq
     assert await loop is asyncio.get_running_loop()
     await agent.cancel(run.id)
     assert (await listed(agent.follow(run.id)))[-1].status == "stopped"
+
+
+async def test_a_provider_that_will_not_stream_is_asked_as_run_asks_it(sqlite_gates):
+    model = ScriptedModel(http_error(400, "Your organization must be verified to stream this model."), "Hello.")
+    agent = Agent(model, sqlite_gates([]))
+    text, _ = await listed(agent.follow((await agent.start("Hi", user="u1")).id))
+    assert (text.text, [request.get("stream") for request in model.requests]) == ("Hello.", [True, None])
 
 
 async def test_an_error_that_nobody_awaits_is_logged(sqlite_gates, caplog):

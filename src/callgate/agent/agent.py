@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from pydantic_core import ValidationError
 
 from callgate import telemetry
-from callgate.agent import background, fallback, following, identity, ownership
+from callgate.agent import background, customer, fallback, following, identity, ownership
 from callgate.agent import output as typed_output
 from callgate.agent.budget import Budget
 from callgate.agent.cursor import Cursor, placed
@@ -21,10 +21,10 @@ from callgate.agent.loop import AgentSetup, RunLoop, RunRequest, Watcher
 from callgate.agent.message import Message, UserMessage
 from callgate.agent.profile import Source
 from callgate.agent.stream import blocking_stream, stream
-from callgate.blocking import blocking
+from callgate.blocking import blocking, run_blocking
 from callgate.cancellation import wait_despite_cancels
-from callgate.errors import ConfigError, Conflict, LedgerError, did_you_mean
-from callgate.events import Event
+from callgate.errors import ConfigError, Conflict, LedgerError, NotFound, did_you_mean
+from callgate.events import CustomerEvent, Event
 from callgate.gate import Gate, Run, run_endings
 from callgate.gate.gate import runtime_of
 from callgate.gate.recovery import sweep
@@ -125,6 +125,24 @@ class Agent:
         """Do as `run` does, but yield text and calls as they come, and last the `Run`."""
         return stream(self.gate, lambda watcher: self._run(message, user, watcher, **options))
 
+    async def follow_for_customer(
+        self, run_id: str, after: str | None = None, *, user: User | str
+    ) -> AsyncGenerator[CustomerEvent, None]:
+        """Return what `follow` yields, in the form for the browser of `user`. Another user's run is `NotFound`.
+
+        Await it before you begin a response, so that a refusal can still be an HTTP error.
+        """
+        runtime, reader = runtime_of(self.gate), User.of(user)
+
+        def check(tx: Transaction) -> None:
+            run = queries.run(tx, run_id)
+            if (run.user_id, run.tenant or None) != (reader.id, reader.tenant):
+                raise NotFound(f"There is no run {run_id!r:.80}.")
+            following.find_place(tx, run_id, after)
+
+        await runtime.ledger.read(check)
+        return customer.follow(runtime, run_id, after)
+
     async def resume(self, run_id: str, *, output: Any = None) -> Run:
         """Go on after an answer to a waiting call, a provider's failure or a crash."""
         return await self._resume(run_id, output, None)
@@ -175,6 +193,11 @@ class Agent:
 
     def follow_sync(self, run_id: str, after: str | None = None, *, output: Any = None) -> Iterator[Event]:
         return blocking_stream(self.follow(run_id, after, output=output))
+
+    def follow_for_customer_sync(
+        self, run_id: str, after: str | None = None, *, user: User | str
+    ) -> Iterator[CustomerEvent]:
+        return blocking_stream(run_blocking(self.follow_for_customer(run_id, after, user=user)))
 
     async def _run(
         self, message: Message, user: User | str, watcher: Watcher | None, **options: Unpack[RunOptions]
@@ -327,6 +350,11 @@ def note_source(agent: Agent, path: str | os.PathLike[str]) -> Agent:
     """Say which file describes an agent that callgate itself has made. It helps to tell that agent from others."""
     agent._identity.source = Source.of(os.path.abspath(path))
     return agent
+
+
+async def run_for_followers(agent: Agent, message: Message, user: User, **options: Unpack[RunOptions]) -> Run:
+    """Do as `Agent.run` does for a caller who has left, so that the run's followers get its text as it comes."""
+    return await agent._run(message, user, Watcher(lambda claimed: None), **options)
 
 
 async def record_run(agent: Agent, message: Message, user: User, **options: Unpack[RunOptions]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from callgate.errors import ConfigError
 from callgate.gate.views import Run
 
-_ID = re.compile(r"((?:[0-9a-f]{1,8}\.){6}(?:[0-9a-f]{1,8}\.[0-9a-f]{1,8}\.)*)([0-9a-f]{8})(?:-[0-9]{1,10})?")
+_ID = re.compile(r"((?:[0-9a-f]{1,8}\.){6}(?:[0-9a-f]{1,8}\.[0-9a-f]{1,8}\.)*)([0-9a-f]{8})(?:-([0-9]{1,10}))?")
 
 
 class Cursor(NamedTuple):
@@ -60,6 +60,12 @@ def placed(run: Run, cursor: Cursor, audit_events: int = 0) -> Run:
 def exact_id(event_id: str) -> str:
     """Return an event's id in the form that keeps its meaning as plain text."""
     return event_id.event_id if isinstance(event_id, RunId) else event_id
+
+
+def audit_events_in(event_id: str) -> int | None:
+    """Return how many audit events a run had when it came as the event with this id. Other events give None."""
+    found = _ID.fullmatch(event_id)
+    return int(found[3]) if found and found[3] else None
 
 
 def checksum_of(text: str, so_far: int = 0) -> int:

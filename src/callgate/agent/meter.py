@@ -1,6 +1,7 @@
 """Send a run's requests to models: each is checked against the quotas first, and its tokens are counted."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +13,7 @@ from callgate.models import Model, ModelError, Usage
 from callgate.models.wire import Reply, Request
 from callgate.user import User
 
+_STREAM = re.compile(r"\bstream", re.IGNORECASE)
 _BYTES_A_TOKEN = 4
 _MOST_TOKENS_A_MESSAGE = 10_000
 """A file's bytes say little about its tokens, so a message's share of an estimate ends here."""
@@ -36,9 +38,7 @@ class Meter:
         try:
             return await self._ask(attempt, request)
         except ModelError as error:
-            # A model makes no second try once it has streamed text, since it can't know that ours may be replaced.
-            speaker, may_retry = attempt.speaker, error.kind == "transient" and attempt.model.retries
-            if not (may_retry and speaker and speaker.has_text and not speaker.is_final):
+            if not (speaker := attempt.speaker) or speaker.is_final or not _is_due_to_streaming(error, attempt):
                 raise
         speaker.begin()
         return await self._ask(attempt._replace(speaker=None), request)
@@ -89,6 +89,13 @@ class Meter:
         if not reply.usage.total_tokens:
             self.unsaved.append(_estimate(model, request, len(str(reply.items))))
         return reply._replace(model=model.name)
+
+
+def _is_due_to_streaming(error: ModelError, attempt: Attempt) -> bool:
+    """Tell whether a request that was not streamed would have got further, as it would under `Agent.run`."""
+    if attempt.speaker and attempt.speaker.has_text:  # A model makes no second try after text.
+        return error.kind == "transient" and attempt.model.retries > 0
+    return error.kind == "rejected" and _STREAM.search(str(error)) is not None
 
 
 def _estimate(model: Model, request: Request, output_bytes: int) -> Tokens:

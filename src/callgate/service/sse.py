@@ -1,24 +1,31 @@
-"""A run's progress as server-sent events."""
+"""A run's events as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi.sse import EventSourceResponse, format_sse_event
 
-from callgate.events import Event, Text
+from callgate.agent.cursor import RunId, exact_id
+from callgate.agent.following import start_of_work
+from callgate.errors import LedgerError
+from callgate.events import CustomerEvent, Event, Text
 from callgate.gate import Run
 from callgate.jsontext import dumps
+from callgate.ledger import queries
 from callgate.service import problems
 from callgate.service.worker import Worker
 
 MEDIA_TYPE = EventSourceResponse.media_type
+_HEADERS = {"X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
 _HEARTBEAT_SECONDS = 15
+_CHECK_SECONDS = 0.5
 
 
 async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: str) -> EventSourceResponse:
-    """Stream a run's events. They pass through a queue, so a reader that leaves or lags stops nothing."""
+    """Work on a run and stream its events. They pass through a queue, so a reader that leaves or lags stops nothing."""
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
 
     async def feed() -> None:
@@ -26,36 +33,80 @@ async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: s
             async for event in events:
                 queue.put_nowait(event)
 
+    async def frames() -> AsyncGenerator[bytes, None]:
+        last_id = None
+        with suppress(LedgerError):  # The reader must learn the run's id all the same.
+            last_id = await worker._runtime.ledger.read(
+                lambda tx: start_of_work(tx, queries.run(tx, run_id)).id_in(run_id)
+            )
+        yield _frame("started", {"run_id": run_id}, last_id)
+        while event := await queue.get():
+            # A run that needed no work comes alone, and its reader has had none of its events.
+            last_id = last_id if isinstance(event, Run) and not isinstance(event.id, RunId) else exact_id(event.id)
+            yield _frame(event.type, _data(event), last_id)
+        if not task.cancelled() and (error := task.exception()):
+            yield _frame("error", problems.describe(error, run_id), last_id)
+
     task = await worker.launch(feed(), run_id)
     task.add_done_callback(lambda _: queue.put_nowait(None))
-    headers = {"X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
-    return EventSourceResponse(_frames(queue, task, run_id), headers=headers)
+    return EventSourceResponse(_with_heartbeats(frames()), headers=_HEADERS)
 
 
-async def _frames(queue: asyncio.Queue[Event | None], task: asyncio.Task[None], run_id: str) -> AsyncIterator[bytes]:
-    yield _frame("started", {"run_id": run_id})
-    while True:
-        try:
-            async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                event = await queue.get()
-        except TimeoutError:
-            # FastAPI sends its own heartbeat only for a route that always streams.
-            yield format_sse_event(comment="still working")
-            continue
-        if event is None:
-            break
-        yield _frame(event.type, _data(event))
-    if not task.cancelled() and (error := task.exception()):
-        yield _frame("error", problems.describe(error, run_id))
+def relay(
+    worker: Worker, events: AsyncGenerator[Event | CustomerEvent, None], is_allowed: Callable[[], Awaitable[bool]]
+) -> EventSourceResponse:
+    """Stream the events of a run that is followed, for as long as the reader `is_allowed` to.
+
+    At a shutdown or an outage the stream just ends, which tells an `EventSource` to connect again.
+    """
+    checked_at = time.monotonic()
+
+    async def may_go_on() -> bool:
+        nonlocal checked_at
+        if time.monotonic() > checked_at + _HEARTBEAT_SECONDS:
+            checked_at = time.monotonic()
+            return await is_allowed()
+        return not worker.is_stopping
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        async with aclosing(events):
+            async for event in events:
+                yield _frame(event.type, _data(event), exact_id(event.id))
+
+    return EventSourceResponse(_with_heartbeats(frames(), may_go_on), headers=_HEADERS)
 
 
-def _data(event: Event) -> dict[str, Any]:
-    if isinstance(event, Text):
-        return {"text": event.text}
-    return (event if isinstance(event, Run) else event.call).as_dict()
+async def _with_heartbeats(
+    frames: AsyncGenerator[bytes, None], may_go_on: Callable[[], Awaitable[bool]] | None = None
+) -> AsyncGenerator[bytes, None]:
+    """Pass frames on, with a comment in each long silence. FastAPI does that only for a route that always streams."""
+    coming, sent_at = asyncio.ensure_future(anext(frames, None)), time.monotonic()
+    try:
+        with suppress(LedgerError):
+            while may_go_on is None or await may_go_on():
+                await asyncio.wait([coming], timeout=min(_CHECK_SECONDS, _HEARTBEAT_SECONDS))
+                if coming.done():
+                    if (frame := coming.result()) is None:
+                        return
+                    coming = asyncio.ensure_future(anext(frames, None))
+                elif time.monotonic() >= sent_at + _HEARTBEAT_SECONDS:
+                    frame = format_sse_event(comment="still working")
+                else:
+                    continue
+                yield frame
+                sent_at = time.monotonic()
+    finally:
+        if not coming.cancel() and not coming.cancelled() and not coming.exception():
+            await frames.aclose()
 
 
-def _frame(name: str, data: dict[str, Any]) -> bytes:
+def _data(event: Event | CustomerEvent) -> dict[str, Any]:
+    if isinstance(event, CustomerEvent):
+        return event.data
+    return (event if isinstance(event, Run | Text) else event.call).as_dict()
+
+
+def _frame(name: str, data: dict[str, Any], event_id: str | None) -> bytes:
     # Some readers split lines at these too.
     line = dumps(data).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
-    return format_sse_event(event=name, data_str=line)
+    return format_sse_event(event=name, data_str=line, id=event_id)
