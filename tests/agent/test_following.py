@@ -6,6 +6,8 @@ import json
 import pytest
 from agent.paced import PacedModel, listed, moves_of, text_of, up_to
 from pydantic import BaseModel
+from release.old_app import AUDIT_KEY, new_gate
+from release.test_old_ledgers import restore
 
 from callgate import Agent, ConfigError, Conflict, Context, Deferred, NotFound, User, allow, ask, deny, tool
 from callgate.agent import following
@@ -197,19 +199,31 @@ async def test_reports_reach_a_follower_elsewhere_once(gates):
     assert (reports, seen[-1].status) == ([("Copying", 1), ("On the van", None), ("Copying", 2)], "deferred")
 
 
-async def test_a_poll_that_finds_nothing_new_reads_only_the_runs_row(sqlite_gates, monkeypatch):
-    here, there = pair(sqlite_gates, model := PacedModel(call("stock", item="a"), HALVES))
-    run = await here.start("Hi", user="u1")
-    await up_to("text", here.follow(run.id))
-    await up_to("finished", events := there.follow(run.id))
+async def test_followers_that_find_nothing_new_share_one_small_query(sqlite_gates, monkeypatch):
+    here, there = pair(sqlite_gates, model := PacedModel(HALVES, repeat=True))
+    followers = [there.follow((await here.start("Hi", user="u1")).id) for _ in range(3)]
+    rests = asyncio.gather(*map(listed, followers))
     sent, send = [], Transaction.send
     monkeypatch.setattr(Transaction, "send", lambda tx, *statements: sent.extend(statements) or send(tx, *statements))
-    rest = asyncio.create_task(listed(events))
-    while len(sent) < 4:
-        await asyncio.sleep(0.01)
-    assert {sql.partition(" FROM ")[2] for sql, _ in sent} == {"callgate_runs WHERE id = ?", ""}
+    for _ in range(2):  # The first round has each follower's first read.
+        sent.clear()
+        while not any(sql.endswith("callgate_runs WHERE id IN (?, ?, ?)") for sql, _ in sent):
+            await asyncio.sleep(0.01)
+    assert all("callgate_runs WHERE id IN" in sql for sql, _ in sent)
     model.go_on.set()
-    assert text_of(await rest) == HALVES
+    assert [text_of(rest) for rest in await rests] == [HALVES] * 3
+
+
+def test_the_runs_of_an_old_ledger_are_followed(ledger, monkeypatch):
+    monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
+    restore(ledger, 1)
+    with new_gate(ledger, lambda *effect: None) as gate:
+        agent = Agent(ScriptedModel(), gate)
+        for name in ("done", "waiting"):
+            *events, run = agent.follow_sync(name)
+            last_states = {call_id: state for _, call_id, state in moves_of(events)}
+            assert (run.status, last_states) == (name, {each.id: each.state for each in run.calls})
+            assert text_of(events).endswith(run.text)
 
 
 async def test_what_cannot_be_followed_says_why(sqlite_gates):

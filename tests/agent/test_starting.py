@@ -132,7 +132,9 @@ def pay(order: int) -> bool:
     return True
 
 model = ScriptedModel([call("pay", order=1), call("pay", order=2)])
-Agent(model, Gate([pay], [allow("*")], sys.argv[1])).start_sync("Pay", user="u1", run_id="r")
+agent = Agent(model, Gate([pay], [allow("*")], sys.argv[1]))
+half_read = agent.follow_sync(agent.start_sync("Pay", user="u1", run_id="r").id)
+next(half_read)
 began.wait()
 """
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from service.rig import client, in_ledger, new_key, problem, until
+from service.rig import client, in_ledger, in_thread, new_key, problem
 
 from callgate.ledger import access
 from callgate.service import create_app, sse
@@ -86,16 +86,16 @@ def test_what_may_not_be_followed_is_refused(site, pass_time):
 @pytest.mark.parametrize("end", ["shutdown", "revocation"])
 def test_a_quiet_stream_has_heartbeats_and_ends_cleanly(desk, monkeypatch, end):
     monkeypatch.setattr(sse, "_HEARTBEAT_SECONDS", 0.02)
-    monkeypatch.setattr("service.conftest.create_app", lambda app: made)
-    made = create_app(desk.agent)
-    site = desk.serve()
-    run_id = site.start("hold", wait=False).json()["id"]
-    with site.app.stream("GET", f"/v1/runs/{run_id}/events") as response:
-        lines = response.iter_lines()
-        until(lambda: next(lines) == ": still working")
-        if end == "shutdown":
-            made.state.service.worker.is_stopping = True
-        else:
-            in_ledger(site.gate, lambda tx: access.revoke_key(tx, "app"))
-        assert "event: run" not in list(lines)
-    assert site.status(run_id) == "running"
+    with in_thread(app := create_app(desk.agent)) as url:
+        reader = client(url, new_key(desk.gate)[1])
+        run_id = desk.start("hold", reader, wait=False).json()["id"]
+        with reader.stream("GET", f"/v1/runs/{run_id}/events") as response:
+            lines = response.iter_lines()
+            assert ": still working" in lines
+            if end == "shutdown":
+                app.state.service.worker.is_stopping = True
+            else:
+                in_ledger(desk.gate, lambda tx: access.revoke_key(tx, "app"))
+            assert "event: run" not in list(lines)
+        assert desk.status(run_id) == "running"
+        desk.release.set()

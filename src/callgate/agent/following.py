@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from callgate.agent.cursor import Cursor, exact_id, not_an_id, placed
 from callgate.agent.live import Inbox, hub_of
+from callgate.agent.polling import IS_UNDER_WAY, Version, version_of
 from callgate.agent.timeline import Changes, Move, Timeline
 from callgate.errors import Conflict, LedgerError
 from callgate.events import Event
@@ -17,11 +18,10 @@ from callgate.ledger import Transaction, queries
 from callgate.ledger.rows import CallRow, MessageRow, RunRow
 from callgate.ledger.sql import Statement, select
 
-_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 0.5
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 1 / 16, 1 / 2
 _DUE_SECONDS = 5.0
 """For how long a follower waits for some process to take up a run that is due."""
 _CLAIMS = ("started", "resumed")
-_UNDER_WAY = f"state IN {tuple(map(str, UNDER_WAY))}"
 _MOVES = "FROM callgate_events WHERE run_id = ? AND position >= ? AND kind = 'call'"
 
 
@@ -37,96 +37,102 @@ class Masking(Protocol):
 
 class _Snapshot(NamedTuple):
     run: RunRow
-    is_due: bool
-    changes: Changes | None
-    reports: list[tuple[str, str]]
+    version: Version
+    changes: Changes
     all_calls: list[CallRow] | None
     """It is read only if there is nothing more to wait for."""
 
 
 class Follower:
-    """One reader of a run. It reads the run's row at each poll, and more only when that has changed."""
+    """One reader of a run. Each read of the ledger takes only what the run has gained since the last."""
 
-    def __init__(self, runtime: Runtime, inbox: Inbox, run: RunRow, timeline: Timeline, masking: Masking | None = None):
-        self.ended: Run | None = None
-        """The run, if the latest read found that nobody will go on with it just now."""
-        self._runtime, self._inbox, self._timeline, self._masking = runtime, inbox, timeline, masking
-        self._run, self._has_read = run, False
+    def __init__(self, runtime: Runtime, inbox: Inbox, timeline: Timeline, masking: Masking | None = None) -> None:
+        self._ledger, self._inbox, self._timeline, self._masking = runtime.ledger, inbox, timeline, masking
+        self._latest: _Snapshot | None = None
         self._reports: list[CallRow] = []
         self._due_since: float | None = None
-        self._poll_seconds, self._poll_at = _SHORTEST_POLL_SECONDS, 0.0
+        self._poll_seconds = _SHORTEST_POLL_SECONDS
+        self._poll_at = 0.0
+
+    @property
+    def ended(self) -> Run | None:
+        """Return the run, if the latest read found that nobody will go on with it just now."""
+        latest = self._latest
+        return run_view(latest.run, latest.all_calls) if latest and latest.all_calls is not None else None
 
     async def new_events(self) -> list[Event]:
-        snapshot = None
-        if self._inbox.is_behind or time.monotonic() >= self._poll_at:
-            self._inbox.is_behind = False
-            self._poll_seconds = min(1.5 * self._poll_seconds, _LONGEST_POLL_SECONDS)
-            self._poll_at = time.monotonic() + self._poll_seconds
-            snapshot = await self._runtime.ledger.read(self._read)
-            self._note(snapshot)
+        if not self._inbox.is_behind:
+            return list(self._events(None))
+        self._inbox.is_behind = False
+        self._latest = snapshot = await self._ledger.read(self._read)
+        self._due_since = (self._due_since or time.monotonic()) if snapshot.version.is_due else None
+        self._poll_in(_SHORTEST_POLL_SECONDS * 2 if self._due_since else _SHORTEST_POLL_SECONDS)
         return list(self._events(snapshot))
 
     async def wait(self) -> None:
-        await self._inbox.wait(self._poll_at - time.monotonic())
+        """Wait for news from this process, or for a poll that looks for that of others."""
+        inbox, timeline = self._inbox, self._timeline
+        await inbox.wait(self._poll_at - time.monotonic())
+        if self._latest and time.monotonic() >= self._poll_at and not inbox.is_behind:
+            version = await version_of(self._ledger, timeline.run_id, has_calls_under_way=bool(timeline.under_way))
+            if version != self._latest.version or self._due_since:
+                inbox.is_behind = True
+            self._poll_in(min(2 * self._poll_seconds, _LONGEST_POLL_SECONDS))
 
     def last_events(self, run: Run) -> list[Event]:
         """Return the run as an event, after one that takes back any text which the run has ended without."""
-        taken_back = list(self._timeline.without_draft()) if self._run.owner is None and self.ended else []
-        return [*taken_back, placed(run, self._timeline.cursor, self._run.events)]
+        row = self._latest and self._latest.run
+        taken_back = list(self._timeline.without_draft()) if row and row.owner is None else []
+        return [*taken_back, placed(run, self._timeline.cursor, row.events if row else 0)]
+
+    def _poll_in(self, seconds: float) -> None:
+        # At a multiple of the interval, so that followers ask together.
+        self._poll_seconds, self._poll_at = seconds, (time.monotonic() // seconds + 1) * seconds
 
     def _read(self, tx: Transaction) -> _Snapshot:
-        run_id, timeline = self._run.id, self._timeline
-        progress = f"SELECT id, progress FROM callgate_calls WHERE run_id = ? AND progress IS NOT NULL AND {_UNDER_WAY}"
-        statements = [Statement(select(RunRow, "WHERE id = ?"), [run_id]), Statement(f"SELECT {tx.clock}")]
-        found, clock, *reports = tx.send(*statements, *[Statement(progress, [run_id])] * bool(timeline.under_way))
-        run, changes = RunRow(*found.rows[0]), None
-        if not self._has_read or (run.events, run.steps) != (self._run.events, self._run.steps):
-            changes = self._read_changes(tx, run)
-            under_way = [(call.id, call.progress) for call in changes.calls if call.progress]
-        else:
-            under_way = reports[0].rows if reports else []
+        run_id, cursor = self._timeline.run_id, self._timeline.cursor
+        since, steps = [run_id, self._latest.run.events if self._latest else cursor.position], [run_id, cursor.steps]
+        wanted = f"step > ? OR {IS_UNDER_WAY} OR id IN (SELECT call_id {_MOVES})"
+        found, clock, moves, replies, call_rows = tx.send(
+            Statement(select(RunRow, "WHERE id = ?"), [run_id]),
+            Statement(f"SELECT {tx.clock}"),
+            Statement(f"SELECT position, call_id, outcome, cause, rule, reason {_MOVES} ORDER BY position", since),
+            Statement(select(MessageRow, "WHERE run_id = ? AND role = 'assistant' AND step > ?"), steps),
+            Statement(select(CallRow, f"WHERE run_id = ? AND ({wanted})"), [*steps, *since]),
+        )
+        run, calls = RunRow(*found.rows[0]), [CallRow(*row) for row in call_rows.rows]
+        texts = self._texts(tx, run, [MessageRow(*row) for row in replies.rows])
         is_due = run.due_at is not None and run.due_at <= clock.rows[0][0]
         is_left = is_due and self._due_since is not None and time.monotonic() > self._due_since + _DUE_SECONDS
-        all_calls = queries.calls_of(tx, run_id) if run.due_at is None or is_left else None
-        return _Snapshot(run, is_due, changes, under_way, all_calls)
-
-    def _read_changes(self, tx: Transaction, run: RunRow) -> Changes:
-        cursor = self._timeline.cursor
-        since = [run.id, self._run.events if self._has_read else cursor.position]
-        wanted = f"step > ? OR {_UNDER_WAY} OR id IN (SELECT call_id {_MOVES})"
-        moves, replies, calls = tx.send(
-            Statement(f"SELECT position, call_id, outcome, cause, rule, reason {_MOVES} ORDER BY position", since),
-            Statement(
-                select(MessageRow, "WHERE run_id = ? AND role = 'assistant' AND step > ?"), [run.id, cursor.steps]
-            ),
-            Statement(select(CallRow, f"WHERE run_id = ? AND ({wanted})"), [run.id, cursor.steps, *since]),
+        reports = {call.id: call.progress for call in calls if call.progress and call.state in UNDER_WAY}
+        return _Snapshot(
+            run=run,
+            version=Version(run.events, run.steps, is_due, reports),
+            changes=Changes(run.steps, [Move(*row) for row in moves.rows], texts, calls),
+            all_calls=queries.calls_of(tx, run_id) if run.due_at is None or is_left else None,
         )
-        texts = {reply.step or 0: history.said_in(reply) for reply in (MessageRow(*row) for row in replies.rows)}
-        if run.text and not texts.get(run.steps, "").endswith(run.text):
-            texts[run.steps] = run.text  # A history keeps no refusal and no blank part, and the run's text does.
-        if self._masking:
-            self._masking.read(tx, run)
-            texts = {step: self._masking.scrub(text) for step, text in texts.items() if step > cursor.steps}
-        return Changes(run.steps, [Move(*row) for row in moves.rows], texts, [CallRow(*row) for row in calls.rows])
 
-    def _note(self, snapshot: _Snapshot) -> None:
-        self._run, self._has_read = snapshot.run, True
-        self._due_since = (self._due_since or time.monotonic()) if snapshot.is_due else None
-        self.ended = None if snapshot.all_calls is None else run_view(snapshot.run, snapshot.all_calls)
-        if snapshot.changes:
-            self._poll_seconds, self._poll_at = _SHORTEST_POLL_SECONDS, time.monotonic() + _SHORTEST_POLL_SECONDS
+    def _texts(self, tx: Transaction, run: RunRow, replies: list[MessageRow]) -> dict[int, str]:
+        texts = {reply.step or 0: history.said_in(reply) for reply in replies}
+        if run.text and run.steps > self._timeline.cursor.steps and not texts.get(run.steps, "").endswith(run.text):
+            texts[run.steps] = run.text  # A history keeps no refusal and no blank part, and the run's text does.
+        if self._masking is None:
+            return texts
+        if self._latest is None or run.calls != self._latest.run.calls:
+            self._masking.read(tx, run)
+        return {step: self._masking.scrub(text) for step, text in texts.items()}
 
     def _events(self, snapshot: _Snapshot | None) -> Iterator[Event]:
         inbox, timeline, reports = self._inbox, self._timeline, self._reports
         reports += [inbox.reports.popleft() for _ in range(len(inbox.reports))]
         drafts = inbox.drafts if self._masking is None or self._masking.allows_drafts else {}
-        if snapshot and snapshot.changes:
+        if snapshot:
             yield from timeline.stored(snapshot.changes, drafts, reports)
         for call in reports:
             yield from timeline.live_report(call) if call.id in timeline.under_way else ()
         reports[:] = [call for call in reports if call.id not in timeline.under_way and inbox.is_behind]
-        for call_id, progress in snapshot.reports if snapshot else ():
-            yield from timeline.stored_report(call_id, progress)
+        if snapshot:
+            yield from timeline.stored_reports()
         if (draft := drafts.get(timeline.cursor.steps + 1)) and not inbox.is_behind:
             yield from timeline.drafted(draft)
 
@@ -136,16 +142,16 @@ async def follow(
 ) -> AsyncGenerator[Event, None]:
     run, cursor = await runtime.ledger.read(lambda tx: find_place(tx, run_id, after))
     with hub_of(runtime).inbox(run.id) as inbox:
-        follower = Follower(runtime, inbox, run, Timeline(run.id, cursor), masking)
+        follower = Follower(runtime, inbox, Timeline(run.id, cursor), masking)
         while True:
             for event in await follower.new_events():
                 yield event
-            if follower.ended:
+            if ended := follower.ended:
                 break
             await follower.wait()
             if runtime.is_closed:
                 raise LedgerError(f"This gate was closed while run {run.id} was followed. Go on with a new one.")
-    for event in follower.last_events(follower.ended):
+    for event in follower.last_events(ended):
         yield event
 
 

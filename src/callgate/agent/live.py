@@ -39,15 +39,18 @@ class Inbox:
         self._loop, self._woken, self._is_woken = asyncio.get_running_loop(), asyncio.Event(), False
 
     def wake(self) -> None:
-        if not self._is_woken:
+        if asyncio._get_running_loop() is self._loop:
+            self._woken.set()
+        elif not self._is_woken:
             self._is_woken = True
             with suppress(RuntimeError):  # The follower's loop has closed.
                 self._loop.call_soon_threadsafe(self._woken.set)
 
-    async def wait(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._woken.wait()
+    async def wait(self, seconds: float | None = None) -> None:
+        timer = None if seconds is None else self._loop.call_later(seconds, self._woken.set)
+        await self._woken.wait()
+        if timer:
+            timer.cancel()
         self._woken.clear()
         self._is_woken = False
 

@@ -1,6 +1,7 @@
 """Working on a run while following it."""
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any, TypeVar
@@ -56,7 +57,7 @@ async def _events_of(
     with suppress(LedgerError):
         if not claimed.is_new:
             cursor = (await runtime.ledger.read(lambda tx: start_of_work(tx, run)))._replace(steps=run.steps)
-    follower = Follower(runtime, inbox, run, Timeline(run.id, cursor, introduces=True))
+    follower = Follower(runtime, inbox, Timeline(run.id, cursor, introduces=True))
     task.add_done_callback(lambda _: inbox.wake())
     while True:
         if has_ended := task.done():
@@ -70,7 +71,7 @@ async def _events_of(
             yield event
         if has_ended:
             break
-        await follower.wait()
+        await inbox.wait()  # The run works here, so there is no need to poll.
     for event in follower.last_events(task.result()):
         yield event
 
@@ -83,4 +84,5 @@ def blocking_stream(source: AsyncGenerator[T, None]) -> Iterator[T]:
         while event := run_blocking(next_event()):
             yield event
     finally:
-        run_blocking(source.aclose())
+        if not sys.is_finalizing():  # By then the loop's thread no longer runs, and waiting for it would hang.
+            run_blocking(source.aclose())

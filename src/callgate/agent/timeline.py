@@ -50,7 +50,7 @@ class Timeline:
     def __init__(self, run_id: str, cursor: Cursor, *, introduces: bool = False) -> None:
         self.cursor = cursor
         self.under_way: dict[str, CallRow] = {}
-        self._run_id = run_id
+        self.run_id = run_id
         self._introduces, self._proposed = introduces, set[str]()
         self._draft: Draft | None = None
         self._pieces = self._characters = 0
@@ -103,14 +103,15 @@ class Timeline:
         self._live_reports[call.id].add(checksum_of(call.progress or ""))
         return self._report(call)
 
-    def stored_report(self, call_id: str, progress: str) -> Iterator[Event]:
-        # The ledger lags behind the reports of this process, and must not take the reader back to an earlier one.
-        if call_id in self.under_way and checksum_of(progress) not in self._live_reports.get(call_id, ()):
-            yield from self._report(replace(self.under_way[call_id], progress=progress))
+    def stored_reports(self) -> Iterator[Event]:
+        for call in self.under_way.values():
+            # The ledger lags behind the reports of this process, and must not take the reader back to an earlier one.
+            if call.progress and checksum_of(call.progress) not in self._live_reports.get(call.id, ()):
+                yield from self._report(call)
 
     @property
     def _id(self) -> str:
-        return self.cursor.id_in(self._run_id)
+        return self.cursor.id_in(self.run_id)
 
     def _reply(self, text: str, calls: Sequence[CallRow], draft: Draft | None) -> Iterator[Event]:
         def after(part: int) -> Cursor:

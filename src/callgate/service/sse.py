@@ -63,10 +63,10 @@ def relay(
 
     async def may_go_on() -> bool:
         nonlocal checked_at
-        if time.monotonic() > checked_at + _HEARTBEAT_SECONDS:
-            checked_at = time.monotonic()
-            return await is_allowed()
-        return not worker.is_stopping
+        if worker.is_stopping or time.monotonic() < checked_at + _HEARTBEAT_SECONDS:
+            return not worker.is_stopping
+        checked_at = time.monotonic()
+        return await is_allowed()
 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with aclosing(events):
