@@ -107,9 +107,10 @@ def test_several_agents_are_served_by_name(cli, serve, folder, more, arguments):
     assert "Agents: a, b." in said.all and texts == ["This is a.", "This is b."]
 
 
-def test_a_command_for_one_agent_names_those_of_a_list(cli, folder):
+def test_a_command_for_one_agent_takes_one_of_a_list_by_its_name(cli, folder):
     (folder / "team.py").write_text(AGENTS + "agents = [named('a'), named('b')]")
     assert "several agents (a, b)" in " ".join(cli("run", "team.py", "Hi").err.split())
+    assert "This is b." in cli("run", "team.py:b", "Hi").out
 
 
 def test_two_apps_with_one_name_are_refused(serve):

@@ -29,7 +29,7 @@ from callgate.ledger.location import (
 from callgate.user import User
 
 EXAMPLES = examples.NAMES
-_NAMED = re.compile(r"(.+):([^\W\d]\w*)(?:\(\))?")
+_NAMED = re.compile(r"(.+):([^\W\d][\w-]*)(?:\(\))?")
 
 
 class Loaded(NamedTuple):
@@ -71,8 +71,8 @@ def _load(spec: str, ledger: str | None, *, prefers_list: bool = False) -> tuple
 def _only_one(apps: list[Agent | Gate], spec: str) -> Agent | Gate:
     if len(apps) > 1:
         _close(apps)
-        names = ", ".join(app.name for app in apps if isinstance(app, Agent))
-        raise ConfigError(f"{spec} has several agents ({names}), and this command takes one. Name it as FILE:VARIABLE.")
+        names = [app.name for app in apps if isinstance(app, Agent)]
+        raise ConfigError(f"{spec} has several agents ({', '.join(names)}). Name one, as in FILE:{names[0]}")
     return apps[0]
 
 
@@ -264,6 +264,9 @@ def _apps_in(source: Any, place: str, name: str | None) -> list[Agent | Gate]:
         return [source]
     name = name or _usual_name(source, place)
     if not hasattr(source, name):
+        listed = (agent for member in vars(source).values() if _is_list_of_agents(member) for agent in member)
+        if agent := next((agent for agent in listed if agent.name == name), None):
+            return [agent]
         raise _NoApp(f"{place} has no {name!r}.{did_you_mean(name, dir(source))}")
     found = getattr(source, name)
     if callable(found):

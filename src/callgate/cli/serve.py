@@ -32,7 +32,7 @@ def register(app: typer.Typer) -> None:
 
 
 def serve(
-    apps: Annotated[list[str] | None, typer.Argument(metavar="[APP]...", help=_APP, show_default=False)] = None,
+    apps: Annotated[list[str] | None, typer.Argument(metavar="APP", help=_APP, show_default=False)] = None,
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
@@ -112,7 +112,7 @@ def serve(
         service = api.state.service
         _greet(loaded, server.url_of(listener), server.is_loopback(listener), _key_command(config, ledger))
         receivers.introduce(service.audience, *service.apps.policies, is_url_given=bool(public_url))
-        server.run(api, listener, root_path, service.worker.stop)
+        server.run(api, listener, root_path, service.worker.stop, stack.close)
 
 
 def _mcp_file(apps: list[str], config: str | None, *, has_its_options: bool, has_model: bool) -> str | None:

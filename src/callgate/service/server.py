@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from callgate import logtext
+from callgate.blocking import in_thread
 from callgate.errors import ConfigError, needs_extra
 
 with needs_extra("serve"):
@@ -49,9 +50,16 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def run(
-    app: Any, listener: socket.socket, root_path: str = "", stop_work: Callable[[], Awaitable[None]] | None = None
+    app: Any,
+    listener: socket.socket,
+    root_path: str = "",
+    stop_work: Callable[[], Awaitable[None]] | None = None,
+    close: Callable[[], object] = bool,
 ) -> None:
-    """Serve until a signal comes, and then until `stop_work` has returned. A second signal ends the process."""
+    """Serve until a signal comes, and then until `stop_work` has returned. A second signal ends the process.
+
+    `close` comes last. Uvicorn ends the process with the SIGTERM that it got, so our caller can't do that itself.
+    """
     config = uvicorn.Config(
         app,
         root_path=root_path.rstrip("/"),
@@ -65,13 +73,15 @@ def run(
         timeout_graceful_shutdown=_RESPONSE_SECONDS,
     )
     logging.getLogger("uvicorn.error").addFilter(logtext.clean_record)  # It logs a handler's exception itself.
-    _Server(config, stop_work).run([listener])
+    _Server(config, stop_work, close).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, stop_work: Callable[[], Awaitable[None]] | None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, stop_work: Callable[[], Awaitable[None]] | None, close: Callable[[], object]
+    ) -> None:
         super().__init__(config)
-        self._stop_work = stop_work
+        self._stop_work, self._close = stop_work, close
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         if self.should_exit:  # An exception would not do: unwinding waits for the writes too.
@@ -85,3 +95,4 @@ class _Server(uvicorn.Server):
         if self._stop_work:
             await self._stop_work()
         await super().shutdown(sockets)
+        await in_thread(self._close)
