@@ -65,7 +65,7 @@ def serve(
     tenant_header: Annotated[str | None, _option("--tenant-header", "NAME", "Their tenant.", _PROXY)] = None,
     root_path: Annotated[str, _option("--root-path", "/PATH", "A prefix that the proxy strips.", _PROXY)] = "",
     mcp_hold: Annotated[
-        str | None, _option("--mcp-hold", "TIME", "How long a call at /mcp holds on for an answer.")
+        str | None, _option("--mcp-hold", "TIME", "How long a call at /mcp holds on for an answer. Else 20s; 0 is off.")
     ] = None,
     issuer: oauth_options.Issuer = None,
     audience: oauth_options.Audience = None,

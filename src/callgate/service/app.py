@@ -57,7 +57,7 @@ def create_app(
         tenant_header: The same for their tenant.
         trusted_proxies: The addresses or networks whose forwarded headers are believed.
         oauth: The identity provider whose access tokens `/mcp` accepts.
-        mcp_hold: How long a call at `/mcp` holds on for its approval or its completion.
+        mcp_hold: How long a call at `/mcp` holds on for its approval or its completion. Else 20 s; 0 is off.
         notify: Apprise URLs, at which people hear of waiting calls, unknown calls and alerts. `ROLE=URL` narrows one.
         webhook: Where to tell your own application of the same.
         public_url: The address at which people reach this app, for the links in notices and for OAuth.
