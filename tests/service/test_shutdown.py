@@ -1,6 +1,7 @@
 """A write that has started ends and is recorded, whoever stops listening. The model is scripted."""
 
 import json
+import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ from service.bank import Bank
 
 server._RESPONSE_SECONDS = 0.05
 agent = Bank({folder!r}).agent()
+close = agent.gate.close
+agent.gate.close = lambda: (close(), open("closed", "w").close())
 """
 
 
@@ -41,7 +44,8 @@ def agent(bank):
 def served(bank, agent):
     """A `callgate serve` process, and a client of it."""
     (bank.folder / "app.py").write_text(APP.format(folder=str(bank.folder)))
-    command, env = callgate("serve", "app.py", "--port", 0), {"PYTHONPATH": str(Path(__file__).parents[1])}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    command, env = callgate("serve", "app.py", "--port", 0), {"PYTHONPATH": path}
     with in_process(command, bank.folder / "log", env, bank.folder) as (process, url):
         yield process, client(url(), new_key(agent.gate)[1])
 
@@ -88,6 +92,7 @@ def test_a_signal_lets_the_writes_end_starts_no_other_and_hands_the_runs_over(ba
         bank.release()
         whole, streamed, _, call, one, two = (each.result() for each in sent)
     process.wait(60)
+    assert (bank.folder / "closed").exists()
 
     assert bank.orders("began") == bank.orders("paid") == first
     assert (call.json()["state"], one.json()["calls"][0]["state"]) == ("done", "done")
