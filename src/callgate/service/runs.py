@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import HTTPException, Request, Response
 
 from callgate.agent import Agent
-from callgate.agent.agent import RunOptions
+from callgate.agent.agent import RunOptions, run_for_followers
 from callgate.errors import ConfigError, Conflict, NotFound
 from callgate.gate import Run, history, run_endings
 from callgate.gate.gate import runtime_of
@@ -42,7 +42,8 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
     if body.stream or _wants_events(request):
         return await sse.respond(service.worker, agent.stream(message, user=user, **options), run_id)
-    return await _answer(request, agent.run(message, user=user, **options), run_id, wait=body.wait)
+    work = agent.run(message, user=user, **options) if body.wait else run_for_followers(agent, message, user, **options)
+    return await _answer(request, work, run_id, wait=body.wait)
 
 
 @router.get("/runs/{run_id}", response_model=Run)
