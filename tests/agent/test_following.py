@@ -199,6 +199,21 @@ async def test_reports_reach_a_follower_elsewhere_once(gates):
     assert (reports, seen[-1].status) == ([("Copying", 1), ("On the van", None), ("Copying", 2)], "deferred")
 
 
+async def test_the_ledgers_older_report_does_not_follow_a_live_one(sqlite_gates):
+    @tool
+    async def copy(ctx: Context) -> Deferred:
+        """Copy the files."""
+        for done in range(40):
+            ctx.progress("Copying", done=done)
+            await asyncio.sleep(0.001)
+        return Deferred()
+
+    here, there = pair(sqlite_gates, ScriptedModel(call("copy")), copy)
+    *_, last_report, deferred, run = await listed(here.stream("Copy", user="u1"))
+    assert last_report.call.progress.done == 39 and len(last_report.id) < 400
+    assert [each.id for each in await listed(there.follow(run.id, last_report.id))] == [deferred.id, run.id]
+
+
 async def test_followers_that_find_nothing_new_share_one_small_query(sqlite_gates, monkeypatch):
     here, there = pair(sqlite_gates, model := PacedModel(HALVES, repeat=True))
     followers = [there.follow((await here.start("Hi", user="u1")).id) for _ in range(3)]

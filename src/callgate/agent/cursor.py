@@ -27,7 +27,7 @@ class Cursor(NamedTuple):
     checksum: int = 0
     """Of that text. It shows whether a reply that was written anew still begins so."""
     reports: tuple[tuple[int, int], ...] = ()
-    """For each call under way, by its position, a checksum of the last report."""
+    """The recent reports of the calls under way, oldest first. Each is its call's position and a checksum."""
 
     def id_in(self, run_id: str) -> str:
         numbers = (*self[:-1], *(number for report in self.reports for number in report))

@@ -18,6 +18,8 @@ from callgate.ledger.rows import CallRow
 
 _INTRODUCTION, _DECISION, _OUTCOME, _REPLACEMENT = 1, 2, 3, 4
 """The parts of one audit event."""
+_RECENT_REPORTS = 24
+"""An id names this many live reports, which is more than one call's stored report can lag behind."""
 _AFTER_RUNNING = (State.DEFERRED, State.DONE, State.FAILED, State.NO_EFFECT, State.UNKNOWN)
 _OUTCOMES: dict[str, Callable[..., Event]] = {State.WAITING: events.CallWaiting, State.DEFERRED: events.CallDeferred}
 
@@ -57,7 +59,7 @@ class Timeline:
         """How much of the draft has been read."""
         self._is_on_draft = False
         """Whether the reader's text is all that has been read of the draft."""
-        self._live_reports: defaultdict[str, set[int]] = defaultdict(set)
+        self._live_reports: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
 
     def stored(self, changes: Changes, drafts: dict[int, Draft], reports: list[CallRow]) -> Iterator[Event]:
         """Yield what the ledger has gained. Take the drafts and the reports that come before some of that."""
@@ -100,14 +102,20 @@ class Timeline:
         return self._text("", self.cursor._replace(characters=0, checksum=0))
 
     def live_report(self, call: CallRow) -> Iterator[Event]:
-        self._live_reports[call.id].add(checksum_of(call.progress or ""))
-        return self._report(call)
+        had, report = self.cursor.reports, (call.position, checksum_of(call.progress or ""))
+        self._live_reports[call.id].add(report)
+        if report not in dict(had).items():
+            older, recent = had[:-_RECENT_REPORTS], (*had[-_RECENT_REPORTS:], report)
+            positions = {position for position, _ in recent}
+            last_of_others = {position: checksum for position, checksum in older if position not in positions}
+            yield self._report(call, (*last_of_others.items(), *recent))
 
     def stored_reports(self) -> Iterator[Event]:
+        """Yield the new reports. The ledger lags behind live ones, and must not take the reader back to an earlier."""
         for call in self.under_way.values():
-            # The ledger lags behind the reports of this process, and must not take the reader back to an earlier one.
-            if call.progress and checksum_of(call.progress) not in self._live_reports.get(call.id, ()):
-                yield from self._report(call)
+            had, report = self.cursor.reports, (call.position, checksum_of(call.progress or ""))
+            if call.progress and report not in had and report not in self._live_reports.get(call.id, ()):
+                yield self._report(call, (*(each for each in had if each[0] != call.position), report))
 
     @property
     def _id(self) -> str:
@@ -168,11 +176,9 @@ class Timeline:
         proposed = _as_it_was(call, Move(0, call.id, State.PROPOSED, None, None, None))
         return events.CallProposed(replace(call_view(proposed), output=""), self._id)
 
-    def _report(self, call: CallRow) -> Iterator[Event]:
-        reports, checksum = dict(self.cursor.reports), checksum_of(call.progress or "")
-        if reports.get(call.position) != checksum:
-            self.cursor = self.cursor._replace(reports=tuple((reports | {call.position: checksum}).items()))
-            yield events.CallProgress(call_view(call), self._id)
+    def _report(self, call: CallRow, reports: tuple[tuple[int, int], ...]) -> Event:
+        self.cursor = self.cursor._replace(reports=reports)
+        return events.CallProgress(call_view(call), self._id)
 
 
 def _as_it_was(call: CallRow, move: Move) -> CallRow:
