@@ -69,3 +69,14 @@ async def test_a_hand_over_after_a_person_found_that_nothing_happened_raises_an_
     go_on.set()
     await eventually(gate, slow.id)
     assert [e.call_id for e in audit.events(runtime_of(gate).ledger, audit.Filter(kind="alert"))] == [slow.id]
+
+
+
+async def test_an_overdue_call_makes_a_like_one_ask_though_nothing_has_swept_it(gates, pass_time):
+    transfer = transfer_tool()
+    gate = gates([transfer], ALLOW)
+    await defer(gate, conversation="monday")
+    pass_time(3601)
+    again = await gate.call("transfer", {"invoice": "7"}, user="u1", conversation="tuesday")
+    other = await gate.call("transfer", {"invoice": "7", "cents": 101}, user="u1", conversation="monday")
+    assert (again.state, other.state, transfer.sent) == ("waiting", "waiting", ["7"])

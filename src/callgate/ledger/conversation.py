@@ -168,6 +168,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
             f"tenant = ? AND user_id = ? AND tool IN {_list(tools)} AND {_STARTED_WRITE} AND {in_doubt}",
             [key.tenant, key.user_id, *tools, key.conversation],
         )
+        overdue = f"state = 'deferred' AND effect = 'write' AND deferred_until <= {tx.clock}"
+        yield Statement(f"tenant = ? AND user_id = ? AND tool IN {_list(tools)} AND {overdue}", [*key[:2], *tools])
     if keys := list(needs.business_keys):
         yield Statement(f"{HOLDS_KEY} AND business_key IN {_list(keys)}", keys)
         yield Statement(f"{decided_here} AND business_key IN {_list(keys)}", [*here, *keys])

@@ -164,7 +164,7 @@ class Needs:
     writes_with_arguments: set[tuple[str, str, str, str]] = field(default_factory=set)
     """The ended writes of a run and a tool that have these stored arguments, or else these given ones."""
     unknown_of_tools: set[str] = field(default_factory=set)
-    """The user's calls of these tools that are unknown or have lost their lease, and those that run here."""
+    """The user's calls of these tools that are unknown, overdue or have lost their lease, and those that run here."""
     business_keys: set[str] = field(default_factory=set)
     """Whatever holds these keys, and the conversation's open calls that want them. The keys are locked."""
     plain_keys: set[str] = field(default_factory=set)
