@@ -71,7 +71,6 @@ async def test_a_hand_over_after_a_person_found_that_nothing_happened_raises_an_
     assert [e.call_id for e in audit.events(runtime_of(gate).ledger, audit.Filter(kind="alert"))] == [slow.id]
 
 
-
 async def test_an_overdue_call_makes_a_like_one_ask_though_nothing_has_swept_it(gates, pass_time):
     transfer = transfer_tool()
     gate = gates([transfer], ALLOW)

@@ -177,6 +177,19 @@ async def test_nobody_at_the_client_is_told_how_to_switch_a_guard_off(raws, conn
     assert not re.search("after_untrusted|trusted ?=|callgate|`", " ".join(heard + person.asked))
 
 
+async def test_the_proxy_holds_on_searches_and_starts_afresh(raws, tmp_path, sqlite_gates):
+    raw, gate = raws("put"), sqlite_gates([])
+    write_config(tmp_path, s=raw.entry())
+    async with proxy_client(tmp_path, "--ledger", "ledger.db", "--hold", "60", "--max-tools", "0") as client:
+        assert "s__put" in text(await client.call_tool("find_tools", {"query": "put"}))
+        held = asyncio.create_task(client.call_tool("call_tool", {"name": "s__put"}))
+        (waiting,) = await eventually(gate.pending_sync)
+        await gate.approve(waiting.id, User("lee", ["approver"]))
+        assert text(await held) == "{}"
+        await client.get_prompt("start_afresh", {"chat_is_new": "Yes"})
+    assert (await gate.call("other", {}, user="mcp-user", conversation="mcp:mcp-user")).untrusted is None
+
+
 async def test_a_proxy_killed_during_a_write_does_not_repeat_it(raws, tmp_path, sqlite_gates):
     raw = raws("hang", "notify")
     write_config(tmp_path, s=raw.entry())

@@ -17,11 +17,12 @@ def id_in(text):
     return re.search(r"call_\w+", text)[0]
 
 
+def column(team, sql, *values):
+    return [row[0] for row in runtime_of(team.gate).ledger.read_blocking(lambda tx: tx.tuples(sql, *values))]
+
+
 def ids_of(team, state):
-    found = runtime_of(team.gate).ledger.read_blocking(
-        lambda tx: tx.tuples("SELECT id FROM callgate_calls WHERE state = ?", state)
-    )
-    return [call_id for (call_id,) in found]
+    return column(team, "SELECT id FROM callgate_calls WHERE state = ?", state)
 
 
 async def leave(task):
@@ -63,8 +64,9 @@ async def test_a_client_that_leaves_loses_no_approval_and_repeats_no_write(team,
     async with team.serve(mcp_hold="1m").client(mode) as ann:
         for name in ("pay", "slow"):
             await leave((await begin(ann, name))[0])
-        await ann.list_tools()
-        await asyncio.sleep(0.1)  # The cancels go out in the background.
+        for _ in team.urls:  # Each instance has seen the closed connection by then.
+            await ann.list_tools()
+        await eventually(lambda: mode == "auto" or len(column(team, "SELECT id FROM callgate_relay")) == 2)
         await team.gate.approve((await team.waiting()).id, LEAD)
         team.release.set()
         await eventually(lambda: not ids_of(team, "running"))
