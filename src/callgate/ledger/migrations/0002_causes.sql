@@ -303,9 +303,11 @@ ALTER TABLE callgate_calls ADD COLUMN completion_digest TEXT;
 ALTER TABLE callgate_calls ADD COLUMN kept_completion TEXT;
 ALTER TABLE callgate_calls ADD COLUMN progress TEXT;
 ALTER TABLE callgate_runs ADD COLUMN deferred INTEGER NOT NULL DEFAULT 0;
+-- Only the index by deadline may fit the search for overdue calls. With old statistics PostgreSQL would take any.
 CREATE INDEX callgate_calls_deferred ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
-    WHERE state = 'deferred';
-CREATE INDEX callgate_deferred_by_user ON callgate_calls (tenant, user_id, tool, deferred_until) WHERE state = 'deferred';
+    WHERE state = 'deferred' AND definition IS NOT NULL;
+CREATE INDEX callgate_deferred_by_user ON callgate_calls (tenant, user_id, tool, deferred_until)
+    WHERE state = 'deferred' AND effect = 'write';
 CREATE INDEX callgate_deferred_by_deadline ON callgate_calls (deferred_until) WHERE state = 'deferred';
 
 -- What a key's holder has besides a name, roles and a tenant, such as an email address. It is JSON.
