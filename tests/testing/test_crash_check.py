@@ -5,20 +5,33 @@ import itertools
 import pytest
 from faults.shop import append, lines
 
-from callgate import Agent, CallgateError, ConfigError, Context, Gate, User, allow, ask, confirm, tool
+from callgate import (
+    Agent,
+    CallgateError,
+    ConfigError,
+    Context,
+    Deferred,
+    Gate,
+    ToolError,
+    User,
+    allow,
+    ask,
+    confirm,
+    tool,
+)
 from callgate.gate import history
 from callgate.testing import ScriptedModel, call, check_crashes
 
 
-def application(honours_key=False, ledger=None, policy=None, **options):
+def application(honours_key=False, ledger=None, policy=None, defers=False, **options):
     def make_agent(folder):
         @tool(**options)
-        def refund(ctx: Context, order: int) -> int:
+        def refund(ctx: Context, order: int) -> int | Deferred:
             """Refund an order."""
             if not (honours_key and ctx.idempotency_key in lines(folder / "keys")):
                 append(folder / "keys", ctx.idempotency_key)
                 append(folder / "refunds", f"refund {order}")
-            return order
+            return Deferred() if defers else order
 
         model = ScriptedModel(call("refund", order=7), "Refunded.")
         return Agent(model, Gate([refund], [allow("refund")] if policy is None else policy, ledger))
@@ -56,6 +69,17 @@ def test_the_user_confirms_and_several_people_approve():
         check(application(policy=[confirm("refund")], facts=lambda arguments, ctx: {"tick": next(ticks)}))
 
 
+def test_it_follows_a_deferred_call_as_far_as_it_is_told_how_that_ends():
+    def refuse(call):
+        raise ToolError("The account is closed.")
+
+    handed_over, failed = (check(application(defers=True), complete=complete) for complete in (None, refuse))
+    assert handed_over.problems == failed.problems == [] and 0 < handed_over.kills < failed.kills
+    completed = check(application(defers=True, idempotent=True), complete=lambda call: call.arguments["order"])
+    assert completed.kills == failed.kills
+    assert completed.problems == ["Killed before commit 3: repeated effect: 'refund 7' happened 2 times."]
+
+
 def test_it_catches_an_idempotent_tool_that_ignores_its_key():
     problems = check(application(idempotent=True)).problems
     assert problems == ["Killed before commit 3: repeated effect: 'refund 7' happened 2 times."]
@@ -78,6 +102,8 @@ def test_it_refuses_a_check_that_would_prove_nothing(tmp_path):
         check(application(policy=[]))
     with pytest.raises(ConfigError, match="new ledger for each folder"):
         check(application(ledger=tmp_path / "used.db"))
+    with pytest.raises(ConfigError, match="complete must be a plain function"):
+        check(application(defers=True), complete="paid")
     with pytest.raises(ConfigError, match="must give an Agent"):
         check(lambda folder: None)
     with pytest.raises(CallgateError, match="ZeroDivisionError"):

@@ -1,5 +1,6 @@
 """Killing an application at each of its commits, to see whether anything happens twice or off the record."""
 
+import inspect
 import os
 import signal
 import tempfile
@@ -14,10 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from callgate import Agent, Call, CallgateError, ConfigError, Run, User
+from callgate import Agent, Call, CallgateError, ConfigError, Run, ToolError, User
 from callgate.gate.answers import awaits, objection_to, unmet_asks
 from callgate.gate.execute import Execution
 from callgate.gate.gate import runtime_of
+from callgate.gate.states import SUSPENDED
 from callgate.ledger import Ledger, Transaction, audit, queries
 from callgate.testing.history import Refusal, checked_steps
 
@@ -27,7 +29,7 @@ Makers = dict[str, tuple[str, str]]
 _RUN = "crash-check"
 _LEASE_SECONDS = 1.0
 _MOST_ASKS = 3
-_MAY_HAVE_HAPPENED = ("running", "unknown", "done", "no_effect")
+_MAY_HAVE_HAPPENED = ("running", "deferred", "unknown", "done", "no_effect")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,7 @@ def check_crashes(
     effects: Callable[[Path], Iterable[object]],
     user: User | str = "user",
     approver: User | str | Sequence[User | str] | None = None,
+    complete: Callable[[Call], object] | None = None,
     timeout: float = 120,
 ) -> CrashReport:
     """Run `message` again and again, with a SIGKILL before or after one commit, and finish it in a new process.
@@ -53,13 +56,19 @@ def check_crashes(
             `CALLGATE_LEDGER` then names a new ledger in that folder.
         effects: Lists what really happened there, one entry for each effect, with no time or random id in it.
         approver: Approves each call that waits. Give a list where a call needs several. `user` confirms for themselves.
+        complete: Gives the result of each deferred call, or raises `ToolError` to fail it. It may be asked twice for
+            one call, so it must change nothing. Without it, the check ends where the run is deferred.
         timeout: Seconds for one process.
     """
     if not hasattr(os, "fork"):
         raise ConfigError("check_crashes forks and kills processes, so it needs Linux or macOS.")
+    if complete is not None and (not callable(complete) or inspect.iscoroutinefunction(complete)):
+        raise ConfigError("complete must be a plain function that takes a deferred Call and gives its result.")
     approvers = [User.of(each) for each in ([approver] if isinstance(approver, User | str) else approver or ())]
     with tempfile.TemporaryDirectory(prefix="callgate-crash-") as root:
-        new_trial = partial(_Trial, make_agent, message, effects, User.of(user), approvers, timeout, Path(root))
+        new_trial = partial(
+            _Trial, make_agent, message, effects, User.of(user), approvers, complete, timeout, Path(root)
+        )
         expected, makers = new_trial().in_child(_Trial.rehearse) or ([], {})
         if not expected:
             raise ConfigError("With no crash the run had no effect, so there is nothing to check. Is `approver` set?")
@@ -110,6 +119,7 @@ class _Trial:
     effects: Callable[[Path], Iterable[object]]
     user: User
     approvers: list[User]
+    complete: Callable[[Call], object] | None
     timeout: float
     root: Path
     folder: Path = field(init=False)
@@ -208,6 +218,8 @@ class _Trial:
                 if len(asks[call.id]) > _MOST_ASKS:
                     raise ConfigError(f"{call.tool} keeps asking again, so it never runs. {call.reason}")
                 agent.gate.approve_sync(call.id, person)
+            elif run.deferred and self.complete:
+                _end_deferred(agent, run.deferred[0], self.complete)
             else:
                 return run
 
@@ -225,7 +237,9 @@ class _Trial:
 
     def _unrecorded(self, agent: Agent, expected: Counter[str], makers: Makers) -> list[str]:
         calls = runtime_of(agent.gate).ledger.read_blocking(lambda tx: queries.calls_of(tx, _RUN))
-        recorded = Counter(call.tool for call in calls if call.effect == "write" and call.state in _MAY_HAVE_HAPPENED)
+        # A write that an outside system has failed was still handed over.
+        started = [call for call in calls if call.state in _MAY_HAVE_HAPPENED or call.completion_digest]
+        recorded = Counter(call.tool for call in started if call.effect == "write")
         happened = [effect for effect in self._effects() if effect in expected]
         needed = Counter(tool for tool, _ in {makers[effect] for effect in happened if effect in makers})
         return [
@@ -233,6 +247,15 @@ class _Trial:
             for effect in happened
             if effect not in makers or makers[effect][0] in needed - recorded
         ]
+
+
+def _end_deferred(agent: Agent, call: Call, complete: Callable[[Call], object]) -> None:
+    try:
+        result = complete(call)
+    except ToolError as error:
+        agent.gate.fail_sync(call.id, str(error))
+    else:
+        agent.gate.complete_sync(call.id, result)
 
 
 def _require_empty(agent: Agent) -> None:
@@ -246,7 +269,7 @@ def _require_empty(agent: Agent) -> None:
 def _refusals(agent: Agent, run: Run, user: User | str) -> list[str]:
     """Why a provider would refuse what was sent, or what is stored."""
     reasons: list[str] = list(getattr(agent.model, "refused", []))
-    if run.status != "waiting":  # Its last calls have no results yet.
+    if run.status not in SUSPENDED:  # Its last calls have no results yet.
         items: list[Any] = [item for one in agent.gate.history_sync(run.conversation, user) for item in one["items"]]
         try:
             checked_steps(agent.model.api, {"input": items, "messages": items})
