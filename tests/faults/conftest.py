@@ -4,6 +4,7 @@ import signal
 import traceback
 
 import pytest
+from faults.bank import Bank
 from faults.forms import LONG, SEED
 from faults.shop import PATIENCE, Shop, problems_of
 
@@ -43,6 +44,15 @@ class Child:
         self._ours.close()
         self._process.close()
 
+    def was_killed(self):
+        """Wait for its end. Unless it was killed, it must have ended well."""
+        self._process.join(PATIENCE)
+        if self._process.exitcode != -signal.SIGKILL:
+            self.result()
+            return False
+        self.wait_killed()
+        return True
+
     def stops(self):
         """Wait until it is stopped, or has ended without."""
         return os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
@@ -68,6 +78,14 @@ def shop(ledger, tmp_path):
     shop = Shop(tmp_path, ledger)
     yield shop
     assert problems_of(shop) == []
+
+
+@pytest.fixture
+def bank(ledger, tmp_path):
+    """The same for the application that defers."""
+    bank = Bank(tmp_path, ledger)
+    yield bank
+    assert problems_of(bank) == []
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from collections import Counter
 from contextlib import suppress
@@ -16,9 +17,10 @@ from callgate.testing.history import Refusal, checked_steps
 
 PATIENCE = 120
 APIS = ("responses", "chat", "anthropic")
+READS = ("stock", "price")
 WRITES = ("reserve", "charge", "pay", "ship")
+STARTED = ("running", "deferred", "unknown", "done")
 LEAD = User("lead", roles=["lead", "approver"])
-POLICY = [allow("*"), ask("pay", approvers="lead"), limit("*", 10**6, window="1m")]
 
 
 def wait_for(condition):
@@ -27,6 +29,10 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def die(*_):
+    signal.raise_signal(signal.SIGKILL)
 
 
 def append(path, line):
@@ -50,6 +56,8 @@ def audit_problems(gate):
 
 class Shop:
     """An order takes reads, a plain write, an idempotent one, one that needs approval and one with `verify`."""
+
+    policy = (allow("*"), ask("pay", approvers="lead"), limit("*", 10**6, window="1m"))
 
     def __init__(self, folder, ledger):
         self.folder, self.ledger = Path(folder), ledger
@@ -106,7 +114,7 @@ class Shop:
         return [stock, price, reserve, charge, pay, ship]
 
     def gate(self, lease=30):
-        return new_gate(self.tools(), POLICY, self.ledger, lease)
+        return new_gate(self.tools(), self.policy, self.ledger, lease)
 
     def agent(self, gate, order=0):
         """Its scripted model is stubborn: before it answers, it asks for every write again."""
@@ -147,19 +155,24 @@ def problems_of(shop):
     problems += [f"refused history: {reason}" for reason in lines(shop.folder / "refused")]
     with shop.gate() as gate:
         problems += audit_problems(gate)
-        late = audit.events(runtime_of(gate).ledger, audit.Filter(kind="late", state="done"))
+        events = list(audit.events(runtime_of(gate).ledger))
+        late = [event for event in events if (event.kind, event.outcome) == ("late", "done")]
         recorded = {(event.tool, json.loads(event.arguments)["order"]) for event in late}
+        answers = Counter(event.call_id for event in events if event.kind == "completion")
+        problems += [f"more than one answer counted: {call_id}" for call_id, times in answers.items() if times > 1]
         for row in runtime_of(gate).ledger.read_blocking(lambda tx: queries.recent_runs(tx, 10**6)):
             run = gate.get_run_sync(row.id)
+            if row.deferred != len(run.deferred):
+                problems.append(f"{run.id} counts {row.deferred} deferred calls, and has {len(run.deferred)}")
             for one in run.calls:
                 effect = one.tool, one.arguments["order"]
-                if one.state in ("running", "unknown", "done"):
+                if one.state in STARTED or one.id in answers:  # A hand-over may end as failed.
                     recorded.add(effect)
-                if one.state == "done" and one.tool in WRITES and effect not in effects:
-                    problems.append(f"done without an effect: {effect}")
-                if one.tool == "pay" and one.state in ("running", "unknown", "done") and one.approver != LEAD.id:
+                if one.state in ("deferred", "done") and one.tool not in READS and effect not in effects:
+                    problems.append(f"{one.state} without an effect: {effect}")
+                if one.tool == "pay" and one.state in STARTED and one.approver != LEAD.id:
                     problems.append(f"ran without approval: {effect}")
-            if run.status == "done" and run.id.startswith("order"):
+            if run.status in ("done", "stopped") and run.id.startswith("order"):
                 problems += _history_problems(gate, run, APIS[int(run.id.removeprefix("order")) % 3])
     return problems + [f"effect without a record: {effect}" for effect in effects.keys() - recorded]
 

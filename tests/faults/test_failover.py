@@ -5,7 +5,8 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from faults.shop import wait_for
+from faults.bank import Bank
+from faults.shop import problems_of, wait_for
 from servers import FaultyNetwork, Postgres
 
 from callgate import Gate, LedgerError, allow, tool
@@ -71,6 +72,18 @@ def test_a_commit_that_was_not_answered_is_looked_up(network, gate_on, paid, fau
         network.at_commits = [None] * commits_before + [fault]
         assert (pay(gate).state, paid, network.at_commits) == ("done", [1], [])
         assert outcomes(gate) == ["running", "done"]
+
+
+@pytest.mark.parametrize("fault", [lose_request, lose_answer, deliver_late])
+def test_a_completion_whose_commit_was_not_answered_counts_once(network, tmp_path, fault):
+    bank = Bank(tmp_path, network.url)
+    with bank.gate() as gate:
+        (deferred,) = bank.request(gate, 0).deferred
+        network.at_commits = [fault]
+        assert (gate.complete_sync(deferred.id, "paid").result, network.at_commits) == ("paid", [])
+        assert outcomes(gate) == ["running", "deferred", "done"]
+        assert [run.status for run in bank.agent(gate).recover_sync()] == ["done"]
+    assert problems_of(bank) == []
 
 
 def test_a_commit_that_meets_silence_is_looked_up_within_the_limit(network, gate_on, paid):

@@ -4,23 +4,19 @@ import json
 import os
 import random
 import select
-import signal
 import time
 from collections import Counter
 from itertools import count
 
 import pytest
+from faults.bank import receipt
 from faults.forms import LONG, SEED, short_form_on
-from faults.shop import APIS, LEAD, PATIENCE, WRITES, Shop, append, lines, wait_for
+from faults.shop import APIS, LEAD, PATIENCE, WRITES, Shop, append, die, lines, wait_for
 
 from callgate import Agent, Conflict
 from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.testing import ScriptedModel, call, check_crashes
-
-
-def die(*_):
-    signal.raise_signal(signal.SIGKILL)
 
 
 @pytest.mark.timeout(900)
@@ -43,21 +39,20 @@ def test_a_kill_before_and_after_every_commit(shop, request, api, figures):
     figures(kills=report.kills)
 
 
-@pytest.mark.timeout(3600)
-def test_kills_at_random_moments(shop, fork, figures):
+def kill_at_random_moments(shop, fork, advance, kills):
     """Two workers compete for the same orders, and each is killed some events and a moment later."""
-    chance, kills, finished = random.Random(SEED), 1000 if LONG else 20, shop.folder / "finished"
+    chance, finished = random.Random(SEED), shop.folder / "finished"
 
     def work(progress):
         gate = shop.gate(lease=0.3)
         runtime_of(gate).listeners.append(lambda event: os.write(progress, b"."))
         done = set(lines(finished))
         for order in count():
-            if str(order) not in done and shop.advance(gate, order).status == "done":
+            if str(order) not in done and advance(gate, order).status == "done":
                 append(finished, order)
 
     with shop.gate() as gate:
-        shop.finish(gate, 0)
+        assert advance(gate, 0).status == "done"
     for _ in range(kills // 2):
         events, progress = os.pipe()
         for worker in [fork(work, progress), fork(work, progress)]:
@@ -70,6 +65,10 @@ def test_kills_at_random_moments(shop, fork, figures):
         os.close(events)
         os.close(progress)
 
+
+@pytest.mark.timeout(3600)
+def test_kills_at_random_moments(shop, fork, figures):
+    kill_at_random_moments(shop, fork, shop.advance, kills := 1000 if LONG else 20)
     with shop.gate() as gate:
         orders = shop.orders(gate)
         states = Counter(one.state for n in orders for one in shop.finish(gate, n).calls if one.tool in WRITES)
@@ -78,6 +77,30 @@ def test_kills_at_random_moments(shop, fork, figures):
     assert states["done"] + states["unknown"] == len(orders) * len(WRITES)
     assert cut_short or not LONG, "no kill came in the middle of a write"
     figures(kills=kills, runs=len(orders), effects=len(shop.effects()), cut_short=cut_short, unknown=states["unknown"])
+
+
+@pytest.mark.timeout(3600)
+@short_form_on("sqlite")
+def test_deferred_calls_under_kills_at_random_moments(bank, fork, figures):
+    def advance(gate, order):
+        timing = ("early", "in time", "late")[order // 3 % 3]
+        bank.timeout = "1ms" if timing == "late" else "1h"
+        bank.after_hand_over = lambda order: bank.report(gate, order) if timing == "early" else None
+        bank.request(gate, order)
+        bank.recover(gate, order)
+        bank.report(gate, order)
+        bank.recover(gate, order)
+        return gate.get_run_sync(bank.run_id(order))
+
+    kill_at_random_moments(bank, fork, advance, kills := 1000 if LONG else 10)
+    with bank.gate() as gate:
+        orders = bank.orders(gate)
+        for order in orders:
+            wait_for(lambda order=order: advance(gate, order).status == "done")
+            transfer = gate.get_run_sync(bank.run_id(order)).calls[0]
+            expected = ("done", receipt(order)) if bank.call_id(order) else ("unknown", None)
+            assert (transfer.state, transfer.result) == expected
+    figures(kills=kills, runs=len(orders), effects=len(bank.effects()))
 
 
 @short_form_on("sqlite")

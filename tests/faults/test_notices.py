@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import pytest
 from faults.forms import LONG, SEED, short_form_on
-from faults.shop import PATIENCE, POLICY, wait_for
+from faults.shop import PATIENCE, wait_for
 from mail_server import Mailbox
 from service.rig import SECRET, Endpoint, in_ledger
 
@@ -26,7 +26,7 @@ def die(*_):
 
 def sender(shop, hook, lease=0.3, **options):
     with patch.dict(os.environ, CALLGATE_LEASE_SECONDS=str(lease)):
-        return Gate(shop.tools(), POLICY, shop.ledger, webhook=Webhook(hook.url, SECRET), **options)
+        return Gate(shop.tools(), shop.policy, shop.ledger, webhook=Webhook(hook.url, SECRET), **options)
 
 
 def deliver_all(gate):

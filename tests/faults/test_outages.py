@@ -11,6 +11,7 @@ from itertools import count
 
 import psycopg
 import pytest
+from faults.bank import receipt
 from faults.forms import LONG, SEED
 from faults.shop import WRITES, Shop, append, lines, problems_of, wait_for
 
@@ -108,15 +109,20 @@ def outlast_blocked_changes(url):
             wait_for(lambda: blocked.isdisjoint(db.execute(waiters)))
 
 
-def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, time_limit):
+@pytest.fixture
+def outage(ledger, time_limit):
     @contextmanager
     def outage():
-        with locked(shop.ledger):
+        with locked(ledger):
             time_limit(10 if LONG else 0.3)
             yield
-            outlast_blocked_changes(shop.ledger)
+            outlast_blocked_changes(ledger)
             time_limit(10)
 
+    return outage
+
+
+def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, outage):
     with shop.gate(LEASE) as gate:
         with outage(), pytest.raises(LedgerError, match="lock"):
             gate.call_sync("reserve", {"order": 0}, user="u")
@@ -131,6 +137,24 @@ def test_a_locked_ledger_stops_a_call_and_keeps_an_outcome(shop, time_limit):
         wait_for(lambda: gate.get_run_sync("order0").calls[2].state == "done")
         shop.finish(gate, 0)
     assert shop.effects() == [(name, 0) for name in WRITES]
+
+
+def test_a_locked_ledger_keeps_a_hand_over_and_refuses_a_completion_until_it_is_back(bank, outage, pass_time):
+    with bank.gate() as gate:
+        lock = outage()
+        bank.after_hand_over = lambda order: lock.__enter__()
+        with pytest.raises(LedgerError, match="don't make it again"):
+            bank.request(gate, 0)
+        lock.__exit__(None, None, None)
+        (deferred,) = wait_for(lambda: gate.get_run_sync("order0").deferred)
+
+        with outage(), pytest.raises(LedgerError, match="lock"):
+            bank.report(gate, 0)
+        assert gate.get_call_sync(deferred.id) == deferred
+        bank.report(gate, 0)
+        pass_time(31)
+        (run,) = bank.agent(gate).recover_sync()
+        assert (run.status, run.calls[0].result) == ("done", receipt(0))
 
 
 @pytest.mark.timeout(900)

@@ -1,4 +1,4 @@
-"""Hypothesis drives a gate and an agent through calls, answers, crashes and time, and holds them to the promises.
+"""Hypothesis drives a gate and an agent through calls, answers, completions, crashes and time, and checks the promises.
 
 A crash here is a ledger that raises from some commit on, and the clock is moved by hand. The other files kill for real.
 """
@@ -6,12 +6,13 @@ A crash here is a ledger that raises from some commit on, and the clock is moved
 import json
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
 import pytest
 from faults.forms import LONG, SEED
-from faults.shop import APIS, LEAD, audit_problems
+from faults.shop import APIS, LEAD, STARTED, audit_problems
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -23,7 +24,21 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from callgate import Agent, Conflict, Context, Gate, NotPermitted, ToolError, User, allow, ask, deny, limit, tool
+from callgate import (
+    Agent,
+    Conflict,
+    Context,
+    Deferred,
+    Gate,
+    NotPermitted,
+    ToolError,
+    User,
+    allow,
+    ask,
+    deny,
+    limit,
+    tool,
+)
 from callgate.gate.gate import runtime_of
 from callgate.ledger import audit
 from callgate.ledger.rows import CallRow, RunRow
@@ -32,19 +47,23 @@ from callgate.testing import ScriptedModel, call, http_error
 APPROVAL_SECONDS = 3600
 POLICY = [
     allow("*"),
+    ask("wire", "args.order == 2", approvers="lead", expires=APPROVAL_SECONDS),
     ask("pay", approvers="lead", expires=APPROVAL_SECONDS),
     deny("*", "args.order == 3"),
     limit("ticket", 1, per="conversation"),
     limit("charge", 3, per="all", sum="args.order"),
 ]
-OPEN = ("proposed", "waiting", "approved", "running", "unknown")
+OPEN = ("proposed", "waiting", "approved", "running", "deferred", "unknown")
+DEFERRING = ("transfer", "wire")
+IDEMPOTENT = ("charge", "wire")
 proposals = st.tuples(
-    st.sampled_from(["pay", "pay", "save", "ticket", "refund", "charge", "mail", "stock"]),
+    st.sampled_from(["pay", "pay", "save", "ticket", "refund", "charge", "mail", "stock", *DEFERRING, *DEFERRING]),
     st.sampled_from([1, 1, 1, 2, 2, 3, "x"]),
 )
 turns = st.lists(st.one_of(*[st.lists(proposals, min_size=1, max_size=3)] * 3, st.just("outage")), max_size=3)
 places = st.sampled_from([("ann", "a1"), ("ann", "a1"), ("ann", "a2"), ("bob", "b1")])
 crashes = st.none() | st.integers(0, 9)
+faults = st.sampled_from(["refuses", "breaks before", "breaks after", "answers early"])
 picks = st.integers(0, 5)
 
 
@@ -67,24 +86,29 @@ class Promises(RuleBasedStateMachine):
         self.effects, self.keys, self.approved, self.calls, self.histories = [], set(), {}, {}, {}
         self.needs_approval, self.tainted, self.turns, self.runs = set(), set(), [], []
         self.paused, self.ran_while_paused = set(), []
+        self.answers, self.returned = {}, set()
+        """The answer that the outside system has had acknowledged for each call, and the calls that it has undone."""
         self.gate = Gate(self.tools(), POLICY, url)
         self.ledger = runtime_of(self.gate).ledger
 
     def tools(self):
         def write(name, **options):
             @tool(name=name, **options)
-            async def function(ctx: Context, order: Literal[1, 2, 3]) -> int:
+            async def function(ctx: Context, order: Literal[1, 2, 3]) -> int | Deferred:
                 """Change something."""
                 fault, self.fault = self.fault, None
                 self.ran_while_paused += [name] * (name in self.paused)
                 if fault in ("refuses", "breaks before"):
                     raise ToolError("No.") if fault == "refuses" else ValueError()
-                if name != "charge" or ctx.idempotency_key not in self.keys:
+                if name not in IDEMPOTENT or ctx.idempotency_key not in self.keys:
                     self.keys.add(ctx.idempotency_key)
                     self.effects.append(Effect(ctx.call_id, name, order, ctx.conversation, ctx.run_id))
-                if fault:
+                if fault == "answers early" and name in DEFERRING and ctx.call_id not in self.returned:
+                    await self.gate.complete(ctx.call_id, order)
+                    self.answers[ctx.call_id] = "done"
+                if fault == "breaks after":
                     raise ValueError()
-                return order
+                return Deferred(timeout=APPROVAL_SECONDS) if name in DEFERRING else order
 
             return function
 
@@ -99,7 +123,8 @@ class Promises(RuleBasedStateMachine):
             return order
 
         plain = [write(name) for name in ("pay", "save", "ticket")]
-        return [mail, stock, *plain, write("refund", key=["order"]), write("charge", idempotent=True)]
+        deferring = [write("transfer", key=["order"]), write("wire", idempotent=True)]
+        return [mail, stock, *plain, *deferring, write("refund", key=["order"]), write("charge", idempotent=True)]
 
     def reply(self, asked):
         turn = self.turns.pop(0) if self.turns else None
@@ -133,6 +158,10 @@ class Promises(RuleBasedStateMachine):
 
     def happened(self, row):
         return any(effect.call_id == row.id for effect in self.effects)
+
+    def handed_over(self):
+        rows = [row for row in self.calls.values() if row.tool in DEFERRING]
+        return [row for row in rows if self.happened(row) or row.id in self.returned]
 
     @initialize(api=st.sampled_from(APIS), first=st.lists(proposals, min_size=1, max_size=3))
     def begin(self, api, first):
@@ -213,12 +242,33 @@ class Promises(RuleBasedStateMachine):
         row = (unknown := self.in_state("unknown"))[pick % len(unknown)]
         self.gate.resolve_sync(row.id, LEAD, happened=self.happened(row))
 
+    @precondition(lambda self: self.handed_over())
+    @rule(pick=picks, succeeds=st.booleans(), crash=crashes)
+    def answer_from_outside(self, pick, succeeds, crash):
+        """The outside system keeps to its word, and may say it again. The opposite must be refused."""
+        row = (handed_over := self.handed_over())[-1 - pick % len(handed_over)]
+        complete = partial(self.gate.complete_sync, row.id, json.loads(row.arguments)["order"])
+        fail = partial(self.gate.fail_sync, row.id, "Returned.")
+        if not succeeds and self.happened(row) and row.state != "done" and not row.completion_digest:
+            self.returned.add(row.id)
+            self.effects = [effect for effect in self.effects if effect.call_id != row.id]
+        answer, opposite = (fail, complete) if row.id in self.returned else (complete, fail)
+
+        def send():
+            answer()
+            self.answers[row.id] = "failed" if row.id in self.returned else "done"
+
+        self.act(send, crash)
+        if row.id in self.answers:
+            with pytest.raises(Conflict):
+                opposite()
+
     @rule(crash=crashes)
     def recover(self, crash):
         self.pass_time(31)
         self.act(self.agent.recover_sync, crash)
 
-    @rule(fault=st.sampled_from(["refuses", "breaks before", "breaks after"]), seconds=st.sampled_from([0, 31, 4000]))
+    @rule(fault=faults, seconds=st.sampled_from([0, 31, 4000]))
     def things_change(self, fault, seconds):
         self.fault = fault
         self.pass_time(seconds)
@@ -234,11 +284,16 @@ class Promises(RuleBasedStateMachine):
         for row in rows:
             assert row.id not in before or before[row.id].state in (*OPEN, row.state), "a final state changed"
             assert row.state != "done" or row.effect == "read" or self.happened(row), "done without an effect"
-            if row.tool == "pay" or (row.id not in before and row.conversation in self.tainted):
+            if (
+                row.tool == "pay"
+                or (row.tool, row.arguments) == ("wire", '{"order":2}')
+                or (row.id not in before and row.conversation in self.tainted)
+            ):
                 self.needs_approval.add(row.id)
         self.tainted |= {row.conversation for row in rows if (row.tool, row.state) == ("mail", "done")}
         assert self.ran_while_paused == []
         self.check_effects()
+        self.check_deferrals()
         self.check_histories()
 
     def check_effects(self):
@@ -246,13 +301,22 @@ class Promises(RuleBasedStateMachine):
         for effect in self.effects:
             row = self.calls[effect.call_id]
             assert effect.order in (1, 2), "an invalid or denied call ran"
-            assert row.state in ("running", "unknown", "done"), "an effect without a record"
+            assert row.state in STARTED, "an effect without a record"
             if row.id in self.needs_approval:
                 assert row.started_at < self.approved.get(row.id, 0) + 60, "it ran without a live approval"
             once.update([effect.call_id, (effect.run_id, effect.tool, effect.order)])
-            once.update({"ticket": [effect.conversation], "refund": [effect.order]}.get(effect.tool, []))
+            keyed = [(effect.tool, effect.order)]
+            once.update({"ticket": [effect.conversation], "refund": keyed, "transfer": keyed}.get(effect.tool, []))
         assert set(once.values()) <= {1}, "something happened twice"
         assert sum(effect.order for effect in self.effects if effect.tool == "charge") <= 3, "over the limit"
+
+    def check_deferrals(self):
+        for call_id, state in self.answers.items():
+            assert self.calls[call_id].state in ("running", state), "an acknowledged answer was lost"
+        deferred = Counter(row.run_id for row in self.in_state("deferred"))
+        runs = self.ledger.read_blocking(lambda tx: tx.rows(RunRow, "WHERE deferred <> 0 OR status = 'deferred'"))
+        assert deferred == Counter({run.id: run.deferred for run in runs}), "a run miscounts its deferred calls"
+        assert all(run.deferred or run.due_at for run in runs), "a deferred run waits for nothing"
 
     def check_histories(self):
         assert self.agent.model.refused == []
@@ -275,7 +339,7 @@ class Promises(RuleBasedStateMachine):
             if all(run.status in ("done", "stopped") for run in self.runs):
                 break
         assert {run.status for run in self.runs} <= {"done", "stopped"}
-        assert not self.in_state("proposed", "waiting", "approved", "running")
+        assert not self.in_state("proposed", "waiting", "approved", "running", "deferred")
 
     def teardown(self):
         with self.gate:
@@ -284,7 +348,7 @@ class Promises(RuleBasedStateMachine):
             recorded = {event.call_id: event.outcome for event in audit.events(self.ledger, audit.Filter(kind="call"))}
             assert recorded == {row.id: row.state for row in self.calls.values()}
             assert audit_problems(self.gate) == []
-        self.totals.update(examples=1, calls=len(self.calls), effects=len(self.effects))
+        self.totals.update(examples=1, calls=len(self.calls), effects=len(self.effects), completions=len(self.answers))
 
 
 @pytest.mark.timeout(3600)
