@@ -1,0 +1,88 @@
+"""Deferred calls hold nothing, and add no work to anything else. This counts SQLite's steps, and times nothing."""
+
+import threading
+from itertools import count
+
+import pytest
+
+from callgate import Agent, Deferred, Gate, allow, limit, tool
+from callgate.gate.gate import runtime_of
+from callgate.ledger import sqlite
+from callgate.ledger.rows import RunRow
+from callgate.testing import ScriptedModel, call
+
+FEW, MANY = 60, 160  # Grounding looks at a conversation's last 50 writes, whatever their state.
+POLICY = [allow("*"), limit("*", 10**6, window="1ms")]  # A limit reads the calls in its window, deferred or not.
+
+
+@tool(key=["invoice"], exclusive=["invoice"], verify=lambda *given: True)
+def transfer(invoice: int) -> Deferred:
+    """Hand a transfer to the bank."""
+    return Deferred()
+
+
+def reply(asked):
+    return call("transfer", invoice=int(asked.message)) if asked.message.isdigit() else "Hello."
+
+
+def by_agents_of_many_users(agent, invoice):
+    agent.run_sync(str(invoice), user=f"u{invoice}", conversation=f"c{invoice}")
+
+
+def in_one_conversation(agent, invoice):
+    agent.gate.call_sync("transfer", {"invoice": invoice}, user="u0", conversation="c0")
+
+
+def in_one_run(agent, invoice):
+    agent.gate.call_sync("transfer", {"invoice": invoice}, user="u0", conversation="c0", run_id="batch")
+
+
+@pytest.fixture
+def steps_of(monkeypatch):
+    def counting(*given):
+        connection = connect(*given)
+        connection.set_progress_handler(lambda: next(steps) and 0, 1)
+        return connection
+
+    def steps_of(work):
+        taken = []
+        for _ in range(3):  # A connection's first statement also reads the schema.
+            before = next(steps)
+            work()
+            taken.append(next(steps) - before)
+        return min(taken)
+
+    steps, connect = count(), sqlite.connect
+    monkeypatch.setattr(sqlite, "connect", counting)
+    return steps_of
+
+
+@pytest.mark.parametrize("defer", [by_agents_of_many_users, in_one_conversation, in_one_run])
+def test_deferred_calls_hold_no_thread_or_lease_and_are_read_by_nothing_else(tmp_path, steps_of, defer):
+    def measure(calls):
+        with Gate([transfer], POLICY, tmp_path / f"{calls}.db") as gate:
+            agent, threads = Agent(ScriptedModel(reply, repeat=True), gate), threading.active_count()
+            for invoice in range(calls):
+                defer(agent, invoice)
+            runs = runtime_of(gate).ledger.read_blocking(lambda tx: tx.rows(RunRow, ""))
+            assert sum(run.deferred for run in runs) == calls
+            assert not any(run.owner or run.due_at for run in runs)
+            assert threading.active_count() < threads + FEW / 2
+
+            here, invoices, made = {"user": "u0", "conversation": "c0"}, count(MANY), []
+            run_id = "batch" if defer is in_one_run else None
+            work = {
+                "pending": gate.pending_sync,
+                "gate.recover": gate.recover_sync,
+                "agent.recover": agent.recover_sync,
+                "a new call": lambda: made.append(
+                    gate.call_sync("transfer", {"invoice": next(invoices)}, run_id=run_id, **here)
+                ),
+                "complete": lambda: gate.complete_sync(made.pop().id, True),
+                "a new run": lambda: agent.run_sync("Hello.", **here),
+            }
+            return {name: steps_of(each) for name, each in work.items()}
+
+    few, many = measure(FEW), measure(MANY)
+    # Even a scan of an index takes several steps for each call.
+    assert {name: (few[name], steps) for name, steps in many.items() if steps - few[name] >= MANY - FEW} == {}
