@@ -37,6 +37,7 @@ async def test_a_run_goes_on_when_its_last_deferred_call_has_ended(gates):
     run = await agent.run("Roll back.", user="u1")
     assert (run.status, [each.state for each in run.calls]) == ("deferred", ["deferred", "deferred", "done"])
     api, web = run.deferred
+    assert api.progress.done == 3
 
     await agent.gate.complete(api.id, "now at v41")
     assert await agent.recover() == []

@@ -15,6 +15,7 @@ import stamina
 from callgate.blocking import in_thread
 from callgate.cancellation import wait_despite_cancels
 from callgate.gate.deps import NotLeft, Unfinished
+from callgate.gate.progress import Reporter
 from callgate.gate.states import Cause, State
 from callgate.gate.validate import ValidCall
 from callgate.held_thread import HeldThread
@@ -62,6 +63,8 @@ class Outcome(NamedTuple):
     was_invoked: bool = True
     """False where only `verify` was asked, about a call that another process had made."""
     deferred: Deferred | None = None
+    progress: str | None = None
+    """The tool's last report, if that is not in the ledger yet."""
 
 
 class _TryAgain(Exception):
@@ -328,10 +331,10 @@ class Executions:
     def __bool__(self) -> bool:
         return bool(self._tasks)
 
-    def start(self, execution: Execution, reporting: AbstractContextManager[object] | None = None) -> None:
+    def start(self, execution: Execution, reporter: Reporter | None = None) -> None:
         (self.verified if execution.only_verifies else self.started).add(execution.call_id)
         start = start_protected if execution.must_finish else asyncio.create_task
-        self._tasks[execution] = start(self._run(execution, reporting or nullcontext()))
+        self._tasks[execution] = start(self._run(execution, reporter))
 
     def ended(self) -> list[Execution]:
         return list(self._ended)
@@ -360,10 +363,12 @@ class Executions:
             execution.call.deps.abandon()
         return list(self._tasks)
 
-    async def _run(self, execution: Execution, reporting: AbstractContextManager[object]) -> None:
+    async def _run(self, execution: Execution, reporter: Reporter | None) -> None:
         try:
-            with self._within_span(execution.call_id), reporting:
+            with self._within_span(execution.call_id), reporter or nullcontext():
                 await execution.run()
         finally:
+            if reporter and reporter.unstored and execution.outcome:
+                execution.outcome = execution.outcome._replace(progress=reporter.unstored)
             self._ended[execution] = None
             self._has_ended.set()

@@ -68,6 +68,7 @@ def _store_unless_completed(state: LedgerState, call: CallRow, outcome: Outcome,
 
 def _defer(state: LedgerState, call: CallRow, outcome: Outcome, seconds: float) -> None:
     call.reference, call.deferred_until, call.seconds = _reference_of(outcome), state.now + seconds, outcome.seconds
+    call.progress = outcome.progress or call.progress
     move(state, call, State.DEFERRED, outcome.cause)
     if call.reference and outcome.call.tool.trusted:  # Any other tool's reference may be an outsider's text.
         call.reason = f"Its reference is {call.reference}."

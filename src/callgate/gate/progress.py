@@ -29,7 +29,7 @@ def as_stored(progress: Progress, scrub: Callable[[str], str]) -> str:
     return dumps([text and text[:_LONGEST_MESSAGE], progress.done, progress.total])
 
 
-def store(tx: Transaction, call_id: str, stored: str) -> None:
+def store(tx: Transaction, call_id: str, stored: str | None) -> None:
     """Replace a call's report, unless it has ended. No decision reads this column, so it takes no lock."""
     tx.execute(_UPDATE, stored, call_id)
 
@@ -42,6 +42,8 @@ class Reporter:
         self._reports: deque[Progress] = deque(maxlen=_MOST_AT_ONCE)
         self._task: asyncio.Task[None] | None = None
         self._is_due = self._has_ended = False
+        self.unstored: str | None = None
+        """The latest report, until it is in the ledger."""
 
     def __enter__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -68,15 +70,16 @@ class Reporter:
             self._task = asyncio.create_task(self._pass_on())
 
     async def _pass_on(self) -> None:
-        while latest := self._tell_watcher():
+        while self._tell_watcher():
             with suppress(LedgerError):  # The call's own record matters, and this doesn't.
-                await self._ledger.write(partial(store, call_id=self._call.id, stored=latest))
+                await self._ledger.write(partial(store, call_id=self._call.id, stored=self.unstored))
+                self.unstored = None
             await asyncio.sleep(_SECONDS_BETWEEN)
 
-    def _tell_watcher(self) -> str | None:
-        """Tell the watcher of each new report, and return the last one."""
-        self._is_due, stored = False, None
-        for _ in range(len(self._reports)):
-            stored = as_stored(self._reports.popleft(), self._valid.scrub)
-            self._on_change(replace(self._call, progress=stored))
-        return stored
+    def _tell_watcher(self) -> bool:
+        """Tell the watcher of each new report. Return whether there was any."""
+        self._is_due = False
+        for _ in range(count := len(self._reports)):
+            self.unstored = as_stored(self._reports.popleft(), self._valid.scrub)
+            self._on_change(replace(self._call, progress=self.unstored))
+        return count > 0

@@ -81,7 +81,7 @@ class Report:
         """Say what the check can show."""
         said = [
             "Each run's events, for any that was edited, forged, removed or reordered.",
-            "Each decided call's state, tool, user, arguments, approvals, summary, facts and result.",
+            "Each decided call's state, tool, user, arguments, approvals, summary, facts, reference and result.",
             "Each run's messages, files and answer, and the texts that users wrote.",
         ]
         if self.seal_matches is not None:
