@@ -4,6 +4,8 @@ import asyncio
 import json
 
 from callgate import Agent, Budget, Context, Deferred, User, allow, ask, tool
+from callgate.gate.gate import runtime_of
+from callgate.ledger import audit
 from callgate.testing import ScriptedModel, call, delay
 
 LEAD = User("lead", roles=["approver"])
@@ -146,3 +148,17 @@ async def test_the_time_to_answer_is_limited_and_starts_no_more_work(sqlite_gate
     runs = await asyncio.gather(*(agent_with_slow_write(sqlite_gates, each).run("Go.", user="u1") for each in replies))
     assert [[each.state for each in run.calls] for run in runs] == [["done", "skipped"], ["done"]]
     assert {(run.status, run.reason) for run in runs} == {("stopped", "The time budget of 0.5 seconds is spent.")}
+
+
+async def test_an_approved_call_behind_a_deferred_one_adds_no_events_until_it_can_run(gates):
+    gate = gates([tool(roll_back.function, exclusive=["service"])], [allow("*"), ask("*", "user.id == 'u2'")])
+    agent = Agent(ScriptedModel(call("roll_back", service="api")), gate)
+    run = await agent.run("Roll back.", user="u2")
+    first = await gate.call("roll_back", {"service": "api"}, user="u1")
+    await gate.approve(run.waiting[0].id, LEAD)
+    await agent.recover()
+    before = len(list(audit.events(runtime_of(gate).ledger)))
+    await agent.recover()
+    assert len(list(audit.events(runtime_of(gate).ledger))) == before
+    await gate.complete(first.id, True)
+    assert [each.status for each in await agent.recover()] == ["deferred"]

@@ -41,9 +41,10 @@ class Claim(NamedTuple):
     def needs(self) -> Needs:
         needs = needs_to_end(self.run_id)
         needs.last_run = needs.messages = needs.untold_calls = True
-        needs.pauses = self.message is None
         if self.message:
             needs.said_ids.add(origins.message_id(self.lease.key, untrusted.typed_text(self.message.content)))
+        else:
+            needs.pauses, needs.exclusive_keys_of_runs = True, {self.run_id}
         return needs
 
 
@@ -137,17 +138,21 @@ def _needs_work(state: LedgerState, run: RunRow) -> bool:
     if run.status in SUSPENDED:
         for call in (calls := state.calls_of_step(run.id, run.steps)):
             expire_if_overdue(state, call)
-        return run.due_at is not None and not _is_paused(state, calls)
+        return run.due_at is not None and not _is_still_held(state, calls)
     if run.status == Status.FAILED:
         return run.purged_at is None
     return run.status == Status.RUNNING and not _has_live_owner(state, run)
 
 
-def _is_paused(state: LedgerState, calls: list[CallRow]) -> bool:
-    """Tell whether a pause still holds each call that could go on, so that another try would only add audit events."""
+def _is_still_held(state: LedgerState, calls: list[CallRow]) -> bool:
+    """Tell whether a pause or another call holds each call that could go on, so that a try would only add events."""
     approved = [call for call in calls if call.state == State.APPROVED]
     due = [call for call in approved if call.effect != "write"] + [c for c in approved if c.effect == "write"][:1]
-    return bool(due) and all(call.held == Cause.PAUSED and state.pause_of(call.tool) for call in due)
+    return bool(due) and all(
+        (call.held == Cause.PAUSED and state.pause_of(call.tool))
+        or (call.held == Cause.EXCLUSIVE and state.holder_of(call.exclusive_key))
+        for call in due
+    )
 
 
 def _has_live_owner(state: LedgerState, run: RunRow) -> bool:

@@ -13,7 +13,6 @@ from callgate.gate.states import UNDER_WAY, Cause, State, Status
 from callgate.gate.validate import InvalidCall, ValidCall
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.rows import CallRow
-from callgate.ledger.state import EXCLUSIVE_STATES
 from callgate.policy import Policy, Verdict
 from callgate.policy.asks import not_shown, read_approvals, read_asks, unmet
 from callgate.policy.verdict import Observation, asking
@@ -218,16 +217,12 @@ def _check_pause(call: CallRow, state: LedgerState, ahead: Ahead) -> Refuse | Ho
 
 
 def _check_exclusive(call: CallRow, valid: ValidCall, state: LedgerState, ahead: Ahead) -> Refuse | Hold | None:
-    """Let one call at a time have the values that the tool's `exclusive` names. A read that has died has none."""
-    for other in (
-        (*state.calls_in(*EXCLUSIVE_STATES), *state.elsewhere) if valid.exclusive_key and not ahead.waiting else ()
-    ):
-        has_died = other.effect == "read" and other.state == State.RUNNING and (other.lease_until or 0) < state.now
-        if other.exclusive_key == valid.exclusive_key and other.state in EXCLUSIVE_STATES and not has_died:
-            what = "is running" if other.state in UNDER_WAY else "has an outcome that a person must check first"
-            reason = f"Another call with the same {', '.join(valid.tool.exclusive)} {what}. Try again later."
-            return _not_now(call, Cause.EXCLUSIVE, reason)
-    return None
+    """Let one call at a time have the values that the tool's `exclusive` names."""
+    if ahead.waiting or (other := state.holder_of(valid.exclusive_key)) is None:
+        return None
+    what = "is running" if other.state in UNDER_WAY else "has an outcome that a person must check first"
+    reason = f"Another call with the same {', '.join(valid.tool.exclusive)} {what}. Try again later."
+    return _not_now(call, Cause.EXCLUSIVE, reason)
 
 
 def _not_now(call: CallRow, cause: Cause, reason: str) -> Refuse | Hold:

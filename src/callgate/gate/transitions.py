@@ -58,6 +58,8 @@ def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decis
         case Hold(until, why, explanation):
             if until and call.state == State.PROPOSED:
                 call.queued_until = until
+            if why == Cause.EXCLUSIVE and isinstance(proposal.call, ValidCall):
+                call.exclusive_key = proposal.call.exclusive_key  # A resume looks whether it is still taken.
             if why and why != call.held and call.state == State.APPROVED:
                 call.held = str(why)
                 record_event(state, call, "held", why, explanation)

@@ -171,6 +171,8 @@ class Needs:
     """Whatever holds a key with one of these plain spellings. These are locked too."""
     exclusive_keys: set[str] = field(default_factory=set)
     """Whatever holds one of these. They are locked."""
+    exclusive_keys_of_runs: set[str] = field(default_factory=set)
+    """Whatever holds one that an approved call of these runs waits for. These are not locked."""
     limits: dict[LimitKey, Measure] = field(default_factory=dict)
     """Those that users share are locked. A call that is older than a `sum` or a `by` is measured once, here."""
     breakers: set[str] = field(default_factory=set)
@@ -271,6 +273,15 @@ class LedgerState:
         """Return the writes that hold a key, in any conversation. Only a late success makes more than one."""
         calls = [*self.calls_with(business_key), *self.elsewhere] if business_key else []
         return [call for call in calls if call.business_key == business_key and call.state in KEY_HOLDING_STATES]
+
+    def holder_of(self, exclusive_key: str | None) -> CallRow | None:
+        """Return the call that has these `exclusive` values, in any conversation. A read that has died has none."""
+        for call in (*self.calls_in(*EXCLUSIVE_STATES), *self.elsewhere) if exclusive_key else ():
+            until = call.deferred_until if call.state == "deferred" else call.lease_until
+            has_died = call.effect == "read" and (until or 0) < self.now
+            if call.exclusive_key == exclusive_key and call.state in EXCLUSIVE_STATES and not has_died:
+                return call
+        return None
 
     def add_run(self, run_id: str, user: User, door: str) -> RunRow:
         conversation, actor = self.conversation, dumps(user.as_dict())

@@ -196,7 +196,8 @@ class Worker:
     async def _wait_while_held(self, run_id: str) -> float:
         """Return when to try a run's approved call again. Each try adds audit events, so the wait keeps doubling."""
         calls = await self._runtime.ledger.read(lambda tx: queries.calls_of(tx, run_id))
-        if {call.held for call in calls if call.held} == {Cause.PAUSED}:  # A try during a pause adds none.
+        causes = {call.held for call in calls if call.held}
+        if causes and causes <= {Cause.PAUSED, Cause.EXCLUSIVE}:  # A try adds none while one of these lasts.
             self._held.pop(run_id, None)
             return _RETRY_SECONDS
         self._held[run_id] = min(2 * self._held.get(run_id, 0) or _RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
