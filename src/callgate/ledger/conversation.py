@@ -178,8 +178,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
     if keys := list(needs.exclusive_keys):
         yield Statement(f"{HOLDS_EXCLUSIVE} AND exclusive_key IN {_list(keys)}", keys)
     for run_id in needs.exclusive_keys_of_runs:
-        wanted = "SELECT exclusive_key FROM callgate_calls WHERE run_id = ? AND held = 'exclusive'"
-        yield Statement(f"{HOLDS_EXCLUSIVE} AND exclusive_key IN ({wanted})", [run_id])
+        awaited = "SELECT exclusive_key FROM callgate_calls WHERE run_id = ? AND held = 'exclusive'"
+        yield Statement(f"{HOLDS_EXCLUSIVE} AND exclusive_key IN ({awaited})", [run_id])
 
     if needs.last_run:
         steps = f"(SELECT steps FROM callgate_runs WHERE id = {_LAST_RUN})"
