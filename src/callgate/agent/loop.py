@@ -234,10 +234,10 @@ class RunLoop:
     async def _tell_results(self, calls: list[CallRow]) -> None:
         """Put what the model has yet to hear into its window."""
         window = self._requester.window
-        if calls:
-            self._failures = 0 if any(call.state == State.DONE for call in calls) else self._failures + 1
-            self._tools.add_found_by(calls)
         is_our_turn = history.lacks_results(window.last) and window.last.run_id == self._run.id
+        if calls:  # A step counts as its results are first told, and not again at each resume.
+            self._failures = 0 if any(call.state == State.DONE for call in calls) else self._failures + is_our_turn
+            self._tools.add_found_by(calls)
         if is_our_turn and not self._has_untold_calls and not any(call.state in OPEN for call in calls):
             window.add_unsaved(history.results_after(window.last, calls))
         elif self._has_untold_calls or history.lacks_results(window.last):
