@@ -1,7 +1,9 @@
 import multiprocessing
 import os
+import re
 import signal
 import traceback
+from collections import Counter, defaultdict
 
 import pytest
 from faults.bank import Bank
@@ -90,14 +92,19 @@ def bank(ledger, tmp_path):
 
 @pytest.fixture
 def figures(request):
-    """Reports what a test counted, for the long form's summary."""
+    """Reports what a test counted, for the long form's summary. That adds up a test's cases on each database."""
     return lambda **counts: request.node.user_properties.append(("figures", counts))
 
 
 def pytest_terminal_summary(terminalreporter):
     if LONG:
         terminalreporter.section(f"figures (seed {SEED})")
+        totals = defaultdict(Counter)
         for report in terminalreporter.stats.get("passed", []):
+            test, _, case = report.head_line.partition("[")
+            database = "".join(re.findall("sqlite|postgres", case))
             for name, counts in report.user_properties:
                 if name == "figures":
-                    terminalreporter.line(f"{report.head_line}: {counts}")
+                    totals[f"{test} {database}".strip()].update(counts)
+        for test, counts in totals.items():
+            terminalreporter.line(f"{test}: {dict(counts)}")

@@ -1,4 +1,4 @@
-"""Deferred calls hold nothing, and add no work to anything else. This counts SQLite's steps, and times nothing."""
+"""Deferred calls hold nothing, and add no work to anything else. These count steps and rows, and time nothing."""
 
 import threading
 from itertools import count
@@ -7,7 +7,7 @@ import pytest
 
 from callgate import Agent, Deferred, Gate, allow, limit, tool
 from callgate.gate.gate import runtime_of
-from callgate.ledger import sqlite
+from callgate.ledger import queries, sqlite
 from callgate.ledger.rows import RunRow
 from callgate.testing import ScriptedModel, call
 
@@ -86,3 +86,27 @@ def test_deferred_calls_hold_no_thread_or_lease_and_are_read_by_nothing_else(tmp
     few, many = measure(FEW), measure(MANY)
     # Even a scan of an index takes several steps for each call.
     assert {name: (few[name], steps) for name, steps in many.items() if steps - few[name] >= MANY - FEW} == {}
+
+
+def test_postgres_finds_overdue_calls_at_once_though_its_statistics_know_of_none_that_is_deferred(postgres):
+    def add_calls(tx, state, first):
+        tx.execute(
+            "INSERT INTO callgate_calls (id, run_id, position, step, tenant, conversation, user_id, tool, created_at, "
+            "state, effect, definition, fingerprint, attempts, taints, deferred_until) "
+            "SELECT n, ?, n, 0, '', n, n, 'transfer', 0, ?, 'write', 'd', md5(n::text), 1, 0, ?::float "
+            "FROM generate_series(?::int, ?::int) n",
+            *(run_id, state, 1e10 if state == "deferred" else None, first, first + 1999),
+        )
+
+    def rows_read(tx):
+        ours = "FROM pg_class WHERE relnamespace = current_schema()::regnamespace"
+        before = tx.value(read := f"SELECT sum(pg_stat_get_xact_tuples_returned(oid)) {ours}")
+        assert queries.overdue_deferred_calls(tx, 200) == {}
+        return tx.value(read) - before
+
+    with Gate([transfer], POLICY, postgres.new_ledger()) as gate:
+        first_call = gate.call_sync("transfer", {"invoice": 0}, user="u")
+        ledger, run_id = runtime_of(gate).ledger, gate.complete_sync(first_call.id, True).run_id
+        ledger.write_blocking(lambda tx: (add_calls(tx, "done", 1), tx.execute("ANALYZE callgate_calls")))
+        ledger.write_blocking(lambda tx: add_calls(tx, "deferred", 2001))
+        assert ledger.read_blocking(rows_read) == 0

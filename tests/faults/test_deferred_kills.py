@@ -87,4 +87,4 @@ def test_a_kill_at_every_commit_of_a_deferred_call(bank, fork, pass_time, figure
             survive(point + 1)
             check(point + 1)
     assert point >= 6
-    figures(kills=point, effects=len(bank.effects()))
+    figures(stories=1, kills=point, effects=len(bank.effects()))
