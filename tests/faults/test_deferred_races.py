@@ -123,6 +123,8 @@ def test_a_completion_that_meets_the_time_out_is_never_lost(race, figures):
 
 def test_a_completion_that_meets_a_cancel_is_recorded_and_restarts_nothing(race, figures):
     def cancel(order):
+        while order % 2 and race.gate.get_run_sync(race.bank.run_id(order)).status == "deferred":
+            time.sleep(0.001)  # Half of the cancels meet the resume, and not the completion.
         return race.bank.agent(race.gate, order).cancel_sync(race.bank.run_id(order)).status
 
     def complete_and_resume(order):
