@@ -10,6 +10,7 @@ from callgate.gate import progress
 from callgate.gate.completion import Completion
 from callgate.gate.conversation_secrets import scrubber_for
 from callgate.gate.execute import Execution, trust_in
+from callgate.gate.gather import gather_alone
 from callgate.gate.outcomes import store_late_success, was_resolved_as_failed
 from callgate.gate.runtime import Runtime, awaiting_alerts
 from callgate.gate.states import UNDER_WAY, Cause, State
@@ -45,8 +46,10 @@ async def complete(runtime: Runtime, call_id: str, result: Any, by: User | str |
         raise ConfigError(f"complete takes the call's result, not a {type(result).__name__}. For a failure, use fail.")
     call, name = await _find(runtime, call_id, by)
     tool = runtime.catalogue.now().tools.get(call.tool)
-    limit = tool.max_result if tool else MAX_RESULT
-    rendered = render_if_quick(result, limit) or await in_thread(render, result, limit, LazyParts(None))
+    limit, lazy = tool.max_result if tool else MAX_RESULT, LazyParts(None)
+    rendered = render_if_quick(result, limit) or await in_thread(render, result, limit, lazy)
+    if lazy.error or lazy.is_unfinished:  # The first answer stands, so one that would lose its result is refused.
+        raise lazy.error or ConfigError("complete takes a finished result. Await it, or make a list of its iterator.")
     taints, trusted = await trust_in(tool, rendered) if tool else Trust(taints=True)
     said = digest(["complete", rendered.output if rendered.result is None else loads(rendered.result)])
     completion = Completion(
@@ -100,6 +103,8 @@ async def _state_after_verify(runtime: Runtime, call: CallRow, result: Any) -> S
         return State.UNKNOWN
     ctx = Context(current.user, call.conversation, call.run_id, call.id, call.id)
     valid = await validate(catalogue, call.tool, loads(call.given or "null"), ctx, runtime.new_deps(), stored=call)
+    if isinstance(valid, ValidCall) and valid.tool.facts:  # `verify` may read `ctx.facts`.
+        valid = (await gather_alone(valid, runtime.policy)).call
     has_effect = await Execution(valid).verify(result) if isinstance(valid, ValidCall) else None
     return {True: State.DONE, False: State.NO_EFFECT, None: State.UNKNOWN}[has_effect]
 

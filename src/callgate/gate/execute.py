@@ -14,6 +14,7 @@ import stamina
 
 from callgate.blocking import in_thread
 from callgate.cancellation import wait_despite_cancels
+from callgate.errors import ConfigError
 from callgate.gate.deps import NotLeft, Unfinished
 from callgate.gate.progress import Reporter
 from callgate.gate.states import Cause, State
@@ -36,7 +37,7 @@ _LEAST_SECONDS_TO_RENDER = 0.25  # So that a tool which returns at the last mome
 _QUICK_TO_SPLIT = 50_000  # The fields of a longer result are told apart on a thread.
 _SMALL_RESULT = 1000
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
-_NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
+_NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError, ConfigError)
 _WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
 _HALF_READ = "Its result, such as a generator, could not be read to its end."
 _UNSTARTED = "It returned a function or a context manager, so its work may not have run."
@@ -127,7 +128,7 @@ class Execution:
             return self._deferral(value)
         # What is lazy in it has not run, and must not now: a person may have found that the write did not happen.
         await self._render(value, self.tool.timeout, lazy := LazyParts(None))
-        if lazy.is_unfinished or is_lazy(value.__class__):
+        if lazy.error or lazy.is_unfinished or is_lazy(value.__class__):
             return Outcome(self.call, State.UNKNOWN, Cause.TOOL, _HALF_READ)
         return await self._outcome_of(value)
 

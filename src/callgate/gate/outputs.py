@@ -17,6 +17,10 @@ _TO_CONFIRM = (
     "This call is still waiting for approval: the user must confirm it in the application, and it has not run. "
     "Ask them to. A yes in this chat doesn't confirm it. Don't call it again: you will be told the outcome."
 )
+_DEFERRED_ELSEWHERE = (
+    "That call is under way, but has not finished. Tell the user so. "
+    "Its outcome goes to the conversation in which it was made, and you will not be told it here."
+)
 _TEXTS: dict[str, str] = {
     State.INVALID: "Error: invalid call, so nothing ran. {reason}",
     State.DENIED: "Error: denied by policy, so nothing ran. {reason}",
@@ -68,8 +72,11 @@ def files_of(call: CallRow) -> list[Item]:
     return loads(call.files) if call.files else []
 
 
-def repeat_of(first: CallRow) -> str:
-    return f"This repeats an earlier call, so it did not run again. That call's answer: {output_of(first)}"
+def repeat_of(first: CallRow, call: CallRow) -> str:
+    repeats = "This repeats an earlier call, so it did not run again."
+    if first.state == State.DEFERRED and first.conversation != call.conversation:
+        return f"{repeats} {_DEFERRED_ELSEWHERE}"
+    return f"{repeats} That call's answer: {output_of(first)}"
 
 
 def key_taken(reason: str) -> str:
@@ -82,6 +89,6 @@ def results_of(calls: Sequence[CallRow], provider_ids: Sequence[str] | None = No
     for call, provider_id in zip(calls, provider_ids or [call.provider_id or "" for call in calls], strict=True):
         # A repeat of a call in the same reply gets that call's answer as it is by now.
         first = by_id.get(call.repeats or "") if call.cause == Cause.REPEAT else None
-        text = repeat_of(first) if first else output_of(call)
+        text = repeat_of(first, call) if first else output_of(call)
         results.append(WireResult(provider_id, text, is_error(first or call), files_of(call)))
     return results

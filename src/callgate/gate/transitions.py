@@ -49,7 +49,7 @@ def apply(state: LedgerState, call: CallRow, proposal: Proposal, decision: Decis
         case Repeat(first, cause, reason):
             call.repeats = first.id if first else None
             if first and cause == Cause.REPEAT:
-                call.result, call.taints, call.output = first.result, first.taints, repeat_of(first)
+                call.result, call.taints, call.output = first.result, first.taints, repeat_of(first, call)
                 if first.state == State.DONE and first.id in state.calls:
                     first.unheard_until = None  # Its answer reaches the caller now.
             else:

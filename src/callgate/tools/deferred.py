@@ -1,7 +1,7 @@
 """What a tool returns when it has handed its work over to an outside system."""
 
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 from uuid import UUID
 
 from callgate.durations import Duration, duration
@@ -32,10 +32,24 @@ class Deferred:
         return f"Deferred(reference={self.reference!r}, timeout={self.seconds:g})"
 
 
+def is_deferral(value: Any) -> bool:
+    """Tell whether a value says that work was handed over, even if its author forgot the parentheses."""
+    return value is Deferred or isinstance(value, Deferred)
+
+
 def result_type(annotation: Any) -> Any:
     """Return the type of a function's results, which is its return annotation without `Deferred`."""
-    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    options = _options(annotation)
     results = tuple(option for option in options if option is not Deferred)
     if len(results) == len(options):
         return annotation
     return Union[results] if results else Any  # noqa: UP007
+
+
+def _options(annotation: Any) -> list[Any]:
+    """Return the members of a union, also of one that is inside `Annotated`."""
+    if get_origin(annotation) in (Union, UnionType):
+        return [option for member in get_args(annotation) for option in _options(member)]
+    if get_origin(annotation) is Annotated and Deferred in (inner := _options(annotation.__origin__)):
+        return inner
+    return [annotation]

@@ -41,7 +41,7 @@ class LazyParts:
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
         self.error: BaseException | None = None
-        """What one of them raised."""
+        """What one of them raised, or why else the value is no result."""
         self.has_given_items = False
         self.is_late = False
         self.may_start = loop is not None

@@ -1,7 +1,7 @@
 """What a tool says about how far it has come. People see this, and the model never does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -26,6 +26,13 @@ class Progress:
         if not isinstance(message, str | None):
             raise ConfigError('Progress takes its text first, and numbers by name: ("Copying", done=3, total=10).')
         return cls(message, _number("done", done), _number("total", total))
+
+
+class Reported:
+    """What `Context.progress` returns. Other libraries' reports are awaited, and that habit must not break a write."""
+
+    def __await__(self) -> Generator[None]:
+        yield from ()
 
 
 def _number(name: str, value: Any) -> float | None:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
+from callgate.errors import ConfigError
 from callgate.files import File
 from callgate.jsonsize import Trimmer, is_surely_short, plain_size
 from callgate.jsontext import dumps, storable
 from callgate.tools import schema_walk
+from callgate.tools.deferred import is_deferral
 from callgate.tools.lazy_results import LazyParts, is_lazy
 from callgate.tools.result_files import ResultFiles
 from callgate.tools.result_types import as_record, converter_for
@@ -22,6 +24,7 @@ _QUICK = 200_000
 _END_MARGIN = 1000  # A trimmer counts the brackets that open before the end, and the model is to see none of them.
 _NUL_OR_BACKSLASH_ESCAPE = re.compile(r"\\(?:u0000|\\)")
 _TEXT_FREE_FORMATS = {"date", "date-time", "time", "duration", "uuid"}
+_MISPLACED_DEFERRAL = "Deferred can't be a part of a result. To defer a call, its tool returns Deferred(...) by itself."
 
 
 class ResultWithText(NamedTuple):
@@ -151,6 +154,8 @@ def _to_text(value: Any, trimmer: Trimmer, files: ResultFiles, lazy: LazyParts |
         if isinstance(other, File):
             return files.add(other)
         assert lazy
+        if is_deferral(other):  # The work has not ended, so this must not pass for its result.
+            lazy.error = ConfigError(_MISPLACED_DEFERRAL)
         if _convert(lazy, other) is not other:  # A computed field or a serialiser gave it, so it wasn't trimmed.
             return trimmer.trim(other)
         if hasattr(type(other), "keys") and hasattr(type(other), "__getitem__"):

@@ -1,7 +1,7 @@
 """Define a tool: its name, description, JSON Schema, effect and handler."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
@@ -52,11 +52,14 @@ class Context:
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     """What the tool's `facts` gave just before the call was allowed. They may be out of date by now."""
 
-    def progress(self, message: str | None = None, *, done: float | None = None, total: float | None = None) -> None:
+    def progress(
+        self, message: str | None = None, *, done: float | None = None, total: float | None = None
+    ) -> Awaitable[None]:
         """Tell whoever watches the call how far it has come. This returns at once, on any thread."""
         report = progress.Progress.of(message, done, total)
         if listener := progress.listeners.get(self.call_id):
             listener(report)
+        return progress.Reported()
 
 
 class Options(TypedDict, total=False):

@@ -53,10 +53,10 @@ def pay_invoice(
     iban: Annotated[str, Field(max_length=34, description="The account in the invoice, without spaces.")],
 ) -> Deferred:
     """Pay an invoice by bank transfer. The bank books it later, often on the next working day."""
-    ctx.progress("Sending the transfer to the bank")
     # This table stands in for the bank. The bank gets the call's id, and quotes it when it reports back.
     sql = "INSERT INTO transfers (call_id, iban, cents) VALUES (?, ?, ?) RETURNING id"
     (transfer,) = query(ctx.deps, sql, ctx.call_id, iban, cents)
+    ctx.progress("Waiting for the bank to book the transfer")
     return Deferred(reference=f"TR-{transfer['id']}", timeout="3d")
 
 
