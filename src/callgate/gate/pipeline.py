@@ -18,7 +18,7 @@ from typing import Any
 
 from callgate import telemetry
 from callgate.blocking import in_thread
-from callgate.errors import LedgerError
+from callgate.errors import Conflict, LedgerError
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.deps import Deps
 from callgate.gate.execute import Execution, Executions, Outcome
@@ -217,6 +217,10 @@ class Pipeline:
         def work(state: LedgerState) -> RoundResult:
             unheard = [call for call in state.calls.values() if call.unheard_until]
             result = play(round_, state)
+            for call in result.calls if round_.submission and self.runtime.other_gates else ():
+                # An approval is for the tool that asked, and not for another gate's tool of the same name.
+                if (agent := state.run(call.run_id).agent) in self.runtime.other_gates:
+                    raise Conflict(f"This would go on with run {call.run_id!r}, which belongs to the agent {agent!r}.")
             self._heard.update(call.id for call in unheard if not call.unheard_until)
             self._claims.update(call.id for call, _ in result.to_run)
             return result

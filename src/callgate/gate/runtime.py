@@ -61,6 +61,8 @@ class Runtime:
     """The tools that the gate lacks for now, and whose calls from ledger format 1 are yet to be updated."""
     agent_name: str | None = None
     """In a service with several gates, the agent whose gate this is. The runs of its other doors keep that name."""
+    other_gates: dict[str | None, "Runtime"] = field(default_factory=dict)
+    """The other gates of that service, by their agents' names. Their runs are not this gate's."""
 
     async def transact(
         self,
@@ -77,7 +79,7 @@ class Runtime:
         """
         mark, is_nested = nesting.inherited_mark(), nesting.is_nested()
 
-        def load_work_commit(tx: Transaction) -> tuple[T, list[EventRow]] | None:
+        def load_work_commit(tx: Transaction) -> tuple[T, LedgerState] | None:
             state = load(tx, key, needs, in_pages=True)
             if state.has_more_to_measure:
                 commit(tx, state, self.ledger.chain_keys)
@@ -85,12 +87,12 @@ class Runtime:
             state.inherited_mark, state.is_nested = mark, is_nested
             result = work(state)
             if state.is_discarded:
-                return result, []
+                return result, state
             if self.agent_name:
                 _name_new_runs(state, self.agent_name)
             nesting.pass_mark_on(state, key)
             commit(tx, state, self.ledger.chain_keys)
-            return result, state.events
+            return result, state
 
         while True:
             committed = await self.ledger.write(
@@ -137,12 +139,13 @@ class Runtime:
             toolset.close()
         self.ledger.close()
 
-    def _publish(self, committed: tuple[Any, list[EventRow]] | None) -> None:
-        events = committed[1] if committed else []
-        telemetry.count(events, self.catalogue)
-        for event in events:
-            if event.kind == "alert":
-                _send_alert(event, self.on_alert)
+    def _publish(self, committed: tuple[Any, LedgerState] | None) -> None:
+        if committed is None or (state := committed[1]).is_discarded:
+            return
+        telemetry.count(state.events, self.catalogue)
+        for event in state.events:
+            if event.kind == "alert":  # Any gate's sweep may have found the call overdue.
+                _send_alert(event, self.other_gates.get(state.runs[event.run_id].agent, self).on_alert)
             for listener in self.listeners:
                 try:
                     listener(event)
