@@ -97,7 +97,7 @@ async def handle(runtime: Runtime, response: Any, user: User, key: ConversationK
         RequestedCall(f"call_{stem[:28]}{index:04x}", own_name(each.name), each.arguments)
         for index, each in enumerate(reply.calls)
     ]
-    loop_reply = _LoopReply(reply, stem, requested[0].id if requested else None, user, run_id)
+    loop_reply = _LoopReply(reply, stem, requested[0].id if requested else None, user, run_id, runtime.agent_name)
     # The caller keeps the history, so the mark must outlast a power cut as that does.
     run_id = await runtime.transact(key, loop_reply.needs(), loop_reply.choose_run, durable=bool(reply.untrusted))
     if not requested:
@@ -199,6 +199,8 @@ class _LoopReply(NamedTuple):
     user: User
     run_id: str | None
     """The id that the application gave."""
+    agent: str | None
+    """In a service with several gates, the agent whose gate has the reply."""
 
     def needs(self) -> Needs:
         needs = Needs(last_run=True, runs={check_name("run_id", self.run_id)} if self.run_id is not None else set())
@@ -222,7 +224,8 @@ class _LoopReply(NamedTuple):
         last = state.runs.get(state.conversation.run_id or "")
         run_id = self.run_id or new_id("run")
         if last and not self.run_id and last.door == Door.LOOP and last.status != Status.STOPPED and not last.purged_at:
-            if last.text is None or (is_answer and last.message_digest == self.digest):
+            is_of_this_gate = self.agent is None or last.agent in (None, self.agent)
+            if is_of_this_gate and (last.text is None or (is_answer and last.message_digest == self.digest)):
                 run_id = last.id
         run = join_run(state, run_id, self.user, Door.LOOP)
         if not (last and last.owner):  # An agent at work keeps its place.
