@@ -1,5 +1,6 @@
 """One service for agents whose gates have a tool of the same name and different policies. The models are scripted."""
 
+import json
 import threading
 
 import pytest
@@ -33,6 +34,8 @@ class Team:
             if how == "hold":
                 self.holding.set()
                 self.release.wait(60)
+            if how == "late":
+                return Deferred(timeout=0.01)
             return Deferred() if how == "defer" else name
 
         @tool(name=f"{name}_status", effect="read")
@@ -65,6 +68,14 @@ class Served:
     def call(self, how, agent="billing", **more):
         body = {"tool": "send", "arguments": {"how": how}, "user": "u1", "agent": agent}
         return self.app.post("/v1/calls", json=body | more)
+
+    def reply(self, how, agent="billing"):
+        sent = {"id": "c1", "type": "function", "function": {"name": "send", "arguments": json.dumps({"how": how})}}
+        response = {
+            "choices": [{"message": {"role": "assistant", "tool_calls": [sent]}, "finish_reason": "tool_calls"}]
+        }
+        body = {"response": response, "user": "u1", "conversation": "c", "agent": agent}
+        return self.app.post("/v1/replies", json=body)
 
     def text_at_the_end(self, run):
         until(lambda: self.gate.get_run_sync(run["id"]).status == "done")
@@ -140,6 +151,26 @@ def test_a_change_and_a_completion_are_checked_by_the_calls_own_gate(served, tea
     assert (done.json()["state"], [team.checked for team in teams]) == ("no_effect", [[], ["billing"]])
 
 
+@pytest.mark.parametrize("door", ["call", "reply"])
+def test_an_approved_call_is_run_by_no_other_gate(served, teams, door):
+    make = getattr(served, door)
+    make("ask")
+    served.lead.post(f"/v1/calls/{served.gate.pending_sync()[0].id}/approve")
+    assert "'billing'" in problem(make("ask", "support"), 409)
+    assert make("ask").status_code == 200
+    assert [team.sent for team in teams] == [[], ["ask"]]
+
+
+def test_an_alert_that_a_sweep_raises_goes_to_the_calls_own_gate(sqlite_gates):
+    alerts = {"support": [], "billing": []}
+    support, billing = (Team(name, sqlite_gates, on_alert=alerts[name].append) for name in alerts)
+    create_app([support.agent, billing.agent])
+    for how in [*["not billing"] * 10, "late"]:
+        billing.gate.call_sync("send", {"how": how}, user="u1")
+    until(support.gate.pending_sync)
+    assert [len(each) for each in alerts.values()] == [0, 1]
+
+
 def test_an_unknown_call_is_recovered_by_its_own_gate(teams):
     agents, teams[1].has_effect = [team.agent for team in teams], None
     with in_thread(create_app(agents)) as url:
@@ -209,3 +240,10 @@ def test_agents_that_cannot_share_a_service_are_refused(teams, tmp_path):
         ):
             with pytest.raises(ConfigError, match=cause):
                 create_app(apps)
+
+
+def test_a_loop_that_turns_to_another_agent_begins_a_run_at_that_gate(served):
+    first, second = served.reply("now", "support").json(), served.reply("ask").json()
+    assert first["run_id"] != second["run_id"] == served.reply("next").json()["run_id"]
+    change = {"arguments": {"how": "not billing"}}
+    assert served.lead.post(f"/v1/calls/{second['waiting'][0]['id']}/approve", json=change).json()["state"] == "denied"

@@ -30,8 +30,10 @@ class Applications:
         self.gates, self.runtimes = list(self._runtimes), list(self._runtimes.values())
         for name, agent in self.agents.items():
             _check_same_ledger(next(iter(self.agents.values())), agent)
-            if len(self.gates) > 1:  # A call that comes through no agent must still find its gate again.
-                self._runtimes[agent.gate].agent_name = self._runtimes[agent.gate].agent_name or name
+            runtime = self._runtimes[agent.gate]
+            for other in self.runtimes:
+                if other is not runtime:  # A call that comes through no agent must still find its gate again.
+                    runtime.agent_name, other.other_gates[name] = runtime.agent_name or name, runtime
 
     def agent_named(self, name: str | None) -> Agent:
         """Return the agent that a request names. It may name none where there is only one."""
