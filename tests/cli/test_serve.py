@@ -107,6 +107,13 @@ def test_several_agents_are_served_by_name(cli, serve, folder, more, arguments):
     assert "Agents: a, b." in said.all and texts == ["This is a.", "This is b."]
 
 
+@pytest.mark.parametrize("first", ["team.py:a", "other.py"])
+def test_a_file_that_two_apps_name_or_import_runs_once(serve, folder, first):
+    (folder / "team.py").write_text(AGENTS + "a, b = named('a'), named('b')\nprint('Loading the team.')")
+    (folder / "other.py").write_text("from team import a as agent")
+    assert serve(first, "team.py:b").all.count("Loading the team.") == 1
+
+
 def test_a_command_for_one_agent_takes_one_of_a_list_by_its_name(cli, folder):
     (folder / "team.py").write_text(AGENTS + "agents = [named('a'), named('b')]")
     assert "several agents (a, b)" in " ".join(cli("run", "team.py", "Hi").err.split())

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module, util
 from pathlib import Path
@@ -45,17 +45,24 @@ def load(spec: str, ledger: str | None = None) -> Loaded:
 
 
 def load_all(specs: list[str], ledger: str | None = None) -> list[Agent | Gate]:
-    """Import each APP, any of which may be a list of agents."""
-    return [app for spec in specs for app in _load(spec, ledger, prefers_list=True)[0]]
+    """Import each APP, any of which may be a list of agents. No file runs twice, so agents keep their shared gate."""
+    before, apps = dict(sys.modules), []
+    for spec in specs:
+        new = [module for name, module in list(sys.modules.items()) if before.get(name) is not module]
+        imported = {str(inspect.getattr_static(module, "__file__", "")): module for module in new}
+        apps += _load(spec, ledger, prefers_list=True, imported=imported)[0]
+    return apps
 
 
-def _load(spec: str, ledger: str | None, *, prefers_list: bool = False) -> tuple[list[Agent | Gate], User | None]:
+def _load(
+    spec: str, ledger: str | None, *, prefers_list: bool = False, imported: Mapping[str, Any] = {}
+) -> tuple[list[Agent | Gate], User | None]:
     named = _NAMED.fullmatch(spec)
     place, name = (named[1], named[2]) if named else (spec, None)
     if ledger is not None:
         os.environ[LEDGER_VARIABLE] = ledger = ledger_for(ledger)
     with named_by_dotenv(None) if ledger else nullcontext(), _running_users_code():
-        source = _source(place)
+        source = _source(place, imported)
         if prefers_list and not hasattr(source, "agent") and _is_list_of_agents(getattr(source, "agents", None)):
             name = name or "agents"  # Even beside a `gate` that they share.
         apps = _apps_in(source, place, name)
@@ -206,15 +213,15 @@ def _running_users_code() -> Iterator[None]:
         raise ConfigError(exits.describe(error)) from error
 
 
-def _source(place: str) -> Any:
+def _source(place: str, imported: Mapping[str, Any] = {}) -> Any:
     _make_importable(Path.cwd())
     path = Path(place).expanduser()
     if (path / "app.py").is_file():
-        return _import_file(path / "app.py")
+        path /= "app.py"
     if path.is_file() and path.suffix.lower() == ".toml":
         return import_module("callgate.service.config").load(path)
     if path.is_file() and path.suffix.lower() == ".py":
-        return _import_file(path)
+        return imported.get(str(path.resolve())) or _import_file(path)
     if place in EXAMPLES and not Path(f"{place}.py").is_file():
         return import_module(f"callgate.examples.{place}.app")
     if path.suffix.lower() in (".py", ".toml") or not all(part.isidentifier() for part in place.split(".")):
