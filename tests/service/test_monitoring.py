@@ -22,6 +22,7 @@ def test_the_service_is_alive_while_it_is_not_ready(sqlite_gates, monkeypatch):
 
     app = create_app(sqlite_gates([]))
     with TestClient(app) as web:
+        assert [web.head(path).status_code for path in ("/livez", "/healthz")] == [200, 200]
         with monkeypatch.context() as patch:
             patch.setattr(app.state.service.ledger, "read", out)
             assert [web.get(path).status_code for path in ("/livez", "/healthz")] == [200, 503]

@@ -18,6 +18,7 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4"
 
 
 @probes.get("/healthz")
+@probes.head("/healthz", include_in_schema=False)
 async def health(request: Request) -> dict[str, str]:
     """200 while the ledger can be read and the service is not shutting down, else 503."""
     service = service_of(request)
@@ -28,6 +29,7 @@ async def health(request: Request) -> dict[str, str]:
 
 
 @probes.get("/livez")
+@probes.head("/livez", include_in_schema=False)
 async def liveness() -> dict[str, str]:
     """200 while the process answers at all, even during a shutdown or an outage of the ledger."""
     return {"status": "ok"}
