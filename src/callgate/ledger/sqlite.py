@@ -64,6 +64,8 @@ class SQLite:
         self.name = str(path or "in memory")
         self._path, self._lock_seconds = path, lock_seconds
         self._writer: Connection | None = None
+        self._idle_readers: list[Connection] = []
+        """A new connection parses the schema, which takes longer than most reads. These close with the writer."""
         self._commits = _COMMITS_A_CHECKPOINT  # Else a row of short-lived processes would never make one.
         self._reset()
         _open.add(self)
@@ -119,9 +121,20 @@ class SQLite:
             self._disconnect()
 
     def _disconnect(self) -> None:
-        if self._writer and self._path:
-            self._writer.close()
-            self._writer = None
+        if self._path:
+            writer, self._writer = self._writer, None
+            self._close_idle_readers()
+            if writer:
+                writer.close()
+
+    def _take_idle_reader(self) -> Connection | None:
+        with suppress(IndexError):
+            return self._idle_readers.pop()
+        return None
+
+    def _close_idle_readers(self) -> None:
+        while connection := self._take_idle_reader():
+            connection.close()
 
     def _commit(self, jobs: list[Job]) -> None:
         """Run all jobs that were waiting, with one commit and so one sync."""
@@ -195,14 +208,19 @@ class SQLite:
         (job,) = jobs
         try:
             with self._readers, self._errors(None):
-                connection = self._connect(self._lock_seconds)
+                connection = self._take_idle_reader() or self._connect(self._lock_seconds)
                 try:
                     connection.execute("BEGIN")
                     connection.execute("PRAGMA schema_version").fetchall()  # Any wait for a lock happens here.
                     job.allow(math.inf)
                     outcome = _run(connection, job.work)
-                finally:
+                    connection.execute("ROLLBACK")
+                except BaseException:
                     connection.close()
+                    raise
+                self._idle_readers.append(connection)
+                if self._writer is None:
+                    self._close_idle_readers()
         except BaseException as error:
             job.fail(error)
         else:
