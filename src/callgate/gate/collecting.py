@@ -5,6 +5,7 @@ request goes on with it, and starts nothing new. The ledger holds all of that, s
 """
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from callgate.gate.validate import ValidCall
 from callgate.jsontext import loads
 from callgate.ledger import LedgerState, Needs, Transaction, relay
 from callgate.ledger.rows import CallRow
-from callgate.policy.asks import read_asks
+from callgate.policy.asks import Ask, read_asks
 from callgate.tools.progress import Progress
 from callgate.tools.trust import WHOLE
 
@@ -56,7 +57,7 @@ def add_needs(needs: Needs, call: ValidCall) -> None:
 def earlier_call(state: LedgerState, valid: ValidCall) -> CallRow | None:
     """Return the call that a request goes on with, or None if the request is a new call."""
     for call in _equal_calls(state, valid):
-        if _asks_only_for_a_cleared_mark(state, call):
+        if _asks_for_a_cleared_mark(state, call):
             call.uncollected = None
             move(state, call, State.SKIPPED, Cause.REPEAT, "The user started afresh, and then made this call anew.")
         elif call.state == State.UNKNOWN:
@@ -80,6 +81,16 @@ def take_up(state: LedgerState, asked_for: CallRow, call: CallRow) -> None:
 
 def is_to_collect(call: CallRow) -> bool:
     return call.state not in OPEN and _has_begun(call)
+
+
+def is_for_the_mark(asks: Iterable[Ask]) -> bool:
+    """Tell whether one of these asks is callgate's own for untrusted text. A rule may have the same name."""
+    return any(ask.rule == UNTRUSTED and not ask.identity for ask in asks)
+
+
+def seconds_since_end(tx: Transaction, run_id: str) -> float:
+    """Return how long ago a run's one call ended."""
+    return float(tx.value(f"SELECT {tx.clock} - updated_at FROM callgate_runs WHERE id = ?", run_id))
 
 
 def glance(tx: Transaction, call_id: str) -> Glance:
@@ -117,6 +128,7 @@ def _equal_calls(state: LedgerState, valid: ValidCall) -> list[CallRow]:
         if call.state == State.REPLACED and call.uncollected and (successor := state.calls.get(call.repeats or "")):
             successor.uncollected, call.uncollected = 1, None
     calls = [call for call in calls if call.state != State.REPLACED]
+    calls = [call for call in calls if call.state != State.RUNNING or _has_begun(call)]  # Plain reads run side by side.
     awaited = [call for call in calls if call.state in OPEN or (call.uncollected and _has_begun(call))]
     edited = [call for call in awaited if call.original_fingerprint == valid.fingerprint]
     return [*edited, *(call for call in awaited if call not in edited and is_same(call, valid))]
@@ -133,7 +145,7 @@ def _is_still_awaited(state: LedgerState, call: CallRow) -> bool:
     return state.now - state.run(call.run_id).updated_at < (_AFTER_ASKING_SECONDS if call.asked_at else UNHEARD_SECONDS)
 
 
-def _asks_only_for_a_cleared_mark(state: LedgerState, call: CallRow) -> bool:
+def _asks_for_a_cleared_mark(state: LedgerState, call: CallRow) -> bool:
     if call.state != State.WAITING or call.replaces or not call.untrusted or state.conversation.untrusted:
         return False
-    return all(ask.rule == UNTRUSTED and not ask.identity for ask in read_asks(call.asks))
+    return is_for_the_mark(read_asks(call.asks))

@@ -36,7 +36,7 @@ _TO_CONFIRM_ELSEWHERE = (
 
 
 class UnknownTool(Exception):
-    """The gate has no tool of that name."""
+    """The gate has no tool of that name, or none whose parameters this user may learn."""
 
 
 class Exchange:
@@ -113,13 +113,19 @@ class Exchange:
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
             try:
                 seen = await self._runtime.ledger.read(partial(collecting.glance, call_id=call.id))
+                if seen.state != call.state or seen.is_overdue:
+                    return self._can_go_on() and not await self._is_cancelled()
             except LedgerError as error:
                 log.warning("No longer holding on for %s. %s", call.id, error)
                 return False
-            if seen.state != call.state or seen.is_overdue:
-                return self._can_go_on()
             self._progress.send(seen.progress)
         return False
+
+    async def _is_cancelled(self) -> bool:
+        """Look for a cancel that has reached another process, and that this one has yet to notice."""
+        if (receipt := self._caller.receipt) is None:
+            return False
+        return await self._runtime.ledger.read(partial(collecting.is_cancelled, receipt=receipt))
 
     def _can_go_on(self) -> bool:
         # While its tool is held back or its server is down, going on with an approved call would deny it.
@@ -146,16 +152,23 @@ class Exchange:
             raise
         call, has_started_it, self._is_to_collect = task.result()
         self._has_started_it |= has_started_it
-        if call.state == State.INVALID and self._name not in self._runtime.catalogue:
+        if call.state == State.INVALID and not self._is_offered():
             raise UnknownTool
         self._progress.send(call.progress)
         return call
+
+    def _is_offered(self) -> bool:
+        tool = self._runtime.catalogue.now().tools.get(self._name)
+        return tool is not None and not self._runtime.policy.always_denies(tool, self._caller.user)
 
     async def _hand_over(self, call: Call) -> types.CallToolResult:
         caller, tool = self._caller, self._runtime.catalogue.now().tools.get(self._name)
         if call.state == State.WAITING and lacks_confirmation(call) and not caller.terms.confirms:
             log.warning(_TO_CONFIRM_ELSEWHERE, call.id, call.id, _flags_for(caller.user))
         files: list[File] = []
+        age = 0.0
+        if self._is_to_collect and not self._has_started_it:
+            age = await self._runtime.ledger.read(partial(collecting.seconds_since_end, run_id=call.run_id))
         # From here on the call may be done, and an error would have the model make it again.
         if replies.needs_stored_files(call, tool):
             try:
@@ -165,7 +178,7 @@ class Exchange:
         result = replies.result_of(call, tool, files, caller.terms.public_url, modern=is_modern(self._ctx))
         if self._is_to_collect:
             await self._collect(call)
-        return replies.late_result(result) if call.state == State.DONE and not self._has_started_it else result
+        return result if self._has_started_it else replies.late_result(result, call, age)
 
     async def _collect(self, call: Call) -> None:
         """Let the next equal request be a new call, unless this one is cancelled before it has its answer."""

@@ -9,7 +9,7 @@ from mcp import types
 
 from callgate.files import PDF, File
 from callgate.gate import Call
-from callgate.gate.decide import UNTRUSTED
+from callgate.gate.collecting import UNHEARD_SECONDS, is_for_the_mark
 from callgate.gate.states import Cause
 from callgate.jsontext import dumps
 from callgate.mcp.confirm import lacks_confirmation
@@ -53,6 +53,10 @@ _RUNNING = (
     "result, make the same call again later with the same arguments to learn the outcome."
 )
 _LATE = "This is the result of an earlier, equal call whose answer did not reach you. It did not run a second time."
+_OLD = (
+    "This is the outcome of an earlier, equal call, which ended {age} ago. Nothing ran just now. Tell the user so. "
+    "Only if they then want it done anew, make the same call once more."
+)
 _APPROVED = "This call is approved and has not run yet. Tell the user so, and make the same call again later to run it."
 
 
@@ -97,8 +101,13 @@ def needs_stored_files(call: Call, tool: Tool | None) -> bool:
     return call.has_files and not (call.state == "done" and _is_from_server(call, tool))
 
 
-def late_result(result: types.CallToolResult) -> types.CallToolResult:
-    result.content.append(types.TextContent(type="text", text=_LATE))
+def late_result(result: types.CallToolResult, call: Call, age: float) -> types.CallToolResult:
+    """Say that another request made the call. Last week's outcome must not pass for that of today's request."""
+    if age >= UNHEARD_SECONDS:
+        count, unit = (age // 86400, "day") if age >= 86400 else (age // 3600, "hour")
+        result.content.append(types.TextContent(text=_OLD.format(age=f"{count:.0f} {unit}{'s' * (count > 1)}")))
+    elif call.state == "done":
+        result.content.append(types.TextContent(text=_LATE))
     return result
 
 
@@ -122,7 +131,7 @@ def _waiting_text(call: Call, public_url: str | None) -> str:
     lines = [text.format(id=call.id, why=_AFTER_UNTRUSTED if call.untrusted else "")]
     if public_url:
         lines.append(_IN_THE_CONSOLE.format(link=_link_to(call, public_url)))
-    if call.untrusted and any(ask.rule == UNTRUSTED for ask in call.asks):
+    if call.untrusted and is_for_the_mark(call.asks):
         lines.append(_HOW_TO_START_AFRESH)
     return "\n".join(lines)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 
 import pytest
 
@@ -76,6 +77,30 @@ async def test_a_client_that_leaves_loses_no_approval_and_repeats_no_write(team,
     assert len(team.writes) == 3
 
 
+async def test_an_approval_right_after_a_cancel_is_kept_for_the_next_call(team):
+    url = team.serve(1, mcp_hold="1m").urls[0]
+    async with team.http() as ann:
+        session = await handshake(ann, url)
+        holding = asyncio.create_task(ann.post(url, json=message("tools/call", {"name": "pay"}), headers=session))
+        call = await team.waiting()
+        await ann.post(url, json=message("notifications/cancelled", {"requestId": 1}, None), headers=session)
+        await team.gate.approve(call.id, LEAD)
+        await holding
+    assert ids_of(team, "approved") == [call.id] and not team.writes
+
+
+async def test_equal_reads_run_side_by_side(team):
+    both = threading.Barrier(2)
+
+    @tool(effect="read", timeout=10)
+    def look() -> int:
+        """Look."""
+        return both.wait(10)
+
+    async with team.serve(1, more=[look]).client("auto") as ann:
+        assert sorted(await asyncio.gather(say(ann, "look"), say(ann, "look"))) == ["0", "1"]
+
+
 async def test_a_cancel_that_crosses_the_answer_leaves_the_outcome_for_the_retry(teams):
     url = teams.serve().urls[0]
     async with teams.http() as ann, teams.http("bob") as bob:
@@ -124,6 +149,7 @@ async def test_the_same_call_gives_a_deferred_outcome_however_late(teams, pass_t
         pass_time(90 * 86400)
         heard = [await say(ann, "ship"), *[await say(ann, "ship", n=n) for n in (1, 2)], await say(ann, "report")]
         assert [text.split("\n")[0][-9:] for text in heard] == ["delivered", "No stock.", "found", "he report"]
+        assert all("ended 90 days ago" in text or "ended 180 days ago" in text for text in heard)
         assert len(teams.writes) == 4
         assert id_in(await say(ann, "ship")) != done
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from mcp import MCPError, types
 
-from callgate import Tool, deny
+from callgate import Tool, allow, ask, deny, limit
 from callgate.gate.gate import runtime_of
 from tests.mcp.gateway.team import LEAD, POLICY, Person, handshake, message, say
 
@@ -131,6 +131,18 @@ async def test_starting_afresh_keeps_limits_and_open_calls(team):
     assert sorted(write[0] for write in team.writes) == ["note", "once", "pay", "ship"]
 
 
+async def test_the_way_to_start_afresh_is_shown_only_while_it_would_help(team):
+    team.serve(1, policy=[allow("note"), limit("note", max=1, over="ask"), ask("pay", name="untrusted")])
+    async with team.client("auto") as ann:
+        await say(ann, "note")
+        await say(ann, "mail")
+        assert ["start_afresh" in await say(ann, name) for name in ("note", "pay")] == [True, False]
+        await ann.get_prompt("start_afresh", {"chat_is_new": "yes"})
+        told = await say(ann, "note")
+        assert "waiting" in told and "untrusted" not in told
+    assert len(team.writes) == 1 and len(await team.gate.pending()) == 2
+
+
 async def test_a_large_catalogue_is_searched(team, mode):
     def extra(name, description):
         schema = {"type": "object", "properties": {"id": {"type": "integer"}}}
@@ -155,6 +167,7 @@ async def test_a_large_catalogue_is_searched(team, mode):
         assert await call({"name": "post", "arguments": {"n": 4}}) == "4"
         for arguments, words in [
             ({"name": "secret_invoices"}, "denied"),
+            ({"name": "secret_invoices", "arguments": {"id": "x"}}, "no tool named"),
             ({"name": "call_tool"}, "no tool named"),
             ({"name": "note", "n": 1}, "nothing else"),
             ({"name": "note", "arguments": [1]}, "invalid"),
