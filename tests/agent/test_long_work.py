@@ -143,6 +143,19 @@ async def test_a_write_that_outlasts_the_time_budget_still_gets_its_answer(sqlit
     assert "none" in json.dumps(agent.model.requests[-1]["tool_choice"])
 
 
+async def test_a_write_gets_its_answer_when_a_later_read_spends_the_time_budget(sqlite_gates):
+    @tool(effect="read")
+    async def check_health() -> bool:
+        """Wait until the service is well."""
+        await asyncio.sleep(60)
+
+    model = ScriptedModel(call("page", team="db"), call("check_health"), "I have paged them.")
+    agent = Agent(model, sqlite_gates([page, check_health], [allow("*")]), budget=Budget(seconds=0.5))
+    run = await agent.run("Page them.", user="u1")
+    assert ([each.state for each in run.calls], run.text) == (["done", "failed"], "I have paged them.")
+    assert "none" in json.dumps(model.requests[-1]["tool_choice"])
+
+
 async def test_the_time_to_answer_is_limited_and_starts_no_more_work(sqlite_gates):
     replies = call("restart", service="web"), delay(30, "Too late.")
     runs = await asyncio.gather(*(agent_with_slow_write(sqlite_gates, each).run("Go.", user="u1") for each in replies))

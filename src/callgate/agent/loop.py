@@ -159,6 +159,7 @@ class RunLoop:
     async def _loop(self) -> Run:
         await self._select_tools()
         calls = await self._resume_calls(self._claimed.calls)
+        to_answer = self._budget.seconds_to_answer(self._claimed.all_calls)
         while True:
             while any(call.state in (State.WAITING, State.APPROVED, State.DEFERRED) for call in calls):
                 paused = await self._pause(calls)
@@ -168,12 +169,14 @@ class RunLoop:
             await self._tell_results(calls)
             if halted := self._claimed.conversation.halted:
                 return await self._end(Ending.HALTED, halted)
-            asked = time.monotonic()
-            deadline = max(self._deadline, asked + self._budget.seconds_to_answer(calls))
+            asked, to_answer = time.monotonic(), to_answer or self._budget.seconds_to_answer(calls)
+            deadline = max(self._deadline, asked + to_answer)
             if spent := self._budget.why_spent(self._run, self._failures, is_out_of_time=asked >= deadline):
                 return await self._end(Ending.BUDGET, f"{spent} {self._fault}".rstrip())
+            if is_last := asked >= self._deadline:
+                to_answer = 0
             async with asyncio.timeout(deadline - asked):
-                reply = await self._ask(deadline, "none" if asked >= self._deadline else self._wire_choice())
+                reply = await self._ask(deadline, "none" if is_last else self._wire_choice())
             stored = self._requester.stored_reply(time.monotonic() - asked)
             self._fault = reply.fault
             if reply.calls:
