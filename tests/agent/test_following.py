@@ -229,6 +229,13 @@ async def test_followers_that_find_nothing_new_share_one_small_query(sqlite_gate
     assert [text_of(rest) for rest in await rests] == [HALVES] * 3
 
 
+async def test_a_stream_reads_the_ledger_only_after_a_commit(gates, monkeypatch):
+    here, _ = pair(gates, ScriptedModel("Hello, you."))
+    ledger, reads = runtime_of(here.gate).ledger, []
+    monkeypatch.setattr(ledger, "read", lambda work, read=ledger.read: reads.append(work) or read(work))
+    assert (text_of(await listed(here.stream("Hi", user="u1"))), len(reads)) == ("Hello, you.", 1)
+
+
 def test_the_runs_of_an_old_ledger_are_followed(ledger, monkeypatch):
     monkeypatch.setenv("CALLGATE_AUDIT_KEY", AUDIT_KEY)
     restore(ledger, 1)

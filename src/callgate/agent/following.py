@@ -23,6 +23,7 @@ _DUE_SECONDS = 5.0
 """For how long a follower waits for some process to take up a run that is due."""
 _CLAIMS = ("started", "resumed")
 _MOVES = "FROM callgate_events WHERE run_id = ? AND position >= ? AND kind = 'call'"
+_HAS_ENDED = "(SELECT due_at IS NULL FROM callgate_runs WHERE id = ?)"
 
 
 class Masking(Protocol):
@@ -92,24 +93,25 @@ class Follower:
     def _read(self, tx: Transaction) -> _Snapshot:
         run_id, cursor = self._timeline.run_id, self._timeline.cursor
         since, steps = [run_id, self._latest.run.events if self._latest else cursor.position], [run_id, cursor.steps]
-        wanted = f"step > ? OR {IS_UNDER_WAY} OR id IN (SELECT call_id {_MOVES})"
+        has_waited = self._due_since is not None and time.monotonic() > self._due_since + _DUE_SECONDS
+        wanted = f"step > ? OR {IS_UNDER_WAY} OR id IN (SELECT call_id {_MOVES}) OR {_HAS_ENDED}"
+        wanted_values = [run_id, -1 if has_waited else cursor.steps, *since, run_id]
         found, clock, moves, replies, call_rows = tx.send(
             Statement(select(RunRow, "WHERE id = ?"), [run_id]),
             Statement(f"SELECT {tx.clock}"),
             Statement(f"SELECT position, call_id, outcome, cause, rule, reason {_MOVES} ORDER BY position", since),
             Statement(select(MessageRow, "WHERE run_id = ? AND role = 'assistant' AND step > ?"), steps),
-            Statement(select(CallRow, f"WHERE run_id = ? AND ({wanted})"), [*steps, *since]),
+            Statement(select(CallRow, f"WHERE run_id = ? AND ({wanted}) ORDER BY position"), wanted_values),
         )
         run, calls = RunRow(*found.rows[0]), [CallRow(*row) for row in call_rows.rows]
         texts = self._texts(tx, run, [MessageRow(*row) for row in replies.rows])
         is_due = run.due_at is not None and run.due_at <= clock.rows[0][0]
-        is_left = is_due and self._due_since is not None and time.monotonic() > self._due_since + _DUE_SECONDS
         reports = {call.id: call.progress for call in calls if call.progress and call.state in UNDER_WAY}
         return _Snapshot(
             run=run,
             version=Version(run.events, run.steps, is_due, reports),
             changes=Changes(run.steps, [Move(*row) for row in moves.rows], texts, calls),
-            all_calls=queries.calls_of(tx, run_id) if run.due_at is None or is_left else None,
+            all_calls=calls if run.due_at is None or (is_due and has_waited) else None,
         )
 
     def _texts(self, tx: Transaction, run: RunRow, replies: list[MessageRow]) -> dict[int, str]:

@@ -91,7 +91,8 @@ class Hub:
     def begin(self, run_id: str, draft: Draft) -> None:
         self._drafts.get()[run_id] = draft
         for inbox in self._inboxes_of(run_id):
-            inbox.is_behind = True  # Other processes may have added to the run since its last commit here.
+            if draft.step > 1:  # Other processes may have added to the run since its last commit here.
+                inbox.is_behind = True
             inbox.drafts[draft.step] = draft
             inbox.wake()
 

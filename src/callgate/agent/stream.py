@@ -30,7 +30,8 @@ async def stream(gate: Gate, work: Callable[[Watcher], Coroutine[Any, Any, Run]]
     with ExitStack() as stack:
 
         def on_claim(run: ClaimedRun) -> None:
-            opened.append(stack.enter_context(hub_of(runtime).inbox(run.run.id)))
+            opened.append(inbox := stack.enter_context(hub_of(runtime).inbox(run.run.id)))
+            inbox.is_behind = not run.is_new
             claimed.set_result(run)
 
         task = asyncio.create_task(work(Watcher(on_claim, is_stream=True)))
@@ -61,7 +62,7 @@ async def _events_of(
     task.add_done_callback(lambda _: inbox.wake())
     while True:
         if has_ended := task.done():
-            inbox.is_behind = True
+            inbox.is_behind |= follower.ended is None
             if not task.cancelled() and isinstance(error := task.exception(), LedgerError):
                 raise error
         events = []

@@ -43,7 +43,7 @@ class Changes(NamedTuple):
     texts: Mapping[int, str]
     """The text of each new reply, by its step."""
     calls: Sequence[CallRow]
-    """Those that are new, have moved or are under way."""
+    """At least those that are new, have moved or are under way."""
 
 
 class Timeline:
@@ -173,7 +173,7 @@ class Timeline:
 
     def _proposal(self, call: CallRow) -> Event:
         self._proposed.add(call.id)
-        proposed = _as_it_was(call, Move(0, call.id, State.PROPOSED, None, None, None))
+        proposed = _as_it_was(call, Move(0, call.id, State.PROPOSED.value, None, None, None))
         return events.CallProposed(replace(call_view(proposed), output=""), self._id)
 
     def _report(self, call: CallRow, reports: tuple[tuple[int, int], ...]) -> Event:
