@@ -4,11 +4,13 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from agent.paced import PacedModel, listed
 
 from callgate import Agent, ConfigError, Conflict, Gate, allow, tool
+from callgate.agent import background
 from callgate.testing import ScriptedModel, call, http_error
 
 
@@ -88,7 +90,8 @@ async def test_an_error_that_nobody_awaits_is_logged(sqlite_gates, caplog):
     assert f"Run {run.id} was interrupted" in caplog.text
 
 
-def test_a_loop_that_closes_records_the_started_write_and_leaves_the_rest(gates, caplog):
+def test_a_run_outlasts_the_loop_of_its_request(gates, monkeypatch):
+    monkeypatch.setattr(background, "_MOVE_AFTER_SECONDS", 0.05)
     bank = Bank(gates)
 
     async def main():
@@ -97,24 +100,28 @@ def test_a_loop_that_closes_records_the_started_write_and_leaves_the_rest(gates,
         asyncio.get_running_loop().call_later(0.05, bank.go_on.set)
         return run
 
-    bank.check_goes_on_elsewhere(asyncio.run(main()))
-    assert "recover() goes on with it" in caplog.text
+    *_, run = bank.other.follow_sync(asyncio.run(main()).id)
+    assert (run.text, bank.paid) == ("Paid.", [1, 2])
 
 
-def test_closing_the_gate_waits_for_the_started_write_and_leaves_the_rest(sqlite_gates):
+def test_closing_the_gate_waits_for_the_started_write_and_leaves_the_rest(sqlite_gates, caplog):
     bank = Bank(sqlite_gates)
     run = bank.agent.start_sync("Pay", user="u1")
     bank.began.wait()
     threading.Timer(0.2, bank.go_on.set).start()
     bank.agent.gate.close()
     bank.check_goes_on_elsewhere(run)
+    while "recover() goes on with it" not in caplog.text:
+        time.sleep(0.01)
 
 
-def test_a_run_whose_loop_closes_at_once_is_recovered(sqlite_gates):
-    agent = Agent(model := PacedModel("Hello, | you.", repeat=True), sqlite_gates([]))
-    asyncio.run(agent.start("Hi", user="u1"))
+def test_a_run_whose_loop_and_gate_close_at_once_is_recovered(sqlite_gates):
+    model = PacedModel("Hello, | you.", repeat=True)
+    agent, other = (Agent(model, sqlite_gates([]), name="shop") for _ in range(2))
+    with agent.gate:
+        asyncio.run(agent.start("Hi", user="u1"))
     model.go_on.set()
-    assert [run.status for run in agent.recover_sync()] == ["done"]
+    assert [run.status for run in other.recover_sync()] == ["done"]
 
 
 PROGRAM = """

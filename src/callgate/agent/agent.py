@@ -103,11 +103,14 @@ class Agent:
     async def start(self, message: Message, *, user: User | str, **options: Unpack[RunOptions]) -> Run:
         """Do as `run` does, but give the `Run` as soon as it is in the ledger, and work on in the background.
 
-        The work is a task on the caller's event loop. If that loop, the gate or the process ends first, a write that
-        has started is finished and recorded, and `recover` goes on with the run.
+        The work is a task on the caller's event loop. If that loop closes first, it moves to callgate's own. If the
+        gate or the process ends, a write that has started is finished and recorded, and `recover` goes on with the run.
         """
-        runtime = runtime_of(self.gate)
-        run = await background.start(runtime, lambda watcher: self._run(message, user, watcher, **options))
+        run = await background.start(
+            runtime_of(self.gate),
+            lambda watcher: self._run(message, user, watcher, **options),
+            lambda run_id, watcher: self._resume(run_id, options.get("output"), watcher),
+        )
         return placed(run, Cursor()) if run.status == "running" else run
 
     async def follow(self, run_id: str, after: str | None = None, *, output: Any = None) -> AsyncGenerator[Event, None]:
