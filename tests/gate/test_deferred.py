@@ -330,7 +330,7 @@ async def test_progress_reaches_another_process_while_the_call_is_under_way(gate
         await asyncio.sleep(0.01)
     seen.set()
     call = await task
-    later = await other.progress(call.id, "At the bank", done=float("nan"))
+    later = await other.progress(call.id, "At the bank", done=float("nan"), total=10**400)
     assert later.as_dict()["progress"] == {"message": "At the bank", "done": None, "total": None}
     await other.complete(call.id, True)
     assert (await other.progress(call.id, "Too late")).progress is None

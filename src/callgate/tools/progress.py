@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -40,5 +41,7 @@ def _number(name: str, value: Any) -> float | None:
         return None
     if not isinstance(value, Real | Decimal):
         raise ConfigError(f"The {name} of a progress report must be a number, not a {type(value).__name__}.")
-    # A share that came out as NaN is no reason to break off a write.
-    return float(value) if -math.inf < float(value) < math.inf else None
+    # A share that came out as NaN, or is too large for a float, is no reason to break off a write.
+    with suppress(ArithmeticError, ValueError):
+        return number if math.isfinite(number := float(value)) else None
+    return None

@@ -64,7 +64,8 @@ async def test_a_key_with_one_purpose_opens_no_other_route(doors, scope, expecte
         target = re.sub(r"\{\w+\}", "x", path)
         is_guarded = (await door.send(method, target, json={})).status_code == 401
         assert is_guarded or not path.startswith("/v1/")
-        if is_guarded and (await door.send(method, target, key, json={})).status_code != 403:
+        refusal = 401 if path == "/customer/events" else 403  # That one takes a token, and no key at all.
+        if is_guarded and (await door.send(method, target, key, json={})).status_code != refusal:
             opened.add(path.rpartition("/")[2])
     assert opened == expected
 
