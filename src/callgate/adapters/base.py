@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from callgate.adapters.recent import Recent
 from callgate.blocking import run_blocking
 from callgate.errors import ConfigError, NotFound
-from callgate.gate import Gate, framework_door
+from callgate.gate import Gate, framework_door, untold
 from callgate.gate.framework_door import FrameworkReply
 from callgate.gate.gate import runtime_of
 from callgate.gate.runtime import Runtime
@@ -47,7 +47,10 @@ class ReplyIdentity(NamedTuple):
 
 
 class Adapter(ABC, Generic[Ctx, Paused, Resume]):
-    """`user`, `conversation` and `run_id` are each a value, or a function of the framework's context."""
+    """`user`, `conversation` and `run_id` are each a value, or a function of the framework's context.
+
+    With `pause_if_deferred=False`, the model is told that a deferred call is under way, and the run goes on.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,11 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         user: User | str | Callable[[Ctx], User | str],
         conversation: str | Callable[[Ctx], str] | None = None,
         run_id: str | Callable[[Ctx], str] | None = None,
+        pause_if_deferred: bool = True,
     ) -> None:
         runtime_of(gate)
         self.gate, self._user, self._conversation, self._run_id = gate, user, conversation, run_id
+        self._pause_if_deferred = pause_if_deferred
 
     @abstractmethod
     async def resume(self, paused: Paused) -> Resume:
@@ -80,6 +85,10 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
             calls += await framework_door.still_deferred(self._runtime, run_id)
         return calls
 
+    async def outcomes(self, conversation: str, *, user: User | str) -> str:
+        """Take the outcomes of deferred calls that the model has not heard, as text to put before the next message."""
+        return await untold.take_notes(self._runtime, ConversationKey.of(User.of(user), conversation))
+
     def resume_sync(self, paused: Paused) -> Resume:
         return run_blocking(self.resume(paused))
 
@@ -89,6 +98,9 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     def deferred_sync(self, paused: Paused) -> list[Call]:
         return run_blocking(self.deferred(paused))
 
+    def outcomes_sync(self, conversation: str, *, user: User | str) -> str:
+        return run_blocking(self.outcomes(conversation, user=user))
+
     @abstractmethod
     async def _run_ids(self, paused: Paused) -> list[str]:
         """Our run for each call in a pause."""
@@ -96,6 +108,9 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     @property
     def _runtime(self) -> Runtime:
         return runtime_of(self.gate)
+
+    def _waits_for_outcome(self, call: Call) -> bool:
+        return self._pause_if_deferred and call.state == State.DEFERRED
 
     def _own_name(self, wire_name: str) -> str:
         return self._runtime.catalogue.now().own_name(wire_name)

@@ -16,7 +16,7 @@ from callgate.blocking import run_blocking
 from callgate.errors import needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
-from callgate.gate.states import UNSTARTED, State
+from callgate.gate.states import UNSTARTED
 from callgate.gate.submit import RequestedCall
 from callgate.gate.views import Call
 from callgate.ledger.rows import new_id
@@ -154,19 +154,19 @@ class _Tool(BaseTool):
     def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
         adapter: GateTools = self.adapter
         call, output = run_blocking(adapter._invoke(self.name, arguments, callgate_runtime, is_async=False))
-        return _result(call, output, callgate_runtime)
+        return self._result(call, output, callgate_runtime)
 
     async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
         call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime, is_async=True)
-        return _result(call, output, callgate_runtime)
+        return self._result(call, output, callgate_runtime)
 
-
-def _result(call: Call, output: Any, runtime: Ctx) -> Any:
-    if call.state in (*UNSTARTED, State.DEFERRED) and "checkpoint_ns" in runtime.config.get("configurable", {}):
-        _pause(call)
-    if call.is_error:
-        raise ToolException(output)
-    return output
+    def _result(self, call: Call, output: Any, runtime: Ctx) -> Any:
+        is_open = call.state in UNSTARTED or self.adapter._waits_for_outcome(call)
+        if is_open and "checkpoint_ns" in runtime.config.get("configurable", {}):
+            _pause(call)
+        if call.is_error:
+            raise ToolException(output)
+        return output
 
 
 def _pause(call: Call) -> NoReturn:

@@ -64,8 +64,9 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         user: User | str | Callable[[Ctx], User | str],
         conversation: str | Callable[[Ctx], str],  # The SDK has no id to go by.
         run_id: str | Callable[[Ctx], str] | None = None,
+        pause_if_deferred: bool = True,
     ) -> None:
-        super().__init__(gate, user=user, conversation=conversation, run_id=run_id)
+        super().__init__(gate, user=user, conversation=conversation, run_id=run_id, pause_if_deferred=pause_if_deferred)
         self._orders: WeakValueDictionary[tuple[int, str], WriteOrder] = WeakValueDictionary()
 
     @property
@@ -143,7 +144,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
     async def _run(self, ctx: ToolContext[Any], origin: FrameworkReply, requested: RequestedCall) -> Output:
         """Run a call, and pause if it is deferred. The model must come back to a call that has not run."""
         call, output = await framework_door.call(self._runtime, origin, requested, runs_earlier_writes=False)
-        if call.state == State.DEFERRED:
+        if self._waits_for_outcome(call):
             pause_if_possible(ctx)
         return with_files(_NOT_RUN.get(call.state, output), await self._runtime.files_of(call))
 

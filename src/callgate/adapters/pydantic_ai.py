@@ -10,7 +10,7 @@ from callgate.adapters.pydantic_ai_runs import ANSWER_PARTS, note_start, start_o
 from callgate.errors import ConfigError, needs_extra
 from callgate.gate import framework_door
 from callgate.gate.framework_door import FrameworkReply
-from callgate.gate.states import UNSTARTED, State
+from callgate.gate.states import UNSTARTED
 from callgate.models import untrusted
 from callgate.models.offers import loose_schema
 
@@ -77,7 +77,7 @@ class GateTools(Adapter[Ctx, Paused, DeferredToolResults], AbstractToolset[Any])
             call, output = await framework_door.call(self._runtime, origin, requested, on_progress=emit)
         if call.state in UNSTARTED:  # Waiting, or behind a write of its reply that is.
             raise ApprovalRequired(shown(call))
-        if call.state == State.DEFERRED:
+        if self._waits_for_outcome(call):
             raise CallDeferred(shown(call))
         if call.is_error:
             raise ToolFailed(output)

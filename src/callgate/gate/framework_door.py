@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from callgate.errors import ConfigError
-from callgate.gate import origins
+from callgate.gate import origins, untold
 from callgate.gate.decisions import Refuse
 from callgate.gate.doors import arguments_as_text, run_pipeline
 from callgate.gate.preview import Preview
@@ -28,11 +28,10 @@ log = logging.getLogger("callgate")
 UNSURE = "run_unsure_"
 """How the id of a run starts if that run may be the rest of an earlier one."""
 _UNSURE_SECONDS = 24 * 3600.0
-_ENDED_SINCE = (
-    "(started_at > ? OR deferred_until IS NOT NULL AND EXISTS (SELECT 1 FROM callgate_events e "
-    "WHERE e.run_id = callgate_calls.run_id AND e.call_id = callgate_calls.id AND e.time > ?))"
+_IN_A_RECENT_RUN = (
+    f"run_id IN (SELECT id FROM (SELECT id, updated_at FROM callgate_runs WHERE {queries.HERE} "
+    "ORDER BY created_at DESC LIMIT 100) AS latest WHERE updated_at > ?)"
 )
-"""A deferred call may end days after its start, and its run goes on only then."""
 _MAY_REPEAT = (
     "The same call was done earlier ({}), and nothing shows whether this is a new request. "
     "Tell the user that it was done once, and not again."
@@ -75,6 +74,7 @@ class FrameworkReply(NamedTuple):
         return RequestedCall(call_id[: len("call_") + 32], name, arguments)
 
     def submission(self, requested: RequestedCall, *, runs_earlier_writes: bool) -> Submission:
+        typed = map(untold.without_notes, self.said[-MAX_ROWS:])
         return Submission(
             user=self.user,
             door=Door.CALL,
@@ -86,7 +86,7 @@ class FrameworkReply(NamedTuple):
                 is_whole=self.is_whole,
                 runs_earlier_writes=runs_earlier_writes,
                 untrusted=self.untrusted,
-                said={origins.message_id(self.key, text): text for text in self.said[-MAX_ROWS:]},
+                said={origins.message_id(self.key, text): text for text in typed},
             ),
         )
 
@@ -104,6 +104,7 @@ async def call(
     submission = reply.submission(requested, runs_earlier_writes=runs_earlier_writes)
     calls, _ = await run_pipeline(runtime, reply.key, submission, on_progress and _new_reports_to(on_progress))
     row = stands_for(calls[requested.id], calls)
+    await untold.record_told(runtime, row)
     answer = call_view(row)
     if requested.skip and row.reason == requested.skip.reason:
         log.warning(
@@ -211,12 +212,15 @@ async def _skip_if_it_may_repeat(runtime: Runtime, reply: FrameworkReply, reques
         return requested
 
     def look(tx: Transaction) -> list[CallRow]:
-        here = f"WHERE {queries.HERE} AND tool = ?"
-        values = reply.key.tenant, reply.key.conversation, tool.name
-        done = f"{here} AND user_id = ? AND state IN ('done', 'no_effect') AND run_id <> ? AND {_ENDED_SINCE}"
-        since = tx.now - _UNSURE_SECONDS
-        rows = tx.rows(CallRow, done, *values, reply.key.user_id, reply.run_id, since, since)
-        return rows and [*tx.rows(CallRow, f"{here} AND {queries.OPEN_UNDEFERRED}", *values), *rows]
+        here, since = (reply.key.tenant, reply.key.conversation), tx.now - _UNSURE_SECONDS
+        done = "WHERE tool = ? AND state IN ('done', 'no_effect') AND run_id <> ?"
+        started = f"{done} AND {queries.HERE} AND user_id = ? AND started_at > ?"
+        rows = tx.rows(CallRow, started, tool.name, reply.run_id, *here, reply.key.user_id, since)
+        # A deferred call may end days after its start, and its run goes on only then.
+        deferred = f"{done} AND effect = 'write' AND deferred_until IS NOT NULL AND {_IN_A_RECENT_RUN}"
+        rows += tx.rows(CallRow, deferred, tool.name, reply.run_id, *here, since)
+        still_open = f"WHERE tool = ? AND {queries.HERE} AND {queries.OPEN_UNDEFERRED}"
+        return rows and [*tx.rows(CallRow, still_open, tool.name, *here), *rows]
 
     if not (others := await runtime.ledger.read(look)):
         return requested
