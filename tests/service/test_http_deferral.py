@@ -58,6 +58,7 @@ def test_any_202_defers_and_gives_what_can_be_read_of_it(gate_with, endpoint, ca
     cases = [
         ([job], "j1", 2),
         ([job, HTML], "j1", 2),
+        ([b"\n" + job + b"\n<b>Notice</b>: \xff"], "j1", 2),
         ([b"\xef\xbb\xbf" + job + b"\r\n"], "j1", 2),
         (['{"reference": "\xfc"}'.encode("cp1252"), {"Content-Type": "text/plain; charset=cp1252"}], "\xfc", 3),
         ([{"reference": 0, "timeout": 7200, "note": "CANARY"}], "0", 2),

@@ -1,11 +1,11 @@
 """Read an HTTP tool's 202 response. The work has been handed over by then, so nothing in it is an error."""
 
 import asyncio
+import json
 import logging
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-
-import jiter
 
 from callgate.durations import duration
 from callgate.errors import ConfigError
@@ -21,9 +21,12 @@ _BODY_SECONDS = 2.0
 _UNREAD = "The 202 of %s has a `%s` that can't be read, so it was left out. Send %s."
 
 
-async def read_deferral(response: "ClientResponse", tool: Tool, default_seconds: float) -> Deferred:
-    """Return the `reference` and the `timeout` that a response gives, with defaults for what it doesn't."""
-    fields = await _read_fields(response, min(_BODY_SECONDS, tool.timeout / 4))
+async def read_deferral(response: "ClientResponse", tool: Tool, default_seconds: float, deadline: float) -> Deferred:
+    """Return the `reference` and the `timeout` that a response gives, with defaults for what it doesn't.
+
+    Waiting for the body ends well before `deadline`, the monotonic time at which the call would time out.
+    """
+    fields = await _read_fields(response, min(_BODY_SECONDS, (deadline - time.monotonic()) / 4))
     reference, seconds = fields.get("reference"), default_seconds
     if reference is not None and type(reference) not in (str, int):
         log.warning(_UNREAD, tool.name, "reference", "text or a whole number")
@@ -39,7 +42,7 @@ async def read_deferral(response: "ClientResponse", tool: Tool, default_seconds:
 
 
 async def _read_fields(response: "ClientResponse", seconds: float) -> dict[str, Any]:
-    """Return the JSON object that has come in time. A script may send it, and keep the connection while it works."""
+    """Return the JSON object that the body starts with. A script may send it, and print more while it works."""
     import aiohttp
 
     body = bytearray()
@@ -48,7 +51,8 @@ async def _read_fields(response: "ClientResponse", seconds: float) -> dict[str, 
             while len(body) <= _MAX_BYTES and (chunk := await response.content.readany()):
                 body += chunk
     try:
-        fields = jiter.from_json(body.decode(response.charset or "UTF-8").removeprefix("\ufeff").encode())
-    except (LookupError, ValueError):
+        text = body.decode(response.charset or "UTF-8", "replace").removeprefix("\ufeff")
+        fields, _ = json.JSONDecoder().raw_decode(text.lstrip())
+    except (LookupError, ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
@@ -131,10 +132,11 @@ def http_tool(
     async def execute(arguments: Json, ctx: Context) -> Any:
         import aiohttp
 
+        deadline = time.monotonic() + tool.timeout
         try:
             async with post(endpoint, "tool.call", ctx, arguments=arguments) as answer:
                 if answer.status == HTTPStatus.ACCEPTED:
-                    return await read_deferral(answer, tool, deferred_seconds)
+                    return await read_deferral(answer, tool, deferred_seconds, deadline)
                 response = await _read(answer, max_response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             if tool.effect == "read":
