@@ -98,6 +98,14 @@ async def test_the_run_pauses_until_its_last_call_has_ended_and_nothing_runs_twi
     assert await app.gated.outcomes("c", user="u") == ""
 
 
+@pytest.mark.parametrize("kind", ["LangGraph"])
+async def test_an_async_tool_node_pauses_only_when_its_later_writes_have_run(app, provider, bank):
+    provider.add([TRANSFER, call("note"), call("transfer", cents=8)])
+    paused = await app.say("Pay")
+    assert bank.effects == [7, "note", 8]
+    assert [each.value["reference"] for each in paused["__interrupt__"]] == ["job-7"]
+
+
 @pytest.mark.parametrize("options", [{"pause_if_deferred": False}])
 @pytest.mark.parametrize("kind", ["AgentsSdk", "PydanticAi", "LangChain"])
 async def test_the_customer_talks_on_and_the_model_hears_the_outcome_once_as_untrusted_text(app, provider, gate, bank):

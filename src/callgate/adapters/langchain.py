@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from callgate.adapters import langchain_files, langchain_messages, langgraph_runs
 from callgate.adapters.base import Adapter, ReplyIdentity, shown, shown_progress
+from callgate.adapters.langgraph_node_calls import NodeCalls
 from callgate.blocking import run_blocking
 from callgate.errors import needs_extra
 from callgate.gate import framework_door
@@ -154,19 +155,28 @@ class _Tool(BaseTool):
     def _run(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
         adapter: GateTools = self.adapter
         call, output = run_blocking(adapter._invoke(self.name, arguments, callgate_runtime, is_async=False))
-        return self._result(call, output, callgate_runtime)
+        if self._pauses_at(call, callgate_runtime):
+            _pause(call)
+        return _result(call, output)
 
     async def _arun(self, /, callgate_runtime: ToolRuntime[Any, Any], **arguments: Any) -> Any:
-        call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime, is_async=True)
-        return self._result(call, output, callgate_runtime)
-
-    def _result(self, call: Call, output: Any, runtime: Ctx) -> Any:
-        is_open = call.state in UNSTARTED or self.adapter._waits_for_outcome(call)
-        if is_open and "checkpoint_ns" in runtime.config.get("configurable", {}):
+        node = callgate_runtime.config.get("configurable", {}).get("checkpoint_ns"), id(callgate_runtime.state)
+        with NodeCalls.of(node) as calls:  # A tool that another has invoked has its task, but not its state.
+            call, output = await self.adapter._invoke(self.name, arguments, callgate_runtime, is_async=True)
+        if self._pauses_at(call, callgate_runtime):
+            await calls.wait_for_all()
             _pause(call)
-        if call.is_error:
-            raise ToolException(output)
-        return output
+        return _result(call, output)
+
+    def _pauses_at(self, call: Call, runtime: Ctx) -> bool:
+        is_open = call.state in UNSTARTED or self.adapter._waits_for_outcome(call)
+        return is_open and "checkpoint_ns" in runtime.config.get("configurable", {})
+
+
+def _result(call: Call, output: Any) -> Any:
+    if call.is_error:
+        raise ToolException(output)
+    return output
 
 
 def _pause(call: Call) -> NoReturn:
