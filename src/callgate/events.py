@@ -3,10 +3,10 @@
 Each event has an `id`, after which `Agent.follow` can go on in any process.
 """
 
-import json
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from callgate.event_frames import event_frame
 from callgate.gate.views import Call, Run
 
 
@@ -96,5 +96,5 @@ class CustomerEvent:
     def sse(self) -> str:
         """The event as one frame of a `text/event-stream`."""
         is_over = self.type == "run" and self.data["status"] in ("done", "stopped", "failed")
-        retry = "retry: 86400000\n" * is_over  # An EventSource that nobody closes would else be back in seconds.
-        return f"event: {self.type}\ndata: {json.dumps(self.data)}\nid: {self.id}\n{retry}\n"
+        # An EventSource that nobody closes would else be back in seconds.
+        return event_frame(self.type, self.id, self.data, retry_seconds=24 * 3600 if is_over else None)

@@ -88,7 +88,7 @@ async def test_text_flows_live_where_no_secret_can_come(sqlite_gates):
     seen = await up_to("text", await agent.follow_for_customer(run.id, user=ANN))
     model.go_on.set()
     seen += await for_ann(agent, run.id, seen[-1].id)
-    sent = [json.loads(event.sse.splitlines()[1].removeprefix("data: ")) for event in seen]
+    sent = [json.loads(event.sse.splitlines()[-2].removeprefix("data: ")) for event in seen]
     assert "".join(data["text"] for data in sent[:-1]) == sent[-1]["text"] == "Line one\n\nand | two\u2028."
 
 

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
-from fastapi.sse import EventSourceResponse, format_sse_event
+from fastapi.sse import EventSourceResponse
 
 from callgate.agent.cursor import RunId, exact_id
 from callgate.agent.following import start_of_work
 from callgate.errors import LedgerError
+from callgate.event_frames import event_frame
 from callgate.events import CustomerEvent, Event, Text
 from callgate.gate import Run
-from callgate.jsontext import dumps
 from callgate.ledger import queries
 from callgate.service import problems
 from callgate.service.worker import Worker
@@ -33,19 +33,19 @@ async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: s
             async for event in events:
                 queue.put_nowait(event)
 
-    async def frames() -> AsyncGenerator[bytes, None]:
+    async def frames() -> AsyncGenerator[str, None]:
         last_id = None
         with suppress(LedgerError):  # The reader must learn the run's id all the same.
             last_id = await worker._runtime.ledger.read(
                 lambda tx: start_of_work(tx, queries.run(tx, run_id)).id_in(run_id)
             )
-        yield _frame("started", {"run_id": run_id}, last_id)
+        yield event_frame("started", last_id, {"run_id": run_id})
         while event := await queue.get():
             # A run that needed no work comes alone, and its reader has had none of its events.
             last_id = last_id if isinstance(event, Run) and not isinstance(event.id, RunId) else exact_id(event.id)
-            yield _frame(event.type, _data(event), last_id)
+            yield event_frame(event.type, last_id, _data(event))
         if not task.cancelled() and (error := task.exception()):
-            yield _frame("error", problems.describe(error, run_id), last_id)
+            yield event_frame("error", last_id, problems.describe(error, run_id))
 
     task = await worker.launch(feed(), run_id)
     task.add_done_callback(lambda _: queue.put_nowait(None))
@@ -68,17 +68,17 @@ def relay(
         checked_at = time.monotonic()
         return await is_allowed()
 
-    async def frames() -> AsyncGenerator[bytes, None]:
+    async def frames() -> AsyncGenerator[str, None]:
         async with aclosing(events):
             async for event in events:
-                yield _frame(event.type, _data(event), exact_id(event.id))
+                yield event_frame(event.type, exact_id(event.id), _data(event))
 
     return EventSourceResponse(_with_heartbeats(frames(), may_go_on), headers=_HEADERS)
 
 
 async def _with_heartbeats(
-    frames: AsyncGenerator[bytes, None], may_go_on: Callable[[], Awaitable[bool]] | None = None
-) -> AsyncGenerator[bytes, None]:
+    frames: AsyncGenerator[str, None], may_go_on: Callable[[], Awaitable[bool]] | None = None
+) -> AsyncGenerator[str, None]:
     """Pass frames on, with a comment in each long silence. FastAPI does that only for a route that always streams."""
     coming, sent_at = asyncio.ensure_future(anext(frames, None)), time.monotonic()
     try:
@@ -90,7 +90,7 @@ async def _with_heartbeats(
                         return
                     coming = asyncio.ensure_future(anext(frames, None))
                 elif time.monotonic() >= sent_at + _HEARTBEAT_SECONDS:
-                    frame = format_sse_event(comment="still working")
+                    frame = ": still working\n\n"
                 else:
                     continue
                 yield frame
@@ -104,9 +104,3 @@ def _data(event: Event | CustomerEvent) -> dict[str, Any]:
     if isinstance(event, CustomerEvent):
         return event.data
     return (event if isinstance(event, Run | Text) else event.call).as_dict()
-
-
-def _frame(name: str, data: dict[str, Any], event_id: str | None) -> bytes:
-    # Some readers split lines at these too.
-    line = dumps(data).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
-    return format_sse_event(event=name, data_str=line, id=event_id)
