@@ -58,7 +58,7 @@ def gate(bank, sqlite_gates):
 
 @pytest.fixture
 def options():
-    return {}
+    return {"pause_if_deferred": True}
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ async def test_an_async_tool_node_pauses_only_when_its_later_writes_have_run(app
     assert [each.value["reference"] for each in paused["__interrupt__"]] == ["job-7"]
 
 
-@pytest.mark.parametrize("options", [{"pause_if_deferred": False}])
+@pytest.mark.parametrize("options", [{}])
 @pytest.mark.parametrize("kind", ["AgentsSdk", "PydanticAi", "LangChain"])
 async def test_the_customer_talks_on_and_the_model_hears_the_outcome_once_as_untrusted_text(app, provider, gate, bank):
     provider.add(TRANSFER, results, TRANSFER, results, [call("transfer", cents=n) for n in (4321, 8765)])
@@ -125,7 +125,7 @@ async def test_the_customer_talks_on_and_the_model_hears_the_outcome_once_as_unt
     assert (origins, bank.effects) == (["untrusted", "user"], [7])
 
 
-@pytest.mark.parametrize("options", [{"pause_if_deferred": False}])
+@pytest.mark.parametrize("options", [{}])
 @pytest.mark.parametrize("kind", ["LangGraphSync"])
 async def test_the_model_hears_of_a_time_out_and_then_of_a_late_result(app, provider, gate, pass_time):
     provider.add(TRANSFER, results)

@@ -49,7 +49,7 @@ class ReplyIdentity(NamedTuple):
 class Adapter(ABC, Generic[Ctx, Paused, Resume]):
     """`user`, `conversation` and `run_id` are each a value, or a function of the framework's context.
 
-    With `pause_if_deferred=False`, the model is told that a deferred call is under way, and the run goes on.
+    The model is told that a deferred call is under way, and the run goes on. With `pause_if_deferred`, it pauses.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Adapter(ABC, Generic[Ctx, Paused, Resume]):
         user: User | str | Callable[[Ctx], User | str],
         conversation: str | Callable[[Ctx], str] | None = None,
         run_id: str | Callable[[Ctx], str] | None = None,
-        pause_if_deferred: bool = True,
+        pause_if_deferred: bool = False,
     ) -> None:
         runtime_of(gate)
         self.gate, self._user, self._conversation, self._run_id = gate, user, conversation, run_id

@@ -39,7 +39,7 @@ _pausing = threading.Lock()
 
 
 class GateTools(Adapter[Ctx, Any, Command[Any]]):
-    """`create_agent(model, gated.tools)` or `ToolNode(gated.tools)`. A waiting or deferred call is an `interrupt`.
+    """`create_agent(model, gated.tools)` or `ToolNode(gated.tools)`. A waiting call is an `interrupt`.
 
     With no `conversation`, it is the `thread_id`. A pause is a graph's result, or its state from `get_state`.
     """

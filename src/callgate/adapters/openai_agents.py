@@ -55,7 +55,7 @@ _BEHIND = "This call has not run, because a write before it has yet to. After th
 
 
 class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
-    """`Agent(..., tools=gated.tools)`. A waiting or deferred call is one of the result's `interruptions`."""
+    """`Agent(..., tools=gated.tools)`. A waiting call is one of the result's `interruptions`."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class GateTools(Adapter[Ctx, Paused, RunState[Any]]):
         user: User | str | Callable[[Ctx], User | str],
         conversation: str | Callable[[Ctx], str],  # The SDK has no id to go by.
         run_id: str | Callable[[Ctx], str] | None = None,
-        pause_if_deferred: bool = True,
+        pause_if_deferred: bool = False,
     ) -> None:
         super().__init__(gate, user=user, conversation=conversation, run_id=run_id, pause_if_deferred=pause_if_deferred)
         self._orders: WeakValueDictionary[tuple[int, str], WriteOrder] = WeakValueDictionary()
