@@ -17,7 +17,7 @@ STREAM = {"Accept": "text/event-stream"}
 
 def events_of(response):
     frames = [frame.split("\n") for frame in response.text.strip().split("\n\n")]
-    return [(name.removeprefix("event: "), json.loads(data.removeprefix("data: "))) for name, data, _ in frames]
+    return [(name.removeprefix("event: "), json.loads(data.removeprefix("data: "))) for name, _, data in frames]
 
 
 def test_a_run_is_answered_whole_and_can_be_read_again(site):
@@ -53,7 +53,7 @@ def test_a_quiet_stream_has_a_heartbeat_and_no_event_holds_a_line_break(desk, mo
 
     assert ": still working" in lines
     assert all(line.startswith((": ", "event: ", "data: ", "id: ")) for line in lines if line)
-    assert json.loads(lines[-3].removeprefix("data: "))["text"] == text
+    assert json.loads(lines[-2].removeprefix("data: "))["text"] == text
 
 
 def test_a_stream_that_cannot_start_is_an_http_error(site):

@@ -41,7 +41,7 @@ async def start_run(request: Request, key: Runner, body: shapes.RunIn, retry: Id
     run_id = (await caller.attempt(request, key, retry, body.as_asked())).run_id
     options = RunOptions(conversation=body.conversation, run_id=run_id, tool_choice=body.tool_choice)
     if body.stream or _wants_events(request):
-        return await sse.respond(service.worker, agent.stream(message, user=user, **options), run_id)
+        return await sse.respond(service, agent.stream(message, user=user, **options), run_id)
     work = agent.run(message, user=user, **options) if body.wait else run_for_followers(agent, message, user, **options)
     return await _answer(request, work, run_id, wait=body.wait)
 
@@ -58,7 +58,7 @@ async def resume_run(request: Request, key: Runner, run_id: str) -> Response:
     service = service_of(request)
     agent = _ready(_owner(_agents(service), await caller.visible_run(request, key, run_id)))
     if _wants_events(request):
-        return await sse.respond(service.worker, agent.resume_stream(run_id), run_id)
+        return await sse.respond(service, agent.resume_stream(run_id), run_id)
     return await _answer(request, agent.resume(run_id), run_id, wait=True)
 
 

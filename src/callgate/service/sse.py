@@ -16,6 +16,7 @@ from callgate.events import CustomerEvent, Event, Text
 from callgate.gate import Run
 from callgate.ledger import queries
 from callgate.service import problems
+from callgate.service.state import Service
 from callgate.service.worker import Worker
 
 MEDIA_TYPE = EventSourceResponse.media_type
@@ -24,7 +25,7 @@ _HEARTBEAT_SECONDS = 15
 _CHECK_SECONDS = 0.5
 
 
-async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: str) -> EventSourceResponse:
+async def respond(service: Service, events: AsyncGenerator[Event, None], run_id: str) -> EventSourceResponse:
     """Work on a run and stream its events. They pass through a queue, so a reader that leaves or lags stops nothing."""
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
 
@@ -36,9 +37,7 @@ async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: s
     async def frames() -> AsyncGenerator[str, None]:
         last_id = None
         with suppress(LedgerError):  # The reader must learn the run's id all the same.
-            last_id = await worker._runtime.ledger.read(
-                lambda tx: start_of_work(tx, queries.run(tx, run_id)).id_in(run_id)
-            )
+            last_id = await service.ledger.read(lambda tx: start_of_work(tx, queries.run(tx, run_id)).id_in(run_id))
         yield event_frame("started", last_id, {"run_id": run_id})
         while event := await queue.get():
             # A run that needed no work comes alone, and its reader has had none of its events.
@@ -47,7 +46,7 @@ async def respond(worker: Worker, events: AsyncGenerator[Event, None], run_id: s
         if not task.cancelled() and (error := task.exception()):
             yield event_frame("error", last_id, problems.describe(error, run_id))
 
-    task = await worker.launch(feed(), run_id)
+    task = await service.worker.launch(feed(), run_id)
     task.add_done_callback(lambda _: queue.put_nowait(None))
     return EventSourceResponse(_with_heartbeats(frames()), headers=_HEADERS)
 
