@@ -1,6 +1,7 @@
 """A run that works in the background. The model is scripted."""
 
 import asyncio
+import contextvars
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from agent.paced import PacedModel, listed
 
 from callgate import Agent, ConfigError, Conflict, Gate, allow, tool
 from callgate.agent import background
+from callgate.gate import pipeline
 from callgate.testing import ScriptedModel, call, http_error
 
 
@@ -102,6 +104,40 @@ def test_a_run_outlasts_the_loop_of_its_request(gates, monkeypatch):
 
     *_, run = bank.other.follow_sync(asyncio.run(main()).id)
     assert (run.text, bank.paid) == ("Paid.", [1, 2])
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+def test_a_call_that_is_claimed_as_the_loop_of_its_request_ends_still_runs(gates, monkeypatch, effect):
+    monkeypatch.setattr(background, "_MOVE_AFTER_SECONDS", 0)
+    ended, loops, play = [], [], pipeline.play
+
+    @tool(effect=effect)
+    async def work() -> int:
+        """Do the work."""
+        await asyncio.sleep(0.01)
+        ended.append(effect)
+        return 1
+
+    def cancel_all():  # As `asyncio.run` does at its end.
+        for task in asyncio.all_tasks():
+            task.cancel()
+
+    def play_as_the_loop_ends(*given):
+        if (result := play(*given)).to_run and loops:
+            loops.pop().call_soon_threadsafe(cancel_all, context=contextvars.Context())
+        return result
+
+    async def main():
+        loops.append(asyncio.get_running_loop())
+        await agent.start("Work", user="u1", run_id="r")
+        await asyncio.sleep(60)
+
+    agent = Agent(ScriptedModel(call("work"), "Done."), gates([work], [allow("*")]))
+    monkeypatch.setattr(pipeline, "play", play_as_the_loop_ends)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    *_, run = agent.follow_sync("r")
+    assert (run.text, [each.state for each in run.calls], ended) == ("Done.", ["done"], [effect])
 
 
 def test_closing_the_gate_waits_for_the_started_write_and_leaves_the_rest(sqlite_gates, caplog):

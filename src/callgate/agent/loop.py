@@ -364,6 +364,7 @@ class RunLoop:
             deny_reason=caller.deny_reason,
             deadline=self._deadline,
             wait_for_running_calls=True,
+            is_in_background=self.request.is_in_background,
             on_change=self._hub.report,
         )
 

@@ -19,6 +19,8 @@ from callgate.gate.states import OPEN, Cause, State
 from callgate.gate.transitions import move
 from callgate.ledger import LedgerState, Needs
 from callgate.ledger.leases import Lease
+from callgate.ledger.rows import CallRow
+from callgate.protected_tasks import start_protected
 from callgate.user_code import Invocation
 
 log = logging.getLogger("callgate")
@@ -36,12 +38,14 @@ class Interruption(NamedTuple):
     """The calls that its last round may have claimed. None of them has started."""
     unheard: Set[str]
     """The writes that ran for a caller who will not get their answers, and who may try again."""
+    is_in_background: bool
+    """Whether the run goes on elsewhere, unless it has been cancelled."""
 
     async def record_now(self) -> None:
         """Record it before a cancel goes on. If the ledger fails, record it later."""
         try:
-            if any(outcome.call.effect == "write" for outcome in self.outcomes):
-                await wait_despite_cancels(recording := asyncio.create_task(self._record()))
+            if any(self.is_in_background or outcome.call.effect == "write" for outcome in self.outcomes):
+                await wait_despite_cancels(recording := start_protected(self._record()))
                 recording.result()
             elif self.outcomes or self.claims or self.unheard:
                 await self._record()
@@ -61,7 +65,11 @@ class Interruption(NamedTuple):
 
     def _change(self, state: LedgerState) -> None:
         for outcome in self.outcomes:
-            _record_unless_stored(state, self.runtime, self.lease, outcome)
+            call = state.calls[outcome.call.ctx.call_id]
+            if outcome.cause == Cause.INTERRUPTED and self._is_read_to_start_again(state, call):
+                call.owner, call.lease_until = None, state.now - 1  # The run's next owner takes it over at once.
+            else:
+                _record_unless_stored(state, self.runtime, self.lease, outcome)
         for call in filter(None, map(state.calls.get, self.claims)):
             was_given_up = call.state == State.UNKNOWN and call.cause == Cause.LEASE and call.attempts == 1
             if call.owner == self.lease.owner and (call.state == State.RUNNING or was_given_up):
@@ -69,6 +77,10 @@ class Interruption(NamedTuple):
                 move(state, call, to, Cause.INTERRUPTED, "It was interrupted before it started.")
         for call_id in self.unheard:
             state.calls[call_id].unheard_until = state.now + UNHEARD_SECONDS
+
+    def _is_read_to_start_again(self, state: LedgerState, call: CallRow) -> bool:
+        is_ours = call.state == State.RUNNING and call.owner == state.run(call.run_id).owner == self.lease.owner
+        return self.is_in_background and call.effect == "read" and is_ours
 
 
 def failure_after_writes(error: LedgerError, writes: Sequence[Outcome]) -> LedgerError:

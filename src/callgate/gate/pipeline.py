@@ -18,6 +18,7 @@ from typing import Any
 
 from callgate import telemetry
 from callgate.blocking import in_thread
+from callgate.cancellation import wait_despite_cancels
 from callgate.errors import Conflict, LedgerError
 from callgate.gate.catalogue import Snapshot
 from callgate.gate.deps import Deps
@@ -38,6 +39,7 @@ from callgate.gate.validate import InvalidCall, ValidCall, validate
 from callgate.ledger import LedgerState
 from callgate.ledger.leases import Lease
 from callgate.ledger.rows import CallRow, RunRow
+from callgate.protected_tasks import start_protected
 from callgate.tools import Context
 from callgate.user import User
 
@@ -59,6 +61,8 @@ class Pipeline:
     """When the run's time budget ends, by `time.monotonic`."""
     wait_for_running_calls: bool = False
     """Whether to wait for the calls that another process is running."""
+    is_in_background: bool = False
+    """Whether the run goes on elsewhere after a cancel, which then must fail none of its calls."""
     fsync_untrusted_mark: bool = False
     """Whether the caller keeps results outside the ledger, so that the mark must outlast a power cut with them."""
     on_change: Callable[[CallRow], None] | None = None
@@ -104,9 +108,11 @@ class Pipeline:
             while True:
                 ended = self._executions.ended()
                 round_ = await self._gather(submission, ended)
-                result = await self._decide_and_record(round_)
+                result, cancelled = await self._play(round_)
                 self._forget(ended)
                 self._execute(result, is_first=submission is not None)
+                if cancelled:
+                    raise cancelled
                 while self._entered:
                     await self._entered.pop().leave()
                 if not await self._wait_for_next_round():
@@ -208,6 +214,13 @@ class Pipeline:
             self._entered.add(given.deps)
         return await gather(given, self.runtime.policy, deadline=deadline, deny_reason=self.deny_reason)
 
+    async def _play(self, round_: Round) -> tuple[RoundResult, asyncio.CancelledError | None]:
+        """Play a round. In the background, hold a cancel back: a claim can't be undone, so its write must start."""
+        if not self.is_in_background:
+            return await self._decide_and_record(round_), None
+        cancelled = await wait_despite_cancels(playing := start_protected(self._decide_and_record(round_)))
+        return playing.result(), cancelled
+
     async def _decide_and_record(self, round_: Round) -> RoundResult:
         """Play a round in one transaction. If that may claim a write, it is on the disk before the write starts."""
         proposals = round_.proposals.values()
@@ -275,7 +288,8 @@ class Pipeline:
         self._forget(ended := await self._executions.stop())
         outcomes = [execution.outcome for execution in ended if execution.outcome]
         unheard = {write.call.ctx.call_id for write in self._writes_run if self._retry_may_be_new}
-        return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard | self._heard)
+        unheard |= self._heard
+        return Interruption(self.runtime, self.lease, outcomes, self._claims, unheard, self.is_in_background)
 
     def _forget(self, ended: Sequence[Execution]) -> None:
         for execution in ended:
