@@ -126,6 +126,20 @@ async def test_the_customer_talks_on_and_the_model_hears_the_outcome_once_as_unt
 
 
 @pytest.mark.parametrize("options", [{}])
+@pytest.mark.parametrize("kind", ["PydanticAi"])
+@pytest.mark.parametrize("is_told", [False, True])
+async def test_a_completed_write_does_not_run_again_until_the_model_has_heard_of_it(app, provider, gate, bank, is_told):
+    provider.add([TRANSFER, call("note")], results, *[TRANSFER, results] * 3)
+    await app.say("Pay")
+    await app.say("Any news?")
+    await gate.complete((await gate.call("transfer", {"cents": 7}, user="u", conversation="c")).repeats, 4711)
+    heard = await app.gated.outcomes("c", user="u") if is_told else app.answer(await app.say("And now?"))
+    assert "4711" in (heard or "") and bank.effects == [7, "note"]
+    (again,) = await app.gated.waiting(await app.say("Pay once more"))  # The result has marked the conversation.
+    assert again.tool == "transfer"
+
+
+@pytest.mark.parametrize("options", [{}])
 @pytest.mark.parametrize("kind", ["LangGraphSync"])
 async def test_the_model_hears_of_a_time_out_and_then_of_a_late_result(app, provider, gate, pass_time):
     provider.add(TRANSFER, results)

@@ -126,7 +126,8 @@ def _advance(
     is_ours, is_up_to_others = call.id in round_.started, call.state in (State.WAITING, State.DEFERRED)
     if call.state not in OPEN or is_up_to_others or (call.state == State.UNKNOWN and is_ours):
         result.finished.add(call.id)
-        call.unheard_until = None  # Its answer reaches the caller now.
+        if not call.told:  # Otherwise its door notes when the model hears the outcome.
+            call.unheard_until = None  # Its answer reaches the caller now.
         return
     if proposal is None or not proposal.call.can_stand_for(call):  # A later round gathers one.
         return
