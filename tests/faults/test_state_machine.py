@@ -44,7 +44,7 @@ from callgate.ledger import audit
 from callgate.ledger.rows import CallRow, RunRow
 from callgate.testing import ScriptedModel, call, http_error
 
-APPROVAL_SECONDS = 3600
+APPROVAL_SECONDS, OWN_ASK_SECONDS = 3600, 24 * 3600
 POLICY = [
     allow("*"),
     ask("wire", "args.order == 2", approvers="lead", expires=APPROVAL_SECONDS),
@@ -65,6 +65,10 @@ places = st.sampled_from([("ann", "a1"), ("ann", "a1"), ("ann", "a2"), ("bob", "
 crashes = st.none() | st.integers(0, 9)
 faults = st.sampled_from(["refuses", "breaks before", "breaks after", "answers early"])
 picks = st.integers(0, 5)
+
+
+def has_ask_rule(row):
+    return row.tool == "pay" or (row.tool, row.arguments) == ("wire", '{"order":2}')
 
 
 class Died(BaseException):
@@ -200,7 +204,7 @@ class Promises(RuleBasedStateMachine):
             self.gate.approve_sync(row.id, User(row.user_id, roles=["lead"]))
         with suppress(Conflict):  # It has expired.
             self.gate.approve_sync(row.id, LEAD)
-            self.approved[row.id] = row.created_at + APPROVAL_SECONDS
+            self.approved[row.id] = row.created_at + (APPROVAL_SECONDS if has_ask_rule(row) else OWN_ASK_SECONDS)
         with pytest.raises(Conflict):
             self.gate.approve_sync(row.id, LEAD)
         if then == "recover":
@@ -284,11 +288,7 @@ class Promises(RuleBasedStateMachine):
         for row in rows:
             assert row.id not in before or before[row.id].state in (*OPEN, row.state), "a final state changed"
             assert row.state != "done" or row.effect == "read" or self.happened(row), "done without an effect"
-            if (
-                row.tool == "pay"
-                or (row.tool, row.arguments) == ("wire", '{"order":2}')
-                or (row.id not in before and row.conversation in self.tainted)
-            ):
+            if has_ask_rule(row) or (row.id not in before and row.conversation in self.tainted):
                 self.needs_approval.add(row.id)
         self.tainted |= {row.conversation for row in rows if (row.tool, row.state) == ("mail", "done")}
         assert self.ran_while_paused == []
