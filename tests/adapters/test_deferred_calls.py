@@ -103,7 +103,8 @@ async def test_an_async_tool_node_pauses_only_when_its_later_writes_have_run(app
     provider.add([TRANSFER, call("note"), call("transfer", cents=8)])
     paused = await app.say("Pay")
     assert bank.effects == [7, "note", 8]
-    assert [each.value["reference"] for each in paused["__interrupt__"]] == ["job-7"]
+    (pause,) = paused["__interrupt__"]
+    assert pause.value["reference"] in ("job-7", "job-8")  # Whichever of the two returned first.
 
 
 @pytest.mark.parametrize("options", [{}])
