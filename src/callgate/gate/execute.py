@@ -38,7 +38,7 @@ _QUICK_TO_SPLIT = 50_000  # The fields of a longer result are told apart on a th
 _SMALL_RESULT = 1000
 # What a bug raises on odd input. One user's odd input must not open the breaker for everyone.
 _NO_OUTAGE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError, ConfigError)
-_WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. Ctrl-C twice leaves it unknown."
+_WAITING = "Waiting for the write %s (%s) to finish, within its time-out of %g s. A second Ctrl-C leaves it unknown."
 _HALF_READ = "Its result, such as a generator, could not be read to its end."
 _UNSTARTED = "It returned a function or a context manager, so its work may not have run."
 _CONFIRMED = Rendered(None, "The call took effect: a check confirmed it. Its result was not received.")
