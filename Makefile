@@ -23,7 +23,7 @@ real-model: .venv/dev.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash scripts/local_model/blog.sh
 
 faults: .venv/dev.stamp
-	FAULTS=long $(BIN)/pytest -q --timeout 1800 tests/faults $(ARGS)
+	FAULTS=long $(BIN)/pytest -q --timeout 1800 tests/faults tests/release/test_old_ledgers.py $(ARGS)
 
 bench: .venv-core/core.stamp .venv-bench/peers.stamp
 	@.venv-core/bin/python -m benchmarks.compare $(ARGS)

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from functools import cache
 
+import certifi
 import pytest
 from hypothesis import settings
 from servers import Postgres, missing, temporal
@@ -29,10 +30,19 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)  # Fewer collections save a twentieth of the time.
 
 
+@pytest.fixture(scope="session")
+def _one_authority(tmp_path_factory):
+    """A file with one certificate. Each HTTP client and each new process would else spend 30 ms loading them all."""
+    path, end = tmp_path_factory.mktemp("tls") / "authority.pem", "-----END CERTIFICATE-----\n"
+    path.write_text(certifi.contents().partition(end)[0] + end)
+    return path
+
+
 @pytest.fixture(autouse=True)
-def _own_environment(request, monkeypatch):
+def _own_environment(request, monkeypatch, _one_authority):
     """No test but the live ones sees the developer's keys, model or ledger."""
     if not request.node.get_closest_marker("live"):
+        monkeypatch.setenv("SSL_CERT_FILE", str(_one_authority))
         for name in list(os.environ):
             if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "CALLGATE_")) and name != "CALLGATE_TEST_CACHE":
                 monkeypatch.delenv(name)

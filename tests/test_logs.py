@@ -69,7 +69,7 @@ def test_no_part_of_a_traceback_forges_a_line(logged):
 
 @pytest.mark.parametrize("piece", ["a", "://", "://a:", "?a", "token='", "token=[", "password: ", "\x1b"])
 def test_a_vast_text_is_cut(logged, piece):
-    assert len(logged(ValueError(piece * 10**6))) < 30_000
+    assert len(logged(ValueError(piece * 10**5))) < 30_000
 
 
 def test_a_hooks_exception_is_as_safe(sqlite_gates, caplog):

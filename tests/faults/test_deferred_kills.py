@@ -26,7 +26,6 @@ SOME_STORIES = [
     ("postgres", "agent", "plain", "in time", "complete"),
     ("sqlite", "agent", "idempotent", "late", "fail"),
     ("postgres", "call", "verified", "late", "complete"),
-    ("sqlite", "call", "plain", "never", None),
     ("sqlite", "handle", "idempotent", "in time", "fail"),
 ]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from faults.forms import LONG
 from release.old_app import (
     APIS,
     AUDIT_KEY,
@@ -111,7 +112,7 @@ def test_a_migration_that_is_killed_at_any_statement_loses_nothing(ledger, monke
         Transaction.execute = mortal
         new_gate(ledger, print).close()
 
-    for point in count():
+    for point in count(step=1 if LONG else 5):
         child = multiprocessing.get_context("fork").Process(target=open_and_die, args=[point])
         child.start()
         child.join()
