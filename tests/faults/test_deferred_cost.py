@@ -7,7 +7,8 @@ import pytest
 
 from callgate import Agent, Deferred, Gate, allow, limit, tool
 from callgate.gate.gate import runtime_of
-from callgate.ledger import queries, sqlite
+from callgate.ledger import ConversationKey, Needs, queries, sqlite
+from callgate.ledger.conversation import load
 from callgate.ledger.rows import RunRow
 from callgate.testing import ScriptedModel, call
 
@@ -110,3 +111,26 @@ def test_postgres_finds_overdue_calls_at_once_though_its_statistics_know_of_none
         ledger.write_blocking(lambda tx: (add_calls(tx, "done", 1), tx.execute("ANALYZE callgate_calls")))
         ledger.write_blocking(lambda tx: add_calls(tx, "deferred", 2001))
         assert ledger.read_blocking(rows_read) == 0
+
+
+def test_postgres_with_no_statistics_reads_no_deferred_call_of_the_conversation_for_a_new_one(postgres):
+    def add_calls(tx):
+        tx.execute("ALTER TABLE callgate_calls SET (autovacuum_enabled = false)")
+        tx.execute(
+            "INSERT INTO callgate_calls (id, run_id, position, step, tenant, conversation, user_id, tool, created_at, "
+            "state, effect, definition, fingerprint, attempts, taints, deferred_until, uncollected) "
+            "SELECT n, n, 0, 0, '', 'c', 'u', 'transfer', 0, 'deferred', 'write', 'd', md5(n::text), 1, 0, 1e10, 1 "
+            "FROM generate_series(1, 4000) n"
+        )
+
+    def rows_read(tx):
+        needs = Needs(deferred_like={("transfer", "d"): {"f"}}, uncollected_like={("transfer", "d", "f")})
+        needs.unknown_of_tools.add("transfer")
+        ours = "FROM pg_class WHERE relnamespace = current_schema()::regnamespace"
+        before = tx.value(read := f"SELECT sum(pg_stat_get_xact_tuples_returned(oid)) {ours}")
+        assert load(tx, ConversationKey("", "u", "c"), needs, lock=False).calls == {}
+        return tx.value(read) - before
+
+    with Gate([transfer], POLICY, postgres.new_ledger()) as gate:
+        runtime_of(gate).ledger.write_blocking(add_calls)
+        assert runtime_of(gate).ledger.read_blocking(rows_read) < 100

@@ -169,7 +169,8 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
             [key.tenant, key.user_id, *tools, key.conversation],
         )
         overdue = f"state = 'deferred' AND effect = 'write' AND deferred_until <= {tx.clock}"
-        yield Statement(f"tenant = ? AND user_id = ? AND tool IN {_list(tools)} AND {overdue}", [*key[:2], *tools])
+        of_user = f"tenant || '' = ? AND user_id = ? AND tool || '' IN {_list(tools)}"
+        yield Statement(f"{of_user} AND {overdue}", [*key[:2], *tools])
     if keys := list(needs.business_keys):
         yield Statement(f"{HOLDS_KEY} AND business_key IN {_list(keys)}", keys)
         yield Statement(f"{decided_here} AND business_key IN {_list(keys)}", [*here, *keys])
@@ -193,7 +194,7 @@ def _call_conditions(tx: Transaction, key: ConversationKey, needs: Needs) -> Ite
 
 def _calls_like(condition: str, values: tuple[str, ...], fingerprints: Collection[str]) -> Iterator[Statement]:
     """Yield the conditions for a tool's calls that have one of these fingerprints, or else another definition."""
-    calls = f"{condition} AND {HERE} AND tool = ? AND definition"
+    calls = f"{condition} AND tenant || '' = ? AND conversation = ? AND tool || '' = ? AND definition"
     yield Statement(f"{calls} = ? AND fingerprint IN {_list(fingerprints)}", [*values, *fingerprints])
     yield from (Statement(f"{calls} {other} ?", values) for other in "<>")
 

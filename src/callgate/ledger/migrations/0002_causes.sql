@@ -304,9 +304,10 @@ ALTER TABLE callgate_calls ADD COLUMN kept_completion TEXT;
 ALTER TABLE callgate_calls ADD COLUMN progress TEXT;
 ALTER TABLE callgate_runs ADD COLUMN deferred INTEGER NOT NULL DEFAULT 0;
 -- Only the index by deadline may fit the search for overdue calls. With old statistics PostgreSQL would take any.
-CREATE INDEX callgate_calls_deferred ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
+-- The queries have the same empty texts, which keep them from an index of all of a user's or a tool's calls.
+CREATE INDEX callgate_calls_deferred ON callgate_calls ((tenant || ''), conversation, (tool || ''), definition, fingerprint)
     WHERE state = 'deferred' AND definition IS NOT NULL;
-CREATE INDEX callgate_deferred_by_user ON callgate_calls (tenant, user_id, tool, deferred_until)
+CREATE INDEX callgate_deferred_by_user ON callgate_calls ((tenant || ''), user_id, (tool || ''), deferred_until)
     WHERE state = 'deferred' AND effect = 'write';
 CREATE INDEX callgate_deferred_by_deadline ON callgate_calls (deferred_until) WHERE state = 'deferred';
 
@@ -315,7 +316,7 @@ ALTER TABLE callgate_keys ADD COLUMN attributes TEXT;
 
 -- The calls whose outcome an MCP client gets by making the same call again. A read that simply ran is not among them.
 ALTER TABLE callgate_calls ADD COLUMN uncollected INTEGER;
-CREATE INDEX callgate_calls_uncollected ON callgate_calls (tenant, conversation, tool, definition, fingerprint)
+CREATE INDEX callgate_calls_uncollected ON callgate_calls ((tenant || ''), conversation, (tool || ''), definition, fingerprint)
     WHERE uncollected = 1 AND (coalesce(asked_at, deferred_until) IS NOT NULL OR effect = 'write' AND attempts > 0);
 
 -- What one request of an MCP client leaves for a later one, which any process may get.
