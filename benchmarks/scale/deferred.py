@@ -117,7 +117,7 @@ async def _compare(database: str, new_ledger: Callable[[], str], layout: str, sh
             await app.fill(calls)
             threads = threading.active_count()
     apps = [Application(ledger, layout) for ledger in ledgers]
-    ((leases,),) = apps[1].execute(LEASES)
+    _, ((leases,),) = [app.execute(LEASES) for app in apps]  # On both, since a first write keeps connections open.
     ratios = [[name, *await _ratios(apps, times)]]
     if database == "PostgreSQL":
         for app in apps:
