@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from callgate.cli import loading, options, terminal
+from callgate.cli.options import option
 from callgate.durations import duration
 from callgate.gate import Gate
 from callgate.gate.gate import runtime_of
@@ -17,10 +18,6 @@ from callgate.ledger import Transaction, access
 
 T = TypeVar("T")
 Key = Annotated[str, typer.Argument(metavar="KEY", help="Its id, or its name.", show_default=False)]
-
-
-def _option(flag: str, metavar: str, help: str, panel: str | None = None, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, **more)
 
 
 def register(app: typer.Typer) -> None:
@@ -34,15 +31,15 @@ def register(app: typer.Typer) -> None:
 def create(
     name: Annotated[str, typer.Argument(help="The application, or the person who answers or calls with it.")],
     scopes: Annotated[
-        list[str], _option("--scope", "SCOPE", f"One of {', '.join(access.SCOPES)}. Repeat it for more.")
+        list[str], option("--scope", "SCOPE", f"One of {', '.join(access.SCOPES)}. Repeat it for more.")
     ] = ["run"],  # noqa: B006
-    roles: Annotated[list[str] | None, _option("--role", "ROLE", "A role of the person's. Repeat it for more.")] = None,
-    tenant: Annotated[str | None, _option("--tenant", "NAME", "Bind the key to one tenant.")] = None,
-    email: Annotated[str | None, _option("--email", "ADDRESS", "With the scope mcp, the person's address.")] = None,
+    roles: Annotated[list[str] | None, option("--role", "ROLE", "A role of the person's. Repeat it for more.")] = None,
+    tenant: Annotated[str | None, option("--tenant", "NAME", "Bind the key to one tenant.")] = None,
+    email: Annotated[str | None, option("--email", "ADDRESS", "With the scope mcp, the person's address.")] = None,
     attributes: Annotated[
-        list[str] | None, _option("--attr", "K=V", "With the scope mcp, another attribute. V is JSON, or else text.")
+        list[str] | None, option("--attr", "K=V", "With the scope mcp, another attribute. V is JSON, or else text.")
     ] = None,
-    expires: Annotated[str | None, _option("--expires", "TIME", "How long it lasts, such as 90d.")] = None,
+    expires: Annotated[str | None, option("--expires", "TIME", "How long it lasts, such as 90d.")] = None,
     signing: Annotated[bool, typer.Option("--signing", help="A key that signs requests, not a bearer key.")] = False,
     ledger: options.Ledger = None,
     app: options.LedgerApp = None,
@@ -82,7 +79,7 @@ def listing(ledger: options.Ledger = None, app: options.LedgerApp = None, as_jso
 
 def rotate(
     key: Key,
-    grace: Annotated[str, _option("--grace", "TIME", "How long the old key goes on working.")] = "24h",
+    grace: Annotated[str, option("--grace", "TIME", "How long the old key goes on working.")] = "24h",
     ledger: options.Ledger = None,
     app: options.LedgerApp = None,
     as_json: options.Json = False,

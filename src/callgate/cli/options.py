@@ -29,6 +29,10 @@ def _use_json(wanted: bool) -> bool:
     return wanted
 
 
+def option(flag: str, metavar: str, help: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, **more)
+
+
 def _text(flag: str, metavar: str, help: str, panel: str | None = None) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 

@@ -4,12 +4,13 @@ import os
 import shlex
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from callgate.agent import Agent
 from callgate.cli import loading, mcp, oauth_options, options, receivers, terminal
+from callgate.cli.options import option
 from callgate.errors import ConfigError
 from callgate.files import MAX_FILE_BYTES
 from callgate.gate import Gate
@@ -22,10 +23,6 @@ _SERVERS = "In front of MCP servers, with no APP"
 _USUAL_CONFIG = "mcp.json"
 
 
-def _option(flag: str, metavar: str, help: str, panel: str | None = None, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, **more)
-
-
 def register(app: typer.Typer) -> None:
     app.command()(serve)
     receivers.register(app)
@@ -33,39 +30,39 @@ def register(app: typer.Typer) -> None:
 
 def serve(
     apps: Annotated[list[str] | None, typer.Argument(metavar="APP", help=_APP, show_default=False)] = None,
-    host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
+    host: Annotated[str, option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("--port", "N", "With 0, any free one.", min=0, max=65535)] = 8000,
     ledger: options.Ledger = None,
     model: options.Models = None,
     config: Annotated[
-        str | None, _option("--config", "FILE", f"An mcpServers file. Else {_USUAL_CONFIG}.", _SERVERS)
+        str | None, option("--config", "FILE", f"An mcpServers file. Else {_USUAL_CONFIG}.", _SERVERS)
     ] = None,
     policy: Annotated[
-        str | None, _option("--policy", "FILE", "A policy file. Without one, reads run and writes ask.", _SERVERS)
+        str | None, option("--policy", "FILE", "A policy file. Without one, reads run and writes ask.", _SERVERS)
     ] = None,
     lock: Annotated[
-        str | None, _option("--lock", "FILE", "The lock file. Else NAME.lock.json beside NAME.json.", _SERVERS)
+        str | None, option("--lock", "FILE", "The lock file. Else NAME.lock.json beside NAME.json.", _SERVERS)
     ] = None,
     wait: Annotated[
-        float, _option("--wait", "SECONDS", "Begin without servers that take longer to start.", _SERVERS, min=0)
+        float, option("--wait", "SECONDS", "Begin without servers that take longer to start.", _SERVERS, min=0)
     ] = 20,
     notify: receivers.Notify = None,
     webhook: receivers.WebhookUrl = None,
     public_url: receivers.PublicUrl = None,
-    max_body: Annotated[int, _option("--max-body", "BYTES", "The largest body, less files.", min=1)] = 2_000_000,
+    max_body: Annotated[int, option("--max-body", "BYTES", "The largest body, less files.", min=1)] = 2_000_000,
     max_upload: Annotated[
-        int, _option("--max-upload", "BYTES", "The most for the files of one message.", min=0, max=MAX_FILE_BYTES)
+        int, option("--max-upload", "BYTES", "The most for the files of one message.", min=0, max=MAX_FILE_BYTES)
     ] = MAX_FILE_BYTES,
-    rate_limit: Annotated[int, _option("--rate-limit", "N", "Requests a minute for each key.", min=1)] = 6000,
+    rate_limit: Annotated[int, option("--rate-limit", "N", "Requests a minute for each key.", min=1)] = 6000,
     proxies: Annotated[
-        list[str] | None, _option("--trusted-proxy", "NETWORK", "Believe its headers. Repeat it for more.", _PROXY)
+        list[str] | None, option("--trusted-proxy", "NETWORK", "Believe its headers. Repeat it for more.", _PROXY)
     ] = None,
-    user_header: Annotated[str | None, _option("--user-header", "NAME", "Who signed in there.", _PROXY)] = None,
-    roles_header: Annotated[str | None, _option("--roles-header", "NAME", "Their roles.", _PROXY)] = None,
-    tenant_header: Annotated[str | None, _option("--tenant-header", "NAME", "Their tenant.", _PROXY)] = None,
-    root_path: Annotated[str, _option("--root-path", "/PATH", "A prefix that the proxy strips.", _PROXY)] = "",
+    user_header: Annotated[str | None, option("--user-header", "NAME", "Who signed in there.", _PROXY)] = None,
+    roles_header: Annotated[str | None, option("--roles-header", "NAME", "Their roles.", _PROXY)] = None,
+    tenant_header: Annotated[str | None, option("--tenant-header", "NAME", "Their tenant.", _PROXY)] = None,
+    root_path: Annotated[str, option("--root-path", "/PATH", "A prefix that the proxy strips.", _PROXY)] = "",
     mcp_hold: Annotated[
-        str | None, _option("--mcp-hold", "TIME", "How long a call at /mcp holds on for an answer. Else 20s; 0 is off.")
+        str | None, option("--mcp-hold", "TIME", "How long a call at /mcp holds on for an answer. Else 20s; 0 is off.")
     ] = None,
     issuer: oauth_options.Issuer = None,
     audience: oauth_options.Audience = None,

@@ -16,7 +16,6 @@ from callgate.gate.repeats import is_same
 from callgate.gate.states import OPEN, Cause, State
 from callgate.gate.transitions import mark_untrusted, move
 from callgate.gate.validate import ValidCall
-from callgate.jsontext import loads
 from callgate.ledger import LedgerState, Needs, Transaction, relay
 from callgate.ledger.rows import CallRow
 from callgate.policy.asks import Ask, read_asks
@@ -96,7 +95,7 @@ def seconds_since_end(tx: Transaction, run_id: str) -> float:
 def glance(tx: Transaction, call_id: str) -> Glance:
     sql = f"SELECT state, {_DEADLINE} < {tx.clock}, progress FROM callgate_calls WHERE id = ?"
     ((state, is_overdue, progress),) = tx.tuples(sql, call_id)
-    return Glance(state, bool(is_overdue), Progress(*loads(progress)) if progress else None)
+    return Glance(state, bool(is_overdue), Progress.read(progress) if progress else None)
 
 
 def collect(tx: Transaction, call_id: str, receipt: str | None) -> None:

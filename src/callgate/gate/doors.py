@@ -33,8 +33,6 @@ async def call(
     key: ConversationKey,
     run_id: str | None,
     ref: str | None,
-    *,
-    on_change: Callable[[CallRow], None] | None = None,
 ) -> Call:
     """Submit one call. With a `ref`, its id derives from that, so that asking again finds the same call."""
     call_id = new_id("call")
@@ -48,7 +46,7 @@ async def call(
         has_lasting_ids=ref is not None,
     )
     while True:
-        calls, owner = await run_pipeline(runtime, key, submission, on_change)
+        calls, owner = await run_pipeline(runtime, key, submission)
         answer = next(iter(calls.values()))  # The call itself, or the approved call that it asks for again.
         # Whoever lost the race for an approved call came after it, and must not report it as their own.
         if ref or answer.id == call_id or answer.owner in (None, owner):

@@ -163,8 +163,7 @@ def _agrees(sent: Any, own: Any, other: Any) -> bool:
 
 
 def _is_unknown_and_alike(other: CallRow, valid: ValidCall, now: float) -> bool:
-    deadline = other.deferred_until if other.state == State.DEFERRED else other.lease_until
-    is_unknown = other.state == State.UNKNOWN or (other.state in UNDER_WAY and (deadline or 0) < now)
+    is_unknown = other.state == State.UNKNOWN or (other.state in UNDER_WAY and other.under_way_until < now)
     if not is_unknown or (other.tool, other.user_id) != (valid.name, valid.ctx.user.id):
         return False
     if other.business_key and valid.business_key:  # Their keys tell whether they are the same.

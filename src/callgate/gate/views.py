@@ -262,7 +262,7 @@ def call_view(row: CallRow) -> Call:
         origins=_load(row.origins) or {},
         observed=_load(row.observed) or {},
         reference=row.reference,
-        progress=Progress(*loads(row.progress)) if row.progress and row.state in UNDER_WAY else None,
+        progress=Progress.read(row.progress) if row.progress and row.state in UNDER_WAY else None,
         created_at=_time(row.created_at),
         asked_at=_time(row.asked_at) if row.asked_at else None,
         expires_at=_time(expires_at) if expires_at else None,

@@ -6,7 +6,7 @@ from typing import Any
 from callgate.errors import NotFound
 from callgate.jsontext import storable
 from callgate.ledger.rows import BreakerRow, CallRow, ConversationRow, MessageRow, PauseRow, RunRow
-from callgate.ledger.sql import Statement, Transaction, select
+from callgate.ledger.sql import Statement, Transaction, placeholders, select
 from callgate.ledger.state import COUNTED_STATES, EXCLUSIVE_STATES, KEY_HOLDING_STATES, ConversationKey
 
 HERE = "tenant = ? AND conversation = ?"
@@ -128,9 +128,7 @@ def answered_runs(tx: Transaction, agent: str, after: int | None) -> tuple[list[
 
 def ended_runs(tx: Transaction, run_ids: Sequence[str]) -> list[str]:
     """Return those of these runs that are done or stopped."""
-    sql = (
-        f"SELECT id FROM callgate_runs WHERE id IN ({', '.join('?' * len(run_ids))}) AND status IN ('done', 'stopped')"
-    )
+    sql = f"SELECT id FROM callgate_runs WHERE id IN ({placeholders(len(run_ids))}) AND status IN ('done', 'stopped')"
     return [run_id for (run_id,) in tx.tuples(sql, *run_ids)] if run_ids else []
 
 

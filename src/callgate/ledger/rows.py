@@ -320,6 +320,11 @@ class CallRow(Row):
     """Set on an MCP client's call until the client has its outcome. It is cleared under no lock."""
 
     @property
+    def under_way_until(self) -> float:
+        """When its lease or, while it is deferred, its deferral ends."""
+        return (self.deferred_until if self.state == "deferred" else self.lease_until) or 0
+
+    @property
     def requester(self) -> User:
         """The user who caused it, by id and tenant alone."""
         return User(self.user_id, tenant=self.tenant or None)

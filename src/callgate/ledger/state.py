@@ -277,8 +277,7 @@ class LedgerState:
     def holder_of(self, exclusive_key: str | None) -> CallRow | None:
         """Return the call that has these `exclusive` values, in any conversation. A read that has died has none."""
         for call in (*self.calls_in(*EXCLUSIVE_STATES), *self.elsewhere) if exclusive_key else ():
-            until = call.deferred_until if call.state == "deferred" else call.lease_until
-            has_died = call.effect == "read" and (until or 0) < self.now
+            has_died = call.effect == "read" and call.under_way_until < self.now
             if call.exclusive_key == exclusive_key and call.state in EXCLUSIVE_STATES and not has_died:
                 return call
         return None

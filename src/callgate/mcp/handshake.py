@@ -24,6 +24,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from callgate.errors import LedgerError
+from callgate.event_frames import event_frame
 from callgate.gate import collecting
 from callgate.jsontext import digest, dumps
 from callgate.ledger import Ledger, relay
@@ -190,7 +191,9 @@ class Channel:
         headers = {MCP_SESSION_ID_HEADER: self._session.id} if self._session else {}
         message = await self._next()
         if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
-            await Response(_json(message), headers=headers, media_type="application/json")(scope, receive, send)
+            await Response(dumps(_as_dict(message)), headers=headers, media_type="application/json")(
+                scope, receive, send
+            )
             return
         start = StreamingResponse((), headers=headers | _STREAM_HEADERS, media_type="text/event-stream")
         await send({"type": "http.response.start", "status": 200, "headers": start.raw_headers})
@@ -206,12 +209,9 @@ class Channel:
         return _PING
 
 
-def _json(message: Message) -> str:
-    return dumps(message.model_dump(mode="json", by_alias=True, exclude_none=True))
+def _as_dict(message: Message) -> dict[str, Any]:
+    return message.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def _event(message: Message) -> bytes:
-    text = _json(message)
-    for separator in "\x85\u2028\u2029":  # Some clients end a line at these.
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return f"event: message\ndata: {text}\n\n".encode()
+    return event_frame("message", None, _as_dict(message)).encode()

@@ -6,7 +6,6 @@ from collections import deque
 from typing import Any, Self
 
 from callgate.gate.states import UNDER_WAY
-from callgate.jsontext import loads
 from callgate.ledger.rows import CallRow
 from callgate.tools.progress import Progress
 
@@ -39,7 +38,7 @@ class ProgressSender:
 
     def follow(self, call: CallRow) -> None:
         if call.progress and call.state in UNDER_WAY:
-            self.send(Progress(*loads(call.progress)))
+            self.send(Progress.read(call.progress))
 
     def send(self, report: Progress | None) -> None:
         if self._is_open and report and report != self._latest:

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, Self
 
 from callgate.errors import ConfigError
+from callgate.jsontext import loads
 
 listeners: dict[str, Callable[["Progress"], None]] = {}
 """Who takes the reports of each call that is running in this process, by the call's id."""
@@ -21,6 +22,10 @@ class Progress:
     message: str | None
     done: float | None
     total: float | None
+
+    @classmethod
+    def read(cls, stored: str) -> Self:
+        return cls(*loads(stored))
 
     @classmethod
     def of(cls, message: Any, done: Any, total: Any) -> Self:
